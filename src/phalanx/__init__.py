@@ -1,0 +1,1 @@
+"""Plan, verify and train language models that are too big for one device."""

@@ -1,0 +1,1 @@
+"""Saving, loading and exporting logical tensors, whatever the layout."""

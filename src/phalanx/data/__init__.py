@@ -1,0 +1,1 @@
+"""Text and token files as one stream of samples."""

@@ -1,0 +1,9 @@
+"""The errors that a user is meant to read."""
+
+
+class InputError(Exception):
+    """Bad input. The message names the file, the key and the fix; commands print it alone and exit 2."""
+
+
+class RunError(Exception):
+    """A run or a check failed for a reason that the message states in full; commands print it and exit 1."""

@@ -1,0 +1,1 @@
+"""The event log: the one record of what a run did."""

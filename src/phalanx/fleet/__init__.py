@@ -1,0 +1,1 @@
+"""Starting, watching and stopping ranks. Nothing here holds a device."""

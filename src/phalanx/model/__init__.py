@@ -1,0 +1,1 @@
+"""One decoder for every family, and Hugging Face weights in and out."""

@@ -1,0 +1,1 @@
+"""AdamW, gradient norms and learning-rate schedules."""

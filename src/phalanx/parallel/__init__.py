@@ -1,0 +1,1 @@
+"""A file for each axis, and one function that applies them."""

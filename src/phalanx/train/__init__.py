@@ -1,0 +1,1 @@
+"""The engine that takes a step, and the loop around it."""
