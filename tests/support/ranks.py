@@ -1,0 +1,49 @@
+"""The one harness for tests on several ranks: real forked processes, joined by gloo."""
+
+import multiprocessing
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def run_ranks(count, work, *args, timeout=240):
+    """Calls `work(rank, *args)` on `count` ranks and returns their results by rank. The first failure is raised."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=_rank, args=(rank, count, folder, work, args)) for rank in range(count)]
+        for process in ranks:
+            process.start()
+        try:
+            running = {process.sentinel: rank for rank, process in enumerate(ranks)}
+            while running:
+                ended = wait(list(running), timeout)
+                assert ended, f"ranks {sorted(running.values())} still ran after {timeout} s"
+                for rank in map(running.pop, ended):
+                    ranks[rank].join()
+                    errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+                    assert ranks[rank].exitcode == 0, errors[0].read_text() if errors else f"rank {rank} died"
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def _rank(rank, count, folder, work, args):
+    try:
+        dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(work(rank, *args)))
+        dist.barrier()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}:\n{traceback.format_exc()}")
+        raise
+
+
+# A process that has started OpenMP threads cannot be forked safely.
+torch.set_num_threads(1)
