@@ -1,0 +1,36 @@
+"""The `phalanx` command. Each subcommand imports what it needs when it runs, so that help starts at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from phalanx.cli.text import harmless
+from phalanx.errors import InputError, RunError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"phalanx {version('phalanx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def phalanx(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Train language models that are too big for one device."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="phalanx")
+    except (InputError, RunError) as error:
+        print(f"error: {harmless(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,127 @@
+"""`RUN_DIR/events.jsonl`: one JSON object a line, with one writer at a time."""
+
+import json
+import math
+import mmap
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+
+FILE_NAME = "events.jsonl"
+VERSION = 1
+MOST_WAITING = 100_000
+"""Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON holds it: a number that is not finite becomes None, and a path its text."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
+        return plain(value.tolist())
+    return str(value)
+
+
+def read_events(run_dir: Path) -> Iterator[dict[str, Any]]:
+    """The records in order. A line that a crash tore, or that is still being written, is passed over."""
+    path = run_dir / FILE_NAME
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            if record := _parse(line, path):
+                yield record
+
+
+class EventLog:
+    """Appends records. Open it only while holding the claim on the run's folder.
+
+    A disk that refuses a write does not end the run: records wait in memory, `on_trouble` is told once, and they are
+    written in order, with a `storage` incident, when the disk takes them again.
+    """
+
+    def __init__(self, run_dir: Path, on_trouble: Callable[[str], None] = lambda text: None) -> None:
+        self.path = run_dir / FILE_NAME
+        self._on_trouble = on_trouble
+        self._waiting: deque[bytes] = deque(maxlen=MOST_WAITING)
+        self._troubled = False
+        try:
+            self._file = self.path.open("a+b", buffering=0)
+            self._mend()
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Set run_dir to a folder that you can write.") from None
+
+    def write(self, event: str, **fields: Any) -> dict[str, Any]:
+        record = {"time": time.time(), "event": event, **plain(fields), "version": VERSION}
+        self._waiting.append(json.dumps(record, allow_nan=False).encode() + b"\n")
+        try:
+            self._drain()
+            self._troubled = False
+        except OSError as error:
+            if not self._troubled:
+                self._troubled = True
+                evidence = f"{self.path}: {error.strerror}"
+                self._on_trouble(f"{evidence}. The run goes on, and its events wait in memory.")
+                self.write("incident", cause="storage", evidence=evidence, action="held events in memory")
+        return record
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._drain()
+        if self._waiting:
+            self._on_trouble(f"{self.path}: the last {len(self._waiting)} events could not be written.")
+        with suppress(OSError):
+            self._file.close()
+
+    def _drain(self) -> None:
+        while self._waiting:
+            rest = self._waiting[0]
+            whole = self._file.seek(0, os.SEEK_END)
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                self._file.truncate(whole)
+                raise
+            self._waiting.popleft()
+
+    def _mend(self) -> None:
+        """Cuts off a torn last line, and refuses a log that a later release has written to."""
+        if not self._file.seek(0, os.SEEK_END):
+            return
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            whole = text.rfind(b"\n") + 1
+            last, tail = text[text.rfind(b"\n", 0, max(whole - 1, 0)) + 1 : whole], text[whole:]
+        _parse(last, self.path)
+        if _parse(tail, self.path):
+            self._file.write(b"\n")
+        elif tail:
+            self._file.truncate(whole)
+
+
+def _parse(line: bytes, path: Path) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict) or "event" not in record:
+        return None
+    version = record.get("version", VERSION)
+    if not isinstance(version, int) or version > VERSION:
+        raise InputError(
+            f"{path}: the event log has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade Phalanx."
+        )
+    return record

@@ -1,0 +1,32 @@
+"""Which accelerators this node has, found without opening one in the launcher."""
+
+from dataclasses import dataclass
+from importlib import import_module, metadata
+
+from phalanx.fleet.launch import launch
+from phalanx.fleet.seat import Seat
+from phalanx.fleet.server import ForkServer
+
+ACCELERATORS = ("cuda", "xpu")
+
+
+@dataclass(frozen=True)
+class Devices:
+    type: str
+    count: int | None = None
+    """None on a CPU, which takes any number of ranks. 0 if the type that was asked for is absent."""
+
+
+def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
+    """`wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does."""
+    if wanted == "cpu" or (wanted == "auto" and metadata.version("torch").endswith("+cpu")):
+        return Devices("cpu")
+    return launch(1, f"{__name__}:look", wanted, threads=1, server=server)[0] if server else look(wanted)
+
+
+def look(wanted: str, seat: Seat | None = None) -> Devices:
+    torch = import_module("torch")  # Only ever in a rank's process.
+    for kind in ACCELERATORS if wanted == "auto" else [wanted]:
+        if getattr(torch, kind).is_available():
+            return Devices(kind, getattr(torch, kind).device_count())
+    return Devices("cpu") if wanted == "auto" else Devices(wanted, 0)

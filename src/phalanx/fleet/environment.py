@@ -1,0 +1,40 @@
+"""What a rank's process must be told before it imports PyTorch."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int:
+    """Threads a rank. On several CPU ranks `auto` is one, since sums, and so the bits, depend on the number."""
+    if isinstance(wanted, int):
+        return wanted
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    if device_type == "cpu" and local_ranks > 1:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, cores // local_ranks)
+
+
+def rank_environment(threads: int, one_node: bool) -> dict[str, str]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    defaults = {}
+    # Containers often have a home that cannot be written. PyTorch then keeps its cache in the temporary folder.
+    with suppress(OSError):
+        (compiled := cache / "phalanx" / "compile").mkdir(parents=True, exist_ok=True)
+        if os.access(compiled, os.W_OK):
+            defaults["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
+    if one_node:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
+    return chosen | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def use_threads(threads: int) -> None:
+    """Sets the thread count of this process, whether or not it has imported PyTorch yet."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)

@@ -1,0 +1,27 @@
+"""What a rank is told about its place in the job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+def tell_nobody(event: str, **fields: object) -> None:
+    """The report of a rank that nobody listens to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node: str
+    device_type: str
+    threads: int
+    store_address: tuple[str, int] | None = None
+    """Where the ranks meet. None means `env://`, as under torchrun."""
+    store_listen_fd: int | None = None
+    """On rank 0, a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
+    stop_requested: Callable[[], bool] = lambda: False
+    """Whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a step."""
+    report: Callable[..., None] = tell_nobody
+    """`report(event, **fields)` appends to the event log and shows progress. Any thread may call it."""

@@ -1,0 +1,56 @@
+"""Signals that ask a run to save and stop."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+ECHO_SECONDS = 0.1
+"""Wrappers such as `timeout` deliver one Ctrl-C twice: to their child, and to its group."""
+
+
+class StoppedEarly(BaseException):
+    """A stop was asked for before there was anything to save."""
+
+
+class StopRequest:
+    """Remembers the first stop signal. A second Ctrl-C raises `KeyboardInterrupt`.
+
+    Until `patient` is set there is nothing to save, so the first signal raises `StoppedEarly`.
+    """
+
+    def __init__(self, patient: bool = False) -> None:
+        self.patient = patient
+        self.signal_name: str | None = None
+        self._since = 0.0
+
+    def __call__(self) -> bool:
+        return self.signal_name is not None
+
+    def listen(self) -> None:
+        """Takes over the signals for the rest of the process's life."""
+        for number in STOP_SIGNALS:
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, self._hear)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _hear(self, number: int, frame: FrameType | None) -> None:
+        if self.signal_name is None:
+            self.signal_name, self._since = signal.Signals(number).name, time.monotonic()
+            if not self.patient:
+                raise StoppedEarly(self.signal_name)
+        elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """A process started inside this block is born deaf to the stop signals, which wait until it listens."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
