@@ -1,0 +1,168 @@
+"""Hugging Face config keys, and each family's reading of them: the defaults are those of `transformers`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel
+
+from phalanx.spec.values import ANY_CASE, Count, CountOrZero, Positive, PositiveOrZero, Switch, whole
+
+Width = Annotated[int, whole(1, 2**24)]
+
+
+class Config(BaseModel):
+    """The keys that Phalanx reads. A key that a family does not read keeps the value here."""
+
+    vocab_size: Width
+    hidden_size: Width = 4096
+    intermediate_size: Width
+    num_hidden_layers: Annotated[int, whole(1, 4096)] = 32
+    num_attention_heads: Width = 32
+    num_key_value_heads: Width | None = None
+    head_dim: Width | None = None
+    hidden_act: Annotated[str, ANY_CASE] = "silu"
+    max_position_embeddings: Count
+    initializer_range: PositiveOrZero = 0.02
+    rms_norm_eps: PositiveOrZero = 1e-6
+    tie_word_embeddings: Switch = False
+    pad_token_id: Annotated[int, whole(-(2**24))] | None = None
+    eos_token_id: list[CountOrZero] = []
+    rope_theta: Positive = 10_000.0
+    original_max_position_embeddings: Count | None = None
+
+    attention_bias: Switch = False
+    mlp_bias: Switch = False
+    use_sliding_window: Switch = True
+    sliding_window: CountOrZero | None = None
+    max_window_layers: CountOrZero = 0
+    layer_types: list[Annotated[Literal["full_attention", "sliding_attention"], ANY_CASE]] | None = None
+
+    num_experts: Annotated[int, whole(0, 2**16)] = 0
+    num_local_experts: Annotated[int, whole(0, 2**16)] = 0
+    num_experts_per_tok: Count = 1
+    moe_intermediate_size: Width | None = None
+    norm_topk_prob: Switch = True
+    router_aux_loss_coef: PositiveOrZero = 0.0
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[CountOrZero] | None = None
+
+
+class RopeConfig(BaseModel):
+    """The keys of `rope_parameters`, or of `rope_scaling` as it used to be called."""
+
+    rope_type: Annotated[str, ANY_CASE] | None = None
+    type: Annotated[str, ANY_CASE] | None = None
+    rope_theta: Positive | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    attention_factor: Positive | None = None
+    beta_fast: PositiveOrZero | None = None
+    beta_slow: PositiveOrZero | None = None
+    mscale: PositiveOrZero | None = None
+    mscale_all_dim: PositiveOrZero | None = None
+    truncate: Switch = True
+    partial_rotary_factor: Positive | None = None
+
+
+_KEYS = list(Config.model_fields)
+COMMON_KEYS = frozenset(_KEYS[: _KEYS.index("attention_bias")])
+
+
+@dataclass(frozen=True)
+class Family:
+    defaults: dict[str, Any]
+    """Its own defaults. Beyond the common keys, a family reads only those listed here."""
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    expert_keys: tuple[str, ...] = ()
+    """The spellings of the number of experts. Where a config has both, the first wins."""
+
+
+_MISTRAL = {
+    "vocab_size": 32_000,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "eos_token_id": 2,
+}
+_QWEN = {
+    "vocab_size": 151_936,
+    "intermediate_size": 22_016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
+_DENSE_QWEN = {**_QWEN, "max_window_layers": 28, "layer_types": None}
+
+FAMILIES = {
+    "llama": Family(
+        {
+            "vocab_size": 32_000,
+            "intermediate_size": 11_008,
+            "max_position_embeddings": 2048,
+            "eos_token_id": 2,
+            "attention_bias": False,
+            "mlp_bias": False,
+        }
+    ),
+    "mistral": Family({**_MISTRAL, "sliding_window": 4096, "layer_types": None}),
+    "qwen2": Family(_DENSE_QWEN, qkv_bias=True),
+    "qwen3": Family({**_DENSE_QWEN, "head_dim": 128, "attention_bias": False}, qk_norm=True),
+    "mixtral": Family(
+        {
+            **_MISTRAL,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "sliding_window": None,
+            "num_local_experts": 8,
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "router_aux_loss_coef": 0.001,
+        },
+        expert_keys=("num_experts", "num_local_experts"),
+    ),
+    "qwen3_moe": Family(
+        {
+            **_QWEN,
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 24,
+            "num_key_value_heads": 4,
+            "attention_bias": False,
+            "num_local_experts": 128,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "router_aux_loss_coef": 0.001,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": None,
+        },
+        qk_norm=True,
+        expert_keys=("num_local_experts", "num_experts"),
+    ),
+}
+
+# Keys that change the maths in ways that are not built: the value that changes nothing, and what any other asks for.
+UNBUILT: dict[str, tuple[Any, str]] = {
+    "attention_dropout": (0, "dropout"),
+    "hidden_dropout": (0, "dropout"),
+    "router_jitter_noise": (0, "router jitter"),
+    "partial_rotary_factor": (1, "rotating part of each head"),
+    "rope_interleaved": (False, "interleaved rotary pairs"),
+    "rope_interleave": (False, "interleaved rotary pairs"),
+    "quantization_config": (None, "quantized weights"),
+    "attn_logit_softcapping": (None, "soft-capping"),
+    "final_logit_softcapping": (None, "soft-capping"),
+    "clip_qkv": (None, "clipping queries, keys and values"),
+    "is_causal": (True, "attention to later tokens"),
+    "attention_chunk_size": (None, "chunked attention"),
+    "dual_chunk_attention_config": (None, "chunked attention"),
+    "use_mrope": (False, "multimodal rotary angles"),
+    "shared_expert_intermediate_size": (0, "shared experts"),
+    "n_shared_experts": (0, "shared experts"),
+    "per_layer_config": (None, "a different config for each layer"),
+}

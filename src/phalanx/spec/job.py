@@ -1,0 +1,153 @@
+"""A run file made definite: the model read, every axis sized, the micro-batch chosen."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from phalanx.errors import InputError
+from phalanx.spec.layout import Layout
+from phalanx.spec.layout_rules import layout_problem, micro_batch_rounds, nearest_overrides
+from phalanx.spec.model_source import ModelSource, read_model
+from phalanx.spec.run import MOST_RANKS, RunFile
+from phalanx.spec.shape import ModelShape
+from phalanx.spec.timeline import Timeline
+from phalanx.spec.unbuilt import refuse_unbuilt, under_torchrun
+
+MICRO_BATCH_TOKENS = 4096
+# Exact numerics keep one micro-batch size on any number of ranks, so it is small enough to spread over many.
+EXACT_MICRO_BATCH_TOKENS = 1024
+EXACT_MICRO_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunFile
+    model: ModelSource
+    layout: Layout
+    micro_batch: int
+    timeline: Timeline
+    notices: tuple[str, ...] = ()
+    """What works, but may not be what the user meant."""
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.model.shape
+
+
+def resolve_job(run: RunFile, ranks: int | None = None, ranks_per_node: int | None = None) -> Job:
+    """`ranks` is what the launcher has: its GPUs, or torchrun's world. With None, the run file decides."""
+    refuse_unbuilt(run)
+    try:
+        model = read_model(run.model.source)
+    except InputError as error:
+        raise InputError(f"{run.origin}: model.source: {error}") from None
+    if run.data.separator is not None and run.data.separator >= model.shape.vocab:
+        raise InputError(
+            f"{run.origin}: data.separator ({run.data.separator}) is past the model's vocabulary. "
+            f"Use a token below {model.shape.vocab}."
+        )
+    ranks, ranks_per_node = _ranks(run, ranks, ranks_per_node)
+    layout = _layout(run, model.shape, ranks)
+    timeline = Timeline(run.train, run.data.seq_len)
+    job = Job(run, model, layout, _micro_batch(run, layout, timeline), timeline)
+    return replace(job, notices=tuple(_notices(job, ranks_per_node or layout.ranks // run.cluster.nodes)))
+
+
+def _ranks(run: RunFile, ranks: int | None, per_node: int | None) -> tuple[int | None, int | None]:
+    """The ranks in all and on each node, where the launcher or the run file fixes them."""
+    nodes, asked = run.cluster.nodes, run.cluster.ranks_per_node
+    if ranks is None:
+        if asked != "auto" and nodes * asked > MOST_RANKS:
+            raise InputError(f"{run.origin}: cluster.nodes x cluster.ranks_per_node must be at most {MOST_RANKS}.")
+        return (None, per_node) if asked == "auto" else (nodes * asked, asked)
+    per_node = per_node or max(1, ranks // nodes)
+    if nodes > 1 and ranks != nodes * per_node:
+        raise InputError(
+            f"{run.origin}: cluster.nodes is {nodes}, but the launcher has {ranks} ranks, {per_node} on each node. "
+            f"Set cluster.nodes={max(1, ranks // per_node)}, or start {nodes} equal nodes."
+        )
+    if asked in ("auto", per_node):
+        return ranks, per_node
+    assert isinstance(asked, int)
+    if asked > per_node or under_torchrun():  # GPUs may stay idle; ranks that torchrun has started may not
+        raise InputError(
+            f"{run.origin}: cluster.ranks_per_node is {asked}, but the launcher has {per_node} on each node. "
+            "Set cluster.ranks_per_node=auto."
+        )
+    return nodes * asked, asked
+
+
+def _layout(run: RunFile, shape: ModelShape, ranks: int | None) -> Layout:
+    asked, nodes = run.layout, run.cluster.nodes
+    others = asked.cp * asked.tp * asked.pp
+    if ranks is None:
+        fewest = asked.replicas * asked.ep // math.gcd(asked.ep, asked.cp * asked.tp)
+        dp = asked.dp or math.lcm(fewest, nodes // math.gcd(nodes, others))
+    else:
+        dp = asked.dp or max(1, ranks // others)
+    layout = Layout(**{**dict(asked), "dp": dp})
+    if "parameters" in layout.offload:
+        kept = ("activations",) if "activations" in layout.offload else ()
+        layout = replace(layout, offload=("parameters", "gradients", "optimizer", *kept))
+
+    problem = layout_problem(shape, layout)
+    if ranks is not None and layout.ranks != ranks:
+        if asked.dp is None:
+            problem = f"layout.cp x tp x pp is {others}, which does not divide the {ranks} ranks at hand"
+        else:
+            problem = f"layout.dp x cp x tp x pp is {layout.ranks}, but the ranks at hand are {ranks}"
+    if problem:
+        nearest = nearest_overrides(shape, layout, ranks, dp_is_set=asked.dp is not None)
+        raise InputError(f"{run.origin}: {problem}. The nearest layout that works: {nearest}")
+    if layout.ranks > MOST_RANKS or layout.ranks % nodes:
+        raise InputError(
+            f"{run.origin}: layout.dp x cp x tp x pp is {layout.ranks}. "
+            f"Make it a multiple of cluster.nodes ({nodes}), and at most {MOST_RANKS}."
+        )
+    return layout
+
+
+def _micro_batch(run: RunFile, layout: Layout, timeline: Timeline) -> int:
+    batches, seq_len = timeline.batches, run.data.seq_len
+    if run.train.micro_batch is not None:
+        if run.train.micro_batch > batches[-1]:
+            raise InputError(
+                f"{run.origin}: train.micro_batch ({run.train.micro_batch}) is more than train.global_batch "
+                f"({batches[-1]}). Lower it, or remove it to have it chosen."
+            )
+        return run.train.micro_batch
+    if run.train.numerics == "exact":
+        most = min(EXACT_MICRO_BATCH, EXACT_MICRO_BATCH_TOKENS // seq_len)
+        return next((size for size in range(most, 1, -1) if batches[0] % size == 0), 1)
+
+    def needs_no_more_padding(size: int) -> bool:
+        return all(micro_batch_rounds(layout, batch, size) * size == -(-batch // layout.dp) for batch in batches)
+
+    most = min(MICRO_BATCH_TOKENS // seq_len, batches[0])
+    return next(filter(needs_no_more_padding, range(most, 1, -1)), 1)
+
+
+def _notices(job: Job, ranks_per_node: int) -> Iterator[str]:
+    layout, seq_len = job.layout, job.run.data.seq_len
+
+    def slots(batch: int) -> int:
+        return micro_batch_rounds(layout, batch, job.micro_batch) * job.micro_batch * layout.dp
+
+    batch = max(job.timeline.batches, key=lambda batch: slots(batch) / batch)
+    if slots(batch) > batch:
+        yield (
+            f"A batch of {batch} sequences is padded to {slots(batch)} to fill the layout's micro-batches of "
+            f"{job.micro_batch}, which wastes {1 - batch / slots(batch):.0%} of the work. The result is the same."
+        )
+    for axis, span in (("tp", layout.tp), ("cp", layout.cp * layout.tp), ("ep", layout.ep)):
+        if getattr(layout, axis) > 1 and layout.ranks > ranks_per_node and ranks_per_node % span:
+            yield (
+                f"Groups of layout.{axis}={getattr(layout, axis)} cross between nodes of {ranks_per_node} ranks, "
+                "so their traffic takes the slower network."
+            )
+    if layout.pp == 1 and (layout.chunks or 1) > 1:
+        yield f"layout.chunks={layout.chunks} has no effect while layout.pp is 1."
+    if layout.offload != job.run.layout.offload:
+        yield "Offloading the parameters takes the gradients and the optimizer to the host as well."
+    if seq_len > job.model.max_positions:
+        yield f"data.seq_len ({seq_len}) is beyond the model's max_position_embeddings ({job.model.max_positions})."

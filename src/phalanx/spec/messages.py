@@ -1,0 +1,43 @@
+"""Turns what pydantic found wrong into one sentence that names the key and the fix."""
+
+import reprlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic_core import ErrorDetails
+
+_brief = reprlib.Repr()
+_brief.maxstring = 80
+_brief.maxlevel = 2
+
+_NEEDS = {
+    "model_type": "must hold keys and values",
+    "dict_type": "must hold keys and values",
+    "tuple_type": "must be a list",
+    "list_type": "must be a list",
+    "string_type": "must be text",
+}
+
+
+def shown(value: object) -> str:
+    """A user's value, cut short and with control characters escaped."""
+    return "empty" if value is None else _brief.repr(value)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(word[:200], list(known), 1, cutoff)), None)
+
+
+def key_of(error: ErrorDetails) -> str:
+    parts = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]]
+    return "".join(part for part in parts if part not in (".<one>", ".<list>")).removeprefix(".")
+
+
+def explain(error: ErrorDetails) -> str:
+    key = key_of(error)
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it."
+    need = _NEEDS.get(error["type"], error["msg"].removeprefix("Value error, ").replace("Input should", "must"))
+    if not need.startswith("must"):  # a rule across keys, which names them itself
+        return f"{need}."
+    return f"{key} {need}, but is {shown(error['input'])}."

@@ -1,0 +1,85 @@
+"""Where a model comes from: a config file, a model folder or a hub name."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.spec.config_shape import shape_of
+from phalanx.spec.families import FAMILIES
+from phalanx.spec.hub import hub_config, hub_snapshot, is_hub_name
+from phalanx.spec.messages import shown
+from phalanx.spec.saved_shape import shape_differences, shape_to_json
+from phalanx.spec.shape import ModelShape
+from phalanx.spec.text_file import MOST_DEPTH, read_small_text
+
+__all__ = ["ModelSource", "read_model", "shape_differences", "shape_to_json"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    shape: ModelShape
+    config: dict[str, Any]
+    """The config as read, with no defaults filled in."""
+    location: str
+    """The absolute path of the config file or the folder, or the hub name."""
+
+    @property
+    def max_positions(self) -> int:
+        return {**FAMILIES[self.shape.family].defaults, **self.config}["max_position_embeddings"]
+
+    def folder(self, patterns: Sequence[str]) -> Path:
+        """The folder that holds the model's other files. From the hub, only those that match are fetched."""
+        path = Path(self.location)
+        if not path.is_absolute() and is_hub_name(self.location):
+            return hub_snapshot(self.location, ["config.json", *patterns])
+        return path if path.is_dir() else path.parent
+
+
+def read_model(source: str | os.PathLike[str]) -> ModelSource:
+    """Reads the config alone, never the weights."""
+    location = os.fspath(source)
+    if is_hub_name(location):
+        file, name = hub_config(location), f"{location}/config.json"
+    else:
+        path = Path(location).absolute()
+        file = path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112 - this never raises
+        location, name = str(path), str(file)
+    text = read_small_text(file, "a model config")
+    try:
+        config = _parse(text)
+        return ModelSource(shape_of(config), config, location)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text, object_pairs_hook=_without_duplicates)
+        _check_depth(config, MOST_DEPTH)
+    except RecursionError:
+        raise InputError(f"it nests more than {MOST_DEPTH} deep. Give a Hugging Face config.json.") from None
+    except ValueError as error:
+        raise InputError(f"it is not valid JSON ({error}). Fix it, or give a Hugging Face config.json.") from None
+    if not isinstance(config, dict):
+        raise InputError("it must hold one JSON object. Give a Hugging Face config.json.")
+    return config
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        if (first := merged.setdefault(key, value)) is not value and first != value:
+            raise InputError(f"{shown(key)} is set twice, to {shown(first)} and {shown(value)}. Keep one.")
+    return merged
+
+
+def _check_depth(value: Any, room: int) -> None:
+    if isinstance(value, dict | list):
+        if room == 0:
+            raise RecursionError
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_depth(child, room - 1)

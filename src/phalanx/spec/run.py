@@ -1,0 +1,301 @@
+"""The run file, as frozen settings. `phalanx.spec.load` reads one from disk."""
+
+import os
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from phalanx.spec.layout import Offload, Recompute, Schedule
+from phalanx.spec.values import (
+    ANY_CASE,
+    Count,
+    CountOrZero,
+    Positive,
+    PositiveOrZero,
+    Switch,
+    as_number,
+    as_word,
+    real,
+    switch,
+    whole,
+)
+
+MOST_RANKS = 2**20
+
+
+def _name(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError("must be a path or a name")
+    return text
+
+
+def _form(value: Any) -> str:
+    """Picks one side of a union, so that a mistake gets one message. The brackets keep these tags out of key names."""
+    return "<list>" if isinstance(value, list | tuple) else "<one>"
+
+
+Name = Annotated[str, BeforeValidator(_name)]
+Degree = Annotated[int, whole(1, MOST_RANKS)]
+Beta = Annotated[float, real(below=1)]
+Size = Annotated[int, whole(1, 2**30)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ModelSettings(Settings):
+    source: Name
+    init: Annotated[Literal["random", "pretrained"], ANY_CASE] = "random"
+
+
+class Source(Settings):
+    """A file, a glob or a token-file prefix, and its weight in a blend."""
+
+    path: Name
+    weight: PositiveOrZero | None = None
+
+
+def _as_sources(value: Any) -> list[Any]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry if isinstance(entry, dict | Source) else {"path": _name(entry)} for entry in entries]
+
+
+def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
+    if not sources:
+        raise ValueError("must name at least one source")
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("must give a weight to every source or to none")
+    if all(source.weight == 0 for source in sources):
+        raise ValueError("must give at least one source a weight above 0")
+    return sources
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)]
+
+
+class DataSettings(Settings):
+    train: Sources
+    validation: (
+        Annotated[
+            Annotated[Sources, Tag("<list>")] | Annotated[float, real(below=1), Tag("<one>")], Discriminator(_form)
+        ]
+        | None
+    ) = None
+    """Sources of its own, or the fraction to hold back from the end of the training data."""
+    tokenizer: Name | None = None
+    """None takes the model's own tokenizer if it has one, and bytes if not."""
+    seq_len: Size = 256
+    document_mask: Switch = False
+    separator: CountOrZero | None = None
+    """The token that ends a document."""
+    token_dtype: Annotated[Literal["uint8", "uint16", "uint32"], ANY_CASE] | None = None
+    """The type of the tokens in files that have no header."""
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _fraction_or_sources(cls, value: Any) -> Any:
+        fraction = as_number(value)
+        if value is None or fraction == 0:
+            return None
+        return _as_sources(value) if fraction is None else value
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _bytes_in_any_case(cls, value: str | None) -> str | None:
+        return "bytes" if as_word(value) == "bytes" else value
+
+
+class RampStage(Settings):
+    from_tokens: CountOrZero
+    batch: Size
+
+
+def _check_ramp(ramp: tuple[RampStage, ...]) -> tuple[RampStage, ...]:
+    if not ramp or ramp[0].from_tokens != 0:
+        raise ValueError("must start with a stage that has from_tokens: 0")
+    if any(earlier.from_tokens >= later.from_tokens for earlier, later in pairwise(ramp)):
+        raise ValueError("must list its stages by rising from_tokens")
+    return ramp
+
+
+Ramp = Annotated[tuple[RampStage, ...], AfterValidator(_check_ramp)]
+
+
+class TrainSettings(Settings):
+    steps: Count | None = None
+    tokens: Count | None = None
+    global_batch: Annotated[Annotated[Size, Tag("<one>")] | Annotated[Ramp, Tag("<list>")], Discriminator(_form)] = 16
+    micro_batch: Size | None = None
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp64"], ANY_CASE] = "auto"
+    compile: Annotated[Literal["auto"] | bool, switch(auto=True)] = "auto"
+    numerics: Annotated[Literal["repeatable", "exact", "fast"], ANY_CASE] = "repeatable"
+    device: Annotated[Literal["auto", "cpu", "cuda", "xpu"], ANY_CASE] = "auto"
+    threads: Annotated[Literal["auto"] | int, whole(1, 4096, auto=True)] = "auto"
+    eval_every: CountOrZero = 500
+    """0 evaluates only at the end."""
+    eval_samples: Count = 2048
+    """The most validation samples that one evaluation reads. A smaller set is read whole."""
+    sample_tokens: CountOrZero = 200
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.tokens is not None:
+            raise ValueError("train.steps and train.tokens are both set. Keep one of them")
+        return self
+
+
+class OptimizerSettings(Settings):
+    name: Annotated[Literal["adamw", "spam"], ANY_CASE] = "adamw"
+    lr: PositiveOrZero = 3e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: PositiveOrZero = 0.1
+    schedule: Annotated[Literal["cosine", "constant", "linear", "wsd"], ANY_CASE] = "cosine"
+    warmup_steps: CountOrZero = 20
+    min_lr: PositiveOrZero = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    clip: Annotated[Literal["global", "adagc", "none"], ANY_CASE] = "global"
+    max_grad_norm: Positive = 1.0
+
+    @field_validator("betas", mode="before")
+    @classmethod
+    def _pair(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise ValueError("must be a list of two numbers, such as [0.9, 0.95]")
+        return value
+
+    @field_validator("min_lr", mode="before")
+    @classmethod
+    def _tenth_of_lr(cls, value: Any, info: ValidationInfo) -> Any:
+        return info.data.get("lr", 0) / 10 if value is None else value
+
+    @model_validator(mode="after")
+    def _decays(self) -> Self:
+        if self.min_lr > self.lr and self.schedule != "constant":
+            raise ValueError(
+                f"optimizer.min_lr ({self.min_lr:g}) is above optimizer.lr ({self.lr:g}). "
+                f"Lower it: optimizer.min_lr={self.lr / 10:g}"
+            )
+        return self
+
+
+class LayoutSettings(Settings):
+    dp: Degree | None = None
+    """None takes the ranks that the other axes leave."""
+    zero: Annotated[int, whole(0, 3)] = 3
+    replicas: Degree = 1
+    tp: Degree = 1
+    pp: Degree = 1
+    cp: Degree = 1
+    ep: Degree = 1
+    schedule: Annotated[Schedule, ANY_CASE] = "1f1b"
+    chunks: Degree | None = None
+    recompute: Annotated[Recompute, ANY_CASE] = "none"
+    offload: tuple[Annotated[Offload, ANY_CASE], ...] = ()
+
+    @field_validator("dp", "chunks", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if as_word(value) == "auto" else value
+
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if value is None or as_word(value) == "none":
+            return ()
+        return re.split("[+,]", value) if isinstance(value, str) else value
+
+    @field_validator("offload")
+    @classmethod
+    def _in_order(cls, value: tuple[Offload, ...]) -> tuple[Offload, ...]:
+        return tuple(kind for kind in get_args(Offload) if kind in value)
+
+
+class MoeSettings(Settings):
+    dispatch: Annotated[Literal["auto", "plain", "dedup", "two-hop", "rail"], ANY_CASE] = "auto"
+    placement: Annotated[Literal["fixed", "affinity", "balanced"], ANY_CASE] = "fixed"
+    farskip: PositiveOrZero = 0.0
+    balance: Annotated[Literal["global", "previous-step"], ANY_CASE] = "global"
+
+
+class GuardSettings(Settings):
+    hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
+    audit_every: CountOrZero = 0
+    spikes: Annotated[Literal["auto", "report"], ANY_CASE] = "report"
+
+
+class CheckpointSettings(Settings):
+    every: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
+    keep: Count = 3
+
+
+class ClusterSettings(Settings):
+    nodes: Degree = 1
+    ranks_per_node: Annotated[Literal["auto"] | int, whole(1, MOST_RANKS, auto=True)] = "auto"
+    spares: CountOrZero = 0
+    min_nodes: Degree | None = None
+    """None means `nodes`."""
+    rendezvous: Name | None = None
+    node: Name | None = None
+
+    @field_validator("rendezvous")
+    @classmethod
+    def _host_and_port(cls, value: str | None) -> str | None:
+        if value and not ((match := re.fullmatch(r"\S+:([0-9]{1,5})", value)) and int(match[1]) < 2**16):
+            raise ValueError("must be a host and a port, such as node0:29400")
+        return value
+
+    @model_validator(mode="after")
+    def _shrinks(self) -> Self:
+        if self.min_nodes is not None and self.min_nodes > self.nodes:
+            raise ValueError(f"cluster.min_nodes ({self.min_nodes}) is above cluster.nodes ({self.nodes}). Lower it")
+        return self
+
+
+class RunFile(Settings):
+    run_dir: Annotated[Path, BeforeValidator(_name)] = Path("runs/run")
+    seed: CountOrZero = 0
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    moe: MoeSettings = MoeSettings()
+    guard: GuardSettings = GuardSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    faults: tuple[dict[str, Any], ...] = ()
+
+    _origin: str = PrivateAttr("the run file")
+
+    @property
+    def origin(self) -> str:
+        """The file that these settings came from, for messages."""
+        return self._origin
+
+    @field_validator("faults", mode="before")
+    @classmethod
+    def _none_is_empty(cls, value: Any) -> Any:
+        return () if value is None else value
+
+    @model_validator(mode="after")
+    def _has_length(self) -> Self:
+        if self.train.steps is None and self.train.tokens is None:
+            raise ValueError("the run has no length. Set train.steps or train.tokens")
+        return self

@@ -1,0 +1,44 @@
+"""Settings that the run file knows and this release cannot honour. Building one deletes its row."""
+
+import os
+from operator import attrgetter
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.spec.run import RunFile
+
+# Key: the values that work.
+_BUILT: dict[str, tuple[Any, ...]] = {
+    "optimizer.name": ("adamw",),
+    "optimizer.clip": ("global", "none"),
+    "moe.dispatch": ("auto", "plain"),
+    "moe.placement": ("fixed",),
+    "moe.farskip": (0,),
+    "guard.audit_every": (0,),
+    "guard.spikes": ("report",),
+    "cluster.spares": (0,),
+}
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def refuse_unbuilt(run: RunFile) -> None:
+    for key, built in _BUILT.items():
+        if (value := attrgetter(key)(run)) not in built:
+            raise unbuilt(run.origin, f"{key}: {value}", f"Set {key} to {' or '.join(map(str, built))}")
+    if run.faults:
+        raise unbuilt(run.origin, "injecting faults", "Set faults to []")
+    if run.cluster.min_nodes not in (None, run.cluster.nodes):
+        raise unbuilt(run.origin, "cluster.min_nodes below cluster.nodes", "Remove cluster.min_nodes")
+
+
+def refuse_unbuilt_launch(run: RunFile) -> None:
+    if (nodes := run.cluster.nodes) > 1 and not under_torchrun():
+        what = f"starting cluster.nodes: {nodes} without a launcher"
+        raise unbuilt(run.origin, what, f"Use torchrun --nnodes {nodes} on every node, or set cluster.nodes to 1")
+
+
+def unbuilt(origin: str, what: str, fix: str) -> InputError:
+    return InputError(f"{origin}: {what} is not built in this release. {fix}.")
