@@ -1,0 +1,1 @@
+"""Measurements of Phalanx beside its peers. Run them from the checkout; they are not part of the installed package."""

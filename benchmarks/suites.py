@@ -1,0 +1,75 @@
+"""Who races whom. A new contestant is a new row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    engine: str
+    """`phalanx`, or one of `peer.ENGINES`."""
+    zero: int | None = None
+    """Its ZeRO stage, or the one it amounts to. Memory is compared within a stage."""
+    compiled: tuple[str, ...] = ()
+    """What a peer compiles: any of `blocks` and `loss`."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Run-file keys for Phalanx, dotted."""
+    against: str | None = None
+    """The row it is compared with, in place of the fastest peer."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.engine != "phalanx"
+
+
+@dataclass(frozen=True)
+class Suite:
+    works: tuple[str, ...]
+    contestants: tuple[Contestant, ...]
+
+
+BLOCKS = ("blocks",)
+EXACT = {"train.numerics": "exact"}
+
+SUITES = {
+    "data": Suite(
+        ("dense", "moe"),
+        (
+            Contestant("phalanx-zero1", "phalanx", zero=1),
+            Contestant("phalanx-zero2", "phalanx", zero=2),
+            Contestant("phalanx-zero3", "phalanx", zero=3),
+            Contestant("ddp-eager", "ddp", zero=0),
+            Contestant("ddp-compiled", "ddp", zero=0, compiled=BLOCKS),
+            Contestant("fsdp2-eager", "fsdp2", zero=3),
+            Contestant("fsdp2-compiled", "fsdp2", zero=3, compiled=BLOCKS),
+            Contestant("deepspeed-zero1", "deepspeed", zero=1),
+            Contestant("deepspeed-zero3", "deepspeed", zero=3),
+        ),
+    ),
+    "tensor": Suite(
+        ("dense",),
+        (
+            Contestant("phalanx-tp2", "phalanx", overrides={"layout.dp": 1, "layout.tp": 2}),
+            Contestant("dtensor-eager", "dtensor"),
+            Contestant("dtensor-compiled", "dtensor", compiled=BLOCKS),
+        ),
+    ),
+    "exact": Suite(
+        ("dense", "moe"),
+        (
+            Contestant("repeatable-zero1", "phalanx", zero=1),
+            Contestant("exact-zero1", "phalanx", zero=1, overrides=EXACT, against="repeatable-zero1"),
+            Contestant("repeatable-zero3", "phalanx", zero=3),
+            Contestant("exact-zero3", "phalanx", zero=3, overrides=EXACT, against="repeatable-zero3"),
+        ),
+    ),
+    "gpu": Suite(
+        ("1b",),
+        (
+            Contestant("phalanx-fast", "phalanx", overrides={"train.numerics": "fast"}),
+            Contestant("transformers-compiled", "alone", compiled=("blocks", "loss")),
+            Contestant("phalanx-repeatable", "phalanx"),
+        ),
+    ),
+}

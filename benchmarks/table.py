@@ -1,0 +1,90 @@
+"""Trials into figures, and figures into a table."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.suites import Contestant
+from benchmarks.trial import Trial
+from benchmarks.works import Work
+
+
+@dataclass
+class Entry:
+    """What one contestant has done on one work."""
+
+    contestant: Contestant
+    trials: list[Trial] = field(default_factory=list)
+    experts: str | None = None
+    failure: str | None = None
+
+
+def rows(entries: list[Entry], work: Work, limit_flops: float) -> list[dict[str, Any]]:
+    found = {entry.contestant.name: _figures(entry, work, limit_flops) for entry in entries}
+    finished = [entry.contestant for entry in entries if not entry.failure]
+    for contestant in finished:
+        row = found[contestant.name]
+        if contestant.against:
+            rivals = [found[other.name] for other in finished if other.name == contestant.against]
+        else:
+            rivals = [found[other.name] for other in finished if other.is_peer]
+        if rivals:
+            fastest = max(rivals, key=lambda rival: rival["tokens_per_s"])
+            row |= {"against": fastest["name"], "speed_ratio": row["tokens_per_s"] / fastest["tokens_per_s"]}
+        if same_stage := [rival["memory_bytes"] for rival in rivals if rival["zero"] == contestant.zero]:
+            row["memory_ratio"] = row["memory_bytes"] / min(same_stage)
+    return list(found.values())
+
+
+def _figures(entry: Entry, work: Work, limit_flops: float) -> dict[str, Any]:
+    row = {"name": entry.contestant.name, "zero": entry.contestant.zero, "experts": entry.experts}
+    if entry.failure:
+        return row | {"failure": entry.failure}
+    seconds = [step for trial in entry.trials for step in trial.step_seconds]
+    lower, median, upper = statistics.quantiles(seconds, n=4, method="inclusive")
+    return row | {
+        "tokens_per_s": work.step_tokens / median,
+        "spread": (upper - lower) / median,
+        "share_of_limit": work.step_tokens / median * work.flops_per_token / limit_flops,
+        "memory_bytes": max(trial.memory_bytes for trial in entry.trials),
+        "loss": entry.trials[-1].loss,
+        "step_seconds": [trial.step_seconds for trial in entry.trials],
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    share = "of matmul" if report["device"] == "cpu" else "MFU"
+    header = ("contestant", "tokens/s", "spread", "peak MiB", share, "speed", "memory", "loss")
+    line = "{:<22}{:>10}{:>8}{:>10}{:>11}{:>8}{:>8}{:>7}".format
+    lines = []
+    for name, work in report["works"].items():
+        lines += [f"{name}: {work['flops_per_token'] / 1e6:,.1f} MFLOP a token", line(*header)]
+        for row in work["contestants"]:
+            if "failure" in row:
+                lines.append(f"{row['name']:<22}did not run: {row['failure']}")
+                continue
+            ratios = [f"{row[key]:.2f}x" if key in row else "-" for key in ("speed_ratio", "memory_ratio")]
+            cells = f"{row['tokens_per_s']:,.0f}", f"{row['spread']:.0%}", f"{row['memory_bytes'] / 2**20:,.0f}"
+            experts = f"  {row['experts']} experts" if row["experts"] else ""
+            lines.append(
+                line(row["name"], *cells, f"{row['share_of_limit']:.1%}", *ratios, f"{row['loss']:.2f}") + experts
+            )
+        lines.append("")
+    rivals = dict.fromkeys(
+        f"{row['against']} ({name})"
+        for name, work in report["works"].items()
+        for row in work["contestants"]
+        if "against" in row
+    )
+    lines += [
+        f"tokens/s: the median of {report['rounds']} x {report['steps']} steps, after {report['warmup']} to warm up.",
+        "spread: the interquartile range of those steps' times, over their median.",
+        f"peak MiB: {report['memory']}.",
+        f"{share}: model FLOPs (6 a weight, and causal attention) over {report['limit']['flops'] / 1e9:,.0f} GFLOP/s"
+        f" ({report['limit']['source']}).",
+        f"speed: against {', '.join(rivals) or 'nobody'}. memory: against the leanest rival at the same ZeRO stage.",
+        "Versions: " + ", ".join(f"{name} {version}" for name, version in report["versions"].items()) + ".",
+    ]
+    if report["quick"]:
+        lines.append("--quick only shows that each contestant runs: these figures say nothing about speed.")
+    return "\n".join(lines)

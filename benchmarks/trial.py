@@ -1,0 +1,207 @@
+"""One contestant on one work, in fresh processes, timed and weighed from outside in the same way for all."""
+
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import yaml
+
+from benchmarks.machine import MEMORY, SPAWN
+from benchmarks.suites import Contestant
+from benchmarks.works import BETAS, EPS, LR, MAX_GRAD_NORM, WEIGHT_DECAY, Work
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+# Contestants are ended once measured, long before this step, so no checkpoint is ever timed or weighed.
+ENDLESS = 100_000
+
+Launch = tuple[list[str], dict[str, str]]
+"""A command, and what it adds to the environment."""
+
+
+class Failed(Exception):
+    """A contestant could not be measured."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(reason)
+        self.output = output
+
+
+@dataclass(frozen=True)
+class Pace:
+    warmup: int
+    steps: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    step_seconds: list[float]
+    memory_bytes: int
+    loss: float
+
+
+def run(contestant: Contestant, work: Work, pace: Pace, experts: str | None) -> Trial:
+    with tempfile.TemporaryDirectory(prefix="phalanx-benchmark-") as name:
+        folder = Path(name)
+        _write_tokens(folder / "tokens.npy", work, pace.warmup + pace.steps)
+        if contestant.is_peer:
+            launches = _peer(folder, contestant, work, experts)
+        else:
+            launches = _phalanx(folder, contestant, work)
+        memory = MEMORY[work.device]()
+        deadline = time.monotonic() + pace.timeout
+        with _running(launches, folder) as processes:
+            pids = [worker["pid"] for worker in _wait(folder, processes, deadline, pace.warmup)[0]["workers"]]
+            memory.reset(pids)
+            _, steps = _wait(folder, processes, deadline, pace.warmup + pace.steps)
+            peak = memory.peak(pids)
+    timed = steps[pace.warmup - 1 : pace.warmup + pace.steps]
+    loss = timed[-1]["loss"]
+    if loss is None or not math.isfinite(loss):
+        raise Failed(f"its loss is {loss}")
+    return Trial([later["time"] - earlier["time"] for earlier, later in pairwise(timed)], peak, loss)
+
+
+def fastest_experts(work: Work, compiled: tuple[str, ...]) -> str:
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        try:
+            return pool.submit(_fastest_experts, work, compiled).result()
+        except Exception as error:
+            raise Failed(f"its experts did not run: {error!r}") from error
+
+
+def _fastest_experts(work: Work, compiled: tuple[str, ...]) -> str:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    from benchmarks import peer
+
+    return peer.fastest_experts(work, compiled)
+
+
+def _write_tokens(path: Path, work: Work, steps: int) -> None:
+    """Frequencies follow Zipf's law, as in text, so that the loss falls and experts are loaded unevenly."""
+    weights = 1 / np.arange(1, work.config["vocab_size"] + 1)
+    tokens = np.random.default_rng(0).choice(len(weights), steps * work.step_tokens + 1, p=weights / weights.sum())
+    np.save(path, tokens.astype(np.int32))
+
+
+def _phalanx(folder: Path, contestant: Contestant, work: Work) -> list[Launch]:
+    settings: dict[str, Any] = {
+        "run_dir": "run",
+        "model": {"source": "model.json"},
+        "data": {"train": "tokens.npy", "seq_len": work.seq_len},
+        "train": {
+            "steps": ENDLESS,
+            "global_batch": work.global_batch,
+            "micro_batch": work.micro_batch,
+            "precision": work.precision,
+            "numerics": "repeatable",
+            "sample_tokens": 0,
+            "threads": 1,
+        },
+        "optimizer": {
+            "lr": LR,
+            "betas": list(BETAS),
+            "eps": EPS,
+            "weight_decay": WEIGHT_DECAY,
+            "schedule": "constant",
+            "warmup_steps": 0,
+            "clip": "global",
+            "max_grad_norm": MAX_GRAD_NORM,
+        },
+        "layout": {"dp": work.ranks} | ({} if contestant.zero is None else {"zero": contestant.zero}),
+        "checkpoint": {"every": ENDLESS},
+        "cluster": {"ranks_per_node": work.ranks},
+    }
+    (folder / "model.json").write_text(json.dumps(work.config))
+    (folder / "run.yaml").write_text(yaml.safe_dump(settings))
+    overrides = [f"{key}={value}" for key, value in contestant.overrides.items()]
+    # Phalanx takes a GPU where it finds one.
+    visible = {"CUDA_VISIBLE_DEVICES": ""} if work.device == "cpu" else {}
+    return [([sys.executable, "-m", "phalanx", "train", str(folder / "run.yaml"), *overrides], visible)]
+
+
+def _peer(folder: Path, contestant: Contestant, work: Work, experts: str | None) -> list[Launch]:
+    (folder / "run").mkdir()
+    order = {"contestant": asdict(contestant), "work": asdict(work), "experts": experts}
+    (folder / "peer.json").write_text(json.dumps(order))
+    shared = {"WORLD_SIZE": str(work.ranks), "LOCAL_SIZE": str(work.ranks), "DS_ACCELERATOR": work.device}
+    # Ranks meet through a file. DeepSpeed only names its shared memory after this address.
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": folder.name}
+    command = [sys.executable, "-m", "benchmarks.peer", str(folder)]
+    return [(command, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(work.ranks)]
+
+
+@contextmanager
+def _running(launches: list[Launch], folder: Path) -> Iterator[list[subprocess.Popen]]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    # As in an activated environment: DeepSpeed looks for ninja on the path.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
+    processes = []
+    try:
+        for index, (command, extra) in enumerate(launches):
+            with (folder / f"{index}.log").open("w") as log:
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                processes.append(
+                    subprocess.Popen(command, cwd=CHECKOUT, env=environment | extra, start_new_session=True, **streams)
+                )
+        yield processes
+    finally:
+        _end(processes)
+        for left_by_deepspeed in Path("/dev/shm").glob(f"*{folder.name}*"):
+            left_by_deepspeed.unlink()
+
+
+def _end(processes: list[subprocess.Popen]) -> None:
+    """Ends the processes and all that they started, and waits until the cores and the device are free."""
+    family = []
+    for process in processes:
+        if process.poll() is None:
+            family += psutil.Process(process.pid).children(recursive=True)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    psutil.wait_procs(family, timeout=5)
+
+
+def _wait(folder: Path, processes: list[subprocess.Popen], deadline: float, step: int) -> tuple[dict, list[dict]]:
+    """The `start` event and the `step` events, once `step` is among them."""
+    log = folder / "run" / "events.jsonl"
+    while True:
+        # What follows the last newline is still being written.
+        events = [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+        starts, steps = ([event for event in events if event["event"] == kind] for kind in ("start", "step"))
+        for index, process in enumerate(processes):
+            if process.poll() is not None:
+                output = (folder / f"{index}.log").read_text(errors="replace")
+                raise Failed(f"exit {process.returncode}: {_last_words(output)}", output)
+        if len(starts) > 1:
+            raise Failed("it restarted its ranks", (folder / "0.log").read_text(errors="replace"))
+        if len(steps) >= step:
+            return starts[0], steps
+        if time.monotonic() > deadline:
+            raise Failed(f"timed out after {len(steps)} steps", (folder / "0.log").read_text(errors="replace"))
+        time.sleep(0.1)
+
+
+def _last_words(output: str) -> str:
+    errors = re.findall(r"\w*(?:Error|Exception): .*", output)
+    return (errors or output.strip().splitlines() or ["no output"])[-1]
