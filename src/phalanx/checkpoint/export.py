@@ -1,0 +1,125 @@
+"""Streaming a checkpoint's weights into a folder that `transformers` loads."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from phalanx.checkpoint.plumbing import DTYPE_NAMES, bytes_of
+from phalanx.checkpoint.read import Loader
+from phalanx.errors import InputError, RunError
+from phalanx.model.piece import Piece
+from phalanx.spec.weights import SHARD_INDEX, SINGLE_FILE, mixtral_name
+from phalanx.store.checkpoints import Checkpoint
+from phalanx.store.format import safetensors_header, write_durably
+from phalanx.store.model_folder import CONFIG, model_folder
+
+WEIGHTS = "weights/"
+SHARD_BYTES = 5_000_000_000
+SLAB_VALUES = 1 << 22
+"""How many values are in memory at a time."""
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    parameters: int
+    bytes: int
+    files: list[str]
+
+
+def export_model(checkpoints: list[Checkpoint], tokenizer: Path, out: Path, dtype_name: str = "fp32") -> Exported:
+    """Writes the mean of the checkpoints' weights to `out`, with the files in the `tokenizer` folder if it exists."""
+    dtype = _DTYPES[dtype_name]
+    with ExitStack() as stack:
+        loaders = [Loader(stack.enter_context(checkpoint.pinned())) for checkpoint in checkpoints]
+        config = _config(checkpoints[0].meta["config"], dtype)
+        shapes = {name: shape for name, shape in sorted(checkpoints[0].shapes.items()) if name.startswith(WEIGHTS)}
+        keys = {name: name.removeprefix(WEIGHTS) for name in shapes}
+        if config["model_type"] == "mixtral":  # The spelling that every release of `transformers` reads.
+            keys = {name: mixtral_name(key) for name, key in keys.items()}
+        parameters = sum(map(math.prod, shapes.values()))
+        size, shards = parameters * dtype.itemsize, _shards(shapes, dtype)
+        documents = {CONFIG: config}
+        if len(shards) > 1:
+            weight_map = {keys[name]: file for file, shard in shards.items() for name in shard}
+            documents[SHARD_INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        copies = [path for path in sorted(tokenizer.glob("*")) if path.is_file() and path.name not in documents]
+        files = [*shards, *documents, *(path.name for path in copies)]
+        try:
+            with model_folder(out, files, [checkpoint.step for checkpoint in checkpoints]) as folder:
+                for file, shard in shards.items():
+                    header = safetensors_header((keys[name], DTYPE_NAMES[dtype], shard[name]) for name in shard)
+                    write_durably(folder / file, chain([header], _values(loaders, shard, dtype)))
+                for file, document in documents.items():
+                    write_durably(folder / file, [json.dumps(document, indent=2).encode(), b"\n"])
+                for path in copies:
+                    write_durably(folder / path.name, [path.read_bytes()])
+        except PermissionError as error:
+            raise InputError(f"Cannot use {error.filename} ({error.strerror}). Check its permissions.") from None
+        except OSError as error:
+            raise RunError(f"Could not export {size:,} bytes to {out}: {error}.") from None
+    return Exported(parameters, size, files)
+
+
+def _config(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    name = str(dtype).removeprefix("torch.")
+    # `transformers` 5 reads dtype, and earlier releases read torch_dtype.
+    return {**config, "architectures": [_ARCHITECTURES[config["model_type"]]], "dtype": name, "torch_dtype": name}
+
+
+def _shards(shapes: Shapes, dtype: torch.dtype) -> dict[str, Shapes]:
+    shards: list[Shapes] = []
+    room = 0
+    for name, shape in shapes.items():
+        if (size := math.prod(shape) * dtype.itemsize) > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = shape
+        room -= size
+    if len(shards) == 1:
+        return {SINGLE_FILE: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def _values(loaders: list[Loader], shapes: Shapes, dtype: torch.dtype) -> Iterator[memoryview]:
+    for name, shape in shapes.items():
+        rows = max(1, SLAB_VALUES // math.prod(shape[1:]))
+        for top in range(0, shape[0], rows):
+            data = torch.empty((min(rows, shape[0] - top), *shape[1:]), dtype=torch.float64)
+            mean = _mean(loaders, Piece(name, shape, (top, *[0] * len(shape[1:])), data))
+            values = mean.to(dtype)
+            if values.isinf().any() and not mean.isinf().any():
+                raise InputError(
+                    f"--dtype: {name.removeprefix(WEIGHTS)} reaches {mean.abs().max():.3g}, which is too large for "
+                    f"{dtype}. Use bf16 or fp32."
+                )
+            yield bytes_of(values)
+
+
+def _mean(loaders: list[Loader], slab: Piece) -> torch.Tensor:
+    loaders[0].fill([slab])
+    if len(loaders) == 1:
+        return slab.data
+    total = slab.data.clone()
+    for loader in loaders[1:]:
+        loader.fill([slab])
+        total += slab.data
+    return total.div_(len(loaders))

@@ -1,0 +1,171 @@
+"""Saving in the background.
+
+Rank 0 makes a folder and announces it. Every rank writes its files there and reports. Rank 0 commits the folder or
+removes it, and announces the end. All of this goes through the key-value store, because a collective from a second
+thread could interleave with the training step's, and by polling, because a blocking wait would hold the shared client.
+"""
+
+import json
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from phalanx.checkpoint.write import write_pieces
+from phalanx.errors import InputError, RunError
+from phalanx.model.piece import Piece
+from phalanx.store.checkpoints import checkpoints_folder
+from phalanx.store.commit import begin, commit, prune
+from phalanx.store.reports import Report, assemble
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    path: Path
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Failed:
+    step: int
+    message: str
+
+
+class Saver:
+    """Every rank makes one, and calls `save` at the same steps. Outcomes are given on rank 0 only, each once."""
+
+    def __init__(
+        self, run_dir: Path | str, rank: int, world_size: int, store: dist.Store, keep: int, timeout: float = 3600.0
+    ) -> None:
+        """A save fails if a rank has not written its part within `timeout` seconds."""
+        self._run_dir, self._rank, self._world_size = Path(run_dir), rank, world_size
+        self._keep, self._timeout = keep, timeout
+        # Counted, so that a later Saver on the same store never meets this one's keys.
+        self._store = dist.PrefixStore(f"checkpoint/{store.add(f'checkpoint/savers/{rank}', 1)}", store)
+        self._saves = 0
+        self._thread: threading.Thread | None = None
+        self._outcomes: deque[Saved | Failed] = deque()
+        self._pinned: dict[str, torch.Tensor] = {}
+
+    def save(self, step: int, pieces: Iterable[Piece], meta: dict[str, Any]) -> None:
+        """Waits for the save before, copies the primary pieces and returns. Rank 0's `meta` is the one kept."""
+        self._join()
+        started = time.monotonic()
+        copies = self._copy_to_host([piece for piece in pieces if piece.primary])
+        self._saves += 1
+        if self._rank == 0:
+            arguments = (step, copies, json.loads(json.dumps(meta)), started)
+            self._thread = threading.Thread(target=self._lead, args=arguments, name="checkpoint", daemon=True)
+        else:
+            self._thread = threading.Thread(target=self._follow, args=(copies,), name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def poll(self) -> list[Saved | Failed]:
+        return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+
+    def wait(self) -> list[Saved | Failed]:
+        """Returns once the last save is committed or has failed."""
+        self._join()
+        return self.poll()
+
+    def _join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _copy_to_host(self, pieces: list[Piece]) -> dict[str, Piece]:
+        copies = {}
+        for piece in pieces:
+            data = piece.data.detach()
+            if piece.name in copies:
+                raise ValueError(f"rank {self._rank} has two primary pieces of {piece.name}")
+            host = self._pinned.get(piece.name)
+            if host is None or (host.shape, host.dtype) != (data.shape, data.dtype):
+                host = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=not data.is_cpu)
+            if not data.is_cpu:
+                self._pinned[piece.name] = host
+            copies[piece.name] = replace(piece, data=host.copy_(data, non_blocking=True))
+        for device in {piece.data.device for piece in pieces if not piece.data.is_cpu}:
+            torch.accelerator.synchronize(device)
+        return copies
+
+    def _lead(self, step: int, copies: dict[str, Piece], meta: dict[str, Any], started: float) -> None:
+        folder = None
+        try:
+            try:
+                folder = begin(self._run_dir)
+            finally:
+                self._store.set(self._key("folder"), folder.name if folder else "")
+                self._write(folder, copies)
+                reports = self._gather()
+            manifest = assemble(folder, step, meta, reports)
+            path = commit(folder, manifest)
+        except Exception as error:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            self._outcomes.append(Failed(step, f"The checkpoint of step {step} was not saved: {_describe(error)}."))
+        else:
+            size = sum(files.data_bytes for files in manifest.ranks.values())
+            self._outcomes.append(Saved(step, path, size, time.monotonic() - started))
+            with suppress(InputError):
+                prune(self._run_dir, step, self._keep)
+        finally:
+            copies.clear()
+            with suppress(dist.DistError):
+                self._store.set(self._key("ended"), "")
+
+    def _follow(self, copies: dict[str, Piece]) -> None:
+        # Rank 0 reports a save that failed. If it or the store is gone, the job is ending with an error of its own.
+        with suppress(dist.DistError):
+            if self._until(lambda: self._store.check([self._key("folder")])):
+                name = self._store.get(self._key("folder")).decode()
+                self._write(checkpoints_folder(self._run_dir) / name if name else None, copies)
+                self._until(lambda: self._store.check([self._key("ended")]))
+        copies.clear()
+
+    def _write(self, folder: Path | None, copies: dict[str, Piece]) -> None:
+        try:
+            report = write_pieces(folder, self._rank, copies) if folder else Report()
+        except Exception as error:
+            report = Report(error=_describe(error))
+        copies.clear()
+        self._store.set(self._key(f"report/{self._rank}"), report.model_dump_json())
+        self._store.add(self._key("reported"), 1)
+
+    def _gather(self) -> list[Report]:
+        keys = [self._key(f"report/{rank}") for rank in range(self._world_size)]
+        if not self._until(lambda: self._store.add(self._key("reported"), 0) == self._world_size):
+            silent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise RunError(f"ranks {silent[:10]} had not written their files after {self._timeout:g} s")
+        reports = [Report.model_validate_json(self._store.get(key)) for key in keys]
+        # Every rank has reported, so none still looks at these.
+        for key in [*keys, self._key("folder"), self._key("reported"), f"{self._saves - 1}/ended"]:
+            self._store.delete_key(key)
+        return reports
+
+    def _until(self, ready: Callable[[], bool]) -> bool:
+        # The longest pause grows with the job, so that all ranks together ask the store under 5,000 times a second.
+        pause, longest = 0.001, 0.05 + self._world_size / 5000
+        deadline = time.monotonic() + self._timeout
+        while not ready():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, longest)
+        return True
+
+    def _key(self, name: str) -> str:
+        return f"{self._saves}/{name}"
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, OSError | RunError) else repr(error)

@@ -1,0 +1,77 @@
+"""A checkpoint's life on disk: begun under another name, renamed into place whole, and renamed away to be deleted."""
+
+import fcntl
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from phalanx.errors import InputError
+from phalanx.store.checkpoints import REPLACED, Checkpoint, DamagedCheckpoint, checkpoints_folder, list_checkpoints
+from phalanx.store.format import MANIFEST, Manifest, sync_folder, write_durably
+
+_PARTIAL = ".partial-"
+
+
+def begin(run_dir: Path) -> Path:
+    """Clears away what killed saves left, and makes an empty folder for the ranks to write into."""
+    folder = checkpoints_folder(run_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    sync_folder(run_dir)
+    for replaced in folder.glob(f"step-*{REPLACED}"):
+        if replaced.with_suffix("").exists():
+            _delete(replaced)
+        else:
+            replaced.rename(replaced.with_suffix(""))
+    for debris in folder.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(debris, ignore_errors=True)
+    partial = _unused_name(folder)
+    partial.mkdir()
+    return partial
+
+
+def commit(partial: Path, manifest: Manifest) -> Path:
+    write_durably(partial / MANIFEST, [manifest.sealed()])
+    sync_folder(partial)
+    final = partial.with_name(f"step-{manifest.step:08}")
+    replaced = final.with_suffix(REPLACED)
+    if final.exists():
+        final.rename(replaced)
+    partial.rename(final)
+    sync_folder(final.parent)
+    with suppress(OSError):  # Usually there is none. If it will not go, the next save tries again.
+        _delete(replaced)
+    return final
+
+
+def prune(run_dir: Path, step: int, keep: int) -> None:
+    """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""
+    older = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+    kept = 1
+    for checkpoint in older:
+        # What is pinned, foreign or stuck stays until a later save can deal with it.
+        with suppress(OSError, InputError):
+            if kept < keep:
+                kept += _looks_whole(checkpoint)
+                continue
+            with (checkpoint.path / MANIFEST).open("r+b") as manifest:
+                fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                doomed = checkpoint.path.rename(_unused_name(checkpoint.path.parent))
+            shutil.rmtree(doomed)
+
+
+def _looks_whole(checkpoint: Checkpoint) -> bool:
+    try:
+        for rank in checkpoint.manifest.ranks:
+            checkpoint.data_file(rank)
+    except DamagedCheckpoint:
+        return False
+    return True
+
+
+def _delete(folder: Path) -> None:
+    shutil.rmtree(folder.rename(_unused_name(folder.parent)), ignore_errors=True)
+
+
+def _unused_name(folder: Path) -> Path:
+    return folder / f"{_PARTIAL}{uuid.uuid4().hex}"

@@ -1,0 +1,132 @@
+"""What a checkpoint's files hold. No file is named inside another: every name comes from a rank's number."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import xxhash
+from pydantic import BaseModel, Field, model_validator
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+DTYPE_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "U8": 1}
+
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+Positive = Annotated[int, Field(gt=0, lt=2**62)]
+Size = Annotated[tuple[Positive, ...], Field(min_length=1)]
+
+
+class Entry(BaseModel):
+    """One box of a logical tensor, as it lies in a rank's data file."""
+
+    dtype: Annotated[str, Field(pattern=f"^({'|'.join(DTYPE_BYTES)})$")]
+    shape: Size
+    offset: tuple[Count, ...]
+    size: Size
+    start: Count
+    block_rows: Positive
+    checksums: list[str]
+    """One for each block of rows, so that a reader can verify just the rows that it needs."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.size[1:]) * DTYPE_BYTES[self.dtype]
+
+    @model_validator(mode="after")
+    def _every_block_has_a_checksum(self) -> Self:
+        if len(self.checksums) != -(-self.size[0] // self.block_rows):
+            raise ValueError("the checksums do not match the blocks")
+        return self
+
+
+class Index(BaseModel):
+    header_bytes: Count
+    header_checksum: str
+    entries: dict[str, Entry]
+
+
+class RankFiles(BaseModel):
+    data_bytes: Count
+    index_checksum: str
+
+
+class Group(BaseModel):
+    """Tensors of which each listed rank holds the same box, such as one matrix of every layer and its moments.
+
+    So a manifest grows with ranks plus tensors, and not with their product. A tensor may be in several groups.
+    """
+
+    names: list[str]
+    shape: Size
+    boxes: Annotated[list[list[Count]], Field(min_length=1)]
+    """Each is the rank, then the offset, then the size."""
+
+    @model_validator(mode="after")
+    def _boxes_fit_the_shape(self) -> Self:
+        if any(len(box) != 1 + 2 * len(self.shape) for box in self.boxes):
+            raise ValueError("a box does not match its tensor's dimensions")
+        return self
+
+
+class Manifest(BaseModel):
+    format: Positive = FORMAT
+    step: Count
+    meta: dict[str, Any]
+    ranks: dict[Count, RankFiles]
+    groups: list[Group]
+
+    @model_validator(mode="after")
+    def _holders_have_files(self) -> Self:
+        if any(box[0] not in self.ranks for group in self.groups for box in group.boxes):
+            raise ValueError("a box belongs to a rank with no files")
+        return self
+
+    def sealed(self) -> bytes:
+        fields = self.model_dump()
+        return compact({**fields, "checksum": checksum(compact(fields))})
+
+
+def data_name(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def index_name(rank: int) -> str:
+    return f"rank-{rank:05}.json"
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
+    """What precedes these (name, dtype, shape) tensors' bytes. The library can only write a file held whole."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, dtype, shape in tensors:
+        start, end = end, end + math.prod(shape) * DTYPE_BYTES[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = compact(header)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
