@@ -18,7 +18,7 @@ from phalanx.model.piece import Piece
 from phalanx.spec.weights import SHARD_INDEX, SINGLE_FILE, mixtral_name
 from phalanx.store.checkpoints import Checkpoint
 from phalanx.store.format import safetensors_header, write_durably
-from phalanx.store.model_folder import CONFIG, model_folder
+from phalanx.store.model_folder import CONFIG, RECORD, model_folder
 
 WEIGHTS = "weights/"
 SHARD_BYTES = 5_000_000_000
@@ -61,7 +61,8 @@ def export_model(checkpoints: list[Checkpoint], tokenizer: Path, out: Path, dtyp
         if len(shards) > 1:
             weight_map = {keys[name]: file for file, shard in shards.items() for name in shard}
             documents[SHARD_INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        copies = [path for path in sorted(tokenizer.glob("*")) if path.is_file() and path.name not in documents]
+        reserved = {CONFIG, SINGLE_FILE, SHARD_INDEX, RECORD, *shards}
+        copies = [path for path in sorted(tokenizer.glob("*")) if path.is_file() and path.name not in reserved]
         files = [*shards, *documents, *(path.name for path in copies)]
         try:
             with model_folder(out, files, [checkpoint.step for checkpoint in checkpoints]) as folder:
