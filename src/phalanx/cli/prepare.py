@@ -1,0 +1,74 @@
+"""`phalanx prepare`: text to token files."""
+
+import json
+import signal
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phalanx.cli.text import harmless
+from phalanx.errors import InputError
+
+
+def prepare(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet files, or globs. .gz and .zst are unpacked."),
+    ],
+    tokenizer: Annotated[str, typer.Option(help="bytes, a tokenizer.json, a folder that holds one, or a hub name.")],
+    out: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    text_key: Annotated[str, typer.Option(help="The JSON field or Parquet column that holds the text.")] = "text",
+    eos: Annotated[bool, typer.Option(help="End each document with the tokenizer's EOS, if it has one.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Tokenise text, JSONL or Parquet into token files for training."""
+    from phalanx.data import load_tokenizer, prepare_tokens
+    from phalanx.data.files import find_files
+
+    prefix = Path(out.removesuffix(".bin")).expanduser()
+    if out.endswith("/") or prefix.name in ("", ".."):
+        raise InputError(f"--out {out} names a folder; give a prefix inside it, such as {prefix / 'train'}")
+    files = [file for name in inputs for file in find_files(name)]
+    loaded = load_tokenizer(tokenizer)
+    # Exiting by an exception removes the unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    meter = _Meter()
+    try:
+        done = prepare_tokens(files, loaded, prefix, text_key=text_key, append_eos=eos, on_progress=meter.show)
+    finally:
+        meter.clear()
+    if as_json:
+        print(json.dumps({"prefix": str(prefix), **asdict(done), "vocab_size": loaded.vocab_size}))
+    else:
+        ending = "no EOS token" if done.eos is None else f"EOS token {done.eos}"
+        counts = f"{done.tokens:,} {done.dtype} tokens in {done.documents:,} documents, with {ending}"
+        print(harmless(f"Wrote {prefix}.bin and {prefix}.idx: {counts}."))
+
+
+class _Meter:
+    """Progress on standard error: one line that is redrawn on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._began = time.monotonic()
+        self._due = 1.0
+
+    def show(self, done: int, total: int) -> None:
+        seconds = time.monotonic() - self._began
+        if seconds < self._due or not 0 < done <= total:
+            return
+        self._due = seconds + (0.2 if self._live else 10)
+        line = (
+            f"Tokenising: {done / total:.0%} of {total / 1e6:,.0f} MB, {done / seconds / 1e6:.1f} MB/s, "
+            f"{seconds * (total - done) / done:,.0f} s left"
+        )
+        self.clear()
+        print(line, end="" if self._live else "\n", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,110 @@
+"""Finding data files, and reading parts of them."""
+
+import glob
+import os
+import weakref
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from phalanx.errors import InputError
+
+_OPEN_FILES = 64
+
+
+def holds_tokens(path: Path) -> bool:
+    return path.suffix.lower() in (".bin", ".npy")
+
+
+def find_files(name: str) -> list[Path]:
+    """The files that a path, a Megatron prefix or a glob stands for, sorted. A Megatron pair appears as its .bin."""
+    path = Path(name)
+    try:
+        if path.is_file():
+            found = {path}
+        elif Path(f"{name}.idx").is_file():
+            found = {Path(f"{name}.bin")}
+        elif path.is_dir():
+            raise InputError(f"{name} is a folder; name the files in it with a glob, such as {path / '*.jsonl'}")
+        elif path.exists():
+            raise InputError(f"{name} is not a regular file; save the data to a file and name that")
+        elif Path(f"{name}.bin").is_file():
+            raise InputError(f"{name}.idx is missing; restore it, or name {name}.bin if that file needs no index")
+        else:
+            found = _matches(path) or _matches(Path(f"{name}.idx"))
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not found:
+        raise InputError(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
+    dolma_sidecars = {file.with_suffix(".csv.gz") for file in found if file.suffix == ".npy"}
+    files = {file.with_suffix(".bin") if file.suffix == ".idx" else file for file in found - dolma_sidecars}
+    return sorted(files, key=str)
+
+
+def _matches(pattern: Path) -> set[Path]:
+    # Brackets in the name of a folder that exists are not a pattern.
+    root = next((folder for folder in pattern.parents if folder.is_dir()), Path())
+    names = glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (skips dotfiles)
+    return {root / name for name in names if not (root / name).is_dir()}
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    reason = getattr(error, "strerror", None) or error
+    return InputError(f"{path} cannot be read ({reason}); restore the file or correct the path")
+
+
+class _Descriptor:
+    """Closes itself once the cache has dropped it and no thread is reading from it."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+
+
+class Reader:
+    """Positioned reads from any number of files, of which few are open at a time.
+
+    Memory maps would run into the limit on mappings, count towards resident memory, and turn a file that shrank or a
+    file server's error into SIGBUS.
+    """
+
+    def __init__(self) -> None:
+        self._open = lru_cache(_OPEN_FILES)(_Descriptor)
+
+    def read(self, path: Path, offset: int, size: int) -> bytes:
+        try:
+            descriptor = self._open(path)
+            data = b""
+            while len(data) < size and (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
+                data += more
+        except OSError as error:
+            raise unreadable(path, error) from None
+        if len(data) < size:
+            raise InputError(f"{path} ends before byte {offset + size:,}: it was cut short; restore the file")
+        return data
+
+
+@dataclass(frozen=True, slots=True)
+class DiskArray:
+    """An array of integers inside a file. `bisect` can search it."""
+
+    reader: Reader
+    path: Path
+    offset: int
+    dtype: np.dtype
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> int:
+        return int(self.read(index, index + 1)[0])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        width = self.dtype.itemsize
+        data = self.reader.read(self.path, self.offset + start * width, (stop - start) * width)
+        return np.frombuffer(data, self.dtype)

@@ -1,0 +1,126 @@
+"""Megatron's indexed dataset: tokens back to back in PREFIX.bin, described by PREFIX.idx."""
+
+import os
+import shutil
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+import numpy as np
+
+from phalanx.data.files import DiskArray, Reader
+from phalanx.errors import InputError
+
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
+_HEADER = struct.Struct("<9sQBQQ")
+# Codes 6 and 7 are floating point, and forks disagree on which is which.
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+LONGEST_SEQUENCE = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    offsets: DiskArray
+    """Where each sequence starts, in bytes."""
+    boundaries: DiskArray
+    """The first sequence of each document, and then the number of sequences."""
+    width: int
+
+    @property
+    def documents(self) -> int:
+        return len(self.boundaries) - 1
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The first tokens of the documents that begin in [start, stop), counted from `start`."""
+        first = bisect_left(self.offsets, start * self.width)
+        last = bisect_left(self.offsets, stop * self.width, first)
+        low = bisect_left(self.boundaries, first)
+        sequences = self.boundaries.read(low, bisect_left(self.boundaries, last, low))
+        if np.all((first <= sequences) & (sequences < last)):
+            starts = self.offsets.read(first, last)[sequences - first] // self.width
+            if np.all((start <= starts) & (starts < stop)):
+                return starts - start
+        raise _damaged(self.offsets.path, f"its entries are out of order near sequence {first:,}")
+
+
+def open_pair(reader: Reader, path: Path) -> tuple[DiskArray, Index]:
+    """Opens `path`, a .bin, with its index. Only the two ends of the index are read."""
+    index_path = path.with_suffix(".idx")
+    magic, version, code, sequences, entries = _HEADER.unpack(reader.read(index_path, 0, _HEADER.size))
+    if magic != _MAGIC:
+        raise _damaged(index_path, "it does not start as a Megatron index does")
+    if version != _VERSION:
+        raise InputError(f"{index_path} has version {version}, and Phalanx reads version {_VERSION}; prepare it again")
+    if code not in _TYPES:
+        raise InputError(f"{index_path} has type code {code}, which is not an integer type; give a dataset of tokens")
+    size, expected = index_path.stat().st_size, _HEADER.size + 12 * sequences + 8 * entries
+    if size not in (expected, expected + sequences):  # A multimodal index has a byte more for each sequence.
+        raise _damaged(index_path, f"it has {size:,} bytes where its header implies {expected:,}")
+
+    dtype = np.dtype(_TYPES[code])
+    lengths = DiskArray(reader, index_path, _HEADER.size, np.dtype("<i4"), sequences)
+    offsets = DiskArray(reader, index_path, _HEADER.size + 4 * sequences, np.dtype("<i8"), sequences)
+    boundaries = DiskArray(reader, index_path, _HEADER.size + 12 * sequences, np.dtype("<i8"), entries)
+    head = min(sequences, 1024)
+    head_bytes = lengths.read(0, head).astype(np.int64) * dtype.itemsize
+    if not np.array_equal(offsets.read(0, head), np.cumsum(head_bytes) - head_bytes):
+        raise _damaged(index_path, "its offsets are not the running sum of its lengths")
+    end = offsets[sequences - 1] + lengths[sequences - 1] * dtype.itemsize if sequences else 0
+    if (size := path.stat().st_size) != end:
+        raise _damaged(path, f"it has {size:,} bytes where {index_path.name} describes {end:,}")
+    return DiskArray(reader, path, 0, dtype, end // dtype.itemsize), Index(offsets, boundaries, dtype.itemsize)
+
+
+def _damaged(path: Path, evidence: str) -> InputError:
+    return InputError(f"{path} is damaged or cut short: {evidence}; copy or prepare it again")
+
+
+def token_type(vocab: int) -> np.dtype:
+    """The type that Megatron's preprocessor picks."""
+    return np.dtype("<u2" if vocab < 65_500 else "<i4")
+
+
+def write_pair(prefix: Path, dtype: np.dtype, pieces: Iterable[tuple[np.ndarray, bool]]) -> tuple[int, int]:
+    """Writes `pieces`, each some tokens and whether they end a document. Returns the documents and tokens written.
+
+    Nothing appears under `prefix` until all is on disk. The index is spooled, since it may outgrow memory.
+    """
+    code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
+    with (
+        TemporaryDirectory(prefix=f".{prefix.name}.", suffix=".partial", dir=prefix.parent) as scratch,
+        Path(scratch, "bin").open("wb") as data,
+        Path(scratch, "idx").open("wb") as index,
+        TemporaryFile(dir=scratch) as offsets,
+        TemporaryFile(dir=scratch) as boundaries,
+    ):
+        index.seek(_HEADER.size)
+        boundaries.write(struct.pack("<q", 0))
+        written = indexed = sequences = documents = 0
+        for tokens, ends_document in pieces:
+            data.write(tokens.astype(dtype, copy=False).data)
+            written += len(tokens)
+            if ends_document and written > indexed:
+                while indexed < written:
+                    length = min(written - indexed, LONGEST_SEQUENCE)
+                    index.write(struct.pack("<i", length))
+                    offsets.write(struct.pack("<q", indexed * dtype.itemsize))
+                    indexed += length
+                    sequences += 1
+                boundaries.write(struct.pack("<q", sequences))
+                documents += 1
+        for spool in (offsets, boundaries):
+            spool.seek(0)
+            shutil.copyfileobj(spool, index)
+        index.seek(0)
+        index.write(_HEADER.pack(_MAGIC, _VERSION, code, sequences, documents + 1))
+        for file in (data, index):
+            file.flush()
+            os.fsync(file.fileno())
+        # The index goes first: without it, the .bin would pass for a bare array.
+        Path(scratch, "idx").replace(f"{prefix}.idx")
+        Path(scratch, "bin").replace(f"{prefix}.bin")
+    return documents, written

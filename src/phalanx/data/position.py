@@ -1,0 +1,110 @@
+"""How far a run has read. It counts global samples, so it belongs to no rank and no layout."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from phalanx.data.order import Blend
+from phalanx.errors import InputError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One source's place."""
+
+    path: str
+    relative_path: str
+    """From the run folder, which may move with its data."""
+    fingerprint: str
+    tokens: int
+    weight: int
+    """0 for a source that has left the blend. Its place is kept in case it comes back."""
+    shuffle: int
+    """Gives each source an order of its own, which stays with it when the list is rearranged."""
+    taken: int = 0
+    """Samples read before the present blend began."""
+
+
+@dataclass(frozen=True)
+class Position:
+    seq_len: int
+    cursors: tuple[Cursor, ...]
+    """The stream's sources in order, and then those that have left it."""
+    blended: int
+    """How many of `cursors` are the stream's."""
+    drawn: int = 0
+    """Samples read since the present blend began."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _VERSION, **asdict(self), "cursors": [asdict(cursor) for cursor in self.cursors]}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Position":
+        if saved["version"] > _VERSION:
+            raise InputError(
+                f"the checkpoint's data position has version {saved['version']}, and this Phalanx reads up to "
+                f"{_VERSION}; upgrade Phalanx"
+            )
+        cursors = tuple(Cursor(**cursor) for cursor in saved["cursors"])
+        return Position(saved["seq_len"], cursors, saved["blended"], saved["drawn"])
+
+
+def resume(saved: Position, fresh: Position) -> Position:
+    """Carries each source's place in `saved` over to the sources, weights and sample length of `fresh`."""
+    matches = _match(saved.cursors, fresh.cursors)
+    weights = [cursor.weight for cursor in saved.cursors[: saved.blended]]
+    same_blend = (
+        saved.seq_len == fresh.seq_len
+        and weights == [cursor.weight for cursor in fresh.cursors]
+        and all(matches.get(number) == number for number in range(saved.blended))
+    )
+    old = list(saved.cursors)
+    if not same_blend:
+        counts = Blend(weights).counts(saved.drawn) + [0] * (len(old) - saved.blended)
+        old = [
+            replace(cursor, taken=(cursor.taken + count) * saved.seq_len // fresh.seq_len)
+            for cursor, count in zip(old, counts, strict=True)
+        ]
+
+    cursors, shuffles = [], len(old)
+    for number, cursor in enumerate(fresh.cursors):
+        if number not in matches:
+            cursors.append(replace(cursor, shuffle=shuffles))
+            shuffles += 1
+            continue
+        before = old[matches[number]]
+        if before.tokens != cursor.tokens:
+            raise InputError(
+                f"data.train: {cursor.path} had {before.tokens:,} training tokens when the run was saved and now has "
+                f"{cursor.tokens:,}, so its place is lost; restore its files, data.tokenizer and data.validation, "
+                "list new data as a source of its own, or use a new run_dir"
+            )
+        cursors.append(replace(cursor, shuffle=before.shuffle, taken=before.taken))
+    kept = set(matches.values())
+    cursors += [replace(cursor, weight=0) for number, cursor in enumerate(old) if number not in kept]
+    return Position(fresh.seq_len, tuple(cursors), fresh.blended, saved.drawn if same_blend else 0)
+
+
+_IDENTITIES: tuple[Callable[[Cursor], Hashable], ...] = (
+    lambda cursor: (cursor.fingerprint, cursor.relative_path),
+    lambda cursor: (cursor.fingerprint, cursor.path),
+    lambda cursor: cursor.fingerprint,
+    lambda cursor: cursor.relative_path,
+    lambda cursor: cursor.path,
+)
+
+
+def _match(old: Sequence[Cursor], new: Sequence[Cursor]) -> dict[int, int]:
+    """For each new source that was there before, its number among the old. The surest identity is tried first."""
+    matches: dict[int, int] = {}
+    for identity in _IDENTITIES:
+        free: dict[Hashable, deque[int]] = defaultdict(deque)
+        for number in sorted(set(range(len(old))) - set(matches.values())):
+            free[identity(old[number])].append(number)
+        for number, cursor in enumerate(new):
+            if number not in matches and (candidates := free[identity(cursor)]):
+                matches[number] = candidates.popleft()
+    return matches

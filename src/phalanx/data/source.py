@@ -1,0 +1,110 @@
+"""The files of one entry of `data.train` or `data.validation`, as one run of tokens."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from xxhash import xxh3_64
+
+from phalanx.data.shard import Shard
+from phalanx.errors import InputError
+
+_SCAN_WINDOW = 2**22
+_PROBES = 256
+_PROBE_WINDOW = 4096
+
+
+@dataclass(frozen=True)
+class Separators:
+    """What may mark the edge of a document."""
+
+    stated: int | None
+    eos: tuple[int, ...]
+
+    def of(self, shard: Shard) -> tuple[int, ...]:
+        if self.stated is not None:
+            return (self.stated,)
+        if shard.leading_separator is not None and shard.leading_separator < shard.vocab:
+            return (shard.leading_separator,)
+        return self.eos
+
+
+class TokenSource:
+    def __init__(self, name: str, shards: Sequence[Shard], separators: Separators | None) -> None:
+        """Without `separators`, documents are not looked for."""
+        self.name = name
+        self.shards = [shard for shard in shards if len(shard.tokens)]
+        self._separators = separators
+        self._starts = [0, *accumulate(len(shard.tokens) for shard in self.shards)]
+        if separators and not all(self._uses_layout(shard) or separators.of(shard) for shard in self.shards):
+            raise InputError(
+                f"data.document_mask is set, but nothing says where the documents of {name} end; "
+                "set data.separator to the token that ends each one"
+            )
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.concatenate([shard.read(*span).astype(np.int64) for shard, *span in self._spans(start, stop)])
+
+    def document_starts(self, start: int, tokens: np.ndarray) -> np.ndarray:
+        """True at each of `tokens`, which were read from `start`, that is the first of a document."""
+        assert self._separators is not None
+        starts = np.zeros(len(tokens), bool)
+        previous = np.concatenate([self.read(start - 1, start) if start else [-1], tokens[:-1]])
+        done = 0
+        for shard, low, high in self._spans(start, start + len(tokens)):
+            part = slice(done, done + high - low)
+            if not self._uses_layout(shard):
+                marks = previous if shard.leading_separator is None else tokens
+                starts[part] = np.isin(marks[part], self._separators.of(shard))
+            elif shard.index:
+                starts[done + shard.index.document_starts(low, high)] = True
+            else:
+                starts[done] = low == 0
+            done = part.stop
+        starts[0] |= start == 0
+        return starts
+
+    def _uses_layout(self, shard: Shard) -> bool:
+        """Whether documents are told by an index, or by being a file each, rather than by a separator."""
+        assert self._separators is not None
+        if self._separators.stated is not None:
+            return False
+        several_files = len(self.shards) > 1
+        if shard.index:
+            return shard.index.documents > 1 or (several_files and not self._separators.eos)
+        return shard.is_text and several_files
+
+    def fingerprint(self) -> str:
+        """Recognises the source under another path, from its length and a few windows."""
+        digest = xxh3_64(str(len(self)).encode())
+        for start, stop in self._windows(5, 256):
+            for shard, low, high in self._spans(start, stop):
+                digest.update(shard.tokens.read(low, high).astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def check(self, budget: int) -> None:
+        """Checks every token if there are at most `budget`, and otherwise windows from the first token to the last."""
+        if len(self) <= budget:
+            windows = [(at, min(at + _SCAN_WINDOW, len(self))) for at in range(0, len(self), _SCAN_WINDOW)]
+        else:
+            windows = self._windows(max(2, min(_PROBES, budget // _PROBE_WINDOW)), _PROBE_WINDOW)
+        for window in windows:
+            for shard, low, high in self._spans(*window):
+                shard.check(low, high)
+
+    def _windows(self, count: int, width: int) -> list[tuple[int, int]]:
+        width = min(width, len(self))
+        starts = ((len(self) - width) * number // (count - 1) for number in range(count))
+        return [(start, start + width) for start in starts]
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+        while start < stop:
+            number = bisect_right(self._starts, start) - 1
+            first, end = self._starts[number], min(stop, self._starts[number + 1])
+            yield self.shards[number], start - first, end - first
+            start = end

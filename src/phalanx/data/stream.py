@@ -1,0 +1,117 @@
+"""Samples by number: shuffled and blended for training, in order for validation."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phalanx.data.order import Blend, shuffled, whole_weights
+from phalanx.data.position import Cursor, Position, resume
+from phalanx.data.source import TokenSource
+
+
+class Samples(NamedTuple):
+    tokens: np.ndarray
+    """int64, [samples, seq_len + 1]."""
+    document_starts: np.ndarray | None
+    """bool, of the same shape: true at the first token of each document. None without `data.document_mask`."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tokens [start, stop) of a source."""
+
+    source: TokenSource
+    start: int
+    stop: int
+    weight: float | None
+
+
+class _Sampler:
+    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
+        self.seq_len = seq_len
+        self._parts = parts
+        self._document_mask = document_mask
+        self._sizes = [(part.stop - part.start - 1) // seq_len for part in parts]
+        self._weights = whole_weights(
+            [size if part.weight is None else part.weight for part, size in zip(parts, self._sizes, strict=True)]
+        )
+        self._blend = Blend(self._weights)
+
+    def _gather(self, picks: Sequence[tuple[int, int]]) -> Samples:
+        """Reads each (part, sample of that part)."""
+        tokens = np.empty((len(picks), self.seq_len + 1), np.int64)
+        starts = np.empty(tokens.shape, bool) if self._document_mask else None
+        for row, (number, sample) in enumerate(picks):
+            part = self._parts[number]
+            start = part.start + sample * self.seq_len
+            tokens[row] = part.source.read(start, start + self.seq_len + 1)
+            if starts is not None:
+                starts[row] = part.source.document_starts(start, tokens[row])
+        return Samples(tokens, starts)
+
+
+class Stream(_Sampler):
+    """The endless stream of training samples. It holds no position, so any thread may read any part of it."""
+
+    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool, seed: int, run_dir: Path) -> None:
+        super().__init__(parts, seq_len, document_mask)
+        self._seed = seed
+        cursors = tuple(
+            Cursor(
+                path=part.source.name,
+                relative_path=os.path.relpath(part.source.name, run_dir),
+                fingerprint=part.source.fingerprint(),
+                tokens=part.stop - part.start,
+                weight=weight,
+                shuffle=number,
+            )
+            for number, (part, weight) in enumerate(zip(parts, self._weights, strict=True))
+        )
+        self._beginning = Position(seq_len, cursors, blended=len(cursors))
+
+    @property
+    def epoch_samples(self) -> int:
+        """How many different samples there are."""
+        return sum(size for size, weight in zip(self._sizes, self._weights, strict=True) if weight)
+
+    def start(self, saved: dict[str, Any] | None = None) -> Position:
+        """The beginning, or the place that `Position.to_json` recorded."""
+        return self._beginning if saved is None else resume(Position.from_json(saved), self._beginning)
+
+    def advance(self, position: Position, count: int) -> Position:
+        return replace(position, drawn=position.drawn + int(count))
+
+    def read(self, position: Position, samples: Sequence[int]) -> Samples:
+        """The samples at these offsets from `position`."""
+        picks = []
+        for offset in samples:
+            number, drawn = self._blend.draw(position.drawn + int(offset))
+            cursor, size = position.cursors[number], self._sizes[number]
+            epoch, index = divmod(cursor.taken + drawn, size)
+            picks.append((number, shuffled(index, size, f"{self._seed} {cursor.shuffle} {epoch}")))
+        return self._gather(picks)
+
+
+class Validation(_Sampler):
+    """Held-out samples. Each source is read in its own order, and several take turns."""
+
+    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
+        super().__init__(parts, seq_len, document_mask)
+        # Without weights this is every sample; with them, it ends where the first source runs out.
+        self._length = bisect_left(range(sum(self._sizes) + 1), True, key=self._overdraws) - 1
+
+    def _overdraws(self, draws: int) -> bool:
+        return any(count > size for count, size in zip(self._blend.counts(draws), self._sizes, strict=True))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, samples: Sequence[int]) -> Samples:
+        if not all(0 <= sample < len(self) for sample in samples):
+            raise IndexError(f"there are {len(self)} validation samples")
+        return self._gather([self._blend.draw(int(sample)) for sample in samples])

@@ -1,0 +1,136 @@
+"""Text to tokens and back: by UTF-8 bytes, or with a Hugging Face tokenizer.json."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from xxhash import xxh3_128_hexdigest
+
+from phalanx.errors import InputError
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+# Any other class may rebuild the pipeline that tokenizer.json describes, and give other tokens than training saw.
+_PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+
+
+class Tokenizer(ABC):
+    vocab_size: int
+    eos: int | None = None
+    fingerprint: str
+    """Equal for tokenizers that give the same tokens."""
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of `text`, with no special token added."""
+        return self.encode_batch([text])[0].tolist()
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, leaving out any that the tokenizer does not have."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes the files that `transformers.AutoTokenizer` loads."""
+
+    def _known(self, ids: Iterable[int]) -> list[int]:
+        return [int(token) for token in ids if 0 <= token < self.vocab_size]
+
+
+class ByteTokenizer(Tokenizer):
+    vocab_size = 256
+    fingerprint = "bytes"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(self._known(ids)).decode(errors="replace")
+
+    def save(self, folder: Path) -> None:
+        # ByteLevel spells a printable byte as itself, and the others as the characters from 256 up, in order.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+        vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+        pipeline.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        pipeline.decoder = tokenizers.decoders.ByteLevel()
+        _write(folder, {"tokenizer.json": pipeline.to_str(), "tokenizer_config.json": json.dumps(_PLAIN_CLASS)})
+
+
+class _FileTokenizer(Tokenizer):
+    def __init__(self, path: Path) -> None:
+        siblings = {name: path.with_name(name) for name in TOKENIZER_FILES} | {"tokenizer.json": path}
+        try:
+            self._files = {name: file.read_text("utf-8-sig") for name, file in siblings.items() if file.is_file()}
+            self._pipeline = tokenizers.Tokenizer.from_str(self._files["tokenizer.json"])
+            self._config = json.loads(self._files.get("tokenizer_config.json", "{}"))
+            special = json.loads(self._files.get("special_tokens_map.json", "{}"))
+            self.eos = self._id_of(self._config.get("eos_token") or special.get("eos_token"))
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            raise InputError(
+                f"the tokenizer {path}, or a settings file beside it, cannot be read ({error}); "
+                "save it again with `save_pretrained`"
+            ) from None
+        self._pipeline.no_truncation()
+        self._pipeline.no_padding()
+        self.vocab_size = max(self._pipeline.get_vocab().values(), default=0) + 1
+        self.fingerprint = xxh3_128_hexdigest(f"{self.eos} {self._files['tokenizer.json']}".encode())
+
+    def _id_of(self, token: str | dict[str, Any] | None) -> int | None:
+        text = token["content"] if isinstance(token, dict) else token
+        return self._pipeline.token_to_id(text) if text else None
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        try:
+            encodings = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"the tokenizer cannot encode this text ({error}); use one that covers it") from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._pipeline.decode(self._known(ids), skip_special_tokens=False)
+
+    def save(self, folder: Path) -> None:
+        config = json.dumps(_PLAIN_CLASS | self._config, indent=2)
+        _write(folder, self._files | {"tokenizer_config.json": config})
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        Path(folder, name).write_text(text, encoding="utf-8")
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+    if str(name).lower() == "bytes":
+        return ByteTokenizer()
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(str(name))
+    if path.is_dir():
+        path /= "tokenizer.json"
+    if not path.is_file():
+        raise InputError(
+            f"the tokenizer {name} has no tokenizer.json; write one with "
+            "`transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and name that folder"
+        )
+    return _FileTokenizer(path)
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
+    except Exception as error:  # The type depends on the hub's version and on its HTTP client.
+        raise InputError(
+            f"the tokenizer {name} is not a file or folder, and the Hugging Face hub did not supply it "
+            f"({type(error).__name__}); give `bytes`, a folder with a tokenizer.json, or a hub name"
+        ) from None
