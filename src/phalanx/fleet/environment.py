@@ -19,7 +19,8 @@ def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int
     return max(1, cores // local_ranks)
 
 
-def rank_environment(threads: int, one_node: bool) -> dict[str, str]:
+def rank_environment(one_node: bool) -> dict[str, str]:
+    """Defaults, which the user's own variables override."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     defaults = {}
     # Containers often have a home that cannot be written. PyTorch then keeps its cache in the temporary folder.
@@ -29,12 +30,15 @@ def rank_environment(threads: int, one_node: bool) -> dict[str, str]:
             defaults["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
     if one_node:
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    chosen = {name: os.environ.get(name) or value for name, value in defaults.items()}
-    return chosen | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    return {name: os.environ.get(name) or value for name, value in defaults.items()}
+
+
+def thread_environment(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
 
 
 def use_threads(threads: int) -> None:
     """Sets the thread count of this process, whether or not it has imported PyTorch yet."""
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    os.environ.update(thread_environment(threads))
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)

@@ -61,7 +61,7 @@ def run_rank(entry: str, argument: bytes, seat: Seat, launcher_fd: int, store_li
 
     try:
         faulthandler.enable()
-        stop = StopRequest(patient=True)
+        stop = StopRequest()
         stop.listen()
         use_threads(seat.threads)
         seat = replace(seat, store_listen_fd=store_listen_fd, stop_requested=stop, report=report)

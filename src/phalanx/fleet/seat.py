@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 
+def never() -> bool:
+    return False
+
+
 def tell_nobody(event: str, **fields: object) -> None:
     """The report of a rank that nobody listens to."""
 
@@ -21,7 +25,7 @@ class Seat:
     """Where the ranks meet. None means `env://`, as under torchrun."""
     store_listen_fd: int | None = None
     """On rank 0, a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
-    stop_requested: Callable[[], bool] = lambda: False
+    stop_requested: Callable[[], bool] = never
     """Whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a step."""
     report: Callable[..., None] = tell_nobody
     """`report(event, **fields)` appends to the event log and shows progress. Any thread may call it."""

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Self
 
 from phalanx.errors import RunError
-from phalanx.fleet.environment import rank_environment
+from phalanx.fleet.environment import rank_environment, thread_environment
 from phalanx.fleet.signals import stop_signals_held
 
 POLL_SECONDS = 0.05
@@ -29,14 +29,14 @@ PR_SET_PDEATHSIG = 1
 
 
 class ForkServer:
-    """The launcher's handle on the server. Imports go on in the background; the thread that makes it must outlive it."""
+    """The launcher's handle on the server. Imports go on in the background. It dies with the thread that made it."""
 
     def __init__(self) -> None:
         self.exit_codes: dict[int, int | None] = {}
         """By pid, for every process forked: None while it runs, and negative for a signal."""
         self.connection, theirs = Pipe()
         # One thread, because a process that has started a thread pool cannot be forked. Ranks set their own number.
-        environment = os.environ | rank_environment(threads=1, one_node=True)
+        environment = os.environ | rank_environment(one_node=True) | thread_environment(1)
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs, stop_signals_held():
             self._process = subprocess.Popen(

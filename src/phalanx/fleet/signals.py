@@ -16,13 +16,10 @@ class StoppedEarly(BaseException):
 
 
 class StopRequest:
-    """Remembers the first stop signal. A second Ctrl-C raises `KeyboardInterrupt`.
+    """Remembers the first stop signal. A second Ctrl-C raises `KeyboardInterrupt`."""
 
-    Until `patient` is set there is nothing to save, so the first signal raises `StoppedEarly`.
-    """
-
-    def __init__(self, patient: bool = False) -> None:
-        self.patient = patient
+    def __init__(self) -> None:
+        self.patient = True
         self.signal_name: str | None = None
         self._since = 0.0
 
@@ -36,6 +33,17 @@ class StopRequest:
             if not under_nohup:
                 signal.signal(number, self._hear)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """While there is nothing to save: in this block, until `patient` is set, a signal raises `StoppedEarly`."""
+        self.patient = False
+        try:
+            if self.signal_name:
+                raise StoppedEarly(self.signal_name)
+            yield
+        finally:
+            self.patient = True
 
     def _hear(self, number: int, frame: FrameType | None) -> None:
         if self.signal_name is None:

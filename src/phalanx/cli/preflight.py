@@ -1,0 +1,133 @@
+"""What is checked and written before any rank starts. Nothing of an existing run changes until every check passes."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from itertools import takewhile
+from os.path import lexists
+from pathlib import Path
+
+import yaml
+
+from phalanx.cli.progress import Display
+from phalanx.data import Tokenizer, open_corpus
+from phalanx.data.tokenizer import TOKENIZER_FILES
+from phalanx.errors import InputError
+from phalanx.fleet.devices import Devices
+from phalanx.spec.job import Job
+from phalanx.spec.run import RunFile
+from phalanx.spec.saved_shape import shape_differences
+from phalanx.spec.weights import find_weights
+from phalanx.store import Checkpoint, DamagedCheckpoint, claim_run_dir, list_checkpoints
+from phalanx.store.lock import LOCK
+
+SETTINGS = "resolved.yaml"
+
+
+def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
+    if devices.count is not None and devices.count < needed:
+        raise InputError(
+            f"{run.origin}: train.device: PyTorch finds {devices.count} {devices.type} devices on this node, and the "
+            f"job needs {needed}. Start no more ranks than there are devices, or set train.device to cpu."
+        )
+
+
+@contextmanager
+def claim(run_dir: Path) -> Iterator[None]:
+    """Holds the folder. If it was made for this job and nothing came of that, it is removed again."""
+    made = list(takewhile(lambda folder: not lexists(folder), [run_dir, *run_dir.parents]))
+    with claim_run_dir(run_dir):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if made and list(run_dir.iterdir()) == [run_dir / LOCK]:
+                    (run_dir / LOCK).unlink()
+                    for folder in made:
+                        folder.rmdir()
+
+
+def newest_checkpoint(job: Job) -> Checkpoint | None:
+    """The newest whose manifest can be read, once it is known to hold the same model."""
+    for checkpoint in list_checkpoints(job.run.run_dir):
+        with suppress(DamagedCheckpoint):
+            if differences := shape_differences(checkpoint.meta["shape"], job.shape):
+                raise InputError(
+                    f"{job.run.origin}: model.source is not the model that {job.run.run_dir} has trained: "
+                    f"{'; '.join(differences)}. Restore the model, or choose another run_dir."
+                )
+            return checkpoint
+    return None
+
+
+def ends_the_run(checkpoint: Checkpoint, job: Job) -> bool:
+    try:
+        for rank in checkpoint.manifest.ranks:
+            checkpoint.data_file(rank)
+    except DamagedCheckpoint:
+        return False
+    return job.timeline.finished(checkpoint.step, checkpoint.meta["tokens"])
+
+
+def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Tokenizer | None:
+    """Opens the data, tokenising it if need be, and the pretrained weights. Returns the corpus's tokenizer."""
+
+    def show(done: int, total: int) -> None:
+        display.advance(f"Tokenising: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done, total)
+
+    corpus = open_corpus(job, show)
+    display.end_bar()
+    if newest:
+        corpus.train.start(newest.meta["data"])  # Refuses data that cannot go on from there.
+    elif job.run.model.init == "pretrained" and not list_checkpoints(job.run.run_dir):
+        find_weights(job.model)
+    return corpus.tokenizer
+
+
+def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> None:
+    """Keeps `RUN_DIR/tokenizer` for `export`, changing a file only by renaming a whole one over it."""
+    folder = job.run.run_dir / "tokenizer"
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=job.run.run_dir) as name:
+            fresh = Path(name)
+            if tokenizer:
+                tokenizer.save(fresh)
+                folder.mkdir(exist_ok=True)
+            if resuming and (trained_with := _vocabulary(folder)):
+                if tokenizer and _vocabulary(fresh) != trained_with:
+                    raise InputError(
+                        f"{job.run.origin}: data.tokenizer is not the one that {job.run.run_dir} has trained with, "
+                        f"which is kept in {folder}. Restore the setting, or choose another run_dir."
+                    )
+                return
+            for file in TOKENIZER_FILES:
+                if (fresh / file).exists():
+                    (fresh / file).replace(folder / file)
+                else:
+                    (folder / file).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{job.run.origin}: run_dir: cannot write {folder} ({error.strerror}). Free space, or choose another."
+        ) from None
+
+
+def save_settings(job: Job) -> None:
+    """The run file as the job took it: overrides applied, defaults filled in, paths absolute. It loads as one."""
+    settings = job.run.model_dump(mode="json")
+    settings["layout"] = json.loads(json.dumps(asdict(job.layout)))
+    settings["train"]["micro_batch"] = job.micro_batch
+    text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
+    partial = job.run.run_dir / f".{SETTINGS}.partial"
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(job.run.run_dir / SETTINGS)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _vocabulary(folder: Path) -> object:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    return None

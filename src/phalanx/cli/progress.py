@@ -1,0 +1,104 @@
+"""Shows a run's events: a live bar on a terminal, and occasional plain lines anywhere else."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from phalanx.cli.text import harmless
+from phalanx.fleet.launch import ENDED_THE_JOB
+
+LINE_SECONDS = 10
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit.
+
+
+class Display:
+    """A reader that goes away, as `head` or a closed terminal does, ends the display and not the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._console = _Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._total: int | None = None
+        self._next_line = 0.0
+
+    def say(self, text: str) -> None:
+        encoding = self._console.encoding
+        with self._while_read():
+            self._console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
+
+    def advance(self, text: str, done: int, total: int | None) -> None:
+        """Moves the bar on, or prints `text` if a line is due."""
+        if not self._console.is_interactive:
+            if time.monotonic() >= self._next_line or done == total:
+                self._next_line = time.monotonic() + LINE_SECONDS
+                self.say(text)
+            return
+        with self._while_read():
+            if not self._bar:
+                columns = TextColumn("{task.description}", markup=False), BarColumn(None), TimeRemainingColumn()
+                self._bar = Progress(*columns, console=self._console, refresh_per_second=4, redirect_stdout=False)
+                self._bar.add_task(harmless(text), completed=done, total=total)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], description=harmless(text), completed=done, total=total)
+
+    def end_bar(self) -> None:
+        bar, self._bar, self._next_line = self._bar, None, 0.0
+        if bar:
+            with self._while_read():
+                bar.stop()
+
+    def show(self, record: dict[str, Any]) -> None:
+        step = record.get("step", 0)
+        match record["event"]:
+            case "start":
+                self.end_bar()
+                self._total = record.get("total_steps")
+                self.say(_opening(record))
+            case "step":
+                place = f"{step}/{self._total}" if self._total else step
+                loss, rate = _number(record.get("loss"), ".4f"), _number(record.get("tokens_per_s"), ",.0f")
+                self.advance(f"step {place}  loss {loss}  {rate} tokens/s", step, self._total)
+            case "eval":
+                self.say(f"step {step}: validation loss {_number(record.get('loss'), '.4f')}")
+            case "checkpoint":
+                self.say(f"step {step}: saved {record.get('path')}")
+            case "notice":
+                self.say(f"note: {record.get('text')}")
+            case "sample":
+                self.end_bar()
+                self.say(f"\nA sample from the model:\n{record.get('prompt', '')}{record.get('text', '')}\n")
+            # What ends the job is told once, by the command's error.
+            case "incident" if record.get("action") != ENDED_THE_JOB:
+                self.say(f"incident ({record.get('cause')}): {record.get('evidence')}; {record.get('action')}")
+
+    @contextmanager
+    def _while_read(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            # Otherwise the flush at exit fails too, and changes the exit status.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self._stream.fileno())
+            os.close(nowhere)
+
+
+def _opening(start: dict[str, Any]) -> str:
+    ranks = len(start.get("workers", ()))
+    verb = f"Resuming from step {start['step']}:" if start.get("step") else "Training"
+    return (
+        f"{verb} {_number(start.get('parameters'), ',')} parameters on {ranks} {start.get('device')} "
+        f"rank{'s' * (ranks != 1)}, {start.get('precision')}, {'compiled' if start.get('compiled') else 'eager'}"
+    )
+
+
+def _number(value: float | None, form: str) -> str:
+    return "nan" if value is None else format(value, form)

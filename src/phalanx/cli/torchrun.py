@@ -1,0 +1,118 @@
+"""`phalanx train` as one rank of a job that torchrun, or a launcher like it, has started."""
+
+import os
+import socket
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import typer
+
+from phalanx.cli.preflight import refuse_missing_devices
+from phalanx.cli.session import Session
+from phalanx.errors import InputError, RunError
+from phalanx.fleet.devices import find_devices
+from phalanx.fleet.environment import choose_threads, rank_environment, use_threads
+from phalanx.fleet.launch import ENDED_THE_JOB
+from phalanx.fleet.rank import Failure
+from phalanx.fleet.seat import Seat
+from phalanx.fleet.signals import StopRequest
+from phalanx.spec.job import Job, resolve_job
+from phalanx.spec.load import load_run
+
+POLL_SECONDS = 0.2
+
+
+class World(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
+def read_world() -> World:
+    variables = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} | dict(os.environ)
+    fix = "Start the job with torchrun, or unset RANK and WORLD_SIZE so that Phalanx starts its own ranks."
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
+        if not variables.get(name, "").isdecimal():
+            raise InputError(f"RANK and WORLD_SIZE are set, so {name} must be a whole number. {fix}")
+    world = World(*(int(variables[name.upper()]) for name in World._fields))
+    if world.rank >= world.world_size or not world.local_world_size or not variables.get("MASTER_ADDR"):
+        raise InputError(f"RANK must be below WORLD_SIZE, LOCAL_WORLD_SIZE above 0, and MASTER_ADDR set. {fix}")
+    return world
+
+
+def train_as_one_rank(run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:
+    world = read_world()
+    os.environ.update(rank_environment(one_node=world.local_world_size == world.world_size))
+    stop.patient = True  # An exception thrown into PyTorch's import can abort the process.
+    gate = _Gate(world)
+    with stop.at_once():
+        if world.rank == 0:
+            try:
+                job, seat = _take_seat(run_file, overrides, world)
+                verdict = "train" if session.open(job, stop) else "finished"
+            except InputError:
+                stop.patient = True  # torchrun answers the first exit with SIGTERM, and the message must still get out.
+                gate.announce("refused")
+                raise
+            gate.announce(verdict)
+            seat = replace(seat, report=session.report)
+        elif (verdict := gate.wait()) == "refused":
+            raise typer.Exit(2)
+        elif verdict == "train":
+            job, seat = _take_seat(run_file, overrides, world)
+    if verdict == "finished":
+        return True
+    from phalanx.train.worker import train
+
+    use_threads(seat.threads)
+    try:
+        return train(job, replace(seat, stop_requested=stop))
+    except Exception as error:
+        failure = Failure.of(world.rank, error)
+        blame = {} if failure.lost_peer else {"rank": world.rank}
+        seat.report("incident", cause="crash", **blame, evidence=failure.message, action=ENDED_THE_JOB)
+        raise (InputError if failure.bad_input else RunError)(failure.message) from None
+
+
+def _take_seat(run_file: Path, overrides: list[str], world: World) -> tuple[Job, Seat]:
+    run = load_run(run_file, overrides)
+    devices = find_devices(run.train.device)
+    refuse_missing_devices(run, devices, needed=world.local_world_size)
+    if "LOCAL_RANK" not in os.environ and (devices.count or 0) > 1:
+        raise InputError(
+            f"RANK is set and LOCAL_RANK is not, so only one of this node's {devices.count} devices would train. "
+            "Start a process for each with torchrun."
+        )
+    seat = Seat(
+        **world._asdict(),
+        node=run.cluster.node or socket.gethostname(),
+        device_type=devices.type,
+        threads=choose_threads(run.train.threads, devices.type, world.local_world_size),
+    )
+    return resolve_job(run, world.world_size, world.local_world_size), seat
+
+
+class _Gate:
+    """Holds the other ranks until rank 0 has claimed the folder and checked the input, however long that takes."""
+
+    def __init__(self, world: World) -> None:
+        import torch.distributed as dist
+
+        self._world = world
+        store, _, _ = next(dist.rendezvous("env://", world.rank, world.world_size))
+        self._store = dist.PrefixStore(f"preflight-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    def announce(self, verdict: str) -> None:
+        self._store.set("verdict", verdict)
+        if verdict != "train":  # This process is about to leave, and may be the store's host.
+            self._store.wait([f"heard-{rank}" for rank in range(1, self._world.world_size)])
+
+    def wait(self) -> str:
+        while not self._store.check(["verdict"]):
+            time.sleep(POLL_SECONDS)
+        verdict = self._store.get("verdict").decode()
+        self._store.set(f"heard-{self._world.rank}", "")
+        return verdict

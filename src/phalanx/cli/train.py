@@ -1,0 +1,85 @@
+"""`phalanx train`."""
+
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from phalanx.errors import RunError
+from phalanx.fleet.signals import StoppedEarly, StopRequest
+
+if TYPE_CHECKING:
+    from phalanx.cli.session import Session
+
+EXIT_STATUS = {"finished": 0, "stopped": 75, "killed": 130}
+
+
+def train(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override, such as layout.dp=4.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to stderr.")] = False,
+) -> None:
+    """Start the run, or resume it if run_dir holds one."""
+    # Before the slow imports, since SIGUSR1 kills a process that has no handler.
+    stop = StopRequest()
+    stop.listen()
+    from phalanx.cli import torchrun
+    from phalanx.cli.progress import Display
+    from phalanx.cli.session import Session
+    from phalanx.spec.unbuilt import under_torchrun
+
+    speaks = not under_torchrun() or torchrun.read_world().rank == 0
+    session = Session(Display(sys.stderr if as_json else sys.stdout))
+    start = torchrun.train_as_one_rank if under_torchrun() else _train_on_this_node
+    try:
+        with closing(session), stop.at_once():
+            status = "finished" if start(run_file, overrides or [], session, stop) else "stopped"
+    except StoppedEarly:
+        status = "stopped"
+    except KeyboardInterrupt:
+        status = "killed"
+    except RunError as error:
+        if as_json and speaks:
+            print(json.dumps({"status": "failed", **session.summary, "error": str(error)}))
+        raise
+    if speaks:
+        session.display.say(session.closing_words(status))
+        if as_json:
+            print(json.dumps({"status": status, **session.summary}))
+    raise typer.Exit(EXIT_STATUS[status])
+
+
+def _train_on_this_node(run_file: Path, overrides: list[str], session: "Session", stop: StopRequest) -> bool:
+    from phalanx.cli.preflight import refuse_missing_devices
+    from phalanx.fleet.devices import find_devices
+    from phalanx.fleet.launch import launch
+    from phalanx.fleet.server import ForkServer
+    from phalanx.spec.job import resolve_job
+    from phalanx.spec.load import load_run
+
+    worker = "phalanx.train.worker"
+    with ForkServer() as server:
+        run = load_run(run_file, overrides)
+        devices = find_devices(run.train.device, server)
+        server.preload(worker)
+        refuse_missing_devices(run, devices, needed=1)
+        job = resolve_job(run, devices.count, devices.count)
+        if not session.open(job, stop):
+            return True
+        finished = launch(
+            job.layout.ranks,
+            f"{worker}:train",
+            job,
+            device_type=devices.type,
+            threads=run.train.threads,
+            node=run.cluster.node,
+            report=session.report,
+            stop=stop,
+            server=server,
+        )
+    return finished[0]

@@ -1,0 +1,75 @@
+import json
+import resource
+import signal
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from phalanx.errors import InputError
+from phalanx.events import EventLog, read_events
+
+
+def strict_lines(folder):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in (folder / "events.jsonl").read_text().splitlines()]
+
+
+def test_records_are_strict_json_and_readable_before_the_log_closes(tmp_path):
+    with closing(EventLog(tmp_path)) as log:
+        log.write("step", loss=float("nan"), norms=[np.float32("inf"), np.int64(3)], path=Path("a"), text="é\n\u2028")
+        [record] = strict_lines(tmp_path)
+    assert record.pop("time") > 1e9
+    assert record == {"event": "step", "loss": None, "norms": [None, 3], "path": "a", "text": "é\n\u2028", "version": 1}
+
+
+def test_a_log_cut_at_any_byte_is_read_and_mended(tmp_path):
+    with closing(EventLog(tmp_path)) as log:
+        log.write("step", step=1)
+        log.write("step", step=2)
+    whole = log.path.read_bytes()
+    for size in range(len(whole) + 1):
+        log.path.write_bytes(whole[:size])
+        kept = [1, 2][: whole[:size].count(b"}")]
+        assert [record["step"] for record in read_events(tmp_path)] == kept
+        with closing(EventLog(tmp_path)) as log:
+            log.write("step", step=9)
+        assert [record["step"] for record in strict_lines(tmp_path)] == [*kept, 9]
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    text = '{"time": 1, "event": "start", "version": 2}\n{"time'
+    (tmp_path / "events.jsonl").write_text(text)
+    with pytest.raises(InputError, match="version 2"):
+        list(read_events(tmp_path))
+    with pytest.raises(InputError, match="version 2"):
+        EventLog(tmp_path)
+    assert (tmp_path / "events.jsonl").read_text() == text
+
+
+@contextmanager
+def files_limited_to(size):
+    """The kernel then cuts writes short and refuses the next, as it does on a full disk."""
+    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_events_outlast_a_disk_that_takes_no_more(tmp_path):
+    warnings = []
+    with closing(EventLog(tmp_path, warnings.append)) as log:
+        log.write("step", step=1)
+        with files_limited_to(log.path.stat().st_size + 20):
+            log.write("step", step=2)
+            log.write("step", step=3)
+        assert [record["step"] for record in strict_lines(tmp_path)] == [1]
+        log.write("step", step=4)
+    assert [record.get("step") or record["cause"] for record in strict_lines(tmp_path)] == [1, 2, "storage", 3, 4]
+    assert len(warnings) == 1
