@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+import torch._dynamo  # FSDP2 imports it on first use, which would take each forked rank a second
 import torch.distributed as dist
 
 

@@ -1,0 +1,70 @@
+"""Differentiable collectives. Each one's backward pass is its mirror image, and none scales a gradient."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from phalanx.comm.mesh import Axis, group_named
+from phalanx.comm.transport import all_gather_into, reduce_scatter_into
+
+
+def gather_rows(own: Tensor, axis: Axis) -> Tensor:
+    """Every rank's rows, in rank order."""
+    return own if axis.size == 1 else _gather(own, axis.size, axis.group_name)
+
+
+def sum_and_scatter_rows(partial: Tensor, axis: Axis) -> Tensor:
+    """This rank's share of the rows of the sum over ranks."""
+    return partial if axis.size == 1 else _scatter(partial, axis.size, axis.group_name)
+
+
+def all_to_all(rows: Tensor, send_counts: list[int], receive_counts: list[int], axis: Axis) -> Tensor:
+    return _AllToAll.apply(rows, send_counts, receive_counts, axis.group)
+
+
+# Registered as operators so that a compiled block can call them without breaking its graph.
+@torch.library.custom_op("phalanx::gather_rows", mutates_args=())
+def _gather(own: Tensor, size: int, group_name: str) -> Tensor:
+    whole = _gathered_like(own, size, group_name)
+    all_gather_into(whole, own.contiguous(), group_named(group_name))
+    return whole
+
+
+@torch.library.custom_op("phalanx::sum_and_scatter_rows", mutates_args=())
+def _scatter(partial: Tensor, size: int, group_name: str) -> Tensor:
+    own = _scattered_like(partial, size, group_name)
+    reduce_scatter_into(own, partial.contiguous(), group_named(group_name))
+    return own
+
+
+def _gathered_like(own: Tensor, size: int, group_name: str) -> Tensor:
+    return own.new_empty(own.shape[0] * size, *own.shape[1:])
+
+
+def _scattered_like(partial: Tensor, size: int, group_name: str) -> Tensor:
+    return partial.new_empty(partial.shape[0] // size, *partial.shape[1:])
+
+
+def _remember_axis(ctx: Any, inputs: tuple[Tensor, int, str], output: Tensor) -> None:
+    ctx.axis = inputs[1:]
+
+
+_gather.register_fake(_gathered_like)
+_scatter.register_fake(_scattered_like)
+_gather.register_autograd(lambda ctx, grad: (_scatter(grad, *ctx.axis), None, None), setup_context=_remember_axis)
+_scatter.register_autograd(lambda ctx, grad: (_gather(grad, *ctx.axis), None, None), setup_context=_remember_axis)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sends: list[int], receives: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = (receives, sends, group)
+        arrived = rows.new_empty(sum(receives), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None

@@ -1,0 +1,78 @@
+"""The process groups of a layout."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from phalanx.spec.layout import Layout, Place, Share
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A group of ranks, by name, so that compiled code can hold it. The default is a rank on its own."""
+
+    size: int = 1
+    index: int = 0
+    group_name: str = ""
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return group_named(self.group_name)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    place: Place
+    device: torch.device
+    tp: Axis
+    cp: Axis
+    ep: Axis
+    pp: Axis
+    dense: DeviceMesh
+    """The ranks that compute with the same dense tensors, as full copies by shards."""
+    experts: DeviceMesh
+
+
+def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> Mesh:
+    """Every rank of the default process group must call this together."""
+    rank = dist.get_rank()
+    place = layout.place(rank)
+
+    def new_group(size: int, stride: int) -> dist.ProcessGroup:
+        members = torch.arange(layout.ranks).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
+        return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+
+    def axis(size: int, stride: int) -> Axis:
+        if size == 1:
+            return Axis()
+        group = new_group(size, stride)
+        # NCCL needs every member in a group's first call, and a pipeline's sends involve only two.
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        return Axis(size, group.rank(), group.group_name)
+
+    def copies_by_shards(share: Share, stride: int) -> DeviceMesh:
+        groups = [new_group(share.copies, share.shards * stride), new_group(share.shards, stride)]
+        first = rank - (share.copy * share.shards + share.shard) * stride
+        ranks = first + stride * torch.arange(share.copies * share.shards).view(share.copies, share.shards)
+        return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("copies", "shards"))
+
+    dense = copies_by_shards(place.dense, layout.tp)
+    return Mesh(
+        layout,
+        place,
+        device,
+        tp=axis(layout.tp, 1),
+        cp=axis(layout.cp, layout.tp),
+        ep=axis(layout.ep, 1),
+        pp=axis(layout.pp, layout.ranks // layout.pp),
+        dense=dense,
+        experts=dense if layout.tp == layout.ep == 1 else copies_by_shards(place.experts, layout.ep),
+    )
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

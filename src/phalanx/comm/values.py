@@ -1,0 +1,18 @@
+"""Small values between ranks, as JSON. PyTorch's own object collectives would unpickle what a socket gave them."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def gather_json(value: Any, device: torch.device) -> list[Any]:
+    """Every rank's value, by rank, on every rank."""
+    text = json.dumps(value).encode()
+    longest = torch.tensor(len(text), device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8).to(device)
+    everyone = own.new_empty(dist.get_world_size(), len(own))
+    dist.all_gather(list(everyone), own)
+    return [json.loads(row.tobytes()) for row in everyone.cpu().numpy()]

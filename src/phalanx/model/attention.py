@@ -1,0 +1,116 @@
+"""Attention in which each query sees one unbroken run of keys that ends at itself.
+
+Causality, sliding windows, document masks and context parallelism all reduce to where that run starts and ends.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from phalanx.comm.collectives import gather_rows
+from phalanx.comm.mesh import Axis
+
+FLEX_BLOCK = 128
+FLEX_SMALLEST_HEAD = 16
+
+
+class Tile(NamedTuple):
+    """A run of queries, the keys that any of them can see, and the additive mask between the two."""
+
+    queries: int
+    first_key: int
+    mask: Tensor
+
+
+Visibility = tuple[Tile, ...] | BlockMask | None
+"""None is plain causal attention, for which every device has a fused kernel that needs no mask."""
+
+
+def visibility(
+    spans: tuple[range, ...], positions: Tensor, document_start: Tensor | None, window: int | None, like: Tensor
+) -> Visibility:
+    """Who sees whom, for queries at the positions of `spans`. `like` gives the dtype and the size of a head."""
+    keys = spans[-1].stop + spans[0].start
+    if window is not None and window >= keys:
+        window = None
+    if len(spans) == 1 and window is None and document_start is None:
+        return None
+    first = (positions - ((window or keys) - 1)).clamp(min=0)[None]
+    if document_start is not None:
+        first = torch.maximum(first, document_start)
+    if like.device.type != "cpu" and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD:
+        return block_mask(first, positions, keys)
+    tiles, sizes = [], [len(span) for span in spans]
+    for span, starts, ends in zip(spans, first.split(sizes, dim=1), positions.split(sizes), strict=True):
+        first_key = max(span.start - (window or keys) + 1, 0)
+        key = torch.arange(first_key, span.stop, device=like.device)
+        hidden = (key < starts[:, None, :, None]) | (key > ends[:, None])
+        tiles.append(Tile(len(span), first_key, like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)))
+    return tuple(tiles)
+
+
+def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
+    """FlexAttention's block-sparse mask, from each block's extreme queries and never from a queries x keys matrix."""
+    queries = len(last)
+    padded = torch.arange(-(-queries // FLEX_BLOCK) * FLEX_BLOCK, device=last.device).clamp(max=queries - 1)
+    # The kernel may ask about queries past the end of a ragged last block.
+    first, last = first[:, padded], last[padded]
+    rows = len(first)
+    earliest_first, latest_first = first.view(rows, 1, -1, FLEX_BLOCK).aminmax(dim=-1, keepdim=True)
+    earliest_last, latest_last = last.view(1, 1, -1, FLEX_BLOCK).aminmax(dim=-1, keepdim=True)
+    block_start = torch.arange(0, keys, FLEX_BLOCK, device=last.device)
+    block_end = block_start + FLEX_BLOCK - 1
+    touched = (block_end >= earliest_first) & (block_start <= latest_last)
+    whole = (block_start >= latest_first) & (block_end <= earliest_last)
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= first[row if rows > 1 else 0, query]) & (key <= last[query])
+
+    return BlockMask.from_kv_blocks(
+        *listed(touched & ~whole), *listed(whole), BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees, seq_lengths=(queries, keys)
+    )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility) -> Tensor:
+    """Takes and returns [rows, positions, heads, head_dim]."""
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    grouped = query.shape[1] != key.shape[1]
+    if visible is None:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped).transpose(1, 2)
+    if isinstance(visible, BlockMask):
+        flex = flex_attention if torch.compiler.is_compiling() else _fused_flex()
+        return flex(query, key, value, block_mask=visible, enable_gqa=grouped).transpose(1, 2)  # type: ignore[union-attr]
+    outputs = []
+    for tile, queries in zip(visible, query.split([tile.queries for tile in visible], dim=2), strict=True):
+        keys, values = (each.narrow(2, tile.first_key, tile.mask.shape[-1]) for each in (key, value))
+        outputs.append(F.scaled_dot_product_attention(queries, keys, values, tile.mask, enable_gqa=grouped))
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def context_spans(length: int, cp: Axis) -> tuple[range, ...]:
+    """A context rank's positions: an early chunk and the matching late one, so that all have equal causal work."""
+    if cp.size == 1:
+        return (range(length),)
+    chunk = length // (2 * cp.size)
+    early = cp.index * chunk
+    return range(early, early + chunk), range(length - early - chunk, length - early)
+
+
+def gather_context(own: Tensor, cp: Axis) -> Tensor:
+    """The whole sequence in its natural order, from each context rank's [rows, positions, ...]."""
+    early, late = gather_rows(own[None], cp).chunk(2, dim=2)
+    return torch.cat([*early.unbind(), *reversed(late.unbind())], dim=1)
+
+
+@cache
+def _fused_flex() -> Callable[..., Tensor]:
+    """Uncompiled, FlexAttention builds the whole score matrix, so it is compiled even where the blocks are not."""
+    return torch.compile(flex_attention, dynamic=False)  # type: ignore[return-value]

@@ -1,0 +1,73 @@
+"""One decoder layer. Every family is this block with some of its optional tensors present.
+
+Hidden states are [tokens, hidden]. Between matmuls each tensor rank keeps only its share of the tokens; it gathers
+them for its share of the heads or MLP columns, and the partial results are summed and scattered again.
+"""
+
+import torch
+from torch import Tensor
+
+from phalanx.comm.collectives import gather_rows, sum_and_scatter_rows
+from phalanx.comm.mesh import Mesh
+from phalanx.model.attention import Visibility, attend, gather_context
+from phalanx.model.experts import ExpertBank, Routing, route
+from phalanx.model.matmul import linear
+from phalanx.model.rotary import rotate
+from phalanx.model.unit import UnitModule, rms_norm, swiglu
+from phalanx.spec.holdings import Unit, tensor_ranges
+from phalanx.spec.shape import ModelShape
+
+
+class Block(UnitModule):
+    attention_norm: Tensor
+    q_norm: Tensor
+    k_norm: Tensor
+    mlp_norm: Tensor
+    router: Tensor
+
+    def __init__(self, unit: Unit, dtype: torch.dtype, shape: ModelShape, mesh: Mesh) -> None:
+        super().__init__(unit, dtype)
+        self.shape, self.tp, self.cp = shape, mesh.tp, mesh.cp
+        ranges = tensor_ranges(shape, mesh.tp.size, mesh.tp.index)
+        self.heads, self.kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
+        self.projections = ("qkv",) if self.optional("qkv") is not None else ("q", "kv")
+        self.experts: ExpertBank | None = None
+
+    def forward(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Visibility, counted: Tensor
+    ) -> tuple[Tensor, Routing | None]:
+        hidden = hidden + self._attention(hidden, cos, sin, visible)
+        if self.experts is None or self.shape.experts is None:
+            return hidden + self._mlp(hidden), None
+        normed = rms_norm(hidden, self.mlp_norm, self.shape.norm_eps)
+        chosen, weights, routing = route(normed @ self.router.T, counted, self.shape.experts)
+        return hidden + self.experts(normed, chosen, weights), routing
+
+    def _attention(self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Visibility) -> Tensor:
+        qkv = self.cheap_to_redo(lambda rows: self._widen(rows, self.attention_norm, self.projections), hidden)
+        qkv = qkv.view(-1, len(cos), self.heads + 2 * self.kv_heads, self.shape.head_dim)
+        query, key, value = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
+        if self.shape.qk_norm:
+            query = rms_norm(query, self.q_norm, self.shape.norm_eps)
+            key = rms_norm(key, self.k_norm, self.shape.norm_eps)
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        if self.cp.size > 1:
+            key, value = gather_context(torch.cat([key, value], dim=2), self.cp).chunk(2, dim=2)
+        else:
+            # A view would keep the unrotated queries and keys alive until the backward pass.
+            value = value.contiguous()
+        return self._narrow(attend(query, key, value, visible).reshape(-1, self.heads * self.shape.head_dim), "out")
+
+    def _mlp(self, hidden: Tensor) -> Tensor:
+        gate_up = self.cheap_to_redo(lambda rows: self._widen(rows, self.mlp_norm, ("gate_up",)), hidden)
+        return self.cheap_to_redo(lambda both: self._narrow(swiglu(both), "down"), gate_up)
+
+    def _widen(self, hidden: Tensor, norm: Tensor, names: tuple[str, ...]) -> Tensor:
+        tokens = gather_rows(rms_norm(hidden, norm, self.shape.norm_eps), self.tp)
+        outputs = [linear(tokens, getattr(self, name), self.optional(f"{name}_bias"), self.later) for name in names]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def _narrow(self, columns: Tensor, name: str) -> Tensor:
+        hidden = sum_and_scatter_rows(linear(columns, getattr(self, name), None, self.later), self.tp)
+        bias = self.optional(f"{name}_bias")
+        return hidden if bias is None else hidden + bias

@@ -1,0 +1,46 @@
+"""Rotary position embedding, with the pairing and the scaling rules of `transformers`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from phalanx.spec.shape import Rope
+
+
+def frequencies(rope: Rope, head_dim: int, dtype: torch.dtype) -> Tensor:
+    """The angle by which each pair of a head's channels turns for each position."""
+    plain = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=dtype) / head_dim)
+    if rope.kind == "default":
+        return plain
+    if rope.kind == "linear":
+        return plain / rope.factor
+    if rope.kind == "llama3":
+        turns = rope.original_positions * plain / math.tau
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    else:
+        low, high = _yarn_band(rope, head_dim)
+        kept = 1 - (torch.arange(head_dim // 2, dtype=dtype) - low) / ((high - low) or 0.001)
+    return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
+
+
+def rotation(positions: Tensor, turns: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [positions, 1, head_dim / 2]. They stay in fp32 or better: bf16 cannot count past 256."""
+    angles = positions.to(turns.dtype)[:, None, None] * turns
+    return angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def _yarn_band(rope: Rope, head_dim: int) -> tuple[float, float]:
+    """The pairs between which YaRN blends from unscaled to fully scaled."""
+    low, high = (
+        head_dim * math.log(rope.original_positions / (turns * math.tau)) / (2 * math.log(rope.theta))
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, head_dim - 1)

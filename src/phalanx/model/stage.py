@@ -1,0 +1,90 @@
+"""The part of the decoder that one pipeline stage runs. Without a pipeline, that is all of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from phalanx.comm.mesh import Mesh
+from phalanx.model.attention import visibility
+from phalanx.model.block import Block
+from phalanx.model.experts import ExpertBank
+from phalanx.model.rotary import frequencies, rotation
+from phalanx.model.sweep import MicroBatch, Sweep
+from phalanx.model.unit import UnitModule
+from phalanx.model.vocabulary import Embedding, Head
+from phalanx.spec.holdings import stage_units
+from phalanx.spec.shape import ModelShape
+
+
+class Stage(nn.Module):
+    def __init__(self, shape: ModelShape, mesh: Mesh, index: int, seq_len: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.index, self.tp = shape, index, mesh.tp
+        # Not a buffer, which would be left empty when the module comes off the meta device.
+        self.turns = frequencies(shape.rope, shape.head_dim, dtype).to(mesh.device)
+        self.embedding: Embedding | None = None
+        self.blocks = nn.ModuleList()
+        self.head: Head | None = None
+        for unit in stage_units(shape, mesh.layout, mesh.place, index, seq_len):
+            if unit.kind == "embedding":
+                self.embedding = Embedding(unit, dtype, shape, mesh.tp)
+            elif unit.kind == "layer":
+                self.blocks.append(Block(unit, dtype, shape, mesh))
+            elif unit.kind == "head":
+                self.head = Head(unit, dtype, shape, mesh.tp)
+            elif shape.experts:
+                self.blocks[-1].experts = ExpertBank(unit, dtype, shape.experts.count, mesh.ep)
+
+    def units(self) -> list[UnitModule]:
+        return [module for module in self.modules() if isinstance(module, UnitModule)]
+
+    @property
+    def lends_embedding(self) -> bool:
+        return self.shape.tied and self.embedding is not None and self.head is not None
+
+    def forward(self, hidden: Tensor, sweep: Sweep) -> Tensor:
+        """Returns the hidden states for the next stage or, from the last, the loss. The first ignores `hidden`."""
+        batch = sweep.next_batch(self.index)
+        if self.embedding is not None:
+            hidden = self.embedding(batch.tokens.flatten())
+        hidden = self._run_blocks(hidden, batch, sweep)
+        if self.head is None or sweep.goal == "routing":
+            return hidden
+        tied = self.embedding.embedding if self.embedding is not None and self.lends_embedding else None
+        targets = batch.targets.flatten() if sweep.goal == "loss" else None
+        result = self.head(hidden, tied, targets, batch.counted.flatten().to(self.turns.dtype) * sweep.token_weight)
+        sweep.results.append(result.detach())
+        return result
+
+    def _run_blocks(self, hidden: Tensor, batch: MicroBatch, sweep: Sweep) -> Tensor:
+        positions = torch.cat([torch.arange(span.start, span.stop, device=hidden.device) for span in batch.spans])
+        cos, sin = rotation(positions, self.turns, self.shape.rope)
+        counted = batch.counted.flatten().chunk(self.tp.size)[self.tp.index].clone()
+        windows = [self.shape.window_of(unit.unit.layer) for unit in self.units() if isinstance(unit, Block)]
+        head = hidden.new_empty(0, self.shape.head_dim)
+        visible = {size: visibility(batch.spans, positions, batch.document_start, size, head) for size in set(windows)}
+        probabilities = []
+        for block, window in zip(self.blocks, windows, strict=True):
+            hidden, routing = block(hidden, cos, sin, visible[window], counted)
+            # Added up out here, where recomputation cannot count a token twice.
+            if routing is not None:
+                sweep.load += routing.load
+                sweep.probability += routing.probability.detach()
+                probabilities.append(routing.probability)
+        if probabilities and torch.is_grad_enabled():
+            return _Balance.apply(hidden, torch.stack(probabilities).sum(0), sweep)
+        return hidden
+
+
+class _Balance(torch.autograd.Function):
+    """Passes the hidden states on, and in the backward pass gives the routers the balance loss's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, probability: Tensor, sweep: Sweep) -> Tensor:
+        ctx.sweep = sweep
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        return grad, ctx.sweep.pressure, None

@@ -1,0 +1,48 @@
+"""What the decoder's stages are fed, and what they add up as they go."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One context rank's part of a micro-batch. Its tensors are [rows, positions], padding included."""
+
+    tokens: Tensor
+    targets: Tensor
+    counted: Tensor
+    """False for padding."""
+    document_start: Tensor | None
+    """The position at which each token's document begins."""
+    spans: tuple[range, ...]
+    """The positions in the whole sequence that these columns stand for."""
+
+
+class Sweep:
+    """One trip of some micro-batches through the model. Every stage meets them in the same order."""
+
+    def __init__(
+        self,
+        batches: Sequence[MicroBatch],
+        goal: Literal["loss", "routing", "logits"],
+        load: Tensor,
+        token_weight: float = 1.0,
+    ) -> None:
+        self.batches, self.goal, self.token_weight = batches, goal, token_weight
+        self.results: list[Tensor] = []
+        """What the head gave for each micro-batch: the loss, or the logits at the counted position."""
+        self.load = load
+        """Tokens sent to each expert, over all layers."""
+        self.probability = torch.zeros_like(self.load)
+        self.pressure: Tensor | None = None
+        """The balance loss's gradient for each expert's probability. It need not be set until a backward pass."""
+        self._met: Counter[int] = Counter()
+
+    def next_batch(self, stage: int) -> MicroBatch:
+        self._met[stage] += 1
+        return self.batches[self._met[stage] - 1]

@@ -1,0 +1,112 @@
+"""The two ends of the decoder, both split over the vocabulary: the embedding, and the head with its loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from phalanx.comm.collectives import gather_rows, sum_and_scatter_rows
+from phalanx.comm.mesh import Axis
+from phalanx.model.unit import UnitModule, rms_norm
+from phalanx.spec.holdings import Unit
+from phalanx.spec.layout import even_split
+from phalanx.spec.shape import ModelShape
+from phalanx.spec.stages import loss_chunk_tokens
+
+
+class Embedding(UnitModule):
+    embedding: Tensor
+
+    def __init__(self, unit: Unit, dtype: torch.dtype, shape: ModelShape, tp: Axis) -> None:
+        super().__init__(unit, dtype)
+        self.tp, self.own = tp, even_split(shape.vocab, tp.size, tp.index)
+        self.frozen_row = None
+        if shape.pad_token is not None and shape.pad_token in self.own:
+            self.frozen_row = shape.pad_token - self.own.start
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.tp.size == 1:
+            return F.embedding(tokens, self.embedding, self.frozen_row)
+        rows = tokens - self.own.start
+        held = rows.clamp(0, len(self.own) - 1)
+        found = F.embedding(held, self.embedding, self.frozen_row) * (held == rows)[:, None]
+        return sum_and_scatter_rows(found, self.tp)
+
+
+class Head(UnitModule):
+    norm: Tensor
+    output: Tensor
+
+    def __init__(self, unit: Unit, dtype: torch.dtype, shape: ModelShape, tp: Axis) -> None:
+        super().__init__(unit, dtype)
+        self.shape, self.tp, self.own = shape, tp, even_split(shape.vocab, tp.size, tp.index)
+        self.log_sum_exp: Callable[..., tuple[Tensor, Tensor]] = _log_sum_exp
+        self.logit_grad: Callable[..., Tensor] = _logit_grad
+        self.grads_in_forward = True
+        """Saves computing the logits twice, but holds a gradient of the output matrix until the backward pass."""
+
+    def forward(self, hidden: Tensor, tied: Tensor | None, targets: Tensor | None, weights: Tensor) -> Tensor:
+        """This tensor rank's term of the weighted sum of cross-entropies; without targets, of the logits."""
+        hidden = gather_rows(rms_norm(hidden, self.norm, self.shape.norm_eps), self.tp)
+        output = self.output if tied is None else tied
+        if targets is None:
+            logits = output @ (weights.to(hidden.dtype) @ hidden)
+            return F.pad(logits, (self.own.start, self.shape.vocab - self.own.stop))
+        if torch.is_grad_enabled():
+            return _CrossEntropy.apply(hidden, output, targets - self.own.start, weights, self)
+        return self.cross_entropy(hidden, output, targets - self.own.start, weights, with_grads=False)[0]
+
+    def cross_entropy(
+        self, hidden: Tensor, output: Tensor, targets: Tensor, weights: Tensor, with_grads: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss and its gradients for `hidden` and `output`, holding the logits of one chunk of tokens at a time."""
+        loss = hidden.new_zeros((), dtype=torch.float64)
+        hidden_grad = torch.empty_like(hidden if with_grads else hidden[:0])
+        output_grad = torch.zeros_like(output if with_grads else output[:0], dtype=weights.dtype)
+        size = loss_chunk_tokens(self.shape, self.tp.size, len(hidden), on_cpu=hidden.is_cpu)
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            logits = hidden[chunk] @ output.T
+            own_total, target_logit = self.log_sum_exp(logits, targets[chunk])
+            total = gather_rows(own_total[None], self.tp).logsumexp(0) if self.tp.size > 1 else own_total
+            loss += ((total.double() / self.tp.size - target_logit) * weights[chunk]).sum()
+            if with_grads:
+                self.logit_grad(logits, total, targets[chunk], weights[chunk])
+                torch.mm(logits, output, out=hidden_grad[chunk])
+                if logits.dtype == output_grad.dtype:
+                    output_grad.addmm_(logits.T, hidden[chunk])
+                else:
+                    output_grad += logits.T @ hidden[chunk]
+        return loss, hidden_grad, output_grad.to(output.dtype)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, output: Tensor, targets: Tensor, weights: Tensor, head: Head) -> Tensor:
+        loss, *grads = head.cross_entropy(hidden, output, targets, weights, head.grads_in_forward)
+        ctx.head, ctx.grads = head, grads
+        if not head.grads_in_forward:
+            ctx.save_for_backward(hidden, output, targets, weights)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        grads, ctx.grads = ctx.grads, None
+        if not ctx.head.grads_in_forward:
+            _, *grads = ctx.head.cross_entropy(*ctx.saved_tensors, with_grads=True)
+        return grads[0].mul_(grad), grads[1].mul_(grad), None, None, None
+
+
+def _log_sum_exp(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Also returns each target's logit, or zero where another tensor rank holds it."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    held = targets.clamp(0, logits.shape[1] - 1)
+    return logits.logsumexp(1), logits.gather(1, held[:, None])[:, 0] * (held == targets)
+
+
+def _logit_grad(logits: Tensor, total: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """Overwrites the logits with their gradient."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return logits.copy_(((logits - total[:, None]).exp() - is_target.to(total.dtype)) * weights[:, None])

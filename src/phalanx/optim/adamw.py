@@ -1,0 +1,87 @@
+"""AdamW on plain local tensors, with clipping and the skipping of a bad step decided on the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from phalanx.spec.run import OptimizerSettings
+
+
+class AdamW:
+    """Matrices decay; norms and biases do not."""
+
+    def __init__(self, weights: Sequence[Tensor], settings: OptimizerSettings, on_host: bool, exact: bool) -> None:
+        self.settings = settings
+        device = weights[0].device
+        pinned = on_host and device.type != "cpu"
+
+        def moment(weight: Tensor) -> Tensor:
+            return torch.zeros(weight.shape, dtype=weight.dtype, device="cpu" if on_host else device, pin_memory=pinned)
+
+        self.exp_avg = [moment(weight) for weight in weights]
+        self.exp_avg_sq = [moment(weight) for weight in weights]
+        self.updates = torch.zeros(1, dtype=torch.float64, device=device)
+        # The CPU's fused kernel rounds the ragged end of a tensor differently, and no fused kernel clips in fp64.
+        self.fused = weights[0].dtype == torch.float32 and not (exact and device.type == "cpu")
+
+    def step(self, weights: Sequence[Tensor], grads: Sequence[Tensor], norm: Tensor, lr: float) -> None:
+        """Changes nothing if `norm`, the norm of the whole model's gradient, is not finite. Uses up the gradients."""
+        norm = norm.to(self.updates.device)
+        finite = norm.isfinite()
+        if not self.fused and not finite:
+            return
+        self.updates += finite
+        shrink = torch.ones_like(norm)
+        if self.settings.clip == "global":
+            shrink = ((norm + 1e-6) / self.settings.max_grad_norm).clamp(min=1)
+        rows = [row for row in zip(weights, grads, self.exp_avg, self.exp_avg_sq, strict=True) if row[0].numel()]
+        for decay in (True, False):
+            group = [row for row in rows if (row[0].ndim > 1) == decay]
+            rate = self.settings.weight_decay if decay else 0.0
+            if self.fused and group and all(each.device == norm.device for each in group[0]):
+                self._fused(group, lr, rate, shrink, finite)
+                continue
+            # One tensor at a time, so that offloaded state visits the device in small amounts.
+            for weight, *kept in group:
+                grad, exp_avg, exp_avg_sq = (each.to(weight.device, non_blocking=True) for each in kept)
+                if self.fused:
+                    self._fused([(weight, grad, exp_avg, exp_avg_sq)], lr, rate, shrink, finite)
+                else:
+                    self._plain(weight, grad, exp_avg, exp_avg_sq, lr, rate, float(shrink))
+                kept[1].copy_(exp_avg)
+                kept[2].copy_(exp_avg_sq)
+
+    def _fused(self, rows: Sequence[tuple[Tensor, ...]], lr: float, decay: float, shrink: Tensor, ok: Tensor) -> None:
+        weights, grads, exp_avg, exp_avg_sq = map(list, zip(*rows, strict=True))
+        beta1, beta2 = self.settings.betas
+        torch._fused_adamw_(
+            weights,
+            grads,
+            exp_avg,
+            exp_avg_sq,
+            [],
+            [self.updates[0].float()] * len(rows),
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=decay,
+            eps=self.settings.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=shrink.float(),
+            found_inf=(~ok).float(),
+        )
+
+    def _plain(
+        self, weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, decay: float, shrink: float
+    ) -> None:
+        beta1, beta2 = self.settings.betas
+        updates = float(self.updates)
+        # In runs that stay in the cache from one operation to the next.
+        runs = (each.view(-1).split(2**16 if weight.is_cpu else 2**26) for each in (weight, grad, exp_avg, exp_avg_sq))
+        for values, slope, first, second in zip(*runs, strict=True):
+            first.lerp_(slope.div_(shrink), 1 - beta1)
+            second.lerp_(slope.square_(), 1 - beta2)
+            spread = torch.div(second, 1 - beta2**updates, out=slope).sqrt_().add_(self.settings.eps)
+            values.mul_(1 - lr * decay).addcdiv_(first, spread, value=-lr / (1 - beta1**updates))

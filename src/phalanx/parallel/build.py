@@ -1,0 +1,113 @@
+"""Builds one rank's part of a model: split, compile, add recomputation, shard, and only then take memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.checkpoint import checkpoint
+
+from phalanx.comm.mesh import Mesh
+from phalanx.model.block import Block
+from phalanx.model.stage import Stage
+from phalanx.model.unit import UnitModule
+from phalanx.parallel.exact import Grid
+from phalanx.parallel.offload import keep_grad_on_host
+from phalanx.parallel.shard import Shard
+from phalanx.parallel.zero import Precision, shard_module
+from phalanx.spec.shape import ModelShape
+
+
+def build_stages(
+    shape: ModelShape, mesh: Mesh, seq_len: int, precision: Precision, compiled: bool, grid: Grid | None
+) -> tuple[list[Stage], list[Shard]]:
+    """The shards' values are left uninitialised."""
+    layout = mesh.layout
+    stages = [Stage(shape, mesh, index, seq_len, precision.master) for index in layout.stages_of(mesh.place.pp)]
+    for stage in stages:
+        if compiled:
+            _compile(stage)
+        _add_recomputation(stage, mesh)
+        _shard(stage, mesh, precision)
+        stage.to_empty(device="cpu" if "parameters" in layout.offload else mesh.device)
+        if grid or layout.splits_backward:
+            _prepare_gathered_weights(stage, grid, precision.reduce if layout.splits_backward else None)
+    shards = [
+        Shard(holding, module.unit.share(mesh.place), getattr(module, holding.name))
+        for stage in stages
+        for module in stage.units()
+        for holding in module.unit.holdings
+    ]
+    if "gradients" in layout.offload and "parameters" not in layout.offload:
+        for shard in shards:
+            keep_grad_on_host(shard)
+    return stages, shards
+
+
+def _compile(stage: Stage) -> None:
+    """Blocks are compiled one by one, and share their code, so compile time does not grow with depth."""
+    for block in stage.blocks:
+        block.forward = torch.compile(block.forward, dynamic=False)
+    if stage.head is not None:
+        stage.head.log_sum_exp = torch.compile(stage.head.log_sum_exp, dynamic=False)
+        stage.head.logit_grad = torch.compile(stage.head.logit_grad, dynamic=False)
+
+
+def _add_recomputation(stage: Stage, mesh: Mesh) -> None:
+    layout = mesh.layout
+    for module in stage.units():
+        module.selective = layout.recompute == "selective"
+        if layout.recompute == "full" and isinstance(module, Block):
+            module.forward = partial(_recomputed, module.forward)  # type: ignore[method-assign]
+    if stage.head is not None:
+        # GPipe runs every forward pass first, and would hold a gradient of the output matrix for each.
+        stage.head.grads_in_forward = layout.pp == 1 or layout.schedule != "gpipe"
+
+
+def _recomputed(forward: Callable[..., Any], *inputs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs)
+    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _shard(stage: Stage, mesh: Mesh, precision: Precision) -> None:
+    layout = mesh.layout
+    shard = partial(shard_module, precision=precision, offload="parameters" in layout.offload)
+    # A pipeline would gather every micro-batch anew, so it keeps its parameters for the step whatever the stage.
+    keep = layout.zero < 3 or layout.pp > 1
+    for block in stage.blocks:
+        if isinstance(block.experts, nn.Module) and mesh.experts is not mesh.dense:
+            experts = shard(block.experts, mesh.experts, keep_gathered=keep)
+            # Fetched during attention: waiting for the all-to-all's sizes stops the host from running ahead.
+            shard(block, mesh.dense, keep_gathered=keep).set_modules_to_forward_prefetch([experts])
+        else:
+            shard(block, mesh.dense, keep_gathered=keep)
+    if stage.embedding is not None and not stage.lends_embedding:
+        shard(stage.embedding, mesh.dense, keep_gathered=keep).set_unshard_in_backward(False)
+    if stage.head is not None:
+        shard(stage.head, mesh.dense, keep_gathered=True)
+    shard(stage, mesh.dense, keep_gathered=True)
+    for block, following in zip(stage.blocks, stage.blocks[1:], strict=False):
+        if isinstance(block.experts, FSDPModule):
+            block.experts.set_modules_to_forward_prefetch([cast(FSDPModule, following)])
+
+
+def _prepare_gathered_weights(stage: Stage, grid: Grid | None, grad_dtype: torch.dtype | None) -> None:
+    """FSDP2 makes the whole weights at their first use and keeps the same objects, so each is set up once, then."""
+    prepared: set[int] = set()
+
+    def prepare(block: nn.Module, _: tuple[Tensor, ...]) -> None:
+        for weight in block.parameters(recurse=False):
+            if id(weight) not in prepared:
+                prepared.add(id(weight))
+                if grid:
+                    weight.register_hook(grid.round)
+                if grad_dtype:
+                    # Late weight gradients pile up behind FSDP2's back, and must not do so in bf16.
+                    weight.grad_dtype = grad_dtype
+
+    for module in stage.modules():
+        if isinstance(module, UnitModule):
+            module.register_forward_pre_hook(torch.compiler.disable(prepare))

@@ -1,0 +1,57 @@
+"""`numerics: exact`: sums whose bits do not depend on their order, and so not on the number of data ranks.
+
+The loss is scaled so that one unit of gradient is 2^-43. Each micro-batch's gradient is rounded to whole units, and
+whole numbers below 2^53 add exactly in fp64, in any order. The unit is fixed, so there is no state to keep.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+LOSS_SCALE = 2.0**43
+LARGEST_EXACT_SUM = 2.0**53
+
+_SQUARE_BITS = 40
+_RUN = 2**18
+"""Squares are summed in runs that fit a CPU's cache, and well inside the 23 bits that int64 has to spare."""
+_LIMB_BITS = 30
+
+
+class Grid:
+    """Rounds gradients as they are made, and remembers the largest."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.peak = torch.zeros((), dtype=torch.float64, device=device)
+
+    def round(self, grad: Tensor) -> Tensor:
+        lowest, highest = grad.aminmax()
+        torch.maximum(self.peak, torch.maximum(-lowest, highest), out=self.peak)
+        return grad.round()
+
+    def overflowed(self, terms: int) -> Tensor:
+        """Whether a sum of `terms` gradients could have been rounded on this rank. Starts afresh."""
+        overflowed = self.peak * terms >= LARGEST_EXACT_SUM
+        self.peak.zero_()
+        return overflowed
+
+
+def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The norm over all ranks. Squares are scaled by the largest, cut to integers and summed as integers."""
+    extremes = [extreme.to(device) for grad in grads for extreme in grad.aminmax()]
+    largest = torch.stack([torch.zeros((), device=device), *extremes]).double().abs().max()
+    # A maximum over ranks may lose a NaN, but not an infinity.
+    largest = largest.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp(min=1 / LOSS_SCALE)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    scale = 2.0 ** (_SQUARE_BITS // 2) / largest
+    sums = [torch.zeros((), dtype=torch.int64, device=device)]
+    for grad in grads:
+        runs = grad.flatten().split(_RUN if grad.is_cpu else 16 * _RUN)
+        factor = scale.to(grad)
+        sums += [(run * factor).square_().long().sum().to(device) for run in runs]
+    stacked = torch.stack(sums)
+    limbs = torch.stack([(stacked >> _LIMB_BITS).sum(), (stacked % 2**_LIMB_BITS).sum()])
+    dist.all_reduce(limbs)
+    high, low = limbs[0] + (limbs[1] >> _LIMB_BITS), limbs[1] % 2**_LIMB_BITS
+    return (high.double() * 2**_LIMB_BITS + low.double()).sqrt() / scale

@@ -1,0 +1,44 @@
+"""How the work is cut up: layers into pipeline stages, and the loss into chunks."""
+
+from functools import lru_cache
+
+from phalanx.spec.shape import ModelShape
+
+
+def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
+    """Multiply-adds for one token in a layer's forward pass, with only the visible keys counted."""
+    projections = 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
+    attention = 2 * shape.heads * shape.head_dim * min(seq_len // 2, shape.window_of(layer) or seq_len)
+    if shape.experts and shape.has_experts(layer):
+        mlp = shape.hidden * (3 * shape.experts.width * shape.experts.top_k + shape.experts.count)
+    else:
+        mlp = 3 * shape.hidden * shape.mlp_width
+    return projections + attention + mlp
+
+
+@lru_cache(maxsize=256)
+def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, ...]:
+    """Splits the layers into runs of about equal cost, with the head counted in the last.
+
+    The first stage may be left with the embedding alone, and the last with the head alone.
+    """
+    costs = [layer_multiplies(shape, layer, seq_len) for layer in range(shape.layers)]
+    head = shape.vocab * shape.hidden
+    unplaced, stop, runs = sum(costs) + head, shape.layers, []
+    for stage in range(stages - 1, 0, -1):
+        start, cost = (stop, head) if stage == stages - 1 else (stop - 1, costs[stop - 1])
+        # Every earlier stage but the first needs a layer of its own.
+        while start > stage - 1 and cost + costs[start - 1] / 2 < unplaced / (stage + 1):
+            start -= 1
+            cost += costs[start]
+        runs.append(range(start, stop))
+        unplaced, stop = unplaced - cost, start
+    return (range(stop), *reversed(runs))
+
+
+def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> int:
+    """How many tokens' logits the loss holds at once: enough for efficient matmuls, and few enough for a CPU's cache."""
+    logits = 2**22 if on_cpu else 2**28
+    most = max(logits // -(-shape.vocab // tp), 256)
+    chunks = -(-tokens // most)
+    return -(-tokens // chunks)

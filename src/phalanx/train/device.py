@@ -1,0 +1,83 @@
+"""Joining the other ranks, and fitting the run's `auto` settings to the device."""
+
+import os
+import shutil
+from datetime import timedelta
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+
+from phalanx.errors import InputError
+from phalanx.fleet.seat import Seat
+from phalanx.parallel.zero import Precision
+from phalanx.spec.run import TrainSettings
+
+
+def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store]:
+    torch.set_num_threads(seat.threads)
+    device = torch.device("cpu")
+    if seat.device_type != "cpu":
+        device = torch.device(seat.device_type, seat.local_rank)
+        torch.get_device_module(device).set_device(device)
+    if seat.store_address is None:
+        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
+        # torchrun keeps its store across restarts, and the last attempt's addresses would still be in it.
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    else:
+        host, port = seat.store_address
+        store = dist.TCPStore(
+            host, port, seat.world_size, seat.rank == 0, timeout, master_listen_fd=seat.store_listen_fd
+        )
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)
+    return device, store
+
+
+def apply_numerics(settings: TrainSettings, device: torch.device) -> None:
+    """On a CPU the kernels in use repeat their bits as they are."""
+    if device.type != "cpu" and settings.numerics != "fast":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def choose_precision(settings: TrainSettings, device: torch.device) -> Precision:
+    name = settings.precision
+    if name == "auto":
+        name = "bf16" if _has_fast_bf16(device) else "fp32"
+    compute = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}[name]
+    master = torch.promote_types(compute, torch.float32)
+    return Precision(compute, master, torch.float64 if settings.numerics == "exact" else master)
+
+
+def choose_compilation(settings: TrainSettings, device: torch.device) -> tuple[bool, str | None]:
+    """Whether to compile and, where `auto` has to go without, a notice that says why."""
+    missing = _missing_compiler(device) if settings.compile else None
+    if missing and settings.compile is True:
+        raise InputError(f"train.compile: true needs {missing}. Install it, or set train.compile to auto or false.")
+    if missing:
+        return False, f"Running eagerly, which is slower: train.compile: auto needs {missing} to compile."
+    return bool(settings.compile), None
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    """CPUs stay in fp32: most emulate bf16, several times slower, and a resumed run must choose as it did before."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type != "cpu"
+
+
+def _missing_compiler(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        if find_spec("triton") is None:
+            return "the triton package"
+        return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "a C compiler"
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except (InvalidCxxCompiler, OSError):
+        return "a C++ compiler"
+    return None

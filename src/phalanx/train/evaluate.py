@@ -1,0 +1,25 @@
+"""The validation loss."""
+
+from collections.abc import Sequence
+
+from phalanx.data import Samples, Validation
+from phalanx.train.batch import read_batch
+from phalanx.train.engine import Engine
+
+
+def validation_loss(engine: Engine, validation: Validation) -> float:
+    """The mean over the same samples every time, spread evenly through the validation data."""
+    job = engine.job
+    count = min(len(validation), job.run.train.eval_samples)
+    # Whole micro-batches at a time, so that each holds the same samples on any number of ranks.
+    stride = -(-job.timeline.batch_at(0) // job.micro_batch) * job.micro_batch
+    total = 0.0
+    for first in range(0, count, stride):
+
+        def read(rows: Sequence[int], first: int = first) -> Samples:
+            return validation.read([(first + row) * len(validation) // count for row in rows])
+
+        batch = read_batch(read, min(stride, count - first), job, engine.mesh)
+        total += float(engine.infer(batch.micro_batches, "loss", 1 / (count * job.run.data.seq_len)))
+    engine.release()
+    return total

@@ -1,0 +1,49 @@
+"""Tiny models of every family, with sizes that divide by almost nothing."""
+
+import json
+
+BASE = {
+    "vocab_size": 101,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "pad_token_id": 3,
+        "head_dim": 8,
+        "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 16},
+    },
+    "mistral": {"sliding_window": 5, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "qwen3": {
+        "head_dim": 10,
+        "num_key_value_heads": 1,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+    },
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.3},
+    "qwen3_moe": {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [0],
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 11,
+        "router_aux_loss_coef": 0.3,
+    },
+}
+
+
+def write_config(folder, family, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": family, **BASE, **FAMILIES[family], **changes}))
+    return folder

@@ -1,0 +1,83 @@
+"""The same training steps by `transformers` and `torch.optim.AdamW`, on one device."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from support.engines import LR, Outcome, assert_same_training, document_starts, tokens_of
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def save_random_model(folder, dtype=torch.float32):
+    """Gives the config in `folder` weights, with norms and biases that are not at their neutral values."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+
+
+def logical(model, value_of):
+    """Each parameter's value by its logical name; `transformers` stacks a layer's experts."""
+    values = {}
+    for name, parameter in model.named_parameters():
+        value = value_of(parameter).detach().numpy().copy()
+        experts, _, kind = name.rpartition(".")
+        if not experts.endswith("experts"):
+            values[name] = value
+            continue
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for expert, matrix in enumerate(value):
+            for part, rows in zip(parts, np.split(matrix, len(parts)), strict=True):
+                values[f"{experts}.{expert}.{part}.weight"] = rows
+    return values
+
+
+def oracle_steps(job, counted=None):
+    model, outcome, settings = load_model(job.model.location), Outcome(), job.run.optimizer
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=settings.betas, eps=settings.eps)
+    for step in range(job.timeline.total_steps):
+        loss, balance = _losses(model, job, tokens_of(job, step), counted)
+        (loss + balance * getattr(model.config, "router_aux_loss_coef", 0)).backward()
+        outcome.losses.append(loss.item())
+        outcome.balance_losses.append(balance.item())
+        outcome.gradients.append(logical(model, lambda parameter: parameter.grad))
+        outcome.norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)))
+        optimizer.step()
+        optimizer.zero_grad()
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        values = logical(model, lambda parameter, kind=kind: optimizer.state[parameter].get(kind, parameter))
+        outcome.state |= {f"{kind}/{name}": value for name, value in values.items()}
+    return outcome
+
+
+def _losses(model, job, tokens, counted):
+    inputs, targets = torch.from_numpy(tokens[:, :-1]), torch.from_numpy(tokens[:, 1:])
+    options = {"output_router_logits": True} if job.shape.experts else {}
+    if job.run.data.document_mask:
+        # `transformers` takes positions that start again as the mark of a new document.
+        columns = np.arange(inputs.shape[1])
+        positions = columns - np.maximum.accumulate(document_starts(tokens)[:, :-1] * columns, axis=1)
+        options["position_ids"] = torch.from_numpy(positions)
+    if counted is not None:
+        options["attention_mask"] = torch.from_numpy(counted)
+        targets = targets.masked_fill(~options["attention_mask"], -100)
+    output = model(inputs, use_cache=False, **options)
+    balance = output.aux_loss if job.shape.experts else torch.zeros(())
+    return F.cross_entropy(output.logits.flatten(0, 1), targets.flatten()), balance
+
+
+def assert_matches_oracle(outcome, oracle, tolerance=2e-4):
+    """`transformers` computes norms, rotary angles and routing in fp32 whatever the model's dtype."""
+    outcome.state = {name: values for name, values in outcome.state.items() if name in oracle.state}
+    assert_same_training(outcome, oracle, tolerance)

@@ -1,0 +1,162 @@
+"""Faults that other trainers have shipped, each with an input that would show it."""
+
+import numpy as np
+import pytest
+import torch
+from support.engines import (
+    LR,
+    assemble,
+    assert_same_training,
+    assert_tensors_close,
+    batch_of,
+    frozen,
+    make_job,
+    new_engine,
+    take_steps,
+    tokens_of,
+)
+from support.models import write_config
+from support.oracle import assert_matches_oracle, oracle_steps, save_random_model
+from support.ranks import run_ranks
+
+from phalanx.data import Samples
+from phalanx.model.rotary import frequencies, rotation
+from phalanx.spec.layout_rules import micro_batch_rounds
+from phalanx.spec.shape import Rope
+from phalanx.train.batch import Batch, cut_micro_batch
+
+PRETRAINED = {"init": "pretrained"}
+
+
+def counting_only(counted):
+    """Batches of one sequence a micro-batch, in which only some tokens count."""
+
+    def make_batch(engine, step):
+        tokens, mesh = tokens_of(engine.job, step), engine.mesh
+        rows = [
+            turn * mesh.layout.dp + mesh.place.dp for turn in range(micro_batch_rounds(mesh.layout, len(tokens), 1))
+        ]
+        micro = [cut_micro_batch(Samples(tokens[r : r + 1], None), counted[r : r + 1], 1, mesh) for r in rows]
+        return Batch(micro, len(tokens), int(counted.sum()))
+
+    return make_batch
+
+
+@pytest.mark.parametrize("layout", [{}, {"dp": 2}, {"dp": 2, "cp": 2}, {"pp": 2}], ids=str)
+def test_uneven_counts_give_the_mean_over_tokens_and_padding_is_no_load(tmp_path, layout):
+    """With cp 2, the second context rank has nothing to count in the row of 3 tokens."""
+    model = save_random_model(write_config(tmp_path, "mixtral"))
+    counted = np.arange(32) < np.array([[3], [29]])
+    sizes = {"data": {"seq_len": 32}, "train": {"global_batch": 2, "micro_batch": 1}}
+    job = make_job(model, layout, weights=PRETRAINED, **sizes)
+    assert_matches_oracle(take_steps(job, counting_only(counted)), oracle_steps(job, counted))
+
+
+def test_a_pipeline_does_not_rescale_by_its_micro_batches(tmp_path):
+    model = write_config(tmp_path, "llama")
+    two, six = (make_job(model, {"pp": 2}, train={"global_batch": 6, "micro_batch": size}) for size in (3, 1))
+    assert_same_training(take_steps(two), take_steps(six))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "dualpipe"])
+def test_tied_embeddings_stay_equal_in_every_bit(tmp_path, schedule):
+    train = {"steps": 20, "precision": "fp32", "global_batch": 4, "micro_batch": 1}
+    job = make_job(write_config(tmp_path, "qwen2"), {"pp": 2, "schedule": schedule}, train=train)
+
+    def embeddings(rank):
+        engine = new_engine(job)
+        for step in range(20):
+            engine.apply(engine.gradients(batch_of(engine, step)), LR)
+        return [piece.data.numpy() for piece in engine.state.weights() if piece.name == "model.embed_tokens.weight"]
+
+    first, second = (copy for copies in run_ranks(2, embeddings) for copy in copies)
+    assert first.tobytes() == second.tobytes()
+
+
+def test_master_weights_move_under_bf16_with_a_tiny_rate(tmp_path):
+    model = save_random_model(write_config(tmp_path, "llama"), torch.bfloat16)
+    job = make_job(model, {"dp": 2}, weights=PRETRAINED, train={"precision": "bf16"}, optimizer={"eps": 1e-8})
+
+    def before_and_after(rank):
+        engine = new_engine(job)
+        before = frozen(engine.state.weights())
+        engine.apply(engine.gradients(batch_of(engine, 0)), 1e-6)
+        return before, frozen(engine.state.weights())
+
+    before, after = map(assemble, zip(*run_ranks(2, before_and_after), strict=True))
+    moved = np.abs(after["lm_head.weight"] - before["lm_head.weight"])
+    assert np.median(moved) == pytest.approx(1e-6, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"dp": 2, "zero": 1}, {"dp": 2, "tp": 2}, {"pp": 2, "schedule": "zero-bubble"}], ids=str
+)
+def test_bf16_follows_fp64(tmp_path, layout):
+    model = write_config(tmp_path, "qwen2", initializer_range=0.05)
+    rough = take_steps(make_job(model, layout, train={"precision": "bf16", "steps": 1}))
+    fine = take_steps(make_job(model, train={"steps": 1}))
+    assert rough.losses != fine.losses
+    assert_tensors_close(rough.gradients[0], fine.gradients[0], 0.08)
+
+
+@pytest.mark.parametrize("train", [{"precision": "fp32"}, {"precision": "fp32", "numerics": "exact"}], ids=str)
+def test_a_nan_on_one_rank_changes_nothing_on_any(tmp_path, train):
+    job = make_job(write_config(tmp_path, "mixtral"), {"dp": 2, "tp": 2}, train=train)
+
+    def states(rank):
+        engine = new_engine(job)
+        engine.apply(engine.gradients(batch_of(engine, 0)), LR)
+        before = frozen(engine.state.pieces())
+        if rank == 3:
+            engine.stages[0].embedding.register_forward_hook(poison_gradient)
+        measures = engine.gradients(batch_of(engine, 1))
+        engine.apply(measures, LR)
+        assert measures.loss.isfinite() and not measures.grad_norm.isfinite()
+        return before, frozen(engine.state.pieces())
+
+    def poison_gradient(module, inputs, output):
+        output.register_hook(lambda grad: grad * torch.nan)
+
+    before, after = map(assemble, zip(*run_ranks(4, states), strict=True))
+    assert all(before[name].tobytes() == after[name].tobytes() for name in before)
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2}, {"ep": 5}, {"ep": 5, "dp": 5, "recompute": "full"}], ids=str)
+def test_an_idle_expert_gets_a_zero_gradient(tmp_path, layout):
+    """One token, which takes two experts of five: the others, and under ep their whole ranks, get no rows."""
+    model = write_config(tmp_path, "mixtral", num_hidden_layers=1)
+    sizes = {"data": {"seq_len": 1}, "train": {"global_batch": 1, "micro_batch": 1, "steps": 1}}
+    outcome = take_steps(make_job(model, layout, **sizes))
+    busy = [outcome.gradients[0][f"model.layers.0.mlp.experts.{n}.down_proj.weight"].any() for n in range(5)]
+    assert sum(busy) == 2
+    assert_same_training(outcome, take_steps(make_job(model, **sizes)))
+
+
+def test_the_previous_steps_balance_is_the_same_on_any_layout(tmp_path):
+    model, lagged = write_config(tmp_path, "mixtral"), {"balance": "previous-step"}
+    one = take_steps(make_job(model, moe=lagged))
+    assert_same_training(take_steps(make_job(model, {"pp": 2, "ep": 2}, moe=lagged)), one)
+    unbalanced = take_steps(make_job(write_config(tmp_path, "mixtral", router_aux_loss_coef=0.0)))
+    router = "model.layers.0.mlp.gate.weight"
+    np.testing.assert_array_equal(one.gradients[0][router], unbalanced.gradients[0][router])
+    assert np.abs(one.gradients[1][router] - unbalanced.gradients[1][router]).max() > 1e-4
+
+
+def test_gradients_change_no_state(tmp_path):
+    job = make_job(write_config(tmp_path, "mixtral"), {"dp": 2}, train={"precision": "fp32"})
+
+    def twice(rank):
+        engine, results = new_engine(job), []
+        for _ in range(2):
+            engine.gradients(batch_of(engine, 0))
+            results.append([piece.data.numpy().tobytes() for piece in engine.gradient_pieces() + engine.state.pieces()])
+        return results[0] == results[1]
+
+    assert all(run_ranks(2, twice))
+
+
+def test_rotary_angles_hold_at_position_100000():
+    rope = Rope(theta=500_000.0)
+    cos, _ = rotation(torch.tensor([100_000]), frequencies(rope, 64, torch.float32), rope)
+    exact = np.cos(100_000 * 500_000.0 ** -(np.arange(0, 64, 2) / 64))
+    np.testing.assert_allclose(cos.flatten(), exact, atol=0.02)
