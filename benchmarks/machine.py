@@ -73,7 +73,7 @@ class HostMemory:
     """Linux's own high-water mark of each rank's resident memory.
 
     File-backed pages are left out: a forked rank maps fewer of PyTorch's library pages than one that imported it, and
-    would look smaller for it. The heap that it inherits is counted in full, and so is shared memory that it has touched.
+    would look smaller for it. The heap that it inherits counts in full, as does shared memory that it has touched.
     """
 
     meaning = "the largest rank's peak resident memory after warm-up, less file-backed pages (VmHWM - RssFile)"

@@ -144,6 +144,8 @@ def dtensor(model: Objective, work: Work, contestant: Contestant) -> Step:
         "lm_head": parallel.ColwiseParallel(use_local_output=False),
     }
     parallel.parallelize_module(model.lm, init_device_mesh(work.device, (work.ranks,)), plan)
+    # A compiled block cannot send a gradient back to an all-reduce that is still in flight. The copy waits for it.
+    model.lm.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.clone())
     return plain_step(model, work, parallel.loss_parallel)
 
 
