@@ -21,7 +21,7 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write into.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Write a run file, a small model and a corpus that train at once, offline."""
+    """Write a small run that trains at once, offline."""
     from phalanx.fleet.devices import find_devices
     from phalanx.fleet.server import ForkServer
 

@@ -1,6 +1,7 @@
 """What is checked and written before any rank starts. Nothing of an existing run changes until every check passes."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from phalanx.store import Checkpoint, DamagedCheckpoint, claim_run_dir, list_che
 from phalanx.store.lock import LOCK
 
 SETTINGS = "resolved.yaml"
+TOKEN_BYTES_WORTH_KEEPING = 2**24
 
 
 def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
@@ -43,9 +45,9 @@ def claim(run_dir: Path) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                if made and list(run_dir.iterdir()) == [run_dir / LOCK]:
-                    (run_dir / LOCK).unlink()
-                    for folder in made:
+                if made and _holds_nothing_of_worth(run_dir):
+                    shutil.rmtree(run_dir)
+                    for folder in made[1:]:
                         folder.rmdir()
 
 
@@ -125,6 +127,13 @@ def save_settings(job: Job) -> None:
         partial.replace(job.run.run_dir / SETTINGS)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _holds_nothing_of_worth(run_dir: Path) -> bool:
+    """Text that took long to tokenise is kept for the next attempt."""
+    if {path.name for path in run_dir.iterdir()} - {LOCK, "data"}:
+        return False
+    return sum(path.stat().st_size for path in run_dir.glob("data/*")) < TOKEN_BYTES_WORTH_KEEPING
 
 
 def _vocabulary(folder: Path) -> object:
