@@ -1,9 +1,10 @@
 """Samples by number: shuffled and blended for training, in order for validation."""
 
 import os
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,20 +99,22 @@ class Stream(_Sampler):
 
 
 class Validation(_Sampler):
-    """Held-out samples. Each source is read in its own order, and several take turns."""
+    """Held-out samples in their natural order, source after source."""
 
     def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
         super().__init__(parts, seq_len, document_mask)
         # Without weights this is every sample; with them, it ends where the first source runs out.
-        self._length = bisect_left(range(sum(self._sizes) + 1), True, key=self._overdraws) - 1
+        length = bisect_left(range(sum(self._sizes) + 1), True, key=self._overdraws) - 1
+        self._starts = [0, *accumulate(self._blend.counts(length))]
 
     def _overdraws(self, draws: int) -> bool:
         return any(count > size for count, size in zip(self._blend.counts(draws), self._sizes, strict=True))
 
     def __len__(self) -> int:
-        return self._length
+        return self._starts[-1]
 
     def read(self, samples: Sequence[int]) -> Samples:
         if not all(0 <= sample < len(self) for sample in samples):
             raise IndexError(f"there are {len(self)} validation samples")
-        return self._gather([self._blend.draw(int(sample)) for sample in samples])
+        numbers = [bisect_right(self._starts, sample) - 1 for sample in samples]
+        return self._gather([(n, int(sample) - self._starts[n]) for n, sample in zip(numbers, samples, strict=True)])
