@@ -35,6 +35,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class WeightFiles:
+    folder: Path
+    """Always local. Ranks that take it as the model's location need not each ask the hub."""
     parameters: dict[str, Stored]
     twins: dict[str, Stored] = field(default_factory=dict)
     """Second copies of parameters, such as a tied output matrix. They must hold the same values."""
@@ -53,7 +55,7 @@ def find_weights(model: ModelSource) -> WeightFiles:
     headers = _read_headers(files)
     # Old releases of `transformers` saved the rotary angles, which every release computes afresh.
     unused = {key for key in headers if not key.endswith("rotary_emb.inv_freq")}
-    weights = WeightFiles({})
+    weights = WeightFiles(folder, {})
     for parameter in parameter_table(model.shape):
         found = []
         for key, shape, expert, row in _spellings(model.shape, parameter):
