@@ -41,6 +41,7 @@ def prepare(
         done = prepare_tokens(files, loaded, prefix, text_key=text_key, append_eos=eos, on_progress=meter.show)
     finally:
         meter.clear()
+    print(f"Tokenised {meter.total / 1e6:,.1f} MB in {meter.seconds:,.1f} s.", file=sys.stderr)
     if as_json:
         print(json.dumps({"prefix": str(prefix), **asdict(done), "vocab_size": loaded.vocab_size}))
     else:
@@ -56,9 +57,14 @@ class _Meter:
         self._live = sys.stderr.isatty()
         self._began = time.monotonic()
         self._due = 1.0
+        self.total = 0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def show(self, done: int, total: int) -> None:
-        seconds = time.monotonic() - self._began
+        seconds, self.total = self.seconds, total
         if seconds < self._due or not 0 < done <= total:
             return
         self._due = seconds + (0.2 if self._live else 10)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from xxhash import xxh3_64
@@ -88,11 +88,12 @@ class TokenSource:
         return digest.hexdigest()
 
     def check(self, budget: int) -> None:
-        """Checks every token if there are at most `budget`, and otherwise windows from the first token to the last."""
+        """Checks every token if there are at most `budget`, and otherwise spaced windows and each file's start."""
         if len(self) <= budget:
             windows = [(at, min(at + _SCAN_WINDOW, len(self))) for at in range(0, len(self), _SCAN_WINDOW)]
         else:
             windows = self._windows(max(2, min(_PROBES, budget // _PROBE_WINDOW)), _PROBE_WINDOW)
+            windows += [(start, min(start + 256, stop)) for start, stop in pairwise(self._starts)]
         for window in windows:
             for shard, low, high in self._spans(*window):
                 shard.check(low, high)
