@@ -115,7 +115,8 @@ def test_a_nan_on_one_rank_changes_nothing_on_any(tmp_path, train):
         return before, frozen(engine.state.pieces())
 
     def poison_gradient(module, inputs, output):
-        output.register_hook(lambda grad: grad * torch.nan)
+        if output.requires_grad:
+            output.register_hook(lambda grad: grad * torch.nan)
 
     before, after = map(assemble, zip(*run_ranks(4, states), strict=True))
     assert all(before[name].tobytes() == after[name].tobytes() for name in before)

@@ -17,6 +17,10 @@ from phalanx.comm.mesh import Axis
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
+SMALLEST_TILE = 64
+TILES_A_SPAN = 4
+CPU_TILES_UP_TO = 512
+"""The CPU's causal kernel skips hidden keys only in blocks of this many, so shorter sequences gain from tiles."""
 
 
 class Tile(NamedTuple):
@@ -38,13 +42,16 @@ def visibility(
     keys = spans[-1].stop + spans[0].start
     if window is not None and window >= keys:
         window = None
-    if len(spans) == 1 and window is None and document_start is None:
+    gains_from_tiles = like.is_cpu and 2 * SMALLEST_TILE <= keys <= CPU_TILES_UP_TO
+    if len(spans) == 1 and window is None and document_start is None and not gains_from_tiles:
         return None
     first = (positions - ((window or keys) - 1)).clamp(min=0)[None]
     if document_start is not None:
         first = torch.maximum(first, document_start)
     if like.device.type != "cpu" and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD:
         return block_mask(first, positions, keys)
+    size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
+    spans = tuple(span[start : start + size] for span in spans for start in range(0, len(span), size))
     tiles, sizes = [], [len(span) for span in spans]
     for span, starts, ends in zip(spans, first.split(sizes, dim=1), positions.split(sizes), strict=True):
         first_key = max(span.start - (window or keys) + 1, 0)

@@ -25,7 +25,9 @@ class Grid:
     def __init__(self, device: torch.device) -> None:
         self.peak = torch.zeros((), dtype=torch.float64, device=device)
 
-    def round(self, grad: Tensor) -> Tensor:
+    def round(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:  # put off for later, when it comes this way again
+            return None
         lowest, highest = grad.aminmax()
         torch.maximum(self.peak, torch.maximum(-lowest, highest), out=self.peak)
         return grad.round()

@@ -37,7 +37,7 @@ def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, .
 
 
 def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> int:
-    """How many tokens' logits the loss holds at once: enough for efficient matmuls, and few enough for a CPU's cache."""
+    """Tokens whose logits the loss holds at once: enough for efficient matmuls, few enough for a CPU's cache."""
     logits = 2**22 if on_cpu else 2**28
     most = max(logits // -(-shape.vocab // tp), 256)
     chunks = -(-tokens // most)

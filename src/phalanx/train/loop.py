@@ -39,7 +39,8 @@ class Loop:
         lead = int(engine.mesh.device.type != "cpu")
         # Collections would otherwise walk all that the imports made, and stall one rank at a time.
         gc.freeze()
-        for batch, self.progress in prefetched_steps(self.corpus.train, self.progress, job, engine.mesh):
+        for batch, progress in prefetched_steps(self.corpus.train, self.progress, job, engine.mesh):
+            self.progress = progress
             lr = learning_rate(job.run.optimizer, job.timeline, self.progress.step, self.progress.tokens)
             measures = engine.gradients(batch)
             engine.apply(measures, lr)

@@ -1,0 +1,1 @@
+"""What fits, what is fastest, what it costs and how far to trust the answer. Nothing here imports PyTorch."""
