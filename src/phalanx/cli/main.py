@@ -10,11 +10,13 @@ from phalanx.cli.init import init
 from phalanx.cli.prepare import prepare
 from phalanx.cli.text import harmless
 from phalanx.cli.train import train
+from phalanx.cli.verify import verify
 from phalanx.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 app.command()(init)
 app.command()(prepare)
+app.command()(verify)
 app.command()(train)
 app.command()(export)
 

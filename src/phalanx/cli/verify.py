@@ -1,0 +1,111 @@
+"""`phalanx verify`."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from phalanx.cli.text import harmless
+
+if TYPE_CHECKING:
+    from phalanx.spec.run import RunFile
+    from phalanx.verify.check import Verdict
+
+FINDINGS_SHOWN = 8
+
+
+def verify(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override, such as layout.tp=2.")
+    ] = None,
+    as_configured: Annotated[
+        bool, typer.Option("--as-configured", help="Keep the run's precision and compilation, with a wider tolerance.")
+    ] = False,
+    real_size: Annotated[bool, typer.Option("--real-size", help="Never use a twin, however long it takes.")] = False,
+    max_ranks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most ranks to start. Default: about 16.")
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**6, metavar="SECONDS", help="Time without progress that counts as a hang."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to stderr.")] = False,
+) -> None:
+    """Show that the run's layout computes what one device would."""
+    from phalanx.verify import check
+    from phalanx.verify.ranks import Ranks
+
+    def say(text: str) -> None:
+        print(harmless(text), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    # Leaving by an exception clears away the ranks and the temporary folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    run = _load(run_file, overrides or [])
+    with closing(Ranks()) as ranks:
+        verdict = check.verify(run, check.Options(as_configured, real_size, max_ranks, timeout), ranks, say)
+    say("\n".join(_closing_lines(verdict, as_configured)))
+    if as_json:
+        print(json.dumps(_summary(verdict)))
+    raise typer.Exit(1 if verdict.findings else 0)
+
+
+def _load(run_file: Path, overrides: list[str]) -> "RunFile":
+    """Reads the file as a launcher's rank would: several nodes need one to train, and none to be checked."""
+    from unittest.mock import patch
+
+    from phalanx.spec.load import load_run
+
+    with patch.dict(os.environ, RANK="0", WORLD_SIZE="1"):
+        return load_run(run_file, overrides)
+
+
+def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
+    lines, findings = [], verdict.findings
+    if comparison := verdict.comparison:
+        lines.append(f"Unlike the run file, the check used: {'; '.join(verdict.differences)}.")
+        if not as_configured and any("train." in difference for difference in verdict.differences):
+            lines.append("  --as-configured keeps the run's precision and compilation.")
+        lines.append(f"Largest relative errors (gradients are held to {comparison.tolerance:g}):")
+        lines += [f"  {quantity:<16} {error:.1e}" for quantity, error in comparison.worst.items()]
+        if not findings:
+            counts = f"{comparison.tensors:,} tensors match one device, and {comparison.copies:,} copies agree"
+            return [*lines, f"PASSED: {counts} in every bit."]
+    if len(findings) > 1:
+        lines += ["Findings:", *(f"  {finding}" for finding in findings[:FINDINGS_SHOWN])]
+    if len(findings) > FINDINGS_SHOWN:
+        lines.append(f"  and {len(findings) - FINDINGS_SHOWN:,} more, which --json lists")
+    return [*lines, f"FAILED: {verdict.diagnosis}", *([f"Likely axis: {verdict.axis}"] if verdict.axis else [])]
+
+
+def _summary(verdict: "Verdict") -> dict[str, Any]:
+    from phalanx.verify.remainders import remainders
+    from phalanx.verify.twin import shrunk
+
+    job, ran, comparison = verdict.job, verdict.ran, verdict.comparison
+    twin = None
+    if ran is not None and ran is not job:
+        sizes = {name: {"real": real, "twin": small} for name, (real, small) in shrunk(job, ran).items()}
+        twin = {"layout": asdict(ran.layout), "ranks": ran.layout.ranks, "shrunk": sizes, "kept": remainders(job)}
+    return {
+        "status": "failed" if verdict.findings else "passed",
+        "layout": asdict(job.layout),
+        "ranks": job.layout.ranks,
+        "placements": "failed" if ran is None else "passed",
+        "twin": twin,
+        "device": verdict.device,
+        "differences": verdict.differences,
+        "tolerance": comparison and comparison.tolerance,
+        "errors": comparison and comparison.worst,
+        "tensors": comparison and comparison.tensors,
+        "copies": comparison and comparison.copies,
+        "axis": verdict.axis,
+        "diagnosis": verdict.diagnosis,
+        "findings": [asdict(finding) for finding in verdict.findings],
+    }

@@ -1,0 +1,133 @@
+"""The whole check: the placements at full scale, then the engine against one device."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from phalanx.errors import InputError, RunError
+from phalanx.fleet.devices import Devices
+from phalanx.spec.job import Job, resolve_job
+from phalanx.spec.layout import Layout
+from phalanx.spec.run import RunFile
+from phalanx.verify.compare import Comparison, compare
+from phalanx.verify.diagnose import diagnose
+from phalanx.verify.findings import Finding
+from phalanx.verify.placements import check_placements
+from phalanx.verify.ranks import Ranks
+from phalanx.verify.remainders import remainders, step_batches
+from phalanx.verify.sizing import fit, one_device_rows
+from phalanx.verify.trial import LEARNING_RATE, Readings, Trial
+from phalanx.verify.twin import shrunk
+
+PATIENCE = 120
+LONG_PATIENCE = 1800
+
+
+@dataclass(frozen=True)
+class Options:
+    as_configured: bool = False
+    real_size: bool = False
+    max_ranks: int | None = None
+    timeout: float | None = None
+
+
+@dataclass
+class Verdict:
+    job: Job
+    findings: list[Finding] = field(default_factory=list)
+    axis: str | None = None
+    diagnosis: str | None = None
+    ran: Job | None = None
+    """The job itself or its twin. None if the placements are wrong already."""
+    device: str | None = None
+    differences: list[str] = field(default_factory=list)
+    """How the check departed from the run file, apart from sizes."""
+    comparison: Comparison | None = None
+
+
+def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], None]) -> Verdict:
+    devices = ranks.devices(run.train.device)
+    job = _resolve(run, devices)
+    say(f"Layout: {job.layout.describe()} on {_count(job.layout.ranks, 'rank')}.")
+    for notice in job.notices:
+        say(f"warning: {notice}")
+    small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
+    if findings := check_placements(job):
+        return Verdict(job, findings, findings[0].axis, f"{findings[0]}.")
+    say("Placements: gradient integrity and state consistency hold at full scale.")
+    if reason:
+        say(f"Using a twin, because {reason}.")
+        sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, small).items())
+        say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
+        say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in remainders(job))}.")
+    device = devices.type if (devices.count or 0) >= small.layout.ranks else "cpu"
+    short = f" (this machine has {_count(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
+    say(
+        f"Running {'the twin' if reason else 'the real size'} on {_count(small.layout.ranks, f'{device} rank')}{short}."
+    )
+    verdict = Verdict(job, ran=small, device=device)
+    with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
+        patience = options.timeout or (LONG_PATIENCE if options.as_configured or options.real_size else PATIENCE)
+        checked = small if options.as_configured else _with_train(small, precision="fp64", compile=False)
+        _against_one_device(verdict, Trial(checked, tuple(step_batches(small)), Path(folder), patience), ranks, say)
+    return verdict
+
+
+def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Callable[[str], None]) -> None:
+    job, device = trial.job, verdict.device or "cpu"
+    plain = _with_train(job, precision="fp64", compile=False, numerics="repeatable")
+    one_device = replace(plain, layout=Layout(), micro_batch=one_device_rows(job))
+    running = "one device"
+    try:
+        reference = ranks.run(replace(trial, job=one_device, is_reference=True), device)[0]
+        running = "the layout"
+        by_rank = ranks.run(trial, device)
+    except RunError as error:
+        verdict.findings = [Finding("run", running, str(error))]
+        verdict.diagnosis = str(verdict.findings[0])
+        return
+    verdict.differences = _differences(verdict.job.run, by_rank[0])
+    verdict.comparison = compare(job, reference, by_rank)
+    verdict.findings = verdict.comparison.findings
+
+    def fails(layout: Layout) -> bool:
+        say(f"Looking for the axis: {layout.describe()}")
+        simpler = replace(job, layout=layout)
+        with suppress(RunError):
+            return bool(compare(simpler, reference, ranks.run(replace(trial, job=simpler), device)).findings)
+        return True
+
+    if verdict.findings:
+        verdict.axis, verdict.diagnosis = diagnose(job, verdict.findings, fails)
+
+
+def _resolve(run: RunFile, devices: Devices) -> Job:
+    """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
+    if devices.count and run.layout.dp is None and run.cluster.ranks_per_node == "auto":
+        with suppress(InputError):
+            return resolve_job(run, run.cluster.nodes * devices.count, devices.count)
+    return resolve_job(run)
+
+
+def _with_train(job: Job, **settings: object) -> Job:
+    return replace(job, run=job.run.model_copy(update={"train": job.run.train.model_copy(update=settings)}))
+
+
+def _differences(run: RunFile, ran: Readings) -> list[str]:
+    differences = []
+    if ran.precision != run.train.precision:
+        differences.append(f"{ran.precision} for train.precision: {run.train.precision}")
+    if run.train.compile and not ran.compiled:
+        differences.append(f"no compilation for train.compile: {str(run.train.compile).lower()}")
+    return [
+        *differences,
+        "random tokens" + (" in random documents" if run.data.document_mask else ""),
+        "random weights, with norms and biases moved off 1 and 0",
+        f"a learning rate of {LEARNING_RATE:g}",
+    ]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,124 @@
+"""What one rank of `phalanx verify` does: steps of the real engine, written down or set against what was written."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from phalanx.comm.mesh import build_mesh
+from phalanx.data import Samples
+from phalanx.fleet.seat import Seat
+from phalanx.model.initial import initialise
+from phalanx.model.piece import Piece
+from phalanx.spec.parameters import parameter_table
+from phalanx.train.batch import Batch, read_batch
+from phalanx.train.device import apply_numerics, choose_compilation, choose_precision, join_ranks
+from phalanx.train.engine import Engine
+from phalanx.verify.trial import LEARNING_RATE, Reading, Readings, Trial
+from phalanx.verify.watchdog import Watchdog
+
+DOCUMENTS_A_SAMPLE = 3
+NUDGE = 0.2
+
+
+def examine(trial: Trial, seat: Seat) -> Readings:
+    job, watchdog = trial.job, Watchdog(seat, trial.patience)
+    # Longer than the watchdog waits, since that can say where every rank is.
+    timeout = timedelta(seconds=2 * trial.patience + 60)
+    device, _ = join_ranks(seat, timeout)
+    apply_numerics(job.run.train, device)
+    compiled, _ = choose_compilation(job.run.train, device)
+    engine = Engine(job, build_mesh(job.layout, device, timeout), choose_precision(job.run.train, device), compiled)
+    _randomise(engine)
+    precision = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}[engine.precision.compute]
+    readings = Readings(precision, compiled)
+
+    def meet(step: int, part: str, pieces: list[Piece], adopt: bool = False) -> None:
+        file = str(trial.folder / f"{step}-{part}.safetensors")
+        if trial.is_reference:
+            save_file({piece.name: piece.data.cpu() for piece in pieces}, file)
+            readings.shapes |= {(step, piece.name): piece.shape for piece in pieces}
+        else:
+            with safe_open(file, "pt") as reference:
+                for piece in pieces:
+                    expected = reference.get_slice(piece.name)[piece.box]
+                    readings.pieces.append(_read(step, piece, expected))
+                    if adopt:
+                        piece.data.copy_(expected)
+        watchdog.reset()
+
+    for step, sequences in enumerate(trial.batches, 1):
+        measures = engine.gradients(_random_batch(engine, sequences, step))
+        figures = {"loss": measures.loss, "gradient norm": measures.grad_norm}
+        if job.shape.experts:
+            figures |= {"expert load": measures.expert_load, "balance loss": measures.balance_loss}
+        gradients = [replace(piece, name=f"gradient/{piece.name}") for piece in engine.gradient_pieces()]
+        # Once read, gradients give way to one device's. Adam turns the last bits of a gradient near zero into a whole
+        # step, and that noise would hide a wrong update and spoil the next step.
+        meet(step, "gradients", [*_figures(figures), *gradients], adopt=True)
+        engine.apply(measures, LEARNING_RATE)
+        meet(step, "state", engine.state.pieces())
+        if step == 1:  # Between steps, so that whatever it leaves behind shows in the next.
+            batch = _random_batch(engine, sequences, 0)
+            loss = engine.infer(batch.micro_batches, "loss", 1 / batch.tokens)
+            engine.release()
+            meet(step, "validation", _figures({"validation loss": loss}))
+    dist.barrier()
+    dist.destroy_process_group()
+    return readings
+
+
+def _randomise(engine: Engine) -> None:
+    """Norms at one and biases at zero would hide a fault that skips them, or applies them twice."""
+    job, pieces = engine.job, engine.state.weights()
+    initialise(job.shape, job.run.seed, pieces)
+    neutral = {each.name: at for at, each in enumerate(parameter_table(job.shape)) if each.init != "normal"}
+    for piece in pieces:
+        if piece.name in neutral:
+            noise = np.random.default_rng([job.run.seed, 0, neutral[piece.name]]).uniform(-NUDGE, NUDGE, piece.shape)
+            piece.data.add_(torch.from_numpy(noise[piece.box]).to(piece.data))
+
+
+def _random_batch(engine: Engine, sequences: int, number: int) -> Batch:
+    job = engine.job
+    generator = np.random.default_rng([job.run.seed, 1, number])
+    size = (sequences, job.run.data.seq_len + 1)
+    tokens = generator.integers(job.shape.vocab, size=size)
+    starts = generator.random(size) < DOCUMENTS_A_SAMPLE / size[1]
+
+    def read(rows: Sequence[int]) -> Samples:
+        return Samples(tokens[list(rows)], starts[list(rows)] if job.run.data.document_mask else None)
+
+    return read_batch(read, sequences, job, engine.mesh)
+
+
+def _figures(figures: dict[str, Tensor]) -> list[Piece]:
+    """Every rank has the whole of a figure, so all but the first hold copies."""
+    return [Piece(name, (each.numel(),), (0,), each.view(-1), dist.get_rank() == 0) for name, each in figures.items()]
+
+
+def _read(step: int, piece: Piece, expected: Tensor) -> Reading:
+    actual = piece.data.cpu().contiguous()
+    digest = xxhash.xxh3_128_hexdigest(actual.view(torch.uint8).numpy())
+    actual, expected = actual.double().view(len(actual), -1), expected.double().reshape(len(actual), -1)
+    missed = (actual - expected).square_().sum(1)
+    rows = (~(missed < 1e-12 * missed.max())).nonzero() + piece.offset[0]
+    return Reading(
+        step,
+        piece.name,
+        piece.offset,
+        tuple(piece.data.shape),
+        piece.primary,
+        digest,
+        missed=float(missed.sum()),
+        product=float(actual.flatten() @ expected.flatten()),
+        expected=float(expected.flatten() @ expected.flatten()),
+        rows=(int(rows[0]), int(rows[-1])),
+    )
