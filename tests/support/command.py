@@ -29,7 +29,7 @@ TINY_RUN = """\
 run_dir: run
 model: {source: model.json}
 data: {train: corpus.txt, tokenizer: bytes, seq_len: 16}
-train: {steps: 60, global_batch: 6, precision: fp32, compile: false, device: cpu}
+train: {steps: 60, global_batch: 6, precision: fp32, compile: false, device: cpu, sample_tokens: 0}
 optimizer: {lr: 3e-3, warmup_steps: 2}
 layout: {dp: 2}
 checkpoint: {every: 10}

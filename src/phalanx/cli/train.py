@@ -67,6 +67,8 @@ def _train_on_this_node(run_file: Path, overrides: list[str], session: "Session"
         run = load_run(run_file, overrides)
         devices = find_devices(run.train.device, server)
         server.preload(worker)
+        if run.train.compile and devices.type == "cpu":  # With an accelerator, this import may open the device.
+            server.preload("torch._inductor.compile_fx")
         refuse_missing_devices(run, devices, needed=1)
         job = resolve_job(run, devices.count, devices.count)
         if not session.open(job, stop):

@@ -37,6 +37,8 @@ class ForkServer:
         self.connection, theirs = Pipe()
         # One thread, because a process that has started a thread pool cannot be forked. Ranks set their own number.
         environment = os.environ | rank_environment(one_node=True) | thread_environment(1)
+        # Otherwise an import that asks `torch.cuda.is_available()` starts CUDA, and no forked rank could use it.
+        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs, stop_signals_held():
             self._process = subprocess.Popen(
