@@ -5,6 +5,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+# A step frees and takes the same large blocks again and again. By default glibc hands each back to the system and
+# faults it in anew, a small page at a time; this keeps them, on huge pages.
+KEEP_THE_HEAP = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
+
 
 def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int:
     """Threads a rank. On several CPU ranks `auto` is one, since sums, and so the bits, depend on the number."""
@@ -22,7 +26,7 @@ def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int
 def rank_environment(one_node: bool) -> dict[str, str]:
     """Defaults, which the user's own variables override."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    defaults = {}
+    defaults = {"GLIBC_TUNABLES": KEEP_THE_HEAP}
     # Containers often have a home that cannot be written. PyTorch then keeps its cache in the temporary folder.
     with suppress(OSError):
         (compiled := cache / "phalanx" / "compile").mkdir(parents=True, exist_ok=True)
