@@ -12,13 +12,14 @@ from phalanx.spec.messages import explain, nearest, shown
 from phalanx.spec.shape import Experts, ModelShape, Rope
 
 Keys = TypeVar("Keys", bound=BaseModel)
+MOST_KEYS = 1000
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # where a config has both, the old spelling wins
 _KNOWN = {"model_type", *Config.model_fields, *_ROPE_KEYS, *UNBUILT}
 
 
 def shape_of(config: dict[str, Any]) -> ModelShape:
     """Also tidies `config` in place ("Llama", 64.0, "1e-5"), so that `transformers` reads it as it is read here."""
-    _tidy_keys(config, _KNOWN)
+    tidy_keys(config, _KNOWN)
     name = config["model_type"] = _family_name(config)
     family = FAMILIES[name]
     _refuse_unbuilt(config)
@@ -63,8 +64,10 @@ def shape_of(config: dict[str, Any]) -> ModelShape:
     )
 
 
-def _tidy_keys(config: dict[str, Any], known: set[str]) -> None:
+def tidy_keys(config: dict[str, Any], known: set[str]) -> None:
     """Configs carry many keys that nothing reads, so only a near miss of an absent key counts as a mistake."""
+    if len(config) > MOST_KEYS:
+        raise InputError(f"it has more than {MOST_KEYS:,} keys. Give a Hugging Face config.json.")
     for key in [key for key in config if key not in known]:
         if (plain := key.strip().lower()) in known:
             if plain in config:
@@ -100,14 +103,14 @@ def _read_keys(config: dict[str, Any], family: Family) -> Config:
         values["head_dim"] = family.defaults.get("head_dim")
     eos = values.get("eos_token_id")
     values["eos_token_id"] = eos if isinstance(eos, list) else [] if eos is None else [eos]
-    keys = _validate(Config, values, "")
+    keys = validate_keys(Config, values, "")
     config.update(keys.model_dump(include={key for key, value in given.items() if value is not None}))
     if given.get("eos_token_id") is not None and not isinstance(eos, list):
         config["eos_token_id"] = keys.eos_token_id[0]
     return keys
 
 
-def _validate(model: type[Keys], values: dict[str, Any], prefix: str) -> Keys:
+def validate_keys(model: type[Keys], values: dict[str, Any], prefix: str) -> Keys:
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -152,9 +155,9 @@ def _rope(config: dict[str, Any], keys: Config) -> Rope:
     given = config[key]
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise InputError(f"{key} must be one set of keys and values for all layers, but is {shown(given)}.")
-    _tidy_keys(given, set(RopeConfig.model_fields))
+    tidy_keys(given, set(RopeConfig.model_fields))
     _refuse_unbuilt(given)
-    rope = _validate(RopeConfig, given, f"{key}.")
+    rope = validate_keys(RopeConfig, given, f"{key}.")
     given.update(rope.model_dump(exclude_unset=True))
 
     def needed(name: str) -> float:

@@ -109,14 +109,22 @@ def tensor_ranges(shape: ModelShape, tp: int, index: int) -> dict[Split, range]:
 def stage_units(shape: ModelShape, layout: Layout, place: Place, stage: int, seq_len: int) -> list[Unit]:
     units = []
     if stage == 0:
-        units.append(Unit("embedding", _hold(embedding_parameters(shape), shape, layout.tp, place.tp)))
+        units.append(embedding_unit(shape, layout.tp, place.tp))
     for layer in stage_layers(shape, layout.stages, seq_len)[stage]:
         units += layer_units(shape, layout, place, layer)
     if stage == layout.stages - 1:
-        norm, output = _hold(head_parameters(shape), shape, layout.tp, place.tp)
-        borrows_embedding = shape.tied and stage == 0
-        units.append(Unit("head", (norm,) if borrows_embedding else (norm, replace(output, tied_copy=shape.tied))))
+        units.append(head_unit(shape, layout.tp, place.tp, beside_embedding=stage == 0))
     return units
+
+
+def embedding_unit(shape: ModelShape, tp: int, index: int) -> Unit:
+    return Unit("embedding", _hold(embedding_parameters(shape), shape, tp, index))
+
+
+def head_unit(shape: ModelShape, tp: int, index: int, beside_embedding: bool) -> Unit:
+    *norm, output = _hold(head_parameters(shape), shape, tp, index)
+    borrows_embedding = shape.tied and beside_embedding
+    return Unit("head", (*norm,) if borrows_embedding else (*norm, replace(output, tied_copy=shape.tied)))
 
 
 def layer_units(shape: ModelShape, layout: Layout, place: Place, layer: int) -> list[Unit]:
@@ -136,8 +144,11 @@ def _hold(parameters: list[Parameter], shape: ModelShape, tp: int, index: int) -
         name, sharing = parameter.fused_into, None
         offset, size = [0] * len(parameter.shape), list(parameter.shape)
         if parameter.split:
-            rows = shape.head_dim if parameter.split in ("heads", "kv_heads") else 1
-            own = ranges[parameter.split]
+            whole = parameter.shape[parameter.split_dim]
+            if parameter.split in ("heads", "kv_heads"):
+                own, rows = ranges[parameter.split], whole // getattr(shape, parameter.split)
+            else:
+                own, rows = even_split(whole, tp, index), 1
             offset[parameter.split_dim], size[parameter.split_dim] = own.start * rows, len(own) * rows
         elif tp > 1:
             sharing = Sharing(0, 1, first=index == 0)

@@ -12,6 +12,7 @@ from phalanx.spec.config_shape import shape_of
 from phalanx.spec.families import FAMILIES
 from phalanx.spec.hub import hub_config, hub_snapshot, is_hub_name
 from phalanx.spec.messages import shown
+from phalanx.spec.planned_families import PLANNED_FAMILIES, planned_shape_of
 from phalanx.spec.saved_shape import shape_differences, shape_to_json
 from phalanx.spec.shape import ModelShape
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
@@ -29,7 +30,9 @@ class ModelSource:
 
     @property
     def max_positions(self) -> int:
-        return {**FAMILIES[self.shape.family].defaults, **self.config}["max_position_embeddings"]
+        family = self.shape.family
+        defaults = FAMILIES[family].defaults if family in FAMILIES else PLANNED_FAMILIES[family]
+        return self.shape.learned_positions or {**defaults, **self.config}["max_position_embeddings"]
 
     def folder(self, patterns: Sequence[str]) -> Path:
         """The folder that holds the model's other files. From the hub, only those that match are fetched."""
@@ -39,8 +42,8 @@ class ModelSource:
         return path if path.is_dir() else path.parent
 
 
-def read_model(source: str | os.PathLike[str]) -> ModelSource:
-    """Reads the config alone, never the weights."""
+def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelSource:
+    """Reads the config alone, never the weights. `planning` admits families that can be planned but not trained."""
     location = os.fspath(source)
     if is_hub_name(location):
         file, name = hub_config(location), f"{location}/config.json"
@@ -51,7 +54,7 @@ def read_model(source: str | os.PathLike[str]) -> ModelSource:
     text = read_small_text(file, "a model config")
     try:
         config = _parse(text)
-        return ModelSource(shape_of(config), config, location)
+        return ModelSource(planned_shape_of(config) if planning else shape_of(config), config, location)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

@@ -33,6 +33,20 @@ class Experts:
     normalize: bool = True
     """Whether the chosen experts' weights are rescaled to sum to one."""
     balance_weight: float = 0.0
+    shared_width: int = 0
+    """The width of an MLP that every token passes through as well. Planned, not trained."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """DeepSeek's attention, whose queries, keys and values pass through narrow projections."""
+
+    query_rank: int
+    """0 projects the queries directly."""
+    kv_rank: int
+    rope_dim: int
+    """The part of `head_dim` that is rotated. All heads share that part of the key."""
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,24 @@ class ModelShape:
     pad_token: int | None = None
     """As in `transformers`, looking this token up sends no gradient to its embedding."""
     eos_tokens: tuple[int, ...] = ()
+
+    # The planner counts what follows, and the engine builds none of it.
+    gated_mlp: bool = True
+    learned_positions: int = 0
+    norm_bias: bool = False
+    output_norms: bool = False
+    """Whether attention and the MLP have a norm after them as well as before."""
+    wide_qk_norm: bool = False
+    """Whether the query and key norms span all heads."""
+    latent: Latent | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 3 if self.gated_mlp else 2
 
     def window_of(self, layer: int) -> int | None:
         return self.window if layer in self.windowed_layers else None

@@ -8,11 +8,21 @@ from phalanx.spec.shape import ModelShape
 def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
     """Multiply-adds for one token in a layer's forward pass, with only the visible keys counted."""
     projections = 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
-    attention = 2 * shape.heads * shape.head_dim * min(seq_len // 2, shape.window_of(layer) or seq_len)
+    if latent := shape.latent:
+        queries = shape.heads * shape.head_dim
+        projections = (
+            (latent.query_rank * (shape.hidden + queries) or shape.hidden * queries)
+            + shape.hidden * (latent.kv_rank + latent.rope_dim)
+            + latent.kv_rank * shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
+            + shape.heads * latent.value_dim * shape.hidden
+        )
+    keys = min(seq_len // 2, shape.window_of(layer) or seq_len)
+    attention = shape.heads * (shape.head_dim + shape.value_dim) * keys
     if shape.experts and shape.has_experts(layer):
-        mlp = shape.hidden * (3 * shape.experts.width * shape.experts.top_k + shape.experts.count)
+        width = shape.experts.width * shape.experts.top_k + shape.experts.shared_width
+        mlp = shape.hidden * (3 * width + shape.experts.count)
     else:
-        mlp = 3 * shape.hidden * shape.mlp_width
+        mlp = shape.mlp_matrices * shape.hidden * shape.mlp_width
     return projections + attention + mlp
 
 

@@ -1,0 +1,55 @@
+"""Stated facts about how a trainer works, so that runs published by others can test the planner. Nothing is fitted."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    sharding: Literal["fsdp", "flat"] = "fsdp"
+    """FSDP gathers weights unit by unit from fp32 shards. `flat` keeps lasting buffers, as the ZeRO paper does."""
+    half_gradients: bool = False
+    """Whether gradients are summed in the compute precision."""
+    loss: Literal["chunked", "fused", "plain"] = "chunked"
+    """Logits a chunk at a time; all at once and overwritten by their gradient; or all at once and copied to fp32."""
+    sequence_parallel: bool = True
+    keeps_gathered_tokens: bool = True
+    """Whether a tensor rank saves the tokens that it gathered for a matmul. If not, it gathers them again."""
+    flash_attention: bool = True
+    dropout: bool = False
+    context: Literal["gather", "all-to-all"] = "gather"
+    even_stages: bool = False
+    """Whether pipeline stages get equal numbers of layers, whatever the head costs."""
+    torch_pipelining: bool = True
+    """Whether a pipeline keeps a receive buffer for every micro-batch of the step."""
+    routing_pass: bool = True
+    """Whether a global balance loss routes the batch once before it trains on it."""
+    placeholder_gradients: bool = False
+    """Transformer Engine adds weight gradients in place, and keeps a stand-in for autograd of each matrix's shape."""
+
+
+PHALANX = Trainer("phalanx")
+MEGATRON = Trainer(
+    "megatron",
+    sharding="flat",
+    loss="fused",
+    keeps_gathered_tokens=False,
+    context="all-to-all",
+    even_stages=True,
+    torch_pipelining=False,
+    routing_pass=False,
+    placeholder_gradients=True,
+)
+MEGATRON_DEEPSPEED = replace(
+    MEGATRON,
+    name="megatron-deepspeed",
+    half_gradients=True,
+    loss="plain",
+    sequence_parallel=False,
+    flash_attention=False,
+    dropout=True,
+    placeholder_gradients=False,
+)
+LLM_FOUNDRY = Trainer("llm-foundry", half_gradients=True, loss="fused", routing_pass=False)
+TORCHTITAN = Trainer("torchtitan", loss="plain", routing_pass=False)
