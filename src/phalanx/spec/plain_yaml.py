@@ -3,6 +3,7 @@
 Each setting converts its own text. YAML's guesses would read `3e-4` as text, `010` as 8 and a node named `no` as false.
 """
 
+import re
 from typing import Any
 
 import yaml
@@ -60,6 +61,8 @@ class _Reader(yaml.SafeLoader):
 
 def parse_yaml(text: str) -> Any:
     """Keys come back in lower case."""
+    # Text pasted from a web page has no-break spaces. Where they indent or follow a colon, they mean spaces.
+    text = re.sub(r"(?m)(?:^|:)[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)
     try:
         reader = _Reader(text)
         node = reader.get_single_node()
