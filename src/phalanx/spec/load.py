@@ -80,7 +80,7 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
         if not equals or not all(keys) or len(keys) > MOST_DEPTH:
             raise InputError(f"the override {shown(override)} must be key=value, such as train.steps=100.")
         try:
-            patch = text if text.startswith("*") else parse_yaml(text)  # a glob, since there is no anchor to refer to
+            patch: Any = text if text.startswith("*") else parse_yaml(text)  # a glob, not an alias
         except InputError as error:
             raise InputError(f"in the override {shown(override)}, {error}") from None
         for key in reversed(keys):

@@ -169,7 +169,7 @@ class OptimizerSettings(Settings):
     weight_decay: PositiveOrZero = 0.1
     schedule: Annotated[Literal["cosine", "constant", "linear", "wsd"], ANY_CASE] = "cosine"
     warmup_steps: CountOrZero = 20
-    min_lr: PositiveOrZero = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    min_lr: PositiveOrZero = Field(default=None, validate_default=True)
     clip: Annotated[Literal["global", "adagc", "none"], ANY_CASE] = "global"
     max_grad_norm: Positive = 1.0
 
