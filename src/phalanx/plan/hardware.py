@@ -106,6 +106,11 @@ class Hardware:
     def __hash__(self) -> int:
         return hash((self.name, self.bf16_flops, self.memory_bandwidth))
 
+    @property
+    def measured(self) -> bool:
+        """Whether the memory's and the node link's rates are measured ones, to which no fitted efficiency applies."""
+        return self.on_cpu or bool(self.matmuls)
+
     def peak_flops(self, precision: str) -> float:
         """Without a stated rate, fp32 runs at a sixteenth of the bf16 rate, as on A100 and H100, and fp64 at half."""
         fp32 = self.fp32_flops or self.bf16_flops / 16

@@ -27,6 +27,14 @@ class Trainer:
     """Whether a global balance loss routes the batch once before it trains on it."""
     placeholder_gradients: bool = False
     """Transformer Engine adds weight gradients in place, and keeps a stand-in for autograd of each matrix's shape."""
+    overlaps_data: bool = True
+    """Whether gathers and gradient sums between data ranks run beside the compute."""
+    fused_kernels: bool = False
+    """Whether norms, rotations and activations have hand-fused kernels even without compilation."""
+    selective: Literal["elementwise", "attention"] = "elementwise"
+    """What selective recomputation runs again."""
+    even_routing: bool = False
+    """Whether every expert is given the same number of tokens."""
 
 
 PHALANX = Trainer("phalanx")
@@ -40,6 +48,10 @@ MEGATRON = Trainer(
     torch_pipelining=False,
     routing_pass=False,
     placeholder_gradients=True,
+    overlaps_data=False,
+    fused_kernels=True,
+    selective="attention",
+    even_routing=True,
 )
 MEGATRON_DEEPSPEED = replace(
     MEGATRON,

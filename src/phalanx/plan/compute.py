@@ -1,0 +1,300 @@
+"""What one micro-batch costs in each part of the model, on the busiest rank: kernels, and the collectives between them.
+
+Elementwise work is counted in elements read plus elements written, and the host's work in operators launched.
+"""
+
+import math
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from phalanx.plan.constants import Constants
+from phalanx.plan.hardware import Hardware
+from phalanx.plan.kernels import kernels
+from phalanx.plan.network import group
+from phalanx.plan.schedules import StageSeconds
+from phalanx.plan.trainer import Trainer
+from phalanx.plan.work import Work
+from phalanx.spec.holdings import Holding, layer_units, tensor_ranges
+from phalanx.spec.layout import Layout
+from phalanx.spec.shape import Experts, ModelShape
+from phalanx.spec.stages import loss_chunk_tokens
+
+EXPERT_LOAD_SPREAD = 0.3
+"""An assumed standard deviation of the experts' loads over their mean, for a router under a balance loss."""
+SHARDING_OPS = (15, 25)
+"""The host's work in FSDP's hooks for one unit, forward and backward."""
+
+
+class Setting(NamedTuple):
+    """All that a micro-batch's cost depends on. Many layouts share one."""
+
+    work: Work
+    micro_batch: int
+    tp: int
+    cp: int
+    ep: int
+    recompute: str
+    one_node: bool
+    threads: int
+    hardware: Hardware
+    trainer: Trainer
+    constants: Constants
+
+
+class UnitCost(NamedTuple):
+    seconds: StageSeconds
+    parts: dict[str, float]
+    dense_parameters: int
+    expert_parameters: int
+    saved_bytes: float
+    """Roughly what the forward pass keeps for the backward."""
+
+
+class Tally:
+    """Adds up a unit's forward and backward passes."""
+
+    def __init__(self, setting: Setting) -> None:
+        work, tp, cp = setting.work, setting.tp, setting.cp
+        self.setting, self.shape, self.trainer = setting, work.shape, setting.trainer
+        self.kernels = kernels(setting.hardware, work.precision, setting.threads, setting.constants)
+        self.length = padded_length(work.seq_len, tp, cp)
+        self.tokens = setting.micro_batch * self.length // cp
+        self.own_tokens = self.tokens // tp if self.trainer.sequence_parallel else self.tokens
+        self.fused = work.compiled or self.trainer.fused_kernels
+        ranks = 1 if setting.one_node else 2**62
+        self.tp, self.cp, self.ep = (
+            group(size, stride, ranks, setting.hardware, setting.constants)
+            for size, stride in ((tp, 1), (cp, tp), (setting.ep, 1))
+        )
+        self.forward: dict[str, float] = defaultdict(float)
+        self.backward: dict[str, float] = defaultdict(float)
+        self.weight_grad = self.cheap_to_redo = self.saved = 0.0
+        self.forward_ops, self.backward_ops = SHARDING_OPS if self.trainer.sharding == "fsdp" else (0, 0)
+
+    def add(self, part: str, forward: float, backward: float, ops: int = 1) -> None:
+        self.forward[part] += forward
+        self.backward[part] += backward
+        self.forward_ops += ops
+        self.backward_ops += ops
+
+    def linear(self, rows: float, inner: int, columns: int, count: int = 1, slowdown: float = 1.0) -> None:
+        forward, input_grad, weight_grad = self.kernels.linear(rows, inner, columns, count)
+        self.add("matmul", forward * slowdown, (input_grad + weight_grad) * slowdown, ops=2)
+        self.backward_ops += 2
+        self.weight_grad += weight_grad * slowdown
+        self.saved += count * rows * (inner + columns)
+
+    def elementwise(self, elements: float, fused: tuple[float, float], eager: tuple[float, float], ops: int) -> None:
+        """`fused` and `eager` are the passes over the elements, forward and backward. `ops` is the eager count."""
+        forward, backward = fused if self.fused else eager
+        seconds = self.kernels.passes(elements)
+        self.add("elementwise", forward * seconds, backward * seconds, 1 if self.setting.work.compiled else ops)
+
+    def redoable(self, elements: float, fused: tuple[float, float], eager: tuple[float, float], ops: int) -> None:
+        self.elementwise(elements, fused, eager, ops)
+        if self.trainer.selective == "elementwise":
+            self.cheap_to_redo += self.kernels.passes(elements) * (fused if self.fused else eager)[0]
+
+    def norm(self, elements: float) -> None:
+        # A CPU has no fused RMS norm: it squares, sums and scales in turn.
+        on_cpu = self.kernels.on_cpu
+        self.redoable(elements, (2, 3), (7, 22) if on_cpu else (2, 5), 6 if on_cpu else 2)
+
+    def tensor_collective(self, forward: int, backward: int) -> None:
+        if self.tp.size > 1:
+            seconds = self.tp.gather(self.tokens * self.shape.hidden * self.kernels.element)
+            self.add("tp", forward * seconds, backward * seconds, ops=3 * forward)
+
+    def accumulate(self, parameters: int) -> None:
+        """Adds a micro-batch's weight gradients to the step's."""
+        element = self.kernels.element
+        summed = 8 if self.setting.work.exact else element if self.trainer.half_gradients else max(4, element)
+        moved = 2 * summed - element if self.trainer.placeholder_gradients else element + 2 * summed
+        moved += 3 * element * self.setting.work.exact
+        seconds = parameters * moved / self.kernels.bandwidth
+        self.backward["elementwise"] += seconds
+        self.weight_grad += seconds
+
+    def cost(self, dense: int, experts: int = 0, recompute: str = "none") -> UnitCost:
+        self.accumulate(dense + experts)
+        parts = {part: self.forward[part] + self.backward[part] for part in self.backward}
+        forward, backward = sum(self.forward.values()), sum(self.backward.values())
+        again, ops_again = 0.0, 0
+        if recompute == "full":
+            again, ops_again = forward, self.forward_ops
+            self.saved = self.own_tokens * self.shape.hidden
+        elif recompute == "selective":
+            again, ops_again = self.cheap_to_redo, self.forward_ops // 2
+            self.saved /= 2
+        waits = (
+            self._host_wait(forward, self.forward_ops),
+            self._host_wait(backward + again, self.backward_ops + ops_again),
+        )
+        parts.update(recompute=again, launch=sum(waits))
+        seconds = StageSeconds(forward + waits[0], backward + again + waits[1] - self.weight_grad, self.weight_grad)
+        return UnitCost(seconds, parts, dense, experts, self.saved * self.kernels.element)
+
+    def _host_wait(self, device: float, ops: int) -> float:
+        """A GPU waits only if the host falls behind, and the change from one regime to the other is gradual."""
+        host = ops * self.kernels.op_seconds
+        return host if self.kernels.on_cpu else (device**4 + host**4) ** 0.25 - device
+
+
+def padded_length(seq_len: int, tp: int, cp: int) -> int:
+    multiple = cp * math.lcm(tp, 2 if cp > 1 else 1)
+    return -(-seq_len // multiple) * multiple
+
+
+def busiest_expert_rank(experts: Experts, ep: int, rows: float) -> float:
+    """The load of the busiest rank over the mean load of `rows`: the expected largest of `ep` sums of experts."""
+    held = -(-experts.count // ep)
+    spread = math.sqrt((EXPERT_LOAD_SPREAD**2 / held + 1 / rows) * (1 - 1 / ep))
+    return min(ep, held * ep / experts.count * (1 + spread * math.sqrt(1.4 * math.log(ep))))
+
+
+def embedding_cost(setting: Setting) -> UnitCost:
+    tally, shape = Tally(setting), setting.work.shape
+    parameters = -(-shape.vocab // setting.tp) * shape.hidden
+    tally.elementwise(tally.tokens * shape.hidden, (2, 3), (2, 3), 4)
+    tally.add("elementwise", 0, tally.kernels.passes(parameters))
+    tally.tensor_collective(1, 1)
+    return tally.cost(parameters)
+
+
+def head_cost(setting: Setting) -> UnitCost:
+    """The chunked loss makes its gradients in the forward pass. Here they count as the backward, which follows it."""
+    tally, shape, trainer = Tally(setting), setting.work.shape, setting.trainer
+    vocab, chunks = -(-shape.vocab // setting.tp), 1
+    if trainer.loss == "chunked":
+        chunks = -(-tally.tokens // loss_chunk_tokens(shape, setting.tp, tally.tokens, setting.hardware.on_cpu))
+    tally.norm(tally.own_tokens * shape.hidden)
+    tally.tensor_collective(1, 1)
+    tally.linear(tally.tokens / chunks, shape.hidden, vocab, slowdown=chunks)
+    # Unfused, the logits are copied to fp32 and pass through several kernels there.
+    wide = max(1, 4 // tally.kernels.element)
+    eager = (2 + 6 * wide, 2 + 8 * wide)
+    passes = {"chunked": (1, 2) if setting.work.compiled else eager, "fused": (3, 3), "plain": eager}[trainer.loss]
+    tally.elementwise(tally.tokens * vocab, passes, passes, 1)
+    tally.forward_ops += chunks * (15 if setting.work.compiled else 30)
+    if trainer.loss == "chunked":
+        tally.add("elementwise", 0, tally.kernels.passes(vocab * shape.hidden * (2 * wide * chunks + 3)))
+        tally.add("tp", chunks * tally.tp.latency, 0, ops=0)
+    tally.weight_grad = 0.0
+    return tally.cost(vocab * shape.hidden)
+
+
+def layer_cost(setting: Setting, layer: int) -> UnitCost:
+    tally, shape, trainer = Tally(setting), setting.work.shape, setting.trainer
+    holdings = _holdings(shape, setting.tp, layer)
+    for holding in holdings:
+        if len(holding.shape) == 2:
+            columns, inner = holding.shape
+            tally.linear(tally.tokens if holding.parts[0].parameter.split else tally.own_tokens, inner, columns)
+    hidden = tally.own_tokens * shape.hidden
+    for _ in range(2):
+        for _ in range(1 + shape.output_norms):
+            tally.norm(hidden)
+        tally.elementwise(hidden, (2, 2), (3, 3), 1)
+        if trainer.dropout:
+            tally.elementwise(hidden, (1.5, 3.5), (2.5, 3.5), 2)
+    _attention(tally, layer)
+
+    experts = shape.experts if shape.has_experts(layer) else None
+    width = -(-(experts.shared_width if experts else shape.mlp_width) // setting.tp)
+    if width:
+        _activation(tally, tally.tokens * width)
+    # Attention and a dense MLP each gather their tokens and scatter their sums.
+    regions = 1 + bool(width)
+    gathers_again = trainer.sequence_parallel and trainer.keeps_gathered_tokens and setting.recompute == "selective"
+    tally.tensor_collective(2 * regions, (2 + gathers_again) * regions)
+    expert_parameters = _experts(tally, experts) if experts else 0
+    return tally.cost(sum(holding.size for holding in holdings), expert_parameters, setting.recompute)
+
+
+@lru_cache(maxsize=1024)
+def _holdings(shape: ModelShape, tp: int, layer: int) -> tuple[Holding, ...]:
+    """The first tensor rank's, which is never smaller than another's."""
+    layout = Layout(tp=tp, ep=shape.experts.count if shape.experts else 1)
+    return layer_units(shape, layout, Layout().place(0), layer)[0].holdings
+
+
+def _activation(tally: Tally, elements: float) -> None:
+    if tally.shape.gated_mlp:
+        tally.redoable(elements, (3, 5), (5, 13), 3)
+    else:
+        tally.redoable(elements, (2, 3), (2, 3), 1)
+
+
+def _attention(tally: Tally, layer: int) -> None:
+    shape, setting, trainer, element = tally.shape, tally.setting, tally.trainer, tally.kernels.element
+    heads = -(-shape.heads // setting.tp) if shape.kv_heads < setting.tp else 0
+    ranges = tensor_ranges(shape, setting.tp, 0)
+    heads, kv_heads = max(heads, len(ranges["heads"])), len(ranges["kv_heads"])
+    queries, keys = (tally.tokens * count * shape.head_dim for count in (heads, kv_heads))
+    values = tally.tokens * kv_heads * shape.value_dim
+    if not shape.learned_positions:
+        tally.elementwise(queries + keys, (2, 2), (9, 13), 16)
+    if shape.qk_norm:
+        tally.elementwise(queries + keys, (0, 1), (7, 22) if tally.kernels.on_cpu else (2, 5), 8)
+    # Heads are split from one matrix and their gradients joined again.
+    tally.elementwise(queries + keys + values, (0.5, 2), (0.5, 2), 8)
+
+    if trainer.flash_attention:
+        window = min(shape.window_of(layer) or tally.length, tally.length)
+        seen = window * (1 - window / (2 * tally.length))
+        head_dim = (shape.head_dim + shape.value_dim) / 2
+        forward, backward = tally.kernels.attention(tally.tokens * heads, seen, head_dim, tally.length)
+    else:
+        count, rows = setting.micro_batch * heads, tally.length // setting.cp
+        products = [tally.kernels.linear(rows, *sizes, count) for sizes in _score_shapes(shape, tally.length)]
+        scores = tally.kernels.passes(count * rows * tally.length)
+        forward = sum(each[0] for each in products) + scores * (1.5 + 2.5 * trainer.dropout)
+        backward = sum(each[1] + each[2] for each in products) + scores * (3 + 2.5 * trainer.dropout)
+    tally.add("attention", forward, backward, ops=3 if trainer.flash_attention else 8)
+    if trainer.selective == "attention":
+        tally.cheap_to_redo += forward
+
+    if setting.cp > 1:
+        if trainer.context == "gather":
+            whole = (keys + values) * setting.cp
+            seconds = tally.cp.gather(whole * element) + tally.kernels.passes(2 * whole)
+        else:
+            own = 2 * queries + keys + values
+            seconds = tally.cp.all_to_all(own * element) + tally.kernels.passes(4 * own)
+        tally.add("cp", seconds, seconds, ops=10)
+
+
+def _score_shapes(shape: ModelShape, length: int) -> list[tuple[int, int]]:
+    return [(shape.head_dim, length), (length, shape.value_dim)]
+
+
+def _experts(tally: Tally, experts: Experts) -> int:
+    """Returns the parameters of this rank's experts."""
+    setting, hidden = tally.setting, tally.shape.hidden
+    held, rows = -(-experts.count // setting.ep), tally.own_tokens * experts.top_k
+    tally.elementwise(tally.own_tokens * experts.count, (8, 8), (14, 14), 20)
+    # Rows are copied out to their experts, and back to be weighted and summed.
+    tally.elementwise(rows * hidden, (3, 6), (7, 12), 20)
+    if setting.ep > 1:
+        seconds = 2 * tally.ep.all_to_all(rows * hidden * tally.kernels.element)
+        tally.add("ep", seconds + tally.ep.latency, seconds, ops=40)
+
+    before = sum(tally.forward.values()), sum(tally.backward.values())
+    slowdown = 1.0 if tally.kernels.matmuls else 1 / setting.constants.grouped
+    for inner, columns in ((hidden, 2 * experts.width), (experts.width, hidden)):
+        tally.linear(rows / held, inner, columns, held, slowdown)
+    if tally.kernels.on_cpu:
+        tally.forward_ops += 4 * held
+        tally.backward_ops += 8 * held
+    if setting.ep > 1:
+        # What lies between the two all-to-alls is never compiled.
+        tally.fused = tally.trainer.fused_kernels
+        tally.elementwise(rows * hidden, (4, 4), (4, 4), 4)
+    _activation(tally, rows * experts.width)
+
+    excess = 0.0 if tally.trainer.even_routing else busiest_expert_rank(experts, setting.ep, rows) - 1
+    forward = sum(tally.forward.values()) - before[0] + tally.forward["ep"]
+    backward = sum(tally.backward.values()) - before[1] + tally.backward["ep"]
+    tally.add("imbalance", excess * forward, excess * backward, ops=0)
+    return 3 * held * hidden * experts.width

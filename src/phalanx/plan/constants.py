@@ -1,0 +1,53 @@
+"""The few constants of the time model that are fitted to measured runs, by `python -m benchmarks.planner --refit`."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    """The defaults are first guesses, from which a fit starts and towards which it leans."""
+
+    matmul_ampere: float = 0.9
+    """The share of the best measured matmul rate that a long run of large matmuls keeps up."""
+    matmul_hopper: float = 0.9
+    matmul_blackwell: float = 0.9
+    attention_ampere: float = 0.7
+    """The share of the same rate that fused attention reaches on long sequences."""
+    attention_hopper: float = 0.55
+    attention_blackwell: float = 0.55
+    grouped: float = 0.85
+    """The speed of the experts' grouped matmuls, beside plain ones of their shape."""
+    tail_outputs: float = 1e6
+    """A kernel's last wave leaves part of the device idle, which costs as much as this many more outputs."""
+    matmul_traffic: float = 0.3
+    """The share of a matmul's memory traffic that its arithmetic does not hide."""
+    attention_ramp: float = 200.0
+    """What the diagonal's half-empty blocks and the kernel's start cost each query, in keys."""
+    memory: float = 0.75
+    """The share of the memory bandwidth that elementwise kernels reach."""
+    op_seconds: float = 20e-6
+    """The host's time to launch one operator."""
+    node_link: float = 0.7
+    """The share of the stated bandwidth that collectives reach within a node."""
+    rail_link: float = 0.8
+    latency: float = 1.0
+    """Scales the stated latency of each hop."""
+    overlap: float = 0.15
+    """Communication beside compute takes cores and memory bandwidth from it: this share of its time is still paid."""
+    stragglers: float = 0.01
+    """What each doubling of the nodes adds, as every step waits for the slowest."""
+
+    def of_generation(self, kernel: str, generation: str) -> float:
+        """A generation without measured runs takes the mean of the others."""
+        known = [generation] if generation != "other" else ["ampere", "hopper", "blackwell"]
+        return sum(getattr(self, f"{kernel}_{each}") for each in known) / len(known)
+
+
+@cache
+def fitted() -> Constants:
+    return Constants(**json.loads(FITTED_FILE.read_text(encoding="utf-8")))
