@@ -17,6 +17,8 @@ class Trainer:
     keeps_gathered_tokens: bool = True
     """Whether a tensor rank saves the tokens that it gathered for a matmul. If not, it gathers them again."""
     flash_attention: bool = True
+    fused_kernels: bool = False
+    """Whether norms, activations and rotations are fused by hand, and so even without a compiler."""
     dropout: bool = False
     context: Literal["gather", "all-to-all"] = "gather"
     even_stages: bool = False
@@ -43,6 +45,7 @@ MEGATRON = Trainer(
     sharding="flat",
     loss="fused",
     keeps_gathered_tokens=False,
+    fused_kernels=True,
     context="all-to-all",
     even_stages=True,
     torch_pipelining=False,

@@ -1,4 +1,4 @@
-"""How the work is cut up: layers into pipeline stages, and the loss into chunks."""
+"""How the work is cut up: layers into pipeline stages, attention into tiles, and the loss into chunks."""
 
 from functools import lru_cache
 
@@ -52,3 +52,10 @@ def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> 
     most = max(logits // -(-shape.vocab // tp), 256)
     chunks = -(-tokens // most)
     return -(-tokens // chunks)
+
+
+def attention_tiles(spans: tuple[range, ...], window: int | None) -> list[tuple[range, range]]:
+    """Where attention needs a mask on a CPU: runs of queries, each with the keys that any of them can see."""
+    size = max(-(-len(spans[0]) // 4), 64)
+    tiles = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
+    return [(tile, range(max(tile.start - window + 1, 0) if window else 0, tile.stop)) for tile in tiles]
