@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from phalanx.cli.doctor import doctor
 from phalanx.cli.export import export
 from phalanx.cli.init import init
 from phalanx.cli.prepare import prepare
@@ -19,6 +20,7 @@ app.command()(prepare)
 app.command()(verify)
 app.command()(train)
 app.command()(export)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

@@ -72,7 +72,8 @@ def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
         lines.append(f"Unlike the run file, the check used: {'; '.join(verdict.differences)}.")
         if not as_configured and any("train." in difference for difference in verdict.differences):
             lines.append("  --as-configured keeps the run's precision and compilation.")
-        lines.append(f"Largest relative errors (gradients are held to {comparison.tolerance:g}):")
+        rounding = ", plus what train.numerics: exact rounds off" * (verdict.job.run.train.numerics == "exact")
+        lines.append(f"Largest relative errors (gradients are held to {comparison.tolerance:g}{rounding}):")
         lines += [f"  {quantity:<16} {error:.1e}" for quantity, error in comparison.worst.items()]
         if not findings:
             counts = f"{comparison.tensors:,} tensors match one device, and {comparison.copies:,} copies agree"

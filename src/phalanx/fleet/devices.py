@@ -15,6 +15,8 @@ class Devices:
     type: str
     count: int | None = None
     """None on a CPU, which takes any number of ranks. 0 if the type that was asked for is absent."""
+    name: str | None = None
+    memory_bytes: int | None = None
 
 
 def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
@@ -27,6 +29,7 @@ def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
 def look(wanted: str, seat: Seat | None = None) -> Devices:
     torch = import_module("torch")  # Only ever in a rank's process.
     for kind in ACCELERATORS if wanted == "auto" else [wanted]:
-        if getattr(torch, kind).is_available():
-            return Devices(kind, getattr(torch, kind).device_count())
+        if (backend := getattr(torch, kind)).is_available():
+            first = backend.get_device_properties(0)
+            return Devices(kind, backend.device_count(), first.name, first.total_memory)
     return Devices("cpu") if wanted == "auto" else Devices(wanted, 0)

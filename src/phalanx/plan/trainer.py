@@ -52,7 +52,6 @@ MEGATRON = Trainer(
     routing_pass=False,
     placeholder_gradients=True,
     overlaps_data=False,
-    fused_kernels=True,
     selective="attention",
     even_routing=True,
 )

@@ -50,10 +50,10 @@ class Verdict:
 def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], None]) -> Verdict:
     devices = ranks.devices(run.train.device)
     job = _resolve(run, devices)
+    small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
     say(f"Layout: {job.layout.describe()} on {_count(job.layout.ranks, 'rank')}.")
     for notice in job.notices:
         say(f"warning: {notice}")
-    small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
     if findings := check_placements(job):
         return Verdict(job, findings, findings[0].axis, f"{findings[0]}.")
     say("Placements: gradient integrity and state consistency hold at full scale.")

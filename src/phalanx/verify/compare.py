@@ -24,6 +24,10 @@ FLOOR = {"fp64": 1e-3, "fp32": 1e-2, "bf16": 0.1}
 EXACT_ROUNDING = 2.0**-44
 EXACT_SQUARES = 2.0**-41
 """`numerics: exact` also cuts each square in the gradient norm to 40 bits of the largest."""
+CAUSES_FIRST = (
+    *("gradient", "loss", "expert load", "balance loss", "gradient norm"),
+    *("optimizer", "routing", "exp_avg", "exp_avg_sq", "weights"),
+)
 
 
 @dataclass
@@ -54,10 +58,14 @@ def compare(job: Job, reference: Readings, by_rank: list[Readings]) -> Compariso
         result.findings += _unequal_copies(job.layout, pieces[step, name])
     for step, tensors in steps.items():
         _judge_step(job, precision, step, {name: found for name, found in tensors.items() if found}, result)
-    # Causes before their effects: a wrong gradient makes a wrong norm, and a wrong update spoils all that follows.
-    later = {"gradient": 0, "validation loss": 2}
-    result.findings.sort(key=lambda finding: (finding.step, later.get(finding.check, 1)))
+    result.findings.sort(key=_most_telling_first)
     return result
+
+
+def _most_telling_first(finding: Finding) -> tuple[object, ...]:
+    """Causes come before their effects, then the largest errors, rounded so that like errors go by name."""
+    turn = CAUSES_FIRST.index(finding.check) if finding.check in CAUSES_FIRST else len(CAUSES_FIRST)
+    return finding.step, turn, -float(f"{finding.error or math.inf:.1e}"), finding.tensor
 
 
 def _judge_step(job: Job, precision: str, step: int, tensors: dict[str, list[Reading]], result: Comparison) -> None:
@@ -67,7 +75,7 @@ def _judge_step(job: Job, precision: str, step: int, tensors: dict[str, list[Rea
     typical = math.sqrt(sum(reading.expected for reading in gradients) / max(_size(gradients), 1))
     exact, layout = job.run.train.numerics == "exact", job.layout
     terms = 2 * -(-job.timeline.batches[-1] // job.micro_batch) * layout.cp * layout.tp
-    pooled = defaultdict(list)
+    pooled: dict[str, list[Reading]] = defaultdict(list)
     for name, readings in tensors.items():
         # One token is much of one expert's gradient, and little of a layer's.
         pooled[re.sub(r"(?<=^gradient/)(.*experts)\.\d+", r"\1.*", name) if rerouted else name] += readings

@@ -158,7 +158,7 @@ def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
         for kv_heads, group in product(range(1, 2 * tp + 1), range(1, 2 * tp + 2))
         if kv_heads * group >= tp and head_remainders(kv_heads * group, kv_heads, tp) == met
     ]
-    return min(choices, key=lambda two: (sum(map(bool.__ne__, finer_points(*two, tp), finer)), two))
+    return min(choices, key=lambda two: (sum(map(bool.__ne__, finer_points(two[0], two[1], tp), finer)), two))
 
 
 def _model_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:

@@ -106,7 +106,7 @@ def _figures(figures: dict[str, Tensor]) -> list[Piece]:
 
 def _read(step: int, piece: Piece, expected: Tensor) -> Reading:
     actual = piece.data.cpu().contiguous()
-    digest = xxhash.xxh3_128_hexdigest(actual.view(torch.uint8).numpy())
+    digest = xxhash.xxh3_128_hexdigest(actual.view(torch.uint8).numpy().data)
     actual, expected = actual.double().view(len(actual), -1), expected.double().reshape(len(actual), -1)
     missed = (actual - expected).square_().sum(1)
     rows = (~(missed < 1e-12 * missed.max())).nonzero() + piece.offset[0]

@@ -1,0 +1,91 @@
+"""`phalanx doctor`."""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from phalanx.cli.text import harmless
+from phalanx.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from phalanx.doctor.check import Diagnosis
+
+Device = StrEnum("Device", ["auto", "cpu", "cuda", "xpu"])
+
+
+def doctor(
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the hardware file here, to plan elsewhere.")
+    ] = None,
+    device: Annotated[Device, typer.Option(case_sensitive=False, help="What to test.")] = Device.auto,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, max=64, metavar="N", help="Default: one a GPU, or one a core up to 8.")
+    ] = None,
+    seconds: Annotated[int, typer.Option(min=1, max=3600, metavar="N", help="About how long to measure for.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Test this node's arithmetic, memory and links, and measure it for `plan --hardware local`."""
+    from phalanx.doctor.check import examine_node
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # An exception clears away the ranks.
+    if out and out.is_dir():
+        raise InputError(f"--out: {out} is a folder. Name a file, such as {out / 'hardware.yaml'}.")
+    print("Measuring. Other work on this machine will lower the figures.", file=sys.stderr)
+    try:
+        found = examine_node(device.value, ranks, seconds)
+    except RunError as error:
+        if as_json:
+            print(json.dumps({"status": "failed", "faults": [str(error)], "files": []}))
+        raise
+    files = [] if found.faults else _write(found, out)
+    if as_json:
+        print(json.dumps({"status": "failed" if found.faults else "passed", **asdict(found), "files": files}))
+    else:
+        print(harmless("\n".join(_lines(found, files))))
+    raise typer.Exit(1 if found.faults else 0)
+
+
+def _write(found: "Diagnosis", out: Path | None) -> list[str]:
+    from phalanx.plan.hardware import LOCAL_FILE, write_hardware
+
+    files = []
+    if out:
+        write_hardware(found.hardware, out)
+        files.append(str(out))
+    try:
+        write_hardware(found.hardware, LOCAL_FILE)
+    except InputError as error:
+        if not out:
+            raise InputError(f"{error} Name one with --out, or set XDG_CACHE_HOME.") from None
+        found.notes.append(f"{LOCAL_FILE} cannot be written, so plan with --hardware {out} instead of local.")
+        return files
+    return [*files, str(LOCAL_FILE)]
+
+
+def _lines(found: "Diagnosis", files: list[str]) -> list[str]:
+    from phalanx.plan.units import counted, duration, rate, size
+
+    hardware = found.hardware
+    lines = [f"{found.device}: {counted(found.ranks, 'rank')} at once. Rates are the slowest rank's."]
+    for precision in dict.fromkeys(matmul.precision for matmul in hardware.matmuls):
+        flops = [matmul.flops for matmul in hardware.matmuls if matmul.precision == precision]
+        span = f"{rate(min(flops), 'FLOP')} to {rate(max(flops), 'FLOP')}"
+        lines.append(f"  {precision} matmul  {span} over {counted(len(flops), 'shape')}")
+    flops = [attention.flops for attention in hardware.attention]
+    lines.append(f"  attention    {rate(min(flops), 'FLOP')} to {rate(max(flops), 'FLOP')}")
+    lines.append(f"  memory       {size(hardware.memory_bytes)} at {rate(hardware.memory_bandwidth, 'B')}")
+    lines.append(f"  an operator  {duration(hardware.op_seconds or 0)}")
+    if found.ranks > 1:
+        link = hardware.node_link
+        lines.append(f"  links        {rate(link.bandwidth, 'B')} each way, {duration(link.latency)} a message")
+    lines += [f"note: {note}" for note in found.notes]
+    if found.faults:
+        return [*lines, *(f"FAILED: {fault}." for fault in found.faults), "No hardware file was written."]
+    checked = "Matrix products, memory and collectives" if found.ranks > 1 else "Matrix products and memory"
+    return [*lines, f"PASSED: {checked} gave the known answers.", *(f"Wrote {file}" for file in files)]

@@ -1,0 +1,155 @@
+"""What one rank of `phalanx doctor` does. All ranks work at once, as they do in training."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from itertools import product
+from statistics import median
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from phalanx.comm import transport
+from phalanx.doctor import answers
+from phalanx.doctor.readings import Key, Readings
+from phalanx.fleet.seat import Seat
+from phalanx.train.device import join_ranks
+
+PATIENCE = timedelta(seconds=120)
+PASSES = 3
+"""Everything is timed in each pass and the median is kept, so that a moment's disturbance spoils nothing."""
+SLICES = 60
+"""About how many timings share a pass."""
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
+CPU_ROWS, CPU_WIDTHS = (32, 128, 512, 2048), ((64, 128), (128, 384), (256, 768), (512, 1536), (1024, 2048))
+GPU_ROWS, GPU_WIDTHS = (512, 2048, 8192), ((1024, 1024), (2048, 6144), (4096, 4096), (4096, 14336), (8192, 28672))
+CPU_ATTENTION, GPU_ATTENTION = ((64, 256, 1024), (32, 64)), ((2048, 8192), (64, 128))
+CHAIN = 100
+
+Task = tuple[Key, float, Callable[[], object]]
+"""What is timed, the work in one call, and the call."""
+
+
+def examine(seconds: float, seat: Seat) -> Readings:
+    device, _ = join_ranks(seat, PATIENCE)
+    group = dist.group.WORLD
+    assert group is not None
+    torch.manual_seed(seat.rank)
+    clock = _Clock(device, seconds / PASSES / SLICES)
+    faults: list[str] = []
+    for _ in range(PASSES):
+        dist.barrier()
+        for precision in _precisions(device):
+            _time_matmuls(clock, precision)
+            faults += answers.check_matmul(DTYPES[precision], device)
+        for task in (*_attention(device), _elementwise(device), _operators(device)):
+            clock.time(*task)
+        faults += answers.check_memory(_large(device), device)
+        if group.size() > 1:
+            _time_links(clock, group)
+            faults += answers.check_collectives(2**18, device, group)
+    dist.barrier()
+    dist.destroy_process_group()
+    return Readings({key: median(rates) for key, rates in clock.rates.items()}, list(dict.fromkeys(faults)))
+
+
+class _Clock:
+    def __init__(self, device: torch.device, slice_seconds: float) -> None:
+        self.device, self.slice_seconds = device, slice_seconds
+        self.rates: dict[Key, list[float]] = defaultdict(list)
+
+    def time(self, key: Key, work: float, call: Callable[[], object], calls: int | None = None) -> float:
+        """Makes `calls` calls, or enough to fill a slice, after one that warms up. Returns the rate."""
+        once = self._seconds(call, 1)
+        calls = calls or max(1, int(self.slice_seconds / once))
+        self.rates[key].append(work * calls / self._seconds(call, calls))
+        return self.rates[key][-1]
+
+    def _seconds(self, call: Callable[[], object], calls: int) -> float:
+        wait = torch.get_device_module(self.device).synchronize
+        wait()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return time.perf_counter() - started
+
+
+def _precisions(device: torch.device) -> list[str]:
+    """The one that training uses by default comes first."""
+    if device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)):
+        return ["fp32", "bf16", "fp64"]
+    lacks_fp64 = device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    return ["bf16", "fp32"] if lacks_fp64 else ["bf16", "fp32", "fp64"]
+
+
+def _time_matmuls(clock: _Clock, precision: str) -> None:
+    """From small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
+    rows, widths = (CPU_ROWS, CPU_WIDTHS) if clock.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
+    if precision != _precisions(clock.device)[0]:
+        rows, widths = rows[::2], widths[::2]
+    most_flops = float("inf")
+    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows, widths)):
+        if flops <= most_flops:
+            rate = clock.time(("matmul", precision, *shape), flops, _matmul(shape, DTYPES[precision], clock.device))
+            most_flops = 4 * clock.slice_seconds * rate
+
+
+def _matmul(shape: list[int], dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
+    rows, inner, columns = shape
+    sizes = ((rows, inner), (columns, inner), (rows, columns))
+    inputs, weight, grad = (torch.empty(size, dtype=dtype, device=device).uniform_(-1, 1) for size in sizes)
+    return lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs)
+
+
+def _attention(device: torch.device) -> Iterator[Task]:
+    precision = _precisions(device)[0]
+    lengths, head_dims = CPU_ATTENTION if device.type == "cpu" else GPU_ATTENTION
+    heads = 4 if device.type == "cpu" else 16
+    for seq_len, head_dim in product(lengths, head_dims):
+        size = (lengths[-1] // seq_len, heads, seq_len, head_dim)
+        qkv = [torch.randn(size, dtype=DTYPES[precision], device=device, requires_grad=True) for _ in range(3)]
+
+        def attend(qkv: list[torch.Tensor] = qkv) -> object:
+            attended = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
+            return torch.autograd.grad(attended, qkv, qkv[0].detach())
+
+        yield ("attention", precision, seq_len, head_dim), 6 * size[0] * heads * seq_len**2 * head_dim, attend
+
+
+def _large(device: torch.device) -> int:
+    """Four-byte words in a tensor that no cache holds."""
+    return 2**23 if device.type == "cpu" else 2**27
+
+
+def _elementwise(device: torch.device) -> Task:
+    left, right, total = torch.ones(3, _large(device), device=device)
+    return ("memory",), 3 * total.nbytes, lambda: torch.add(left, right, out=total)
+
+
+def _operators(device: torch.device) -> Task:
+    start, factor = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
+
+    def chain() -> None:
+        value = start
+        for _ in range(CHAIN):
+            value = value * factor
+        value.sum().backward()
+
+    return ("operators",), 2 * CHAIN, chain
+
+
+def _time_links(clock: _Clock, group: dist.ProcessGroup) -> None:
+    """Around a ring. The number of calls is fixed, since every rank must make the same."""
+    after, before = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
+    large = 2**23 if clock.device.type == "cpu" else 2**28
+    for name, size, work, calls in (("latency", 8, 1, 100), ("bandwidth", large, large, 10)):
+        sent, received = torch.zeros(2, size, dtype=torch.uint8, device=clock.device)
+
+        def swap(sent: torch.Tensor = sent, received: torch.Tensor = received) -> None:
+            transport.exchange([(after, sent)], [(before, received)], group)
+
+        dist.barrier()
+        clock.time((name,), work, swap, calls)

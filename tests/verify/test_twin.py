@@ -1,0 +1,117 @@
+"""The twin of any sound job is a valid small job with the same axes and remainders, and both have sound placements."""
+
+import pytest
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+from support.engines import make_job
+from support.models import FAMILIES, write_config
+
+from phalanx.errors import InputError
+from phalanx.spec.layout_rules import layout_problem
+from phalanx.spec.parameters import parameter_count
+from phalanx.spec.run import RunFile
+from phalanx.verify.placements import check_placements
+from phalanx.verify.remainders import remainders
+from phalanx.verify.sizing import fit
+from phalanx.verify.twin import shrunk, twin_of, with_little_data
+
+AXES = ("dp", "replicas", "tp", "pp", "cp", "ep", "dense_shards", "stages_per_rank")
+
+
+def draw_job(data, folder):
+    def one_of(*values):
+        return data.draw(st.sampled_from(values))
+
+    family, kv_heads, layers = one_of(*sorted(FAMILIES)), one_of(1, 2, 3, 8), one_of(2, 7, 16, 30)
+    heads = kv_heads * one_of(4, 1, 3, 7)
+    dp, zero, schedule = (
+        one_of(1, 2, 6, 64),
+        one_of(3, 2, 1, 0),
+        one_of("1f1b", "gpipe", "interleaved", "zero-bubble", "dualpipe"),
+    )
+    layout = {
+        "dp": dp,
+        "zero": zero,
+        "replicas": one_of(*(n for n in (1, 2, dp) if dp % n == 0)) if zero else 1,
+        "tp": one_of(*(n for n in (1, 2, 3, 8) if n <= heads)),
+        "pp": one_of(*(n for n in (1, 2, 4, 16) if n <= layers)),
+        "cp": one_of(1, 2, 5),
+        "schedule": schedule,
+        "chunks": one_of(None, 3, 8) if schedule == "interleaved" else None,
+        "recompute": one_of("none", "selective", "full"),
+    }
+    config = {
+        "num_key_value_heads": kv_heads,
+        "num_attention_heads": heads,
+        "hidden_size": heads * one_of(128, 65),
+        "head_dim": 128,
+        "num_hidden_layers": layers,
+        "intermediate_size": one_of(3072, 1001),
+        "vocab_size": one_of(49152, 50257),
+        "tie_word_embeddings": one_of(False, True),
+        "sliding_window": one_of(100, 10_000),
+    }
+    if family in ("mixtral", "qwen3_moe"):
+        experts = config["num_local_experts" if family == "mixtral" else "num_experts"] = one_of(8, 5, 16)
+        room = dp * layout["cp"] * layout["tp"] // layout["replicas"]
+        layout["ep"] = one_of(*(n for n in (8, 5, 3, 2, 1) if room % n == 0 and n <= experts))
+    batch = one_of(1536, 4, 77, [{"from_tokens": 0, "batch": 3}, {"from_tokens": 1, "batch": 768}])
+    train = {"global_batch": batch, "micro_batch": one_of(1, 2, 4)}
+    try:
+        model = write_config(folder, family, **config)
+        return make_job(model, layout, data={"seq_len": one_of(3840, 1023, 7)}, train=train)
+    except InputError:
+        assume(False)
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data(), most_ranks=st.sampled_from([16, 4, 32]))
+def test_twins_are_valid_and_keep_every_axis_and_remainder(tmp_path_factory, data, most_ranks):
+    job = draw_job(data, tmp_path_factory.mktemp("model"))
+    twin = twin_of(job, most_ranks)
+
+    assert layout_problem(twin.shape, twin.layout) is None
+    assert RunFile.model_validate(twin.run.model_dump()).layout.tp == twin.layout.tp
+    assert twin.shape.heads % twin.shape.kv_heads == 0 and twin.micro_batch <= twin.timeline.batches[-1]
+    assert twin.shape.experts is None or twin.shape.experts.top_k <= twin.shape.experts.count
+    assert check_placements(twin) == []
+    assert twin.layout.ranks <= max(most_ranks, 32) and parameter_count(twin.shape) < 10**7
+    assert twin.layout == job.layout or job.layout.ranks > most_ranks
+    assert [getattr(twin.layout, axis) > 1 for axis in AXES] == [getattr(job.layout, axis) > 1 for axis in AXES]
+    for setting in ("zero", "schedule", "recompute"):
+        assert getattr(twin.layout, setting) == getattr(job.layout, setting)
+    assert set(remainders(twin)) >= set(remainders(job))
+    assert set(remainders(with_little_data(job))) >= set(remainders(job))
+
+
+def test_the_remainders_are_those_worked_out_by_hand(tmp_path):
+    model = write_config(tmp_path, "qwen2", intermediate_size=36)
+    assert set(remainders(make_job(model, {"tp": 4, "dp": 2}))) == {
+        "heads do not divide by tp",
+        "there are fewer KV heads than tp",
+        "heads share KV heads",
+        "the vocabulary does not divide by tp",
+        "the sequence does not divide by cp x tp",
+        "the window is shorter than the sequence",
+        "the embeddings are tied",
+        "the batch does not divide by dp x micro-batch",
+        "a micro-batch is part full",
+        "rows do not divide by the ZeRO shards",
+    }
+
+
+def test_a_job_shrinks_no_more_than_it_must(tmp_path):
+    def changes(layout, config, **sections):
+        job = make_job(write_config(tmp_path, "mistral", **config), layout, **sections)
+        return shrunk(job, fit(job, 16, 0, real_size=False)[0])
+
+    assert changes({"tp": 3}, {}) == {}
+    assert changes({"tp": 3}, {}, train={"global_batch": 2**20}).keys() == {"global_batch"}
+    assert "tp" not in (wide := changes({"tp": 3}, {"hidden_size": 6 * 10**5})) and "hidden" in wide
+    assert "tp" not in (many := changes({"tp": 6, "dp": 100}, {})) and many["dp"] == (100, 2)
+
+
+def test_the_real_size_is_refused_where_it_cannot_fit(tmp_path):
+    job = make_job(write_config(tmp_path, "llama", hidden_size=6 * 10**5, intermediate_size=10**7))
+    with pytest.raises(InputError, match="--real-size does not fit"):
+        fit(job, None, 0, real_size=True)
