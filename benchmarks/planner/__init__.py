@@ -1,0 +1,1 @@
+"""The planner's predictions beside published runs and beside Phalanx's own: `python -m benchmarks.planner`."""

@@ -1,0 +1,165 @@
+"""Other people's measured runs, read in place and put in the planner's terms. What a table omits is stated here."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from phalanx.plan.hardware import Hardware, load_hardware, with_network
+from phalanx.plan.trainer import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer
+from phalanx.plan.work import Work
+from phalanx.spec.layout import Layout
+from phalanx.spec.shape import Experts, Latent, ModelShape
+
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+Row = dict[str, str]
+
+_DEVICES = {"a100": "a100-80gb", "a100_80gb": "a100-80gb", "a100_40gb": "a100-40gb", "h100_80gb": "h100-sxm"}
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    row: Row
+    """The table's own line, for the columns that are not turned into fields."""
+    work: Work
+    layout: Layout
+    micro_batch: int
+    hardware: Hardware
+    trainer: Trainer
+    seconds: float | None
+    """None where the run failed, or computed in 8 bits, which the planner does not model."""
+
+
+def read_table(name: str) -> list[Row]:
+    with (DATA / "runs" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@cache
+def vtrain() -> list[Run]:
+    """`subset` tells one node from many. vTrain's own configs give 800 Gbit/s a node."""
+    hardware = with_network(_device("a100"), 800)
+    return [_run(row, MEGATRON_DEEPSPEED, hardware) for row in read_table("vtrain_megatron_deepspeed")]
+
+
+@cache
+def llm_foundry() -> list[Run]:
+    """Every row fitted in memory."""
+    return [_run(row, LLM_FOUNDRY) for row in read_table("llm_foundry_mpt")]
+
+
+@cache
+def simumax() -> list[Run]:
+    return [_run(row, MEGATRON) for row in read_table("simumax_b200")]
+
+
+@cache
+def korthikanti() -> list[Run]:
+    megatron = replace(MEGATRON_DEEPSPEED, name="megatron-2022", half_gradients=False)
+    rows = read_table("korthikanti_table5")
+    return [_run(row, replace(megatron, sequence_parallel=row["sequence_parallel"] == "1")) for row in rows]
+
+
+@cache
+def bloom() -> list[Run]:
+    """Jean Zay's nodes have four 100 Gbit/s links. The log omits the ZeRO stage, which was most likely 1."""
+    hardware = with_network(_device("a100"), 400)
+    return [_run({**row, "zero_stage": "1"}, MEGATRON_DEEPSPEED, hardware) for row in read_table("bloom_prequel")]
+
+
+@cache
+def torchtitan() -> list[Run]:
+    """The bf16 rows without asynchronous tp. Their H100 is held to 500 W, which is not modelled."""
+    hardware = replace(_device("h100_80gb"), name="h100-96gb", memory_bytes=96 * 2**30, memory_bandwidth=2.4e12)
+    rows = [row for row in read_table("torchtitan") if row["precision"] == "bf16" and row["async_tp"] == "0"]
+    return [_run({**row, "micro_batch": row["local_batch"]}, TORCHTITAN, hardware) for row in rows]
+
+
+@cache
+def ultrascale() -> list[Run]:
+    """nanotron's successful runs. Like Megatron it has flat buffers and even stages."""
+    nanotron = replace(MEGATRON, name="nanotron", loss="plain", placeholder_gradients=False, overlaps_data=True)
+    rows = read_table("ultrascale_playbook")
+    return [_run(row, nanotron) for row in rows if row["outcome"] == "ok" and row["batch_consistent"] == "1"]
+
+
+def llama3(attention_share: float = 1.0) -> list[Run]:
+    """The paper gives TFLOP/s and no FLOP count, so times follow from 6 a weight and this share of 12Lhs.
+
+    As it describes: pods of 3,072 joined at 1:7, keys and values gathered, and one layer to a stage, with the embedding
+    and the head on their own. A micro-batch of one sequence is assumed.
+    """
+    hardware = replace(_device("h100_80gb"), pod_devices=3072, oversubscription=7.0)
+    trainer = replace(MEGATRON, name="llama-3", context="gather", even_stages=False, overlaps_data=True)
+    runs = []
+    for row in read_table("llama3_table4"):
+        run = _run({**row, "vpp": "8", "micro_batch": "1"}, trainer, hardware)
+        flops = token_flops(run.work, attention_share) * run.work.step_tokens
+        runs.append(replace(run, seconds=flops / (float(row["tflops_per_gpu"]) * 1e12 * run.layout.ranks)))
+    return runs
+
+
+def supermuc() -> Run:
+    """arXiv 2605.07726's best layout for GPT-3 175B, at 57 TFLOP/s a tile. Full recomputation is assumed."""
+    shape = _gpt(ModelShape("gpt2", 50_257, 12_288, 96, 96, 96, 128, 49_152, tied=True), 2048)
+    work = Work(shape, 2048, 300, compiled=False)
+    layout = Layout(tp=8, pp=16, zero=1, recompute="full")
+    seconds = token_flops(work) * work.step_tokens / (57e12 * layout.ranks)
+    return Run({}, work, layout, 3, load_hardware("max-1550"), MEGATRON_DEEPSPEED, seconds)
+
+
+def token_flops(work: Work, attention_share: float = 1.0) -> float:
+    """The usual count for a dense model, which takes no account of the causal mask: 6 a weight, plus 12Lhs."""
+    shape = work.shape
+    layer = 2 * shape.head_dim * (shape.heads + shape.kv_heads) + shape.mlp_matrices * shape.mlp_width
+    weights = shape.hidden * (shape.layers * layer + shape.vocab)
+    return 6 * weights + attention_share * 12 * shape.layers * shape.hidden * work.seq_len
+
+
+@cache
+def _device(name: str) -> Hardware:
+    return load_hardware(_DEVICES.get(name, name))
+
+
+def _run(row: Row, trainer: Trainer, hardware: Hardware | None = None) -> Run:
+    def count(column: str, default: int = 1) -> int:
+        return int(row.get(column) or default)
+
+    work = Work(_shape(count), count("seq_len"), count("global_batch"), compiled=row.get("compile") == "1")
+    layout = Layout(
+        **{axis: count(axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
+        zero=count("zero_stage", 0),
+        schedule="interleaved" if count("vpp") > 1 else "1f1b",
+        chunks=count("vpp") if count("vpp") > 1 else None,
+        recompute=(row["recompute"] or "none").removesuffix("_op"),
+    )
+    seconds = None
+    if row.get("step_time_s"):
+        seconds = float(row["step_time_s"])
+    elif row.get("tokens_per_s"):
+        seconds = work.step_tokens / float(row["tokens_per_s"])
+    elif row.get("tokens_per_s_per_gpu"):
+        seconds = work.step_tokens / (float(row["tokens_per_s_per_gpu"]) * layout.ranks)
+    if row["outcome"] != "ok" or "fp8" in row.get("precision", ""):
+        seconds = None
+    return Run(row, work, layout, count("micro_batch"), hardware or _device(row["gpu"]), trainer, seconds)
+
+
+def _shape(count: Callable[..., int]) -> ModelShape:
+    hidden, layers, heads = count("hidden"), count("layers"), count("heads")
+    sizes = (count("vocab"), hidden, layers, heads, count("kv_heads"), hidden // heads, count("ffn"))
+    shape = ModelShape("llama", *sizes, tied=bool(count("tied_embeddings")))
+    if not count("gated_mlp"):
+        return _gpt(shape, count("seq_len"))
+    if not count("experts", 0):
+        return shape
+    # The only experts are SimuMax's DeepSeek models, cut to one dense layer and a few routed ones.
+    routed = (count("experts"), count("topk"), count("expert_ffn"), tuple(range(1, layers)))
+    experts = Experts(*routed, shared_width=count("shared_expert_ffn"))
+    return replace(shape, family="deepseek_v3", head_dim=192, latent=Latent(1536, 512, 64, 128), experts=experts)
+
+
+def _gpt(shape: ModelShape, positions: int) -> ModelShape:
+    biases = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "norm_bias"), True)
+    return replace(shape, family="gpt2", gated_mlp=False, learned_positions=positions, **biases)
