@@ -1,0 +1,79 @@
+"""Turning a unit's parameters into shards of rank 0's values."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from phalanx.parallel.own_loop.arguments import is_shard
+from phalanx.parallel.own_loop.units import needs_fp32
+from phalanx.parallel.zero import use_direct_transport
+
+
+@dataclass
+class Weight:
+    shard: nn.Parameter
+    whole: nn.Parameter
+    """The same object at every gathering; in between it holds no memory."""
+    used: bool = False
+    had_no_grad: bool = False
+
+    def note_use(self, _: Tensor) -> None:
+        self.used = True
+
+
+def present_as_scalar(owner: nn.Module, name: str) -> None:
+    """FSDP2 cuts rows, so a 0-dim parameter is kept as one row. The module's own code still sees a scalar."""
+
+    def read(module: Any) -> Tensor:
+        weight = module._parameters[name]
+        return weight if is_shard(weight) else weight.view(())
+
+    kind = type(owner)
+    owner.__class__ = type(kind.__name__, (kind,), {name: property(read), "__module__": kind.__module__})
+
+
+def take_rank_zeros(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    if tensor.is_meta:
+        empty = torch.empty_like(tensor, device=device)
+        is_weight = isinstance(tensor, nn.Parameter)
+        torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad) if is_weight else empty)
+    tensor.data = tensor.data.to(device, dtype).contiguous()
+    dist.broadcast(tensor.data.view(-1).view(torch.uint8), src=0)
+
+
+def shard_unit(
+    module: nn.Module, mesh: DeviceMesh, device: torch.device, keep_gathered: bool, bf16: bool, offload: bool
+) -> list[Weight]:
+    own = {name: weight for name, weight in module.named_parameters() if not is_shard(weight)}
+    for weight in own.values():
+        weight.grad = None
+        take_rank_zeros(weight, device, torch.float32 if bf16 and weight.requires_grad else weight.dtype)
+        weight.data = torch.atleast_1d(weight.data)
+        vars(weight)["_replaced_by_shard"] = True
+    halved = bf16 and not needs_fp32(module)
+    fully_shard(
+        module,
+        mesh=mesh,
+        reshard_after_forward=not keep_gathered,
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if halved else MixedPrecisionPolicy(),
+        offload_policy=CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy(),
+    )
+    if not own:
+        return []
+    sharded = cast(FSDPModule, module)
+    sharded.set_force_sum_reduction_for_comms(True)
+    use_direct_transport(sharded, mesh)
+    shards = dict(module.named_parameters())
+    # Made now, because a first forward pass under `inference_mode` would make whole weights that can never train.
+    sharded.unshard()
+    weights = [Weight(shards[name], whole) for name, whole in module.named_parameters() if name in own]
+    sharded.reshard()
+    for weight in weights:
+        if weight.whole.is_floating_point() or weight.whole.is_complex():
+            weight.whole.requires_grad_().register_post_accumulate_grad_hook(weight.note_use)
+    return weights
