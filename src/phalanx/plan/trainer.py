@@ -31,8 +31,6 @@ class Trainer:
     """Transformer Engine adds weight gradients in place, and keeps a stand-in for autograd of each matrix's shape."""
     overlaps_data: bool = True
     """Whether gathers and gradient sums between data ranks run beside the compute."""
-    fused_kernels: bool = False
-    """Whether norms, rotations and activations have hand-fused kernels even without compilation."""
     selective: Literal["elementwise", "attention"] = "elementwise"
     """What selective recomputation runs again."""
     even_routing: bool = False
