@@ -1,23 +1,32 @@
 """The life of a forked rank, and the messages that it sends its launcher."""
 
 import faulthandler
+import os
 import pickle
 import pkgutil
+import re
 import sys
 import threading
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from phalanx.errors import InputError, RunError
 from phalanx.events import plain
 from phalanx.fleet.environment import use_threads
+from phalanx.fleet.protocol import Failure
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.signals import StopRequest
 
-LOST_PEER_WORDS = ("closed by peer", "reset by peer", "broken pipe", "connection was likely closed", "ncclremoteerror")
+LOST_PEER = re.compile(
+    r"^\S*(DistNetworkError|DistStoreError|PeerUnreachable)"
+    r"|^\S*Error: .*(closed by peer|reset by peer|connection was likely closed|gloo/transport|connectFullMesh)"
+    r"|ncclRemoteError",
+    re.MULTILINE,
+)
+LONGEST_MESSAGE = 20_000
 
 
 @dataclass(frozen=True)
@@ -31,24 +40,17 @@ class Result:
     value: Any
 
 
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    message: str
-    bad_input: bool = False
-    lost_peer: bool = False
-    """The error says only that another rank went away, so the cause lies there."""
-
-    @classmethod
-    def of(cls, rank: int, error: BaseException) -> Self:
-        if isinstance(error, InputError | RunError):
-            return cls(rank, str(error), bad_input=isinstance(error, InputError))
-        lost_peer = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in LOST_PEER_WORDS)
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        return cls(rank, f"Rank {rank} failed:\n{trace}", lost_peer=lost_peer)
+def failure_of(rank: int, error: BaseException) -> Failure:
+    if isinstance(error, InputError | RunError):
+        return Failure(rank, str(error), "input" if isinstance(error, InputError) else "run")
+    # The whole trace is searched, because a pipeline wraps what its stages raise.
+    trace = "".join(traceback.format_exception(error)).rstrip().encode(errors="backslashreplace").decode()
+    lost_peer = LOST_PEER.search(trace) is not None
+    return Failure(rank, f"Rank {rank} failed:\n{trace}"[-LONGEST_MESSAGE:], "lost peer" if lost_peer else "error")
 
 
-def run_rank(entry: str, argument: bytes, seat: Seat, launcher_fd: int, store_listen_fd: int | None = None) -> None:
+def run_rank(entry: str, argument: bytes, seat: Seat, launcher_fd: int, *fds: int) -> None:
+    """`fds` are those of `seat.care`, if it has any, and then rank 0's socket for the store."""
     launcher = Connection(launcher_fd)
     sending = threading.Lock()
 
@@ -64,14 +66,17 @@ def run_rank(entry: str, argument: bytes, seat: Seat, launcher_fd: int, store_li
         stop = StopRequest()
         stop.listen()
         use_threads(seat.threads)
-        seat = replace(seat, store_listen_fd=store_listen_fd, stop_requested=stop, report=report)
+        seat = replace(seat, store_listen_fd=fds[-1] if seat.rank == 0 else None, stop_requested=stop, report=report)
+        if seat.care:
+            os.environ.update(seat.care.environment)
+            seat = replace(seat, care=replace(seat.care, recorder_fd=fds[0], slot_fds=fds[1:3]))
         value = pkgutil.resolve_name(entry)(pickle.loads(argument), seat)
         _flush()
         send(Result(value))
     except BaseException as error:
         _flush()
         with suppress(OSError):
-            send(Failure.of(seat.rank, error))
+            send(failure_of(seat.rank, error))
             # Waits to be killed with its connections open, so that no other rank fails for the lack of it.
             launcher.poll(None)
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from phalanx.fleet.protocol import Start
 
 
 def never() -> bool:
@@ -10,6 +13,21 @@ def never() -> bool:
 
 def tell_nobody(event: str, **fields: object) -> None:
     """The report of a rank that nobody listens to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Care:
+    """What an agent provides for a rank that it may have to restart."""
+
+    start: Start
+    fence: Path | None
+    """With several nodes, a file that exists only while this generation may write into the run."""
+    secret: bytes
+    room: int
+    """Bytes of host memory for each of this rank's snapshots."""
+    environment: dict[str, str]
+    recorder_fd: int = -1
+    slot_fds: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +43,7 @@ class Seat:
     """Where the ranks meet. None means `env://`, as under torchrun."""
     store_listen_fd: int | None = None
     """On rank 0, a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
+    care: Care | None = None
     stop_requested: Callable[[], bool] = never
     """Whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a step."""
     report: Callable[..., None] = tell_nobody

@@ -24,6 +24,7 @@ from phalanx.fleet.environment import rank_environment, thread_environment
 from phalanx.fleet.signals import stop_signals_held
 
 POLL_SECONDS = 0.05
+REAP_POLL_SECONDS = 0.02
 REAP_SECONDS = 20
 PR_SET_PDEATHSIG = 1
 
@@ -34,6 +35,7 @@ class ForkServer:
     def __init__(self) -> None:
         self.exit_codes: dict[int, int | None] = {}
         """By pid, for every process forked: None while it runs, and negative for a signal."""
+        self._importing = 0
         self.connection, theirs = Pipe()
         # One thread, because a process that has started a thread pool cannot be forked. Ranks set their own number.
         environment = os.environ | rank_environment(one_node=True) | thread_environment(1)
@@ -54,6 +56,16 @@ class ForkServer:
     def preload(self, module: str) -> None:
         with suppress(OSError):  # `fork` and `collect` report a dead server.
             self.connection.send(module)
+        self._importing += 1
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def warm(self) -> bool:
+        """Whether `fork` would be quick, as of the last `collect_all`."""
+        return not self._importing
 
     def fork(self, work: Callable[..., None], fds: Sequence[int]) -> int:
         """Calls `work(*fds)` in a new process, on its own copies of the descriptors, and returns its pid."""
@@ -62,16 +74,23 @@ class ForkServer:
             socket.send_fds(channel, [b"."], fds)
         while True:
             pid = self.collect()
-            if self.exit_codes[pid] is None:
+            if pid and self.exit_codes[pid] is None:
                 return pid
 
-    def collect(self) -> int:
-        """Waits for the next process to begin or end, records that in `exit_codes`, and returns its pid."""
+    def collect_all(self) -> None:
+        while self.connection.poll():
+            self.collect()
+
+    def collect(self) -> int | None:
+        """Waits for an import to end, or for a process to begin or end. Records that, and returns the pid if any."""
         try:
             pid, code = self.connection.recv()
         except (EOFError, OSError):
             raise RunError(f"The process that starts the ranks {describe_exit(self._process.wait())}.") from None
-        self.exit_codes[pid] = code
+        if pid is None:
+            self._importing -= 1
+        else:
+            self.exit_codes[pid] = code
         return pid
 
     def close(self) -> None:
@@ -113,11 +132,12 @@ def _serve(control: Connection, launcher: int) -> NoReturn:
             _when_parent_dies(signal.SIGCONT if children else signal.SIGKILL)
             if os.getppid() != launcher:
                 break
-            if control.poll(POLL_SECONDS):
+            if control.poll(REAP_POLL_SECONDS):
                 request = control.recv()
                 if isinstance(request, str):
                     with suppress(Exception):  # The rank that needs the module meets the same error, and reports it.
                         import_module(request)
+                    control.send((None, None))
                 else:
                     children.append(_fork(control, request))
                     control.send((children[-1], None))

@@ -1,0 +1,182 @@
+"""Feeds the flight recorder. It listens at the process groups, so FSDP2's and the pipeline's calls are seen with ours."""
+
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from phalanx.fleet.recorder import FINISHED, WAITING, Recorder
+
+PULSE_SECONDS = 0.25
+STACK_FRAMES = 12
+
+# Several have two names, by PyTorch's version.
+_OPERATIONS = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "all_gather_single": "all_gather",
+    "_allgather_base": "all_gather",
+    "reduce_scatter_single": "reduce_scatter",
+    "_reduce_scatter_base": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+    "alltoall_base": "all_to_all",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+    "send": "send",
+    "recv": "recv",
+}
+_PLUMBING = ("distributed_c10d.py", "c10d_logger.py", "comm/transport.py", "comm/recording.py")
+
+
+def record_collectives(recorder: Recorder, device: torch.device) -> None:
+    """For the rest of this process's life."""
+    tap = _Tap(recorder, device)
+    for method, operation in _OPERATIONS.items():
+        if original := getattr(dist.ProcessGroup, method, None):
+            setattr(dist.ProcessGroup, method, tap.around_call(original, operation))
+    group, work = dist.ProcessGroup, dist.Work
+    group._start_coalescing = tap.around_batch_start(group._start_coalescing)  # type: ignore[method-assign]
+    group._end_coalescing = tap.around_batch_end(group._end_coalescing)  # type: ignore[method-assign]
+    work.wait = tap.around_wait(work.wait)  # type: ignore[method-assign]
+    threading.Thread(target=tap.keep_pulse, name="pulse", daemon=True).start()
+
+
+def record_compilation(recorder: Recorder) -> None:
+    from torch._dynamo import callback
+
+    callback.on_compile_start(lambda _: recorder.set_compiling(True))
+    callback.on_compile_end(lambda _: recorder.set_compiling(False))
+
+
+class _Tap:
+    def __init__(self, recorder: Recorder, device: torch.device) -> None:
+        self._recorder, self._device = recorder, device
+        self._tickets: dict[int, list[int]] = {}
+        """By the id of a Work: holding the Work itself would keep its tensors alive."""
+        self._batch: list[int] | None = None
+        self._on_device: deque[tuple[torch.Event, list[int]]] = deque()
+        self._caller = threading.get_ident()
+
+    def around_call(self, original: Callable[..., Any], operation: str) -> Callable[..., Any]:
+        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            self._caller = threading.get_ident()
+            channel = _channel(group, operation, args[1] if operation in ("send", "recv") else None)
+            tensor = args[0] if args and operation != "barrier" else None
+            while isinstance(tensor, list):
+                tensor = tensor[0]
+            size = tensor.numel() if tensor is not None and operation != "all_to_all" else -1
+            dtype = "nothing" if tensor is None else str(tensor.dtype).removeprefix("torch.")
+            ticket = self._recorder.issue(channel, (operation, dtype), _site(sys._getframe(1)), size)
+            work = original(group, *args, **kwargs)
+            if self._batch is None:
+                self._follow(work, [ticket])
+            else:
+                self._batch.append(ticket)
+            return work
+
+        return call
+
+    def around_batch_start(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """NCCL launches a batch of sends and receives at its end, with one Work for all."""
+
+        def start(*args: Any, **kwargs: Any) -> Any:
+            self._batch = []
+            return original(*args, **kwargs)
+
+        return start
+
+    def around_batch_end(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def end(*args: Any, **kwargs: Any) -> Any:
+            tickets, self._batch = self._batch or [], None
+            work = original(*args, **kwargs)
+            self._follow(work, tickets)
+            return work
+
+        return end
+
+    def around_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+            tickets = self._tickets.pop(id(work), [])
+            self._mark(tickets, WAITING)
+            result = original(work, *args, **kwargs)
+            self._finish(tickets)
+            return result
+
+        return wait
+
+    def keep_pulse(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device)
+        moves = None
+        while True:
+            while self._on_device and self._on_device[0][0].query():
+                self._mark(self._on_device.popleft()[1], FINISHED)
+            self._recorder.pulse(self._stacks(with_source=moves == self._recorder.moves))
+            moves = self._recorder.moves
+            time.sleep(PULSE_SECONDS)
+
+    def _follow(self, work: dist.Work | None, tickets: list[int]) -> None:
+        if work is None:  # NCCL has queued it on the current stream.
+            self._mark(tickets, WAITING)
+            self._finish(tickets)
+        else:
+            self._tickets[id(work)] = tickets
+
+    def _finish(self, tickets: list[int]) -> None:
+        """On an accelerator a wait only orders the stream, so the call ends when the device gets this far."""
+        if self._device.type == "cpu":
+            self._mark(tickets, FINISHED)
+        elif tickets:
+            event = torch.get_device_module(self._device).Event()
+            event.record()
+            self._on_device.append((event, tickets))
+
+    def _mark(self, tickets: list[int], state: int) -> None:
+        for ticket in tickets:
+            self._recorder.mark(ticket, state)
+
+    def _stacks(self, with_source: bool) -> str:
+        """The main thread's and, on an accelerator, autograd's. Source lines are read only for a rank that stands."""
+        frames, lines = sys._current_frames(), []
+        for thread in dict.fromkeys([threading.main_thread().ident or 0, self._caller]):
+            if frame := frames.get(thread):
+                places = list(traceback.walk_stack(frame))[:STACK_FRAMES][::-1]
+                if with_source:
+                    lines += traceback.StackSummary.extract(iter(places)).format()
+                else:
+                    lines += [f"  {_place(each.f_code, line)}\n" for each, line in places]
+        return "".join(lines).rstrip()
+
+
+@cache
+def _members(name: str) -> list[int]:
+    return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(name))  # type: ignore[arg-type]
+
+
+def _channel(group: dist.ProcessGroup, operation: str, peer: int | None) -> tuple[str, int, int, int]:
+    """Every group of a layout is evenly spaced, and so is any pair."""
+    members, name = _members(group.group_name), f"group {group.group_name}"
+    if peer is not None:
+        source, target = members[group.rank()], members[peer]
+        if operation == "recv":
+            source, target = target, source
+        members, name = sorted((source, target)), f"{name}, rank {source} to rank {target}"
+    return name, members[0], members[-1] + 1, max(1, members[min(1, len(members) - 1)] - members[0])
+
+
+def _site(frame: FrameType) -> str:
+    while frame.f_back and frame.f_code.co_filename.endswith(_PLUMBING):
+        frame = frame.f_back
+    return _place(frame.f_code, frame.f_lineno)
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{code.co_name} in {'/'.join(code.co_filename.rsplit('/', 2)[-2:])}:{line}"

@@ -1,0 +1,97 @@
+"""What ended a generation, whether another is worth trying, and which nodes to leave out of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from phalanx.fleet.protocol import History, Status
+from phalanx.health.hangs import diagnose, find_mismatch
+
+STRIKES = 3
+STRIKE_SECONDS = 3600.0
+MOST_TRIES = {"input": 1, "run": 1, "error": 3}
+"""Failures of each kind that end the run when no new step was reached between them."""
+MOST_ALIKE = 5
+"""The same for failures of any one kind on one rank, such as being killed for memory."""
+MOST_FRUITLESS = 12
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    """As the event log names it."""
+    kind: str
+    evidence: str
+    rank: int | None = None
+    node: str | None = None
+
+
+def find_faults(members: Sequence[Status], lost: dict[str, str], ranks_per_node: int, hung: bool) -> list[Fault]:
+    """From the last word of each member, in order of place, and the reason for each that was lost."""
+
+    def on_rank(cause: str, kind: str, evidence: str, rank: int | None) -> Fault:
+        return Fault(cause, kind, evidence, rank, None if rank is None else members[rank // ranks_per_node].name)
+
+    faults = [
+        Fault("node_lost", "lost", f"Node {member.name} {lost[member.name]}.", place * ranks_per_node, member.name)
+        for place, member in enumerate(members)
+        if member.name in lost
+    ]
+    failures = [failure for member in members for failure in member.failures]
+    flights = [flight for member in members for flight in member.flights]
+    deaths = [failure for failure in failures if failure.kind == "death"]
+    if hung and not faults:
+        found = diagnose(flights)
+        return [on_rank("hang", found.kind, found.evidence, found.rank)]
+    # Gloo answers a mismatched collective by aborting one of the ranks in it, and not always the one that is wrong.
+    if deaths and not faults and (mismatch := find_mismatch(flights)):
+        return [on_rank("crash", mismatch.kind, f"{deaths[0].message} {mismatch.evidence}", mismatch.rank)]
+    if faults := faults + [on_rank("crash", death.kind, death.message, death.rank) for death in deaths]:
+        return faults
+    for kind in ("input", "run", "error"):
+        for failure in failures:
+            if failure.kind == kind:
+                return [on_rank("crash", kind, failure.message, failure.rank)]
+    if failures:
+        return [Fault("crash", "link", f"A link between ranks broke. {failures[0].message}")]
+    return []
+
+
+class Judge:
+    def __init__(self, history: History, now: float) -> None:
+        self.furthest_step = history.furthest_step
+        self._strikes = {name: [now - age for age in ages] for name, ages in history.strikes.items()}
+        self._fruitless = list(history.fruitless)
+
+    def history(self, now: float) -> History:
+        ages = {name: [now - time for time in self._recent(name, now)] for name in self._strikes}
+        return History({name: each for name, each in ages.items() if each}, self.furthest_step, list(self._fruitless))
+
+    def note_step(self, step: int) -> None:
+        if step > self.furthest_step:
+            self.furthest_step = step
+            self._fruitless.clear()
+
+    def note_faults(self, faults: Sequence[Fault], now: float) -> int | None:
+        """Returns how often the run has now failed in one spot, if that is reason to end it."""
+        first = faults[0]
+        # An error that comes straight back is tried on another node, before it is put down to the run.
+        again = first.kind == "error" and (first.kind, first.rank) in self._fruitless
+        for name in {fault.node for fault in faults if fault.node}:
+            self._strikes[name] = self._recent(name, now) + [now] * (1 + again)
+        if first.kind == "lost":
+            return None
+        self._fruitless.append((first.kind, first.rank))
+        of_its_kind = Counter(kind for kind, _ in self._fruitless)[first.kind]
+        hopeless = (
+            of_its_kind >= MOST_TRIES.get(first.kind, MOST_FRUITLESS)
+            or self._fruitless.count((first.kind, first.rank)) >= MOST_ALIKE
+            or len(self._fruitless) >= MOST_FRUITLESS
+        )
+        return of_its_kind if hopeless else None
+
+    def distrusts(self, name: str, now: float) -> bool:
+        return len(self._recent(name, now)) >= STRIKES
+
+    def _recent(self, name: str, now: float) -> list[float]:
+        return [time for time in self._strikes.get(name, ()) if now - time < STRIKE_SECONDS]

@@ -1,0 +1,109 @@
+"""A node's term as the coordinator of several: it keeps the baton fresh and answers the others."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.fleet.baton import FREE, Baton
+from phalanx.fleet.coordinator import Coordinator, Rules
+from phalanx.fleet.host import Host, Journal
+from phalanx.fleet.protocol import Order, Status
+from phalanx.fleet.wire import Channel, Port
+
+RENEW_SECONDS = 0.2
+STRANDED_SECONDS = 4.0
+"""A node that has had no answer for this long says so through the run's folder."""
+FAREWELL_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What every node of a job must agree on, and what the first coordinator decides for all."""
+
+    settings: dict[str, Any]
+    decided: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    order: Order | None
+    """None if a live node has the caller's name."""
+
+
+class Office:
+    def __init__(self, baton: Baton, port: Port, terms: Terms, clock: Callable[[], float]) -> None:
+        """Call with the baton just taken."""
+        self.host: Host | None = None
+        self.over = False
+        self._baton, self._port, self._terms, self._clock = baton, port, terms, clock
+        self._held = ExitStack()
+        self._callers: set[Channel] = set()
+        self._stranded: dict[str, float] = {}
+        baton.collect_stranded()
+        threading.Thread(target=self._keep, name="office", daemon=True).start()
+
+    def open(
+        self, journal: AbstractContextManager[Journal | None], rules: Rules, name: str, number: int, usurped: bool
+    ) -> bool:
+        """Returns False if the run has nothing left to do. Opening the journal may take hours, as it tokenises."""
+        try:
+            opened = self._held.enter_context(journal)
+        except InputError:
+            self.close("refused")
+            raise
+        if opened is None:
+            self.close("finished")
+            return False
+        self.host = Host(Coordinator(rules, name, number, self._clock(), usurped), opened, self._clock, self._baton)
+        self._held.callback(self.host.close)
+        self._port.services["coordinator"] = self._answer
+        return True
+
+    def close(self, word: str = FREE) -> None:
+        """`word` tells the nodes that look at the baton afterwards why it was given up."""
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while word != FREE and len(self._callers) > 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._port.services.pop("coordinator", None)
+        self._held.close()
+        self.over = True
+        self._baton.release(word)
+        for caller in list(self._callers):
+            caller.close()
+
+    def _keep(self) -> None:
+        while not self.over:
+            if not self._baton.renew() or (self.host and (self.host.over or self._outnumbered(self.host))):
+                self.over = True
+            if self.host:
+                self.host.over |= self.over
+                self.host.tick()
+            time.sleep(RENEW_SECONDS)
+
+    def _outnumbered(self, host: Host) -> bool:
+        """Whether more nodes cannot reach this one than can, in which case this is the side that is cut off."""
+        now = self._clock()
+        self._stranded |= dict.fromkeys(self._baton.collect_stranded(), now)
+        stranded = sum(now - when < STRANDED_SECONDS for when in self._stranded.values())
+        return stranded > max(1, host.heard_within(STRANDED_SECONDS))
+
+    def _answer(self, channel: Channel) -> None:
+        assert self.host is not None
+        self._callers.add(channel)
+        last = None
+        try:
+            with suppress(OSError):
+                channel.send(self._terms)
+                while True:
+                    status = channel.receive(Status)
+                    order = self.host.exchange(status)
+                    last = status if order else None
+                    channel.send(Answer(order))
+        finally:
+            self._callers.discard(channel)
+            if last:
+                self.host.lose(last, "closed its connection")

@@ -1,0 +1,190 @@
+"""The link of a job that has several nodes: it finds the coordinator, reports to it, and takes its place if it goes."""
+
+import os
+import select
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import SimpleQueue
+
+from phalanx.fleet.baton import FREE, Baton, Sighting
+from phalanx.fleet.coordinator import Rules
+from phalanx.fleet.host import Journal
+from phalanx.fleet.office import STRANDED_SECONDS, Answer, Office, Terms
+from phalanx.fleet.protocol import LEASE_SECONDS, LOST_SECONDS, Address, Order, Outcome, Status
+from phalanx.fleet.wire import Channel, Port
+
+LOOK_SECONDS = 0.1
+DEAD_SECONDS = 1.0
+"""A baton that stands still this long may be taken if nothing listens at its holder's address."""
+REFUSAL_SECONDS = LOST_SECONDS + 2
+"""A namesake may be this node's own former self, and is lost by then if so."""
+
+OpenJournal = Callable[[bool], AbstractContextManager[Journal | None]]
+"""Is told whether the last writer may still be alive."""
+
+
+class Peers:
+    """A thread talks to the coordinator. Taking and leaving office happen in the agent's thread, which hears signals."""
+
+    def __init__(
+        self,
+        name: str,
+        baton: Baton,
+        port: Port,
+        terms: Terms,
+        rules: Callable[[], Rules],
+        open_journal: OpenJournal,
+        environment: dict[str, str],
+        clock: Callable[[], float],
+    ) -> None:
+        self.address, self.secret, self.environment, self.terms = port.address, baton.secret, environment, terms
+        self._name, self._baton, self._port, self._rules = name, baton, port, rules
+        self._open_journal, self._clock = open_journal, clock
+        doorbell, self._button = Pipe(duplex=False)
+        os.set_blocking(self._button.fileno(), False)
+        self.doorbells = [doorbell]
+        self._news: SimpleQueue[Order | Outcome | tuple[Sighting, bool] | None] = SimpleQueue()
+        self._posted = threading.Condition()
+        self._status: Status | None = None
+        self._urgent = self._joined = self._closed = False
+        self._office: Office | None = None
+        self._coordinator: Address = self.address
+        self._seen: Sighting | None = None
+        self._still_since = self._unanswered_since = clock()
+        self._abstain_until = 0.0
+        self._renewals = 0
+        self._token = uuid.uuid4().hex
+        threading.Thread(target=self._keep_in_touch, name="link", daemon=True).start()
+
+    def post(self, status: Status) -> None:
+        with self._posted:
+            if (unsent := self._status) and unsent.generation == status.generation:
+                status = replace(status, events=unsent.events + status.events)
+            self._status = status
+            self._urgent |= bool(status.events or status.failures)
+            self._posted.notify()
+
+    def collect(self) -> list[Order | Outcome | None]:
+        while self.doorbells[0].poll():
+            os.read(self.doorbells[0].fileno(), 4096)
+        if self._office and self._office.over:
+            self._office.close()
+            self._office, self._abstain_until = None, self._clock() + LOST_SECONDS
+        found: list[Order | Outcome | None] = []
+        while not self._news.empty():
+            news = self._news.get()
+            if not isinstance(news, tuple):
+                found.append(news)
+            elif not self._take_office(*news):
+                found.append(Outcome("finished"))
+        return found
+
+    def fence(self, generation: int) -> Path:
+        return self._baton.path_for(generation, self._coordinator)
+
+    def close(self) -> None:
+        if office := self._office:
+            outcome = office.host and office.host.coordinator.outcome
+            office.close(outcome.status if outcome else FREE)
+        self._closed = True
+
+    def _take_office(self, seen: Sighting, maybe_alive: bool) -> bool:
+        if self._office or not self._baton.take(seen, self.address):
+            return True
+        self._office = Office(self._baton, self._port, self.terms, self._clock)
+        journal, usurped = self._open_journal(maybe_alive), seen.address is not None
+        return self._office.open(journal, self._rules(), self._name, seen.number + 1, usurped)
+
+    def _keep_in_touch(self) -> None:
+        while not self._closed:
+            seen, refused = self._look(), False
+            if seen and seen.address:
+                try:
+                    with Channel.to(seen.address, self.secret, seconds=1.0) as channel:
+                        self._unanswered_since = self._clock()
+                        self._report(channel, seen.address)
+                except OSError as error:
+                    refused = isinstance(error, ConnectionRefusedError)
+                self._tell(None)
+            if seen := self._look():
+                self._consider_taking(seen, refused)
+            time.sleep(LOOK_SECONDS)
+
+    def _consider_taking(self, seen: Sighting, refused: bool) -> None:
+        now = self._clock()
+        if seen.address is None and seen.holder != FREE and self._joined:
+            words = "The job ended while this node was out of touch. The event log says why."
+            self._tell(Outcome(seen.holder, words))  # type: ignore[arg-type]
+        # A baton with this node's own address on it may be left from an earlier agent here.
+        gone = refused or (seen.address == self.address and not self._office)
+        still = now - self._still_since
+        if seen.address is None or still > (DEAD_SECONDS if gone else LOST_SECONDS):
+            if now >= self._abstain_until and not (self._joined and seen.address is None and seen.holder != FREE):
+                self._tell((seen, seen.address is not None and not gone))
+        elif now - self._unanswered_since > STRANDED_SECONDS:
+            self._baton.mark_stranded(self._token)
+
+    def _report(self, channel: Channel, coordinator: Address) -> None:
+        channel.send("coordinator")
+        theirs = channel.receive(Terms)
+        if differing := sorted(key for key, value in self.terms.settings.items() if theirs.settings.get(key) != value):
+            self._refuse(f"run_dir is in use by another job, which differs from this one in {', '.join(differing)}.")
+        self.terms, self._coordinator = theirs, coordinator
+        pause, first_refused = 0.0, None
+        while not self._closed:
+            channel.send(self._next_status(pause))
+            self._await_answer(channel, coordinator)
+            if order := channel.receive(Answer).order:
+                self._joined, pause = True, order.pause
+                self._tell(order)
+                continue
+            pause, first_refused = LOOK_SECONDS, first_refused or self._clock()
+            if self._clock() - first_refused > REFUSAL_SECONDS:
+                self._refuse(
+                    f"run_dir is in use by another job, or two nodes are both named {self._name}. "
+                    "Give each its own cluster.node."
+                )
+
+    def _refuse(self, message: str) -> None:
+        """A baton that stands still belongs to no job here: the folder was copied from a live run."""
+        self._look()
+        if self._clock() - self._still_since < DEAD_SECONDS and self._renewals > 1:
+            self._tell(Outcome("refused", message))
+        raise ConnectionError(message)
+
+    def _next_status(self, pause: float) -> Status:
+        with self._posted:
+            self._posted.wait_for(lambda: self._urgent, pause)
+            self._posted.wait_for(lambda: self._status is not None)
+            status, self._status, self._urgent = self._status, None, False
+        assert status is not None
+        return status
+
+    def _await_answer(self, channel: Channel, coordinator: Address) -> None:
+        self._unanswered_since = self._clock()
+        poller = select.poll()
+        poller.register(channel.socket, select.POLLIN)
+        while not poller.poll(500):
+            seen, silent = self._look(), self._clock() - self._unanswered_since
+            if silent > LEASE_SECONDS or (seen and seen.address != coordinator):
+                raise TimeoutError("the coordinator does not answer")
+            if silent > STRANDED_SECONDS:
+                self._baton.mark_stranded(self._token)
+        self._still_since = self._unanswered_since = self._clock()
+
+    def _look(self) -> Sighting | None:
+        if (seen := self._baton.look()) and seen != self._seen:
+            self._seen, self._still_since = seen, self._clock()
+            self._renewals += 1
+        return seen
+
+    def _tell(self, news: Order | Outcome | tuple[Sighting, bool] | None) -> None:
+        self._news.put(news)
+        with suppress(BlockingIOError):
+            os.write(self._button.fileno(), b".")

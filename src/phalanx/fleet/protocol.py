@@ -1,0 +1,129 @@
+"""What agents and their coordinator tell each other.
+
+Each message states all that its sender is or wants, and none is a change to apply. So any of them may be lost,
+repeated or overtaken.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from phalanx.health.flight import Flight
+
+Address = tuple[str, int]
+
+ENDED_THE_JOB = "ended the job"
+"""The action of the incident whose evidence is the command's own error."""
+LEASE_SECONDS = 8.0
+"""An agent kills its ranks this long after sending the last status that was answered."""
+LOST_SECONDS = 10.0
+"""A node that is silent for this long is lost. It is longer than the lease, so that node's ranks are dead by then."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    message: str
+    kind: Literal["input", "run", "death", "error", "lost peer"]
+    """Phalanx's own two errors; a signal or a bare exit; any other exception; the mere absence of another rank."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """One rank's part of a snapshot. Parts belong together only if generation and step both match."""
+
+    generation: int
+    step: int
+    ranks: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A snapshot of which every part is in some node's memory."""
+
+    generation: int
+    step: int
+    ranks: int
+    holders: dict[int, list[Address]]
+
+
+@dataclass(frozen=True)
+class History:
+    """What the coordinator has learnt. Agents carry it to its successor."""
+
+    strikes: dict[str, list[float]] = field(default_factory=dict)
+    """The ages of each node's recent failures, in seconds."""
+    furthest_step: int = 0
+    fruitless: list[tuple[str, int | None]] = field(default_factory=list)
+    """The kind and the rank of each failure since `furthest_step` was reached."""
+
+
+@dataclass(frozen=True)
+class Start:
+    generation: int
+    nodes: int
+    place: int
+    store: Address
+    snapshots: list[Snapshot]
+    """Best first."""
+    save_only: bool
+    history: History
+    seconds_between_failures: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["finished", "stopped", "failed", "refused"]
+    message: str = ""
+    short_of_nodes: bool = False
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    coordinator: str
+    answers: float
+    """The `sent` of the status that this answers."""
+    floor: int
+    """No generation up to this one may run."""
+    judged: int
+    """No more evidence is wanted on generations up to this one."""
+    roster: int
+    start: Start | None = None
+    partner: Address | None = None
+    """Where this node's snapshots are copied."""
+    stop: bool = False
+    end: Outcome | None = None
+    pause: float = 0.1
+    """How soon to report again if nothing changes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    name: str
+    incarnation: str
+    """Tells an agent from an earlier one of the same name."""
+    sent: float
+    """By the sender's own clock."""
+    address: Address
+    store_port: int = 0
+    warm: bool = True
+    leaving: str | None = None
+    """The signal that asked this node to stop."""
+    floor: int = 0
+    generation: int = 0
+    """The last in which this node had ranks."""
+    place: int = 0
+    nodes: int = 0
+    running: bool = False
+    overdue: bool = False
+    frozen: bool = False
+    result: Literal["finished", "stopped"] | None = None
+    failures: list[Failure] = field(default_factory=list)
+    flights: list[Flight] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    coordinator: str | None = None
+    """The last that it heard from, which then had `roster` nodes."""
+    roster: int = 0
+    history: History | None = None

@@ -1,0 +1,77 @@
+"""Forked ranks on this node, and what they have said."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from phalanx.fleet.protocol import Failure
+from phalanx.fleet.rank import Report, Result
+from phalanx.fleet.server import ForkServer, describe_exit
+
+
+class Team:
+    def __init__(self, server: ForkServer, report: Callable[..., None]) -> None:
+        self.server = server
+        self.report = report
+        self.pids: dict[int, int] = {}
+        self.lines: dict[Connection, int] = {}
+        self.results: dict[int, Any] = {}
+        self.failures: dict[int, Failure] = {}
+        self._killed: set[int] = set()
+
+    def add(self, rank: int, work: Callable[..., None], fds: Sequence[int]) -> None:
+        ours, theirs = Pipe()
+        self.lines[ours] = rank
+        with theirs:
+            self.pids[rank] = self.server.fork(work, [theirs.fileno(), *fds])
+
+    def listen(self) -> None:
+        """Takes in whatever has arrived, without waiting."""
+        self.server.collect_all()
+        # Read after the exits, so that a rank's last words are in hand when its exit is judged.
+        for line, rank in list(self.lines.items()):
+            self._read(line, rank)
+        for rank, pid in self.pids.items():
+            code = self.server.exit_codes[pid]
+            if code is not None and rank not in self.results and rank not in self._killed:
+                death = Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
+                self.failures.setdefault(rank, death)
+
+    def running(self) -> dict[int, int]:
+        return {rank: pid for rank, pid in self.pids.items() if self.server.exit_codes[pid] is None}
+
+    def signal(self, *numbers: int) -> None:
+        # Rank 0 goes last: it hosts the store, and the others would complain of its loss.
+        for number in numbers:
+            for pid in reversed(self.running().values()):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def disown(self) -> None:
+        """The deaths of ranks that are alive now will be our doing, and no failure."""
+        self.listen()
+        self._killed.update(self.lines.values())
+
+    def close(self) -> None:
+        for line in self.lines:
+            line.close()
+        self.lines.clear()
+
+    def _read(self, line: Connection, rank: int) -> None:
+        while line.poll():
+            try:
+                message = line.recv()
+            except (EOFError, OSError):
+                del self.lines[line]
+                line.close()
+                return
+            match message:
+                case Report(event, fields):
+                    self.report(event, **fields)
+                case Result(value):
+                    self.results[rank] = value
+                case Failure() if rank not in self._killed:
+                    self.failures[rank] = message

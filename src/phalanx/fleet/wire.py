@@ -1,0 +1,140 @@
+"""Connections between nodes. Every message is JSON, signed with a key made from the run's secret and two nonces."""
+
+import hmac
+import secrets
+import socket
+import socketserver
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import xxhash
+from pydantic import TypeAdapter, ValidationError
+
+from phalanx.fleet.protocol import Address
+
+T = TypeVar("T")
+
+GREETING = b"phalanx1"
+"""Carries the protocol's version."""
+NONCE_BYTES = 16
+SIGNATURE_BYTES = 32
+HANDSHAKE_SECONDS = 5.0
+SILENCE_SECONDS = 30.0
+BULK_BYTES = 1 << 22
+
+_adapter = cache(TypeAdapter)
+
+
+class Channel:
+    """Whatever goes wrong is an OSError. Nothing but a fixed number of bytes is read from an unproven peer."""
+
+    def __init__(self, connection: socket.socket, secret: bytes, calling: bool) -> None:
+        self.socket = connection
+        connection.settimeout(HANDSHAKE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        ours = GREETING + secrets.token_bytes(NONCE_BYTES)
+        connection.sendall(ours)
+        theirs = self._read(len(ours))
+        if not theirs.startswith(GREETING):
+            raise ConnectionRefusedError("the peer does not speak this protocol")
+        self._key = hmac.digest(secret, ours + theirs if calling else theirs + ours, "sha256")
+        self._calling, self._counts = calling, {True: 0, False: 0}
+        connection.sendall(self._sign(b"", calling))
+        if not hmac.compare_digest(self._read(SIGNATURE_BYTES), self._sign(b"", not calling)):
+            raise ConnectionRefusedError("the peer does not know the run's secret")
+        connection.settimeout(SILENCE_SECONDS)
+
+    @classmethod
+    def to(cls, address: Address, secret: bytes, seconds: float = HANDSHAKE_SECONDS) -> Self:
+        connection = socket.create_connection(address, seconds)
+        try:
+            return cls(connection, secret, calling=True)
+        except OSError:
+            connection.close()
+            raise
+
+    def send(self, message: Any) -> None:
+        body = _adapter(type(message)).dump_json(message)
+        length = len(body).to_bytes(4, "big")
+        self.socket.sendall(length + self._sign(length, self._calling) + body + self._sign(body, self._calling))
+
+    def receive(self, kind: type[T]) -> T:
+        length = int.from_bytes(self._read_signed(4), "big")
+        try:
+            return _adapter(kind).validate_json(self._read_signed(length))  # type: ignore[arg-type]
+        except ValidationError as error:
+            raise ConnectionError(f"the peer sent no {kind.__name__}") from error
+
+    def send_bulk(self, data: memoryview) -> None:
+        """Gigabytes are too slow to sign, so a signed checksum follows them."""
+        digest = xxhash.xxh3_128()
+        for start in range(0, len(data), BULK_BYTES):
+            self.socket.sendall(block := data[start : start + BULK_BYTES])
+            digest.update(block)
+        self.send(digest.hexdigest())
+
+    def receive_bulk(self, into: memoryview) -> None:
+        digest = xxhash.xxh3_128()
+        for start in range(0, len(into), BULK_BYTES):
+            self._fill(block := into[start : start + BULK_BYTES])
+            digest.update(block)
+        if self.receive(str) != digest.hexdigest():
+            raise ConnectionError("the data was changed on its way")
+
+    def close(self) -> None:
+        """Also wakes a thread that is reading."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _sign(self, data: bytes, by_caller: bool) -> bytes:
+        """The sender and the count are signed too, so that nothing can be replayed or sent back."""
+        self._counts[by_caller] += 1
+        return hmac.digest(self._key, bytes([by_caller]) + self._counts[by_caller].to_bytes(8, "big") + data, "sha256")
+
+    def _read_signed(self, count: int) -> bytes:
+        data = self._read(count + SIGNATURE_BYTES)
+        if not hmac.compare_digest(data[count:], self._sign(data[:count], not self._calling)):
+            raise ConnectionError("a message has a wrong signature")
+        return data[:count]
+
+    def _read(self, count: int) -> bytes:
+        self._fill(memoryview(data := bytearray(count)))
+        return bytes(data)
+
+    def _fill(self, into: memoryview) -> None:
+        while into:
+            if not (count := self.socket.recv_into(into)):
+                raise ConnectionResetError("the connection was closed by peer")
+            into = into[count:]
+
+
+class Port(socketserver.ThreadingTCPServer):
+    """A node's one port. A caller that proves itself names a service, and is handed to it in a thread of its own."""
+
+    daemon_threads = allow_reuse_address = True
+    block_on_close = False
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, address: Address, secret: bytes) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, socketserver.BaseRequestHandler)
+        self.address: Address = (address[0], self.socket.getsockname()[1])
+        self.services: dict[str, Callable[[Channel], None]] = {}
+        self._secret = secret
+        threading.Thread(target=self.serve_forever, name="port", daemon=True).start()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(OSError):
+            channel = Channel(request, self._secret, calling=False)
+            if service := self.services.get(channel.receive(str)):
+                service(channel)

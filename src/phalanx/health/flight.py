@@ -1,0 +1,41 @@
+"""What the flight recorder says of one rank at the moment that it is read."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Call:
+    channel: str
+    """A process group, or one direction between two of its ranks. Every member numbers a channel's calls alike."""
+    members: tuple[int, int, int]
+    """The ranks on the channel, as the arguments of `range`."""
+    number: int
+    operation: str
+    payload: str
+    """The type and, where the members must agree on it, the size."""
+    site: str
+    waiting: bool
+
+    def __str__(self) -> str:
+        return f"{self.operation} of {self.payload} (call {self.number} on {self.channel}, from {self.site})"
+
+
+@dataclass(frozen=True)
+class Flight:
+    rank: int
+    phase: str
+    frozen: bool
+    """The process runs no Python at all, so its calls tell only where it stopped."""
+    stack: str
+    issued: dict[str, int]
+    calls: tuple[Call, ...]
+    """The latest calls and any that are still waited for, oldest first."""
+
+    @property
+    def blocked_in(self) -> list[Call]:
+        """The oldest call waited for on each channel. A host that runs ahead of its device has several."""
+        oldest: dict[str, Call] = {}
+        for call in self.calls:
+            if call.waiting:
+                oldest.setdefault(call.channel, call)
+        return list(oldest.values())
