@@ -136,7 +136,6 @@ def test_a_bad_override_is_named_with_its_fix(load, override, words):
     [
         "optimizer.name=spam",
         "optimizer.clip=adagc",
-        "layout=auto",
         "moe.dispatch=rail",
         "moe.placement=affinity",
         "moe.farskip=0.5",

@@ -8,6 +8,7 @@ import typer
 from phalanx.cli.doctor import doctor
 from phalanx.cli.export import export
 from phalanx.cli.init import init
+from phalanx.cli.plan import plan
 from phalanx.cli.prepare import prepare
 from phalanx.cli.text import harmless
 from phalanx.cli.train import train
@@ -17,6 +18,7 @@ from phalanx.errors import InputError, RunError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
 app.command()(init)
 app.command()(prepare)
+app.command()(plan)
 app.command()(verify)
 app.command()(train)
 app.command()(export)

@@ -17,6 +17,8 @@ from phalanx.data import Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
 from phalanx.fleet.devices import Devices
+from phalanx.plan.auto import settle_job
+from phalanx.plan.this_machine import hardware_at_hand
 from phalanx.spec.job import Job
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
@@ -34,6 +36,11 @@ def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
             f"{run.origin}: train.device: PyTorch finds {devices.count} {devices.type} devices on this node, and the "
             f"job needs {needed}. Start no more ranks than there are devices, or set train.device to cpu."
         )
+
+
+def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
+    hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
+    return settle_job(run, ranks, ranks_per_node, hardware)
 
 
 @contextmanager

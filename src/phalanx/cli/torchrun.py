@@ -1,15 +1,16 @@
 """`phalanx train` as one rank of a job that torchrun, or a launcher like it, has started."""
 
+import json
 import os
 import socket
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import typer
 
-from phalanx.cli.preflight import refuse_missing_devices
+from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
 from phalanx.errors import InputError, RunError
 from phalanx.fleet.devices import find_devices
@@ -57,12 +58,13 @@ def train_as_one_rank(run_file: Path, overrides: list[str], session: Session, st
                 stop.patient = True  # torchrun answers the first exit with SIGTERM, and the message must still get out.
                 gate.announce("refused")
                 raise
+            gate.share_layout(job)
             gate.announce(verdict)
             seat = replace(seat, report=session.report)
         elif (verdict := gate.wait()) == "refused":
             raise typer.Exit(2)
         elif verdict == "train":
-            job, seat = _take_seat(run_file, overrides, world)
+            job, seat = _take_seat(run_file, [*overrides, *gate.layout_overrides()], world)
     if verdict == "finished":
         return True
     from phalanx.train.worker import train
@@ -92,6 +94,8 @@ def _take_seat(run_file: Path, overrides: list[str], world: World) -> tuple[Job,
         device_type=devices.type,
         threads=choose_threads(run.train.threads, devices.type, world.local_world_size),
     )
+    if world.rank == 0:
+        return planned_job(run, devices, world.world_size, world.local_world_size), seat
     return resolve_job(run, world.world_size, world.local_world_size), seat
 
 
@@ -109,6 +113,14 @@ class _Gate:
         self._store.set("verdict", verdict)
         if verdict != "train":  # This process is about to leave, and may be the store's host.
             self._store.wait([f"heard-{rank}" for rank in range(1, self._world.world_size)])
+
+    def share_layout(self, job: Job) -> None:
+        """Only rank 0 settles `layout: auto`: other nodes may have other measurements, and would choose otherwise."""
+        overrides = [f"layout={json.dumps(asdict(job.layout))}", f"train.micro_batch={job.micro_batch}"]
+        self._store.set("layout", json.dumps(overrides))
+
+    def layout_overrides(self) -> list[str]:
+        return json.loads(self._store.get("layout"))
 
     def wait(self) -> str:
         while not self._store.check(["verdict"]):

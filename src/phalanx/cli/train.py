@@ -55,11 +55,10 @@ def train(
 
 
 def _train_on_this_node(run_file: Path, overrides: list[str], session: "Session", stop: StopRequest) -> bool:
-    from phalanx.cli.preflight import refuse_missing_devices
+    from phalanx.cli.preflight import planned_job, refuse_missing_devices
     from phalanx.fleet.devices import find_devices
     from phalanx.fleet.launch import launch
     from phalanx.fleet.server import ForkServer
-    from phalanx.spec.job import resolve_job
     from phalanx.spec.load import load_run
 
     worker = "phalanx.train.worker"
@@ -70,7 +69,7 @@ def _train_on_this_node(run_file: Path, overrides: list[str], session: "Session"
         if run.train.compile and devices.type == "cpu":  # With an accelerator, this import may open the device.
             server.preload("torch._inductor.compile_fx")
         refuse_missing_devices(run, devices, needed=1)
-        job = resolve_job(run, devices.count, devices.count)
+        job = planned_job(run, devices, devices.count, devices.count)
         if not session.open(job, stop):
             return True
         finished = launch(

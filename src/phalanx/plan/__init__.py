@@ -1,1 +1,20 @@
 """What fits, what is fastest, what it costs and how far to trust the answer. Nothing here imports PyTorch."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+__all__ = ["plan"]
+
+
+def plan(model: str | os.PathLike[str], overrides: Sequence[str] = (), **options: Any) -> dict[str, Any]:
+    """Returns what `phalanx plan --json` prints. Bad input raises `phalanx.errors.InputError`.
+
+    `model` is a config, a model folder, a hub name or a run file, and `overrides` apply to a run file. The options
+    are the command's, with underscores: `plan("config.json", hardware="h100-sxm", gpus=64, layout={"tp": 2})`.
+    """
+    # Imported here, so that the training loop can use one small module of this package without loading the rest.
+    from phalanx.plan.answer import answer
+    from phalanx.plan.question import ask
+
+    return answer(ask(model, overrides, options)).to_json()

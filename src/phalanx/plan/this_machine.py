@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -48,6 +49,29 @@ def hardware_at_hand(kind: str, count: int | None, name: str | None, memory_byte
             sizes = ("memory_bytes", "host_memory_bytes", "devices_per_node")
             return replace(local, **{key: getattr(guess, key) for key in sizes})
     return guess
+
+
+def hardware_without_torch(device: str) -> Hardware:
+    """What a run with this `train.device` would find here, as far as `doctor`'s file or NVIDIA's own tool can tell."""
+    if device != "cpu":
+        with suppress(InputError):
+            if not (local := load_hardware("local")).on_cpu:
+                return local
+        if cards := _nvidia_cards():
+            return guess_hardware("cuda", len(cards), *cards[0])
+        if device != "auto":
+            raise InputError(f"train.device is {device}, and no such device is known here. Name one with --hardware.")
+    return hardware_at_hand("cpu", None, None, None)
+
+
+def _nvidia_cards() -> list[tuple[str, int]]:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+        cards = [(name, int(mebibytes) * 2**20) for name, mebibytes in (line.rsplit(",", 1) for line in lines)]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return cards if visible is None else cards[: len(re.findall(r"(?:^|,)[^,-]", visible))]
+    return []
 
 
 def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:

@@ -34,11 +34,15 @@ class Job:
         return self.model.shape
 
 
-def resolve_job(run: RunFile, ranks: int | None = None, ranks_per_node: int | None = None) -> Job:
+def resolve_job(
+    run: RunFile, ranks: int | None = None, ranks_per_node: int | None = None, model: ModelSource | None = None
+) -> Job:
     """`ranks` is what the launcher has: its GPUs, or torchrun's world. With None, the run file decides."""
+    if run.auto_layout:
+        raise ValueError("layout: auto must be settled first, by phalanx.plan.auto.settle_job")
     refuse_unbuilt(run)
     try:
-        model = read_model(run.model.source)
+        model = model or read_model(run.model.source)
     except InputError as error:
         raise InputError(f"{run.origin}: model.source: {error}") from None
     if run.data.separator is not None and run.data.separator >= model.shape.vocab:

@@ -14,7 +14,7 @@ from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.run import RampStage, RunFile, Settings, Source
 from phalanx.spec.run_paths import anchor_paths
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
-from phalanx.spec.unbuilt import refuse_unbuilt, refuse_unbuilt_launch, unbuilt
+from phalanx.spec.unbuilt import refuse_unbuilt, refuse_unbuilt_launch
 from phalanx.spec.values import as_word
 
 _SECTIONS = {
@@ -36,7 +36,7 @@ _ELSEWHERE_CALLED = {
 }
 
 
-def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
+def load_run(path: str | Path, overrides: Sequence[str] = (), launching: bool = True) -> RunFile:
     """Paths in the result are absolute. Nothing that they point to has been opened yet."""
     path = Path(path)
     text = read_small_text(path, "a run file")
@@ -48,8 +48,8 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
         overridden = _override(tree, overrides, [Path.cwd(), beside])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if as_word(tree.get("layout")) == "auto":
-        raise unbuilt(str(path), "layout: auto", "Set the axes, such as layout.dp, or remove the key for the default")
+    if auto_layout := as_word(tree.get("layout")) == "auto":
+        del tree["layout"]
     for name in _SECTIONS:
         if tree.get(name) is None:
             tree[name] = {}
@@ -57,9 +57,10 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
         run = RunFile.model_validate(tree)
     except ValidationError as error:
         raise InputError(f"{path}: {_first_mistake(error.errors(), overridden)}") from None
-    run._origin = str(path)
+    run._origin, run._auto_layout = str(path), auto_layout
     refuse_unbuilt(run)
-    refuse_unbuilt_launch(run)
+    if launching:
+        refuse_unbuilt_launch(run)
     return run
 
 

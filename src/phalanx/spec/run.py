@@ -283,11 +283,24 @@ class RunFile(Settings):
     faults: tuple[dict[str, Any], ...] = ()
 
     _origin: str = PrivateAttr("the run file")
+    _auto_layout: bool = PrivateAttr(False)
 
     @property
     def origin(self) -> str:
         """The file that these settings came from, for messages."""
         return self._origin
+
+    @property
+    def auto_layout(self) -> bool:
+        """Whether the file says `layout: auto`. Then `layout` means nothing until the planner has filled it in."""
+        return self._auto_layout
+
+    def with_layout(self, layout: LayoutSettings, micro_batch: int | None) -> Self:
+        run = self.model_copy(
+            update={"layout": layout, "train": self.train.model_copy(update={"micro_batch": micro_batch})}
+        )
+        run._auto_layout = False
+        return run
 
     @field_validator("faults", mode="before")
     @classmethod

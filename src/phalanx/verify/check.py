@@ -8,6 +8,8 @@ from pathlib import Path
 
 from phalanx.errors import InputError, RunError
 from phalanx.fleet.devices import Devices
+from phalanx.plan.auto import settle_job
+from phalanx.plan.this_machine import hardware_at_hand
 from phalanx.spec.job import Job, resolve_job
 from phalanx.spec.layout import Layout
 from phalanx.spec.run import RunFile
@@ -105,6 +107,10 @@ def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Calla
 
 def _resolve(run: RunFile, devices: Devices) -> Job:
     """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
+    if run.auto_layout:
+        hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
+        per_node = devices.count or None if run.cluster.ranks_per_node == "auto" else None
+        return settle_job(run, per_node and run.cluster.nodes * per_node, per_node, hardware)
     if devices.count and run.layout.dp is None and run.cluster.ranks_per_node == "auto":
         with suppress(InputError):
             return resolve_job(run, run.cluster.nodes * devices.count, devices.count)

@@ -1,0 +1,89 @@
+"""`phalanx plan`."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from phalanx.cli.text import harmless
+from phalanx.errors import InputError
+
+WIDEST = 120
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def plan(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A config.json, a model folder, a hub name or a run file.")
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="With a run file: settings to override.")
+    ] = None,
+    hardware: Annotated[
+        str | None,
+        _option(
+            "NAME|FILE",
+            "a100-40gb, a100-80gb, h100-sxm, h200, b200, mi300x, max-1550, local, or a file. "
+            "Default: h100-sxm; with a run file, this machine.",
+        ),
+    ] = None,
+    gpus: Annotated[str | None, _option("N", "Devices in all. Default: one node's.")] = None,
+    seq_len: Annotated[str | None, _option("N", "Tokens in a sequence. Default: 4096.")] = None,
+    global_batch: Annotated[str | None, _option("N", "Sequences in a step. Default: 4M tokens' worth.")] = None,
+    micro_batch: Annotated[str | None, _option("N", "Default: the best for each layout.")] = None,
+    layout: Annotated[
+        str | None, _option("SETTINGS", "Cost this one layout, such as tp=2,pp=4,zero=1; or auto, to search.")
+    ] = None,
+    fix: Annotated[str | None, _option("SETTINGS", "Search with these settings held, such as pp=1,cp=1.")] = None,
+    tokens: Annotated[str | None, _option("N", "The token budget, such as 15T or 3e11, for days and cost.")] = None,
+    precision: Annotated[str | None, _option("NAME", "bf16, fp32 or fp64. Default: bf16, and fp32 on a CPU.")] = None,
+    compile_: Annotated[
+        bool | None, typer.Option("--compile/--no-compile", help="Default: compiled.", show_default=False)
+    ] = None,
+    gpus_per_node: Annotated[str | None, _option("N", "Default: the hardware's.")] = None,
+    network_gbps: Annotated[str | None, _option("N", "A node's network in all, in Gbit/s.")] = None,
+    price: Annotated[str | None, _option("DOLLARS", "For one device and one hour.")] = None,
+    top: Annotated[str | None, _option("N", "How many plans to list. Default: 5.")] = None,
+    out: Annotated[Path | None, _option("FILE.html", "Also write a page with breakdowns and a map of ranks.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Rank the layouts for a model and a cluster, or cost one."""
+    from phalanx.plan.answer import answer
+    from phalanx.plan.question import ask
+    from phalanx.plan.table import table
+
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out writes a web page, and {out} does not end in .html. For JSON, use --json.")
+    options = {
+        "hardware": hardware,
+        "gpus": gpus,
+        "seq_len": seq_len,
+        "global_batch": global_batch,
+        "micro_batch": micro_batch,
+        "layout": layout,
+        "fix": fix,
+        "tokens": tokens,
+        "precision": precision,
+        "compile": compile_,
+        "gpus_per_node": gpus_per_node,
+        "network_gbps": network_gbps,
+        "price": price,
+        "top": top,
+    }
+    found = answer(ask(model, overrides or [], options))
+    if out:
+        from phalanx.plan.page import write_page
+
+        write_page(found, out)
+    if as_json:
+        print(json.dumps(found.to_json()))
+        return
+    text = table(found, min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST)) + f"\n\nWrote {out}" * bool(out)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,125 @@
+"""The plans for a question, best first, and what else its asker should know."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.plan import advice
+from phalanx.plan.costing import Plan, cost
+from phalanx.plan.question import Question, run_with
+from phalanx.plan.search import Choice, Search
+from phalanx.plan.space import Space
+from phalanx.plan.units import size
+from phalanx.spec.families import FAMILIES
+from phalanx.spec.job import resolve_job
+from phalanx.spec.layout import Layout
+from phalanx.spec.parameters import parameter_count
+
+FORMAT_VERSION = 1
+_BEST_FIRST = ("safe", "tight", "oom")
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: Question
+    plans: list[Plan]
+    """Never empty: where nothing fits, it holds the layout that comes nearest."""
+    advice: list[str]
+    notes: list[str]
+
+    @property
+    def model_name(self) -> str:
+        path = Path(self.question.job.model.location)
+        return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+
+    @property
+    def ratios_only(self) -> bool:
+        return all(plan.trust.ratios_only for plan in self.plans)
+
+    def to_json(self) -> dict[str, Any]:
+        space, work = self.question.space, self.question.space.work
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.question.job.model.location,
+            "parameters": parameter_count(work.shape),
+            "hardware": space.hardware.name,
+            "gpus": space.ranks,
+            "device_bytes": space.device_bytes,
+            "seq_len": work.seq_len,
+            "global_batch": work.global_batch,
+            "precision": work.precision,
+            "tokens": self.question.tokens,
+            "fits": self.plans[0].verdict != "oom",
+            "plans": [plan.to_json(self.plans[0].time.seconds) for plan in self.plans],
+            "advice": self.advice,
+            "notes": self.notes,
+        }
+
+
+def answer(question: Question) -> Answer:
+    if question.layout:
+        plans, tips = _one_layout(question, question.layout)
+    else:
+        plans, tips = _search(question)
+    return Answer(question, plans, tips, list(_notes(question, plans[0])))
+
+
+def _one_layout(question: Question, layout: Layout) -> tuple[list[Plan], list[str]]:
+    """Exactly that layout, with its best micro-batch if none is given."""
+    space = question.space
+    tried = [cost(space, layout, micro_batch, question.tokens) for micro_batch in space.micro_batches(layout.dp)]
+    plan = min(
+        tried, key=lambda p: (_BEST_FIRST.index(p.verdict), p.memory.total if p.verdict == "oom" else p.time.seconds)
+    )
+    tips: list[str] = []
+    if plan.verdict == "oom" or (plan.verdict == "tight" and question.from_run_file):
+        tips += advice.what_would_fit(replace(space, fixed=asdict(layout)))
+    elif question.from_run_file:
+        free = space if space.work.exact else replace(space, micro_batch=None)
+        tips += advice.faster_layout(Search(free), plan.time.seconds)
+    return [plan], tips
+
+
+def _search(question: Question) -> tuple[list[Plan], list[str]]:
+    space = question.space
+    search = Search(space)
+    if not search.grids:
+        fixed = ",".join(f"{key}={value}" for key, value in space.fixed.items())
+        raise InputError(f"--fix: no layout of this model on {space.ranks:,} devices has {fixed}. Fix less.")
+    choices: list[Choice] = search.best(question.top) or [search.leanest()]
+    plans = [cost(space, *choice, question.tokens) for choice in choices]
+    if plans[0].verdict != "safe":
+        return plans, list(advice.what_would_fit(space))
+    seconds = plans[0].time.seconds
+    return plans, [*advice.faster_but_tight(search, seconds), *advice.fewer_devices(space, seconds)]
+
+
+def _notes(question: Question, best: Plan) -> Iterator[str]:
+    job, space = question.job, question.space
+    if question.assumed:
+        yield f"Assumed: {' '.join(question.assumed)}"
+    if job.shape.family not in FAMILIES:
+        yield f"Phalanx can plan a {job.shape.family} model, but cannot train one."
+    if space.hardware.on_cpu and not space.hardware.matmuls:
+        yield "This machine's rates are guesses. Run phalanx doctor to measure them."
+    if len(job.timeline.batches) > 1:
+        yield f"The batch ramp is planned at its largest batch, {space.work.global_batch:,}."
+    per_node = space.hardware.ranks_per_node(space.ranks) if job.run.cluster.nodes == 1 else None
+    if question.layout and best.micro_batch == job.micro_batch:
+        yield from job.notices
+    else:
+        yield from resolve_job(run_with(job, best.layout, best.micro_batch), space.ranks, per_node, job.model).notices
+    yield from host_warnings(space, best)
+
+
+def host_warnings(space: Space, plan: Plan) -> Iterator[str]:
+    offloaded, room = plan.memory.host - plan.memory.snapshots, space.host_bytes
+    if offloaded > room:
+        yield f"Offloading needs {size(offloaded)} of host memory for each device, and each has only {size(room)}."
+    elif plan.memory.host + plan.memory.total * space.hardware.on_cpu > room and plan.verdict != "oom":
+        yield (
+            f"Snapshots would need {size(plan.memory.snapshots)} of host memory for each device, which has no room "
+            "for them. Recovery must rely on checkpoints on disk."
+        )

@@ -1,0 +1,183 @@
+"""What is asked of the planner: a model or a run file, and options, made into one definite job on definite hardware."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.plan.hardware import Hardware, load_hardware, with_network
+from phalanx.plan.options import Options, read_layout, read_options
+from phalanx.plan.space import MOST_PIPELINE_RANKS, Space
+from phalanx.plan.this_machine import hardware_without_torch
+from phalanx.plan.work import Work
+from phalanx.spec.job import Job, resolve_job
+from phalanx.spec.layout import Layout
+from phalanx.spec.load import load_run
+from phalanx.spec.messages import shown
+from phalanx.spec.model_source import ModelSource, read_model
+from phalanx.spec.run import ClusterSettings, LayoutSettings, RunFile
+from phalanx.spec.values import as_word
+
+USUAL_HARDWARE = "h100-sxm"
+USUAL_SEQ_LEN, USUAL_STEP_TOKENS = 4096, 2**22
+USUAL_CPU_SEQ_LEN, USUAL_CPU_BATCH = 256, 16
+MOST_STAGES = 1024
+
+
+@dataclass(frozen=True)
+class Question:
+    job: Job
+    """Where a search is asked for, its layout is only a stand-in."""
+    space: Space
+    layout: Layout | None
+    """None asks for a search."""
+    tokens: int | None
+    top: int
+    from_run_file: bool
+    assumed: list[str]
+    """Options that were not given, with the values taken."""
+
+
+def ask(source: str | os.PathLike[str], overrides: Sequence[str], given: Mapping[str, Any]) -> Question:
+    options = read_options(given)
+    from_run_file = Path(source).suffix.lower() in (".yaml", ".yml")
+    run, model, hardware = (_from_run_file if from_run_file else _from_model)(source, overrides, options)
+    hardware = _adjusted(hardware, options, run)
+
+    searches = run.auto_layout or not from_run_file
+    settings = run.layout
+    if options.layout is not None:
+        searches = as_word(options.layout) == "auto"
+        settings = LayoutSettings() if searches else read_layout(options.layout, "--layout")
+    fixed = {}
+    if options.fix is not None:
+        if options.layout is not None and not searches:
+            raise InputError("--layout costs one layout, and --fix narrows a search. Give one of them.")
+        searches, settings, fixed = True, LayoutSettings(), _fixed(options.fix)
+
+    ranks = options.gpus or _ranks(run, settings, hardware, from_run_file)
+    if options.gpus:
+        run = run.model_copy(update={"cluster": ClusterSettings()})
+    per_node = ranks and (hardware.ranks_per_node(ranks) if run.cluster.nodes == 1 else ranks // run.cluster.nodes)
+    job = resolve_job(run.with_layout(settings, run.train.micro_batch), ranks, per_node, model)
+    _refuse_the_unplannable(job.layout, hardware)
+
+    # A run file's layout is costed with the micro-batch that `train` would take.
+    as_trained = from_run_file and not searches
+    space = job_space(job, hardware, fixed)
+    space = replace(space, micro_batch=job.micro_batch) if as_trained else space
+    taken = {"hardware": hardware.name, "gpus": space.ranks}
+    if not from_run_file:
+        taken |= {"seq_len": space.work.seq_len, "global_batch": space.work.global_batch}
+    assumed = [f"--{key.replace('_', '-')} {value}" for key, value in taken.items() if getattr(options, key) is None]
+    tokens = options.tokens or (job.timeline.total_tokens if from_run_file else None)
+    layout = None if searches else job.layout
+    return Question(job, space, layout, tokens, options.top, from_run_file, [] if from_run_file else assumed)
+
+
+def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
+    """A ramp is planned at its largest batch. Under exact numerics the micro-batch must not depend on the ranks."""
+    train, data = job.run.train, job.run.data
+    precision = ("fp32" if hardware.on_cpu else "bf16") if train.precision == "auto" else train.precision
+    work = Work(
+        shape=job.shape,
+        seq_len=data.seq_len,
+        global_batch=job.timeline.batches[-1],
+        precision=precision,  # type: ignore[arg-type]
+        compiled=bool(train.compile),
+        exact=train.numerics == "exact",
+        document_mask=data.document_mask,
+        balance=job.run.moe.balance,
+    )
+    return Space(work, hardware, job.layout.ranks, job.micro_batch if work.exact else train.micro_batch, fixed)
+
+
+def run_with(job: Job, layout: Layout, micro_batch: int) -> RunFile:
+    return job.run.with_layout(LayoutSettings(**asdict(layout)), micro_batch)
+
+
+def _from_run_file(
+    path: str | os.PathLike[str], overrides: Sequence[str], options: Options
+) -> tuple[RunFile, ModelSource, Hardware]:
+    keys = {
+        "data.seq_len": options.seq_len,
+        "train.global_batch": options.global_batch,
+        "train.micro_batch": options.micro_batch,
+        "train.precision": options.precision,
+        "train.compile": options.compile,
+    }
+    overrides = [*overrides, *(f"{key}={value}" for key, value in keys.items() if value is not None)]
+    run = load_run(Path(path), overrides, launching=False)
+    try:
+        model = read_model(run.model.source, planning=True)
+    except InputError as error:
+        raise InputError(f"{run.origin}: model.source: {error}") from None
+    hardware = load_hardware(options.hardware) if options.hardware else hardware_without_torch(run.train.device)
+    return run, model, hardware
+
+
+def _from_model(
+    source: str | os.PathLike[str], overrides: Sequence[str], options: Options
+) -> tuple[RunFile, ModelSource, Hardware]:
+    if overrides:
+        raise InputError(
+            f"{shown(overrides[0])} can override only a run file, which ends in .yaml. "
+            "With a model, use options such as --seq-len and --layout."
+        )
+    model, hardware = read_model(source, planning=True), load_hardware(options.hardware or USUAL_HARDWARE)
+    seq_len = options.seq_len or min(model.max_positions, USUAL_CPU_SEQ_LEN if hardware.on_cpu else USUAL_SEQ_LEN)
+    usual_batch = USUAL_CPU_BATCH if hardware.on_cpu else USUAL_STEP_TOKENS // seq_len
+    batch = options.global_batch or max(usual_batch, (options.gpus or 1) // 8, options.micro_batch or 1)
+    if (options.micro_batch or 1) > batch:
+        raise InputError(f"--micro-batch ({options.micro_batch}) is more than --global-batch ({batch}). Lower it.")
+    train = {"steps": 1, "global_batch": batch, "micro_batch": options.micro_batch}
+    train |= options.model_dump(include={"precision", "compile"}, exclude_none=True)
+    data = {"train": "never opened", "seq_len": seq_len}
+    run = RunFile.model_validate({"model": {"source": model.location}, "data": data, "train": train})
+    run._origin = "--layout"
+    return run, model, hardware
+
+
+def _adjusted(hardware: Hardware, options: Options, run: RunFile) -> Hardware:
+    asked = run.cluster.ranks_per_node
+    if options.gpus_per_node:
+        hardware = replace(hardware, devices_per_node=options.gpus_per_node)
+    elif isinstance(asked, int) and not hardware.on_cpu and not options.gpus:
+        hardware = replace(hardware, devices_per_node=asked)
+    if options.network_gbps:
+        if hardware.rail_link is None:
+            raise InputError(f"--network-gbps: {hardware.name} is one machine. Add a rail_link to its hardware file.")
+        hardware = with_network(hardware, options.network_gbps)
+    return hardware if options.price is None else replace(hardware, price_per_hour=(options.price, options.price))
+
+
+def _fixed(given: Any) -> dict[str, Any]:
+    fixed = read_layout(given, "--fix").model_dump(exclude_unset=True, exclude_none=True)
+    if "parameters" in fixed.get("offload", ()):
+        kept = ("activations",) * ("activations" in fixed["offload"])
+        fixed["offload"] = ("parameters", "gradients", "optimizer", *kept)
+    return fixed
+
+
+def _ranks(run: RunFile, settings: LayoutSettings, hardware: Hardware, from_run_file: bool) -> int | None:
+    """Without --gpus: what the file or the layout states (None), or else whole nodes."""
+    if settings.dp or run.cluster.ranks_per_node != "auto" or (hardware.on_cpu and from_run_file):
+        return None
+    whole_nodes = run.cluster.nodes * hardware.devices_per_node
+    return whole_nodes if from_run_file else math.lcm(whole_nodes, settings.tp * settings.pp * settings.cp)
+
+
+def _refuse_the_unplannable(layout: Layout, hardware: Hardware) -> None:
+    if layout.pp > MOST_PIPELINE_RANKS * 2 or layout.stages > MOST_STAGES:
+        raise InputError(
+            f"layout.pp={layout.pp} makes {layout.stages:,} stages, and the planner simulates at most "
+            f"{MOST_PIPELINE_RANKS * 2} pipeline ranks and {MOST_STAGES:,} stages. Lower layout.pp or layout.chunks."
+        )
+    if not hardware.on_cpu and hardware.rail_link is None and layout.ranks > hardware.devices_per_node:
+        raise InputError(
+            f"{hardware.name} is one node of {hardware.devices_per_node} devices, and the plan needs {layout.ranks}. "
+            "Add a rail_link to its hardware file, or lower --gpus."
+        )
