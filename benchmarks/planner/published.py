@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from phalanx.plan.hardware import Hardware, load_hardware, with_network
+from phalanx.plan.hardware import Hardware, Link, load_hardware, with_network
 from phalanx.plan.trainer import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer
 from phalanx.plan.work import Work
 from phalanx.spec.layout import Layout
@@ -62,8 +62,21 @@ def korthikanti() -> list[Run]:
 
 
 @cache
+def narayanan() -> list[Run]:
+    """The table gives TFLOP/s by its own count, and neither schedule nor micro-batch: 1F1B and 2 are assumed."""
+    runs = []
+    for row in read_table("narayanan_table1"):
+        run = _run({**row, "micro_batch": "2"}, replace(MEGATRON_DEEPSPEED, name="megatron-2021", half_gradients=False))
+        shape = run.work.shape
+        flops = shape.hidden * (shape.layers * (96 * shape.hidden + 16 * run.work.seq_len) + 6 * shape.vocab)
+        rate = float(row["hardware_tflops_per_gpu"]) * 1e12 * run.layout.ranks
+        runs.append(replace(run, seconds=flops * run.work.step_tokens / rate))
+    return runs
+
+
+@cache
 def bloom() -> list[Run]:
-    """Jean Zay's nodes have four 100 Gbit/s links. The log omits the ZeRO stage, which was most likely 1."""
+    """The table omits the network and the ZeRO stage: 400 Gbit/s a node and stage 1 are assumed."""
     hardware = with_network(_device("a100"), 400)
     return [_run({**row, "zero_stage": "1"}, MEGATRON_DEEPSPEED, hardware) for row in read_table("bloom_prequel")]
 
@@ -78,10 +91,15 @@ def torchtitan() -> list[Run]:
 
 @cache
 def ultrascale() -> list[Run]:
-    """nanotron's successful runs. Like Megatron it has flat buffers and even stages."""
-    nanotron = replace(MEGATRON, name="nanotron", loss="plain", placeholder_gradients=False, overlaps_data=True)
-    rows = read_table("ultrascale_playbook")
-    return [_run(row, nanotron) for row in rows if row["outcome"] == "ok" and row["batch_consistent"] == "1"]
+    """nanotron's successful runs with a layer in every stage. Like Megatron it has flat buffers and even stages.
+
+    The cluster's own all-gathers take about 0.3 ms longer for each further node, which stands as its rails' latency.
+    """
+    hardware = replace(_device("h100_80gb"), rail_link=Link(50e9, 300e-6))
+    nanotron = replace(MEGATRON, name="nanotron", loss="plain", attention_kernel="pytorch", overlaps_data=True)
+    nanotron = replace(nanotron, placeholder_gradients=False)
+    rows = [row for row in read_table("ultrascale_playbook") if int(row["pp"]) <= int(row["layers"])]
+    return [_run(row, nanotron, hardware) for row in rows if row["outcome"] == "ok" and row["batch_consistent"] == "1"]
 
 
 def llama3(attention_share: float = 1.0) -> list[Run]:

@@ -69,7 +69,7 @@ class Tally:
         )
         self.forward: dict[str, float] = defaultdict(float)
         self.backward: dict[str, float] = defaultdict(float)
-        self.weight_grad = self.cheap_to_redo = self.saved = 0.0
+        self.weight_grad = self.cheap_to_redo = self.never_redone = self.saved = 0.0
         self.forward_ops, self.backward_ops = SHARDING_OPS if self.trainer.sharding == "fsdp" else (0, 0)
 
     def add(self, part: str, forward: float, backward: float, ops: int = 1) -> None:
@@ -104,7 +104,9 @@ class Tally:
     def tensor_collective(self, forward: int, backward: int) -> None:
         if self.tp.size > 1:
             seconds = self.tp.gather(self.tokens * self.shape.hidden * self.kernels.element)
-            self.add("tp", forward * seconds, backward * seconds, ops=3 * forward)
+            # Without sequence parallelism a gather and a scatter are one all-reduce, in place.
+            ops = forward * (3 if self.trainer.sequence_parallel else 1)
+            self.add("tp", forward * seconds, backward * seconds, ops)
 
     def accumulate(self, parameters: int) -> None:
         """Adds a micro-batch's weight gradients to the step's."""
@@ -122,7 +124,7 @@ class Tally:
         forward, backward = sum(self.forward.values()), sum(self.backward.values())
         again, ops_again = 0.0, 0
         if recompute == "full":
-            again, ops_again = forward, self.forward_ops
+            again, ops_again = forward - self.never_redone, self.forward_ops
             self.saved = self.own_tokens * self.shape.hidden
         elif recompute == "selective":
             again, ops_again = self.cheap_to_redo, self.forward_ops // 2
@@ -208,6 +210,9 @@ def layer_cost(setting: Setting, layer: int) -> UnitCost:
     regions = 1 + bool(width)
     gathers_again = trainer.sequence_parallel and trainer.keeps_gathered_tokens and setting.recompute == "selective"
     tally.tensor_collective(2 * regions, (2 + gathers_again) * regions)
+    if trainer.sharding == "fsdp" and not (setting.work.compiled or experts or shape.output_norms):
+        # PyTorch's recomputation stops at the last saved tensor, before the MLP's last matmul. A compiled block cannot.
+        tally.never_redone = tally.kernels.linear(tally.tokens, width, shape.hidden)[0] + tally.forward.get("tp", 0) / 4
     expert_parameters = _experts(tally, experts) if experts else 0
     return tally.cost(sum(holding.size for holding in holdings), expert_parameters, setting.recompute)
 
@@ -244,7 +249,9 @@ def _attention(tally: Tally, layer: int) -> None:
         window = min(shape.window_of(layer) or tally.length, tally.length)
         seen = window * (1 - window / (2 * tally.length))
         head_dim = (shape.head_dim + shape.value_dim) / 2
-        forward, backward = tally.kernels.attention(tally.tokens * heads, seen, head_dim, tally.length)
+        forward, backward = tally.kernels.attention(
+            tally.tokens * heads, seen, head_dim, tally.length, trainer.attention_kernel
+        )
     else:
         count, rows = setting.micro_batch * heads, tally.length // setting.cp
         products = [tally.kernels.linear(rows, *sizes, count) for sizes in _score_shapes(shape, tally.length)]

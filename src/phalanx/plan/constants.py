@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import fmean, geometric_mean
 
+FORMAT_VERSION = 1
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 
@@ -17,9 +19,10 @@ class Constants:
     matmul_hopper: float = 0.9
     matmul_blackwell: float = 0.9
     attention_ampere: float = 0.7
-    """The share of the same rate that fused attention reaches on long sequences."""
+    """The share of the same rate that the Triton attention kernel of 2023 reaches on long sequences."""
     attention_hopper: float = 0.55
-    attention_blackwell: float = 0.55
+    attention_tuned: float = 0.55
+    """Likewise for the device maker's own kernel, which is the only one measured on Blackwell."""
     grouped: float = 0.85
     """The speed of the experts' grouped matmuls, beside plain ones of their shape."""
     tail_outputs: float = 1e6
@@ -35,19 +38,33 @@ class Constants:
     node_link: float = 0.7
     """The share of the stated bandwidth that collectives reach within a node."""
     rail_link: float = 0.8
-    latency: float = 1.0
+    node_latency: float = 1.5
     """Scales the stated latency of each hop."""
+    rail_latency: float = 1.5
     overlap: float = 0.15
     """Communication beside compute takes cores and memory bandwidth from it: this share of its time is still paid."""
     stragglers: float = 0.01
-    """What each doubling of the nodes adds, as every step waits for the slowest."""
+    """What each doubling of the data-parallel nodes adds, as every step waits for the slowest."""
 
-    def of_generation(self, kernel: str, generation: str) -> float:
+    def matmul_share(self, generation: str) -> float:
         """A generation without measured runs takes the mean of the others."""
-        known = [generation] if generation != "other" else ["ampere", "hopper", "blackwell"]
-        return sum(getattr(self, f"{kernel}_{each}") for each in known) / len(known)
+        shares = {"ampere": self.matmul_ampere, "hopper": self.matmul_hopper, "blackwell": self.matmul_blackwell}
+        return shares.get(generation, fmean(shares.values()))
+
+    def attention_share(self, generation: str, kernel: str) -> float:
+        """No fitted run used PyTorch's kernel. It is taken to lie midway, by ratio, between the two that were used."""
+        if kernel == "tuned" or generation == "blackwell":
+            return self.attention_tuned
+        shares = {"ampere": self.attention_ampere, "hopper": self.attention_hopper}
+        triton = shares.get(generation, fmean(shares.values()))
+        return triton if kernel == "triton" else geometric_mean((triton, self.attention_tuned))
 
 
 @cache
 def fitted() -> Constants:
-    return Constants(**json.loads(FITTED_FILE.read_text(encoding="utf-8")))
+    return read_constants(FITTED_FILE)
+
+
+def read_constants(path: Path) -> Constants:
+    values = json.loads(path.read_text(encoding="utf-8"))
+    return Constants(**{name: value for name, value in values.items() if name != "version"})

@@ -59,7 +59,8 @@ mi300x:
   host_memory_bytes: 2199023255552
   host_bandwidth: 50e9
   price_per_hour: [2.0, 5.0]
-# A device is one of a card's two tiles. The link is the rate measured between tiles on different cards.
+# A device is one of a card's two tiles. 15 GB/s was measured between tiles on different cards, and each tile is
+# taken to have such a link to each of the other seven.
 max-1550:
   memory_bytes: 68719476736
   bf16_flops: 419.5e12
@@ -67,7 +68,8 @@ max-1550:
   fp64_flops: 26e12
   best_matmul_flops: 256e12
   memory_bandwidth: 1638.4e9
-  node_link: {bandwidth: 15e9, latency: 5e-6}
+  node_link: {bandwidth: 105e9, latency: 5e-6}
+  peer_bandwidth: 15e9
   rail_link: {bandwidth: 6.25e9, latency: 10e-6}
   host_memory_bytes: 549755813888
   price_per_hour: [0.5, 1.5]

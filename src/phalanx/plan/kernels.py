@@ -22,8 +22,11 @@ class Kernels:
         self.op_seconds = hardware.op_seconds or constants.op_seconds
         peak = hardware.peak_flops(precision)
         best = peak * (hardware.best_matmul_flops or 0.8 * hardware.bf16_flops) / hardware.bf16_flops
-        self.matmul_rate = best * constants.of_generation("matmul", hardware.generation)
-        self.attention_rate = best * constants.of_generation("attention", hardware.generation)
+        self.matmul_rate = best * constants.matmul_share(hardware.generation)
+        self.attention_rates = {
+            kernel: best * constants.attention_share(hardware.generation, kernel)
+            for kernel in ("triton", "pytorch", "tuned")
+        }
         self.matmuls = [
             ((each.rows, each.inner, each.columns), each.flops)
             for each in hardware.matmuls
@@ -50,16 +53,16 @@ class Kernels:
                 )
         return self._linears[key]
 
-    def attention(self, queries: float, keys: float, head_dim: float, seq_len: int) -> tuple[float, float]:
+    def attention(self, queries: float, keys: float, head_dim: float, seq_len: int, kernel: str) -> tuple[float, float]:
         """Fused attention, forward and backward, for queries (of all heads) that see `keys` keys on average."""
         if self.attentions:
             rate = _nearby_rate((seq_len, head_dim), self.attentions) * self.speed_up
             forward = 12 * queries * keys * head_dim / rate / 3.5
         elif self.on_cpu:
-            forward = 4 * queries * keys * head_dim / (self.attention_rate * self.speed_up)
+            forward = 4 * queries * keys * head_dim / (self.attention_rates[kernel] * self.speed_up)
         else:
             outputs = queries * 32 * math.ceil(head_dim / 32) + self.constants.tail_outputs
-            forward = 4 * outputs * (keys + self.constants.attention_ramp) / self.attention_rate
+            forward = 4 * outputs * (keys + self.constants.attention_ramp) / self.attention_rates[kernel]
         # The backward pass makes the scores again: five products to the forward's two.
         return forward, 2.5 * forward
 

@@ -82,9 +82,9 @@ def _node_link(members: int, hardware: Hardware, constants: Constants) -> tuple[
     if hardware.measured:
         return link.bandwidth, link.latency
     meshed = hardware.peer_bandwidth * max(1, members - 1) if hardware.peer_bandwidth else link.bandwidth
-    return min(link.bandwidth, meshed) * constants.node_link, link.latency * constants.latency
+    return min(link.bandwidth, meshed) * constants.node_link, link.latency * constants.node_latency
 
 
 def _rail_link(hardware: Hardware, constants: Constants) -> tuple[float, float]:
     assert hardware.rail_link is not None
-    return hardware.rail_link.bandwidth * constants.rail_link, hardware.rail_link.latency * constants.latency
+    return hardware.rail_link.bandwidth * constants.rail_link, hardware.rail_link.latency * constants.rail_latency

@@ -171,7 +171,8 @@ def _routing_seconds(setting: Setting, layout: Layout, costs: StageCosts, rounds
 
 
 def _straggling(layout: Layout, hardware: Hardware, constants: Constants) -> float:
-    nodes = layout.ranks / hardware.devices_per_node
+    """A pipeline's queues absorb a slow moment, so only the nodes within a stage count."""
+    nodes = layout.ranks / layout.pp / hardware.devices_per_node
     return constants.stragglers * math.log2(nodes) if nodes > 1 and hardware.rail_link else 0.0
 
 

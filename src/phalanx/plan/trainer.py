@@ -17,6 +17,8 @@ class Trainer:
     keeps_gathered_tokens: bool = True
     """Whether a tensor rank saves the tokens that it gathered for a matmul. If not, it gathers them again."""
     flash_attention: bool = True
+    attention_kernel: Literal["triton", "pytorch", "tuned"] = "pytorch"
+    """The Triton kernel of 2023, PyTorch's, or the device maker's own."""
     fused_kernels: bool = False
     """Whether norms, activations and rotations are fused by hand, and so even without a compiler."""
     dropout: bool = False
@@ -43,6 +45,7 @@ MEGATRON = Trainer(
     sharding="flat",
     loss="fused",
     keeps_gathered_tokens=False,
+    attention_kernel="tuned",
     fused_kernels=True,
     context="all-to-all",
     even_stages=True,
@@ -63,5 +66,5 @@ MEGATRON_DEEPSPEED = replace(
     dropout=True,
     placeholder_gradients=False,
 )
-LLM_FOUNDRY = Trainer("llm-foundry", half_gradients=True, loss="fused", routing_pass=False)
+LLM_FOUNDRY = Trainer("llm-foundry", half_gradients=True, loss="fused", attention_kernel="triton", routing_pass=False)
 TORCHTITAN = Trainer("torchtitan", loss="plain", routing_pass=False)

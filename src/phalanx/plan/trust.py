@@ -58,6 +58,9 @@ def run_traits(work: Work, layout: Layout, hardware: Hardware) -> tuple[dict[str
         features.add(f"the {layout.schedule} schedule")
     optional = {
         "exact numerics": work.exact,
+        "rates that phalanx doctor measured": bool(hardware.matmuls),
+        "assumed rates for a CPU": hardware.on_cpu and not hardware.matmuls,
+        "more ranks than cores": hardware.on_cpu and layout.ranks > hardware.devices_per_node,
         "a document mask": work.document_mask,
         "sliding windows": work.shape.window is not None and work.shape.window < work.seq_len,
         "oversubscribed pods": 0 < hardware.pod_devices < layout.ranks and hardware.oversubscription > 1,
@@ -97,4 +100,4 @@ def trust(work: Work, layout: Layout, hardware: Hardware) -> Trust:
 
 @cache
 def validated() -> dict[str, Any]:
-    return json.loads(VALIDATED_FILE.read_text(encoding="utf-8"))
+    return json.loads(VALIDATED_FILE.read_text(encoding="utf-8")).get("kinds", {})
