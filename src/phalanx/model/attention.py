@@ -79,7 +79,7 @@ def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
         return blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first[row if rows > 1 else 0, query]) & (key <= last[query])
+        return (key >= first[row % rows, query]) & (key <= last[query])
 
     return BlockMask.from_kv_blocks(
         *listed(touched & ~whole), *listed(whole), BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees, seq_lengths=(queries, keys)
@@ -91,6 +91,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility) -> Te
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     grouped = query.shape[1] != key.shape[1]
     if visible is None:
+        if grouped and not query.is_cpu and query.dtype == torch.float32:
+            # A GPU's fused kernel for fp32 takes no grouped heads, and the fallback holds every score.
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+            grouped = False
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped).transpose(1, 2)
     if isinstance(visible, BlockMask):
         flex = flex_attention if torch.compiler.is_compiling() else _fused_flex()

@@ -99,7 +99,10 @@ def _grouped_matmul(rows: Tensor, weight: Tensor, ends: Tensor, transpose: bool)
 @torch.library.custom_op("phalanx::grouped_outer", mutates_args=())
 def _grouped_outer(grad: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     if _has_grouped_kernel(rows, grad.shape[1], rows.shape[1]):
-        return F.grouped_mm(grad.contiguous().T, rows.contiguous(), offs=ends).flatten(0, 1)
+        products = F.grouped_mm(grad.contiguous().T, rows.contiguous(), offs=ends)
+        # On some GPUs the kernel never writes an idle expert's matrix (pytorch/pytorch 172439 and 174314).
+        idle = ends == F.pad(ends[:-1], (1, 0))
+        return products.masked_fill_(idle[:, None, None], 0).flatten(0, 1)
     products = _grouped_outer_like(grad, rows, ends)
     for group, product in zip(_groups(ends), products.chunk(len(ends)), strict=True):
         torch.mm(grad[group].T, rows[group], out=product)

@@ -47,7 +47,7 @@ def shard_module(
 
 
 def use_direct_transport(module: FSDPModule, mesh: DeviceMesh) -> None:
-    if is_gloo(mesh.get_group("shards")):
+    if mesh.device_type == "cpu" and is_gloo(mesh.get_group("shards")):
         module.set_custom_all_gather(cast(Any, _DirectAllGather()))
         module.set_custom_reduce_scatter(cast(Any, _DirectReduceScatter()))
 
