@@ -45,11 +45,18 @@ class Saver:
     """Every rank makes one, and calls `save` at the same steps. Outcomes are given on rank 0 only, each once."""
 
     def __init__(
-        self, run_dir: Path | str, rank: int, world_size: int, store: dist.Store, keep: int, timeout: float = 3600.0
+        self,
+        run_dir: Path | str,
+        rank: int,
+        world_size: int,
+        store: dist.Store,
+        keep: int,
+        timeout: float = 3600.0,
+        fence: Path | None = None,
     ) -> None:
-        """A save fails if a rank has not written its part within `timeout` seconds."""
+        """A save fails if a rank has not written its part within `timeout` seconds, or if `fence` is gone."""
         self._run_dir, self._rank, self._world_size = Path(run_dir), rank, world_size
-        self._keep, self._timeout = keep, timeout
+        self._keep, self._timeout, self._fence = keep, timeout, fence
         # Counted, so that a later Saver on the same store never meets this one's keys.
         self._store = dist.PrefixStore(f"checkpoint/{store.add(f'checkpoint/savers/{rank}', 1)}", store)
         self._saves = 0
@@ -69,6 +76,10 @@ class Saver:
         else:
             self._thread = threading.Thread(target=self._follow, args=(copies,), name="checkpoint", daemon=True)
         self._thread.start()
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def poll(self) -> list[Saved | Failed]:
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
@@ -102,13 +113,13 @@ class Saver:
         folder = None
         try:
             try:
-                folder = begin(self._run_dir)
+                folder = begin(self._run_dir, self._fence)
             finally:
                 self._store.set(self._key("folder"), folder.name if folder else "")
                 self._write(folder, copies)
                 reports = self._gather()
             manifest = assemble(folder, step, meta, reports)
-            path = commit(folder, manifest)
+            path = commit(folder, manifest, self._fence)
         except Exception as error:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -44,10 +44,10 @@ def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_nod
 
 
 @contextmanager
-def claim(run_dir: Path) -> Iterator[None]:
+def claim(run_dir: Path, shared: bool) -> Iterator[None]:
     """Holds the folder. If it was made for this job and nothing came of that, it is removed again."""
     made = list(takewhile(lambda folder: not lexists(folder), [run_dir, *run_dir.parents]))
-    with claim_run_dir(run_dir):
+    with claim_run_dir(run_dir, shared):
         try:
             yield
         finally:

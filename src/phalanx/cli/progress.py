@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from phalanx.cli.text import harmless
-from phalanx.fleet.launch import ENDED_THE_JOB
+from phalanx.fleet.protocol import ENDED_THE_JOB
 
 LINE_SECONDS = 10
 
@@ -93,7 +93,8 @@ class Display:
 
 def _opening(start: dict[str, Any]) -> str:
     ranks = len(start.get("workers", ()))
-    verb = f"Resuming from step {start['step']}:" if start.get("step") else "Training"
+    source = {"memory": " in memory", "peer": " in other nodes' memory"}.get(start.get("restored_from") or "", "")
+    verb = f"Resuming from step {start['step']}{source}:" if start.get("step") else "Training"
     return (
         f"{verb} {_number(start.get('parameters'), ',')} parameters on {ranks} {start.get('device')} "
         f"rank{'s' * (ranks != 1)}, {start.get('precision')}, {'compiled' if start.get('compiled') else 'eager'}"

@@ -1,12 +1,16 @@
-"""One `phalanx train`, as its run's only writer: it holds the folder, keeps the event log and shows progress."""
+"""One `phalanx train` and its run's folder: it holds that and, as its writer, keeps the log and shows progress."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from phalanx.cli import preflight
 from phalanx.cli.progress import Display
 from phalanx.events import EventLog, read_events
+from phalanx.events.alerts import Alerts
+from phalanx.events.log import cut_off_last_writer
+from phalanx.events.past import Past
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job
 
@@ -15,38 +19,67 @@ class Session:
     def __init__(self, display: Display) -> None:
         self.display = display
         self.summary: dict[str, Any] = dict.fromkeys(["run_dir", "step", "tokens", "loss", "eval_loss", "checkpoint"])
+        self.past = Past()
+        self.trained = False
         self._held = ExitStack()
         self._reporting = threading.RLock()
-        self._trained = False
+        self._alerts: Alerts | None = None
+
+    def claim(self, job: Job, stop: StopRequest, shared: bool = False) -> None:
+        """`shared`: with the other nodes of this job."""
+        self.job, self._stop = job, stop
+        self.summary["run_dir"] = str(job.run.run_dir)
+        self._held.enter_context(preflight.claim(job.run.run_dir, shared))
 
     def open(self, job: Job, stop: StopRequest) -> bool:
-        """Checks all that can be checked before a rank starts. Returns whether there is anything left to do."""
-        self._job, self._stop = job, stop
-        run_dir = job.run.run_dir
-        self.summary["run_dir"] = str(run_dir)
-        self._held.enter_context(preflight.claim(run_dir))
-        newest = preflight.newest_checkpoint(job)
-        if newest:
+        """Claims the folder and becomes its writer for good. Returns whether there is anything left to do."""
+        self.claim(job, stop)
+        return self._held.enter_context(self.writing()) is not None
+
+    @contextmanager
+    def writing(self, last_writer_may_live: bool = False) -> Iterator["Session | None"]:
+        """Checks all that can be checked before a rank starts. Gives None if there is nothing left to do."""
+        job, run_dir = self.job, self.job.run.run_dir
+        if last_writer_may_live:
+            cut_off_last_writer(run_dir)
+        self.past = Past()
+        for record in read_events(run_dir):
+            self.past.add(record)
+        if newest := preflight.newest_checkpoint(job):
+            for event in ("step", "eval"):
+                if self.past.step_of(event) == newest.step:
+                    self._summarise(self.past.latest[event])
             self.summary.update(step=newest.step, checkpoint=str(newest.path))
-            if preflight.ends_the_run(newest, job) and self._recall_the_end(newest.step):
-                return False
+            # Without `done` the job died after its last save, and the ranks still have a sample to give.
+            if preflight.ends_the_run(newest, job) and self.past.step_of("done") == newest.step:
+                yield None
+                return
         tokenizer = preflight.check_inputs(job, newest, self.display)
-        self._log = EventLog(run_dir, lambda text: self.display.say(f"warning: {text}"))
-        self._held.callback(self._log.close)
-        preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
-        for notice in job.notices:
-            self.report("notice", text=notice)
-        return True
+        with ExitStack() as stack:
+            self._log = EventLog(run_dir, self._warn, self._alert)
+            stack.callback(self._log.close)
+            if job.run.guard.on_incident:
+                self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
+                stack.callback(self._alerts.close)
+            preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
+            for notice in job.notices if not self.trained else ():
+                self.report("notice", text=notice)
+            yield self
 
     def report(self, event: str, **fields: Any) -> None:
         with self._reporting:
+            when = {"time": fields["time"]} if "time" in fields else {}
+            for record in fields.pop("earlier", ()):
+                if record["step"] > self.past.step_of(record["event"]):
+                    self.report(**record, **when)
             if event == "start":
-                self._trained = True
+                self.trained = True
                 self._save_settings()
             if event == "stopped":
-                evidence = self._stop.signal_name or "a signal to a rank"
-                self._log.write("incident", cause="preempted", evidence=evidence, action="saved and stopped")
+                evidence = fields.pop("signal", None) or self._stop.signal_name or "a signal to a rank"
+                self._log.write("incident", cause="preempted", evidence=evidence, action="saved and stopped", **when)
             record = self._log.write(event, **fields)
+            self.past.add(record)
             self._summarise(record)
             self.display.show(record)
 
@@ -54,10 +87,11 @@ class Session:
         step, run_dir = self.summary["step"], self.summary["run_dir"]
         if status == "killed":
             return "Killed without saving. The same command resumes from the last checkpoint."
+        if status == "stopped" and self.trained and step is not None:
+            return f"Stopped at step {step}. The same command resumes from the newest checkpoint."
         if status == "stopped":
-            when = f"at step {step}, and saved" if self._trained else "before training began"
-            return f"Stopped {when}. The same command resumes."
-        if self._trained:
+            return "Stopped. The same command resumes."
+        if self.trained:
             return f"Finished at step {step}. The run is in {run_dir}"
         return f"The run in {run_dir} already finished at step {step}. Raise train.steps or train.tokens to go on."
 
@@ -65,21 +99,19 @@ class Session:
         self.display.end_bar()
         self._held.close()
 
+    def _warn(self, text: str) -> None:
+        self.display.say(f"warning: {text}")
+
+    def _alert(self, incident: dict[str, Any]) -> None:
+        if self._alerts:
+            self._alerts.send(incident)
+
     def _save_settings(self) -> None:
         """Not until the ranks have started, so that settings which they refuse never replace the run's."""
         try:
-            preflight.save_settings(self._job)
+            preflight.save_settings(self.job)
         except OSError as error:
             self.report("notice", text=f"{preflight.SETTINGS} could not be written: {error.strerror}.")
-
-    def _recall_the_end(self, step: int) -> bool:
-        """False if the job died between its last save and `done`; the ranks then evaluate and sample."""
-        done = False
-        for record in read_events(self._job.run.run_dir):
-            if record.get("step") == step and record["event"] != "checkpoint":
-                done = done or record["event"] == "done"
-                self._summarise(record)
-        return done
 
     def _summarise(self, record: dict[str, Any]) -> None:
         match record["event"]:

@@ -15,8 +15,8 @@ from phalanx.cli.session import Session
 from phalanx.errors import InputError, RunError
 from phalanx.fleet.devices import find_devices
 from phalanx.fleet.environment import choose_threads, rank_environment, use_threads
-from phalanx.fleet.launch import ENDED_THE_JOB
-from phalanx.fleet.rank import Failure
+from phalanx.fleet.protocol import ENDED_THE_JOB
+from phalanx.fleet.rank import failure_of
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job, resolve_job
@@ -73,10 +73,10 @@ def train_as_one_rank(run_file: Path, overrides: list[str], session: Session, st
     try:
         return train(job, replace(seat, stop_requested=stop))
     except Exception as error:
-        failure = Failure.of(world.rank, error)
-        blame = {} if failure.lost_peer else {"rank": world.rank}
+        failure = failure_of(world.rank, error)
+        blame = {} if failure.kind == "lost peer" else {"rank": world.rank}
         seat.report("incident", cause="crash", **blame, evidence=failure.message, action=ENDED_THE_JOB)
-        raise (InputError if failure.bad_input else RunError)(failure.message) from None
+        raise (InputError if failure.kind == "input" else RunError)(failure.message) from None
 
 
 def _take_seat(run_file: Path, overrides: list[str], world: World) -> tuple[Job, Seat]:

@@ -4,15 +4,12 @@ import json
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from phalanx.errors import RunError
 from phalanx.fleet.signals import StoppedEarly, StopRequest
-
-if TYPE_CHECKING:
-    from phalanx.cli.session import Session
 
 EXIT_STATUS = {"finished": 0, "stopped": 75, "killed": 130}
 
@@ -29,13 +26,14 @@ def train(
     stop = StopRequest()
     stop.listen()
     from phalanx.cli import torchrun
+    from phalanx.cli.node import train_as_one_node
     from phalanx.cli.progress import Display
     from phalanx.cli.session import Session
     from phalanx.spec.unbuilt import under_torchrun
 
     speaks = not under_torchrun() or torchrun.read_world().rank == 0
     session = Session(Display(sys.stderr if as_json else sys.stdout))
-    start = torchrun.train_as_one_rank if under_torchrun() else _train_on_this_node
+    start = torchrun.train_as_one_rank if under_torchrun() else train_as_one_node
     try:
         with closing(session), stop.at_once():
             status = "finished" if start(run_file, overrides or [], session, stop) else "stopped"
@@ -52,35 +50,3 @@ def train(
         if as_json:
             print(json.dumps({"status": status, **session.summary}))
     raise typer.Exit(EXIT_STATUS[status])
-
-
-def _train_on_this_node(run_file: Path, overrides: list[str], session: "Session", stop: StopRequest) -> bool:
-    from phalanx.cli.preflight import planned_job, refuse_missing_devices
-    from phalanx.fleet.devices import find_devices
-    from phalanx.fleet.launch import launch
-    from phalanx.fleet.server import ForkServer
-    from phalanx.spec.load import load_run
-
-    worker = "phalanx.train.worker"
-    with ForkServer() as server:
-        run = load_run(run_file, overrides)
-        devices = find_devices(run.train.device, server)
-        server.preload(worker)
-        if run.train.compile and devices.type == "cpu":  # With an accelerator, this import may open the device.
-            server.preload("torch._inductor.compile_fx")
-        refuse_missing_devices(run, devices, needed=1)
-        job = planned_job(run, devices, devices.count, devices.count)
-        if not session.open(job, stop):
-            return True
-        finished = launch(
-            job.layout.ranks,
-            f"{worker}:train",
-            job,
-            device_type=devices.type,
-            threads=run.train.threads,
-            node=run.cluster.node,
-            report=session.report,
-            stop=stop,
-            server=server,
-        )
-    return finished[0]

@@ -1,4 +1,4 @@
-"""Feeds the flight recorder. It listens at the process groups, so FSDP2's and the pipeline's calls are seen with ours."""
+"""Feeds the flight recorder. It listens at the process groups, and so sees FSDP2's and the pipeline's calls too."""
 
 import sys
 import threading

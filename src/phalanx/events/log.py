@@ -4,6 +4,7 @@ import json
 import math
 import mmap
 import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -45,6 +46,17 @@ def read_events(run_dir: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
+def cut_off_last_writer(run_dir: Path) -> None:
+    """Puts a copy in the log's place, so that a writer that wakes with the file still open writes to nowhere."""
+    copy = run_dir / f".{FILE_NAME}.copy"
+    try:
+        shutil.copyfile(run_dir / FILE_NAME, copy)
+        copy.replace(run_dir / FILE_NAME)
+    except OSError:  # No log yet, or no room. That writer still checks the baton before each record.
+        with suppress(OSError):
+            copy.unlink()
+
+
 class EventLog:
     """Appends records. Open it only while holding the claim on the run's folder.
 
@@ -52,9 +64,14 @@ class EventLog:
     written in order, with a `storage` incident, when the disk takes them again.
     """
 
-    def __init__(self, run_dir: Path, on_trouble: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        on_trouble: Callable[[str], None] = lambda text: None,
+        on_incident: Callable[[dict[str, Any]], None] = lambda record: None,
+    ) -> None:
         self.path = run_dir / FILE_NAME
-        self._on_trouble = on_trouble
+        self._on_trouble, self._on_incident = on_trouble, on_incident
         self._waiting: deque[bytes] = deque(maxlen=MOST_WAITING)
         self._troubled = False
         try:
@@ -66,6 +83,8 @@ class EventLog:
     def write(self, event: str, **fields: Any) -> dict[str, Any]:
         record = {"time": time.time(), "event": event, **plain(fields), "version": VERSION}
         self._waiting.append(json.dumps(record, allow_nan=False).encode() + b"\n")
+        if event == "incident":
+            self._on_incident(record)
         try:
             self._drain()
             self._troubled = False

@@ -143,6 +143,7 @@ class Agent:
         care = Care(
             start=start,
             fence=link.fence(start.generation),
+            address=link.address,
             secret=link.secret,
             room=duty.snapshot_room,
             environment=link.environment,

@@ -18,6 +18,8 @@ from phalanx.fleet.protocol import Address
 
 FOLDER = ".fleet"
 FREE = "free"
+ABANDONED = "abandoned"
+"""Given up by a coordinator that found itself cut off."""
 _PREFIX = "baton-v1"
 
 
@@ -25,12 +27,16 @@ _PREFIX = "baton-v1"
 class Sighting:
     number: int
     holder: str
-    """`HOST:PORT`, `free`, or the status with which the job ended."""
+    """`HOST:PORT`, `free`, `abandoned`, or the status with which the job ended."""
     renewed: int = 0
 
     @property
     def name(self) -> str:
         return f"{_PREFIX}@{self.number}@{self.holder}"
+
+    @property
+    def ended(self) -> bool:
+        return self.address is None and self.holder not in (FREE, ABANDONED)
 
     @property
     def address(self) -> Address | None:

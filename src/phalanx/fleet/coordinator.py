@@ -8,7 +8,17 @@ from typing import Any, Literal
 
 from phalanx.fleet.judgement import Fault, Judge, find_faults
 from phalanx.fleet.lineup import largest_size, line_up, needed_by, partner_place, whole_snapshots
-from phalanx.fleet.protocol import ENDED_THE_JOB, LOST_SECONDS, Address, History, Order, Outcome, Snapshot, Start, Status
+from phalanx.fleet.protocol import (
+    ENDED_THE_JOB,
+    LOST_SECONDS,
+    Address,
+    History,
+    Order,
+    Outcome,
+    Snapshot,
+    Start,
+    Status,
+)
 
 FIRST_ROLL_CALL_SECONDS = 30.0
 """A job that may run smaller waits this long for all its nodes before its first start."""
@@ -24,6 +34,9 @@ class Rules:
     spares: int
     ranks_per_node: int
     wait_seconds: float
+    failures: int = 0
+    watched_seconds: float = 0.0
+    """The run's record before this coordinator."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,7 @@ class Coordinator:
         self.rules, self.name, self.number = rules, name, number
         self.nodes: dict[str, Node] = {}
         self.outcome: Outcome | None = None
-        self.seconds_between_failures = 86400.0
+        self._failures, self._born = rules.failures, now
         self._phase: Literal["roll call", "gathering", "running", "halting"] = "roll call"
         self._usurped, self._since = usurped, now
         self._generation = Generation()
@@ -148,10 +161,13 @@ class Coordinator:
 
     def _call_roll(self, now: float) -> None:
         """After a change of coordinator the old ranks may live on, and the nodes that hold the state may be late."""
+        if self.name not in self.nodes:
+            return
+        succeeds = self._usurped or self.nodes[self.name].greeting.roster
         veterans = [node for node in self.nodes.values() if node.greeting.roster and self._idle(node)]
         last = [node.status for node in veterans if node.status.generation == self.number - 1]
         all_back = last and len(veterans) >= max(node.greeting.roster for node in veterans) - 1
-        if self._usurped and not all_back and now - self._since < LOST_SECONDS:
+        if succeeds and not all_back and now - self._since < LOST_SECONDS:
             return
         if self._usurped and veterans:
             missing = set(range(last[0].nodes)) - {status.place for status in last} if last else set()
@@ -210,7 +226,9 @@ class Coordinator:
         self._enter("gathering", now)
         self._generation = Generation()
         begun = [
-            member.status if member.status.generation == self.number else replace(member.status, failures=[], flights=[])
+            member.status
+            if member.status.generation == self.number
+            else replace(member.status, failures=[], flights=[])
             for member in generation.members
         ]
         lost = dict.fromkeys(generation.gave_up, "lost touch with the coordinator")
@@ -229,6 +247,7 @@ class Coordinator:
         tries, first = self._judge.note_faults(faults, now), faults[0]
         if tries is None:
             self._faults += faults
+            self._failures += 1
             return
         self._log_incident(first, ENDED_THE_JOB)
         again = f"The run failed {tries} times without passing step {self._judge.furthest_step}. " * (tries > 1)
@@ -290,7 +309,6 @@ class Coordinator:
                 "failed",
                 f"Only {here} came within cluster.wait_seconds ({self.rules.wait_seconds:g}). Every node must run the "
                 "same command, see the same run_dir and reach the others. That command resumes the run.",
-                short_of_nodes=True,
             )
         elif not self._said_waiting and now - self._since > SETTLE_SECONDS:
             self._said_waiting = True
@@ -306,7 +324,9 @@ class Coordinator:
         members = [member.status for member in generation.members]
         names = {member.name for member in members}
         newest = max(node.status.generation for node in self.nodes.values())
-        actions = [f"left out node {name}, which keeps failing" for name in self.nodes if self._benched(name, names, now)]
+        actions = [
+            f"left out node {name}, which keeps failing" for name in self.nodes if self._benched(name, names, now)
+        ]
         actions += [f"node {member.name} took over" for member in members if member.generation < newest or not newest]
         smaller = f" on {len(members)} of {max(self.rules.sizes)} nodes" * (len(members) < max(self.rules.sizes))
         self._log_faults("; ".join([*actions[:8], f"restarted the ranks{smaller}"]))
@@ -333,10 +353,10 @@ class Coordinator:
         if event == "step":
             generation.stepped, self._rescues = True, 0
             self._judge.note_step(fields["step"])
-        elif event == "checkpoint":
-            self._saved_step = fields["step"]
+        elif event in ("start", "checkpoint"):
+            self._saved_step = fields.get("saved_step", fields["step"])
         elif event in ("done", "stopped"):
-            generation.ended = event
+            generation.ended, self._saved_step = event, fields["step"]
         if event == "stopped":
             signal = next((node.status.leaving for node in self.nodes.values() if node.status.leaving), None)
             fields = fields | {"signal": signal}
@@ -357,7 +377,8 @@ class Coordinator:
             snapshots=[needed_by(snapshot, ranks, nodes * per_node) for snapshot in generation.snapshots],
             save_only=generation.save_only,
             history=generation.history,
-            seconds_between_failures=self.seconds_between_failures,
+            failures=self._failures,
+            watched_seconds=self.rules.watched_seconds + self._since - self._born,
         )
 
     def _partner(self, place: int) -> Address | None:

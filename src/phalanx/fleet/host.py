@@ -16,7 +16,6 @@ class Journal(Protocol):
     """The run's one writer."""
 
     summary: dict[str, Any]
-    seconds_between_failures: float
 
     def report(self, event: str, **fields: Any) -> None: ...
 
@@ -76,7 +75,6 @@ class Host:
         if self.over or now < self._next_tick:
             return
         self._next_tick = now + (len(self.coordinator.nodes) - 1) / 20_000
-        self.coordinator.seconds_between_failures = self._journal.seconds_between_failures
         for command in self.coordinator.tick(now):
             match command:
                 case Log(event, fields):

@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.errors import InputError
-from phalanx.fleet.baton import FREE, Baton
-from phalanx.fleet.coordinator import Coordinator, Rules
+from phalanx.fleet.baton import ABANDONED, FREE, Baton
+from phalanx.fleet.coordinator import Coordinator
 from phalanx.fleet.host import Host, Journal
 from phalanx.fleet.protocol import Order, Status
 from phalanx.fleet.wire import Channel, Port
@@ -18,6 +17,8 @@ RENEW_SECONDS = 0.2
 STRANDED_SECONDS = 4.0
 """A node that has had no answer for this long says so through the run's folder."""
 FAREWELL_SECONDS = 3.0
+
+Opening = AbstractContextManager[tuple[Coordinator, Journal] | None]
 
 
 @dataclass(frozen=True)
@@ -41,47 +42,45 @@ class Office:
         self.over = False
         self._baton, self._port, self._terms, self._clock = baton, port, terms, clock
         self._held = ExitStack()
+        self._parting_word = FREE
         self._callers: set[Channel] = set()
         self._stranded: dict[str, float] = {}
         baton.collect_stranded()
         threading.Thread(target=self._keep, name="office", daemon=True).start()
 
-    def open(
-        self, journal: AbstractContextManager[Journal | None], rules: Rules, name: str, number: int, usurped: bool
-    ) -> bool:
-        """Returns False if the run has nothing left to do. Opening the journal may take hours, as it tokenises."""
-        try:
-            opened = self._held.enter_context(journal)
-        except InputError:
-            self.close("refused")
-            raise
-        if opened is None:
-            self.close("finished")
+    def open(self, opening: Opening) -> bool:
+        """Returns False if the run has nothing left to do. Opening may take hours, as it tokenises the text."""
+        if (opened := self._held.enter_context(opening)) is None:
+            self._parting_word = "finished"
             return False
-        self.host = Host(Coordinator(rules, name, number, self._clock(), usurped), opened, self._clock, self._baton)
+        self.host = Host(*opened, self._clock, self._baton)
         self._held.callback(self.host.close)
         self._port.services["coordinator"] = self._answer
         return True
 
-    def close(self, word: str = FREE) -> None:
-        """`word` tells the nodes that look at the baton afterwards why it was given up."""
-        deadline = time.monotonic() + FAREWELL_SECONDS
-        while word != FREE and len(self._callers) > 1 and time.monotonic() < deadline:
-            time.sleep(0.01)
+    def close(self) -> None:
+        """Leaves word on the baton, for the nodes that are out of touch."""
+        if outcome := self.host and self.host.coordinator.outcome:
+            self._parting_word, deadline = outcome.status, time.monotonic() + FAREWELL_SECONDS
+            while len(self._callers) > 1 and time.monotonic() < deadline:
+                time.sleep(0.01)
         self._port.services.pop("coordinator", None)
         self._held.close()
         self.over = True
-        self._baton.release(word)
+        self._baton.release(self._parting_word)
         for caller in list(self._callers):
             caller.close()
 
     def _keep(self) -> None:
         while not self.over:
-            if not self._baton.renew() or (self.host and (self.host.over or self._outnumbered(self.host))):
+            host = self.host
+            if host and self._outnumbered(host):
+                self._parting_word, host.over = ABANDONED, True
+            if not self._baton.renew() or (host and host.over):
                 self.over = True
-            if self.host:
-                self.host.over |= self.over
-                self.host.tick()
+            if host:
+                host.over |= self.over
+                host.tick()
             time.sleep(RENEW_SECONDS)
 
     def _outnumbered(self, host: Host) -> bool:

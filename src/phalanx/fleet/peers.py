@@ -6,16 +6,14 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
 from queue import SimpleQueue
 
 from phalanx.fleet.baton import FREE, Baton, Sighting
-from phalanx.fleet.coordinator import Rules
-from phalanx.fleet.host import Journal
-from phalanx.fleet.office import STRANDED_SECONDS, Answer, Office, Terms
+from phalanx.fleet.office import STRANDED_SECONDS, Answer, Office, Opening, Terms
 from phalanx.fleet.protocol import LEASE_SECONDS, LOST_SECONDS, Address, Order, Outcome, Status
 from phalanx.fleet.wire import Channel, Port
 
@@ -25,27 +23,24 @@ DEAD_SECONDS = 1.0
 REFUSAL_SECONDS = LOST_SECONDS + 2
 """A namesake may be this node's own former self, and is lost by then if so."""
 
-OpenJournal = Callable[[bool], AbstractContextManager[Journal | None]]
-"""Is told whether the last writer may still be alive."""
+TakeOffice = Callable[[int, bool, bool], Opening]
+"""Is told the baton's new number, whether the last coordinator was lost, and whether it may still be alive."""
 
 
 class Peers:
-    """A thread talks to the coordinator. Taking and leaving office happen in the agent's thread, which hears signals."""
+    """A thread talks to the coordinator. Office is taken and left in the agent's thread, which hears signals."""
 
     def __init__(
         self,
-        name: str,
         baton: Baton,
         port: Port,
         terms: Terms,
-        rules: Callable[[], Rules],
-        open_journal: OpenJournal,
+        opening: TakeOffice,
         environment: dict[str, str],
         clock: Callable[[], float],
     ) -> None:
         self.address, self.secret, self.environment, self.terms = port.address, baton.secret, environment, terms
-        self._name, self._baton, self._port, self._rules = name, baton, port, rules
-        self._open_journal, self._clock = open_journal, clock
+        self._baton, self._port, self._opening, self._clock = baton, port, opening, clock
         doorbell, self._button = Pipe(duplex=False)
         os.set_blocking(self._button.fileno(), False)
         self.doorbells = [doorbell]
@@ -85,21 +80,23 @@ class Peers:
                 found.append(Outcome("finished"))
         return found
 
+    @property
+    def coordinator_elsewhere(self) -> bool:
+        return self._office is None
+
     def fence(self, generation: int) -> Path:
         return self._baton.path_for(generation, self._coordinator)
 
     def close(self) -> None:
-        if office := self._office:
-            outcome = office.host and office.host.coordinator.outcome
-            office.close(outcome.status if outcome else FREE)
+        if self._office:
+            self._office.close()
         self._closed = True
 
     def _take_office(self, seen: Sighting, maybe_alive: bool) -> bool:
         if self._office or not self._baton.take(seen, self.address):
             return True
         self._office = Office(self._baton, self._port, self.terms, self._clock)
-        journal, usurped = self._open_journal(maybe_alive), seen.address is not None
-        return self._office.open(journal, self._rules(), self._name, seen.number + 1, usurped)
+        return self._office.open(self._opening(seen.number + 1, seen.holder != FREE and not seen.ended, maybe_alive))
 
     def _keep_in_touch(self) -> None:
         while not self._closed:
@@ -118,14 +115,15 @@ class Peers:
 
     def _consider_taking(self, seen: Sighting, refused: bool) -> None:
         now = self._clock()
-        if seen.address is None and seen.holder != FREE and self._joined:
+        if seen.ended and self._joined:
             words = "The job ended while this node was out of touch. The event log says why."
             self._tell(Outcome(seen.holder, words))  # type: ignore[arg-type]
+            return
         # A baton with this node's own address on it may be left from an earlier agent here.
         gone = refused or (seen.address == self.address and not self._office)
         still = now - self._still_since
         if seen.address is None or still > (DEAD_SECONDS if gone else LOST_SECONDS):
-            if now >= self._abstain_until and not (self._joined and seen.address is None and seen.holder != FREE):
+            if now >= self._abstain_until:
                 self._tell((seen, seen.address is not None and not gone))
         elif now - self._unanswered_since > STRANDED_SECONDS:
             self._baton.mark_stranded(self._token)
@@ -138,7 +136,7 @@ class Peers:
         self.terms, self._coordinator = theirs, coordinator
         pause, first_refused = 0.0, None
         while not self._closed:
-            channel.send(self._next_status(pause))
+            channel.send(status := self._next_status(pause))
             self._await_answer(channel, coordinator)
             if order := channel.receive(Answer).order:
                 self._joined, pause = True, order.pause
@@ -147,7 +145,7 @@ class Peers:
             pause, first_refused = LOOK_SECONDS, first_refused or self._clock()
             if self._clock() - first_refused > REFUSAL_SECONDS:
                 self._refuse(
-                    f"run_dir is in use by another job, or two nodes are both named {self._name}. "
+                    f"run_dir is in use by another job, or two nodes are both named {status.name}. "
                     "Give each its own cluster.node."
                 )
 

@@ -68,14 +68,15 @@ class Start:
     """Best first."""
     save_only: bool
     history: History
-    seconds_between_failures: float
+    failures: int
+    watched_seconds: float
+    """The run has had `failures` in this much time."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: Literal["finished", "stopped", "failed", "refused"]
     message: str = ""
-    short_of_nodes: bool = False
     summary: dict[str, Any] = field(default_factory=dict)
 
 

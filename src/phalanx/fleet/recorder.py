@@ -1,4 +1,4 @@
-"""The flight recorder: a ring of a rank's collectives in shared memory, which its agent reads even if the rank is frozen."""
+"""The flight recorder: a ring of a rank's collectives in shared memory, which can be read while the rank is frozen."""
 
 import json
 import mmap

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx.fleet.protocol import Start
+from phalanx.fleet.protocol import Address, Start
 
 
 def never() -> bool:
@@ -22,6 +22,7 @@ class Care:
     start: Start
     fence: Path | None
     """With several nodes, a file that exists only while this generation may write into the run."""
+    address: Address
     secret: bytes
     room: int
     """Bytes of host memory for each of this rank's snapshots."""

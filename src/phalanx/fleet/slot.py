@@ -47,7 +47,9 @@ class Slot:
         self._body = memoryview(b"")
 
     def label(self) -> Label | None:
-        *held, data_bytes, text_bytes, checksum = _LABEL.unpack(os.pread(self.fd, _LABEL.size, 0).ljust(_LABEL.size, b"\0"))
+        *held, data_bytes, text_bytes, checksum = _LABEL.unpack(
+            os.pread(self.fd, _LABEL.size, 0).ljust(_LABEL.size, b"\0")
+        )
         return Label(Held(*held), data_bytes, text_bytes, checksum) if text_bytes else None
 
     def unseal(self) -> None:
@@ -69,6 +71,10 @@ class Slot:
         for start in range(0, size, _HASHED_AT_ONCE):
             digest.update(body[start : start + _HASHED_AT_ONCE])
         return digest.intdigest()
+
+    def intact(self, wanted: Held) -> Label | None:
+        label = self.label()
+        return label if label and label.held == wanted and self.checksum(label.size) == label.checksum else None
 
     @property
     def copied(self) -> bool:

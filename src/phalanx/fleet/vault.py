@@ -94,7 +94,7 @@ class Vault:
     def _answer_reads(self, channel: Channel) -> None:
         wanted = channel.receive(Held)
         for slot in self._slots():
-            if (label := slot.label()) and label.held == wanted and slot.checksum(label.size) == label.checksum:
+            if label := slot.intact(wanted):
                 channel.send(Offer(label))
                 with suppress(OSError):
                     while True:

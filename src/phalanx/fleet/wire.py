@@ -25,7 +25,7 @@ HANDSHAKE_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
 BULK_BYTES = 1 << 22
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Channel:
@@ -64,7 +64,7 @@ class Channel:
     def receive(self, kind: type[T]) -> T:
         length = int.from_bytes(self._read_signed(4), "big")
         try:
-            return _adapter(kind).validate_json(self._read_signed(length))  # type: ignore[arg-type]
+            return _adapter(kind).validate_json(self._read_signed(length))
         except ValidationError as error:
             raise ConnectionError(f"the peer sent no {kind.__name__}") from error
 

@@ -110,7 +110,7 @@ def _from_run_file(
         "train.compile": options.compile,
     }
     overrides = [*overrides, *(f"{key}={value}" for key, value in keys.items() if value is not None)]
-    run = load_run(Path(path), overrides, launching=False)
+    run = load_run(Path(path), overrides)
     try:
         model = read_model(run.model.source, planning=True)
     except InputError as error:

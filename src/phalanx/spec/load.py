@@ -14,7 +14,7 @@ from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.run import RampStage, RunFile, Settings, Source
 from phalanx.spec.run_paths import anchor_paths
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
-from phalanx.spec.unbuilt import refuse_unbuilt, refuse_unbuilt_launch
+from phalanx.spec.unbuilt import refuse_unbuilt
 from phalanx.spec.values import as_word
 
 _SECTIONS = {
@@ -36,7 +36,7 @@ _ELSEWHERE_CALLED = {
 }
 
 
-def load_run(path: str | Path, overrides: Sequence[str] = (), launching: bool = True) -> RunFile:
+def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
     """Paths in the result are absolute. Nothing that they point to has been opened yet."""
     path = Path(path)
     text = read_small_text(path, "a run file")
@@ -59,8 +59,6 @@ def load_run(path: str | Path, overrides: Sequence[str] = (), launching: bool = 
         raise InputError(f"{path}: {_first_mistake(error.errors(), overridden)}") from None
     run._origin, run._auto_layout = str(path), auto_layout
     refuse_unbuilt(run)
-    if launching:
-        refuse_unbuilt_launch(run)
     return run
 
 

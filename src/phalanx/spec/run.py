@@ -236,6 +236,8 @@ class MoeSettings(Settings):
 
 class GuardSettings(Settings):
     hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
+    on_incident: Name | None = None
+    """A shell command or a webhook's URL."""
     audit_every: CountOrZero = 0
     spikes: Annotated[Literal["auto", "report"], ANY_CASE] = "report"
 
@@ -243,6 +245,7 @@ class GuardSettings(Settings):
 class CheckpointSettings(Settings):
     every: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
     keep: Count = 3
+    snapshots: bool = True
 
 
 class ClusterSettings(Settings):
@@ -253,6 +256,7 @@ class ClusterSettings(Settings):
     """None means `nodes`."""
     rendezvous: Name | None = None
     node: Name | None = None
+    wait_seconds: Positive = 900.0
 
     @field_validator("rendezvous")
     @classmethod

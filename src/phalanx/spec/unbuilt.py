@@ -16,7 +16,6 @@ _BUILT: dict[str, tuple[Any, ...]] = {
     "moe.farskip": (0,),
     "guard.audit_every": (0,),
     "guard.spikes": ("report",),
-    "cluster.spares": (0,),
 }
 
 
@@ -30,14 +29,6 @@ def refuse_unbuilt(run: RunFile) -> None:
             raise unbuilt(run.origin, f"{key}: {value}", f"Set {key} to {' or '.join(map(str, built))}")
     if run.faults:
         raise unbuilt(run.origin, "injecting faults", "Set faults to []")
-    if run.cluster.min_nodes not in (None, run.cluster.nodes):
-        raise unbuilt(run.origin, "cluster.min_nodes below cluster.nodes", "Remove cluster.min_nodes")
-
-
-def refuse_unbuilt_launch(run: RunFile) -> None:
-    if (nodes := run.cluster.nodes) > 1 and not under_torchrun():
-        what = f"starting cluster.nodes: {nodes} without a launcher"
-        raise unbuilt(run.origin, what, f"Use torchrun --nnodes {nodes} on every node, or set cluster.nodes to 1")
 
 
 def unbuilt(origin: str, what: str, fix: str) -> InputError:

@@ -37,6 +37,10 @@ class Checkpoint:
     step: int
     path: Path
 
+    @classmethod
+    def expected(cls, run_dir: Path | str, step: int) -> "Checkpoint":
+        return cls(step, checkpoints_folder(run_dir) / f"step-{step:08}")
+
     @property
     def meta(self) -> dict[str, Any]:
         return self.manifest.meta

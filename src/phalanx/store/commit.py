@@ -13,28 +13,53 @@ from phalanx.store.format import MANIFEST, Manifest, sync_folder, write_durably
 _PARTIAL = ".partial-"
 
 
-def begin(run_dir: Path) -> Path:
+class FencedOut(Exception):
+    """A later generation of ranks has the run."""
+
+
+def check_fence(fence: Path | None) -> None:
+    if fence:
+        try:
+            fence.open("rb").close()  # Opening makes NFS ask its server.
+        except FileNotFoundError:
+            raise FencedOut from None
+
+
+def shut_out_earlier_saves(run_dir: Path, fence: Path) -> None:
+    """A rank that was cut off may have passed its fence and be about to commit. Its folder is no longer there."""
+    unfinished = list(checkpoints_folder(run_dir).glob(f"{_PARTIAL}*"))
+    check_fence(fence)
+    for folder in unfinished:
+        with suppress(OSError):
+            folder.rename(_unused_name(folder.parent))
+
+
+def begin(run_dir: Path, fence: Path | None = None) -> Path:
     """Clears away what killed saves left, and makes an empty folder for the ranks to write into."""
     folder = checkpoints_folder(run_dir)
     folder.mkdir(parents=True, exist_ok=True)
     sync_folder(run_dir)
-    for replaced in folder.glob(f"step-*{REPLACED}"):
+    # Listed before the fence is checked, so that nothing here can be a later generation's.
+    all_replaced, all_debris = list(folder.glob(f"step-*{REPLACED}")), list(folder.glob(f"{_PARTIAL}*"))
+    check_fence(fence)
+    for replaced in all_replaced:
         if replaced.with_suffix("").exists():
             _delete(replaced)
         else:
             replaced.rename(replaced.with_suffix(""))
-    for debris in folder.glob(f"{_PARTIAL}*"):
+    for debris in all_debris:
         shutil.rmtree(debris, ignore_errors=True)
     partial = _unused_name(folder)
     partial.mkdir()
     return partial
 
 
-def commit(partial: Path, manifest: Manifest) -> Path:
+def commit(partial: Path, manifest: Manifest, fence: Path | None = None) -> Path:
     write_durably(partial / MANIFEST, [manifest.sealed()])
     sync_folder(partial)
     final = partial.with_name(f"step-{manifest.step:08}")
     replaced = final.with_suffix(REPLACED)
+    check_fence(fence)
     if final.exists():
         final.rename(replaced)
     partial.rename(final)

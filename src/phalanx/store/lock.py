@@ -14,14 +14,17 @@ LOCK = ".lock"
 
 
 @contextmanager
-def claim_run_dir(run_dir: Path | str) -> Iterator[Path]:
-    """Creates the folder, proves it writable, and keeps other jobs out until this process leaves or dies."""
-    with claim(Path(run_dir), "run_dir") as folder:
+def claim_run_dir(run_dir: Path | str, shared: bool = False) -> Iterator[Path]:
+    """Creates the folder, proves it writable, and keeps other jobs out until this process leaves or dies.
+
+    The nodes of one job share the claim, and tell another job's nodes apart by themselves.
+    """
+    with claim(Path(run_dir), "run_dir", shared) as folder:
         yield folder
 
 
 @contextmanager
-def claim(folder: Path, key: str) -> Iterator[Path]:
+def claim(folder: Path, key: str, shared: bool = False) -> Iterator[Path]:
     """Locks `folder`. Errors tell the user to change the setting `key`."""
     with ExitStack() as stack:
         try:
@@ -29,10 +32,10 @@ def claim(folder: Path, key: str) -> Iterator[Path]:
             # The file stays afterwards: were it removed, two jobs could each lock a file of that name.
             lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
             stack.callback(os.close, lock)
-            _take(lock, folder, key)
+            _take(lock, folder, key, shared)
             tempfile.TemporaryFile(dir=folder).close()
-            os.ftruncate(lock, 0)
-            os.write(lock, f"host {socket.gethostname()}, pid {os.getpid()}".encode())
+            # Over the last holder's words, so that a full disk keeps no node from joining.
+            os.pwrite(lock, f"host {socket.gethostname()}, pid {os.getpid()}".ljust(300).encode(), 0)
             os.fsync(lock)
         except OSError as error:
             raise InputError(
@@ -41,11 +44,11 @@ def claim(folder: Path, key: str) -> Iterator[Path]:
         yield folder
 
 
-def _take(lock: int, folder: Path, key: str) -> None:
+def _take(lock: int, folder: Path, key: str, shared: bool) -> None:
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
-        holder = os.pread(lock, 300, 0).decode(errors="replace") or "just starting"
+        holder = os.pread(lock, 300, 0).decode(errors="replace").strip() or "just starting"
         raise InputError(
             f"{key}: {folder} is in use by another job ({holder}). Stop that job, or choose another {key}."
         ) from None

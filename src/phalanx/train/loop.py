@@ -1,129 +1,123 @@
-"""The training loop: steps, and between them evaluation, checkpoints and the log."""
+"""The training loop: steps, and between them evaluation, snapshots and checkpoints."""
 
 import gc
-import math
 import time
-from collections import deque
 
 import torch.distributed as dist
 
-from phalanx.checkpoint import Failed, Saved, Saver
+from phalanx.checkpoint.snapshot import Snapshots
 from phalanx.data import Corpus
 from phalanx.errors import RunError
+from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
+from phalanx.health.patience import Patience
 from phalanx.optim.schedule import learning_rate
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import validation_loss
 from phalanx.train.prefetch import prefetched_steps
-from phalanx.train.progress import Progress
-from phalanx.train.readout import Readout
-
-AUTO_SAVE_SECONDS = 600
-MOST_SKIPS_IN_A_ROW = 10
+from phalanx.train.readout import Readout, Votes
+from phalanx.train.restore import Restored
+from phalanx.train.saves import Saves
+from phalanx.train.step_log import StepLog
 
 
 class Loop:
-    def __init__(self, engine: Engine, corpus: Corpus, progress: Progress, seat: Seat, store: dist.Store) -> None:
-        self.engine, self.job, self.corpus, self.seat, self.progress = engine, engine.job, corpus, seat, progress
-        self.saver = Saver(self.job.run.run_dir, seat.rank, seat.world_size, store, self.job.run.checkpoint.keep)
-        self.unread: deque[Readout] = deque()
-        self.stop_voted = self.save_voted = False
-        self.skips = 0
-        self.logged_tokens, self.logged_at = progress.tokens, time.monotonic()
-        self.saved_at = time.monotonic()
+    def __init__(
+        self,
+        engine: Engine,
+        corpus: Corpus,
+        restored: Restored,
+        seat: Seat,
+        store: dist.Store,
+        recorder: Recorder,
+        snapshots: Snapshots | None,
+    ) -> None:
+        self.engine, self.job, self.corpus, self.seat = engine, engine.job, corpus, seat
+        self.restored, self.progress, self.recorder, self.snapshots = restored, restored.progress, recorder, snapshots
+        remembers = seat.rank == 0 and bool(seat.care and seat.care.fence)
+        self.log = StepLog(engine, self.progress.tokens, seat.report, remembers)
+        self.saves = Saves(engine, seat, store, recorder, seat.report, restored.pace)
+        fixed = self.job.run.guard.hang_seconds
+        self.patience = Patience(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
 
     def run(self) -> bool:
         """Returns whether the run reached its end. Either way its last step is on disk."""
+        if self.seat.care and self.seat.care.start.save_only:
+            if self.progress.step > self.restored.saved_step:
+                self.saves.save_last(self.progress)
+            return False
+        self._make_up_for_the_restart()
+        # Collections would otherwise walk all that the imports made, and stall one rank at a time.
+        gc.freeze()
+        try:
+            self._take_steps()
+        except RunError:
+            self.saves.finish()
+            raise
+        return self.progress.finished(self.job)
+
+    def _take_steps(self) -> None:
         job, engine = self.job, self.engine
         # An accelerator is kept a step ahead of the log, so that it never waits for the host.
         lead = int(engine.mesh.device.type != "cpu")
-        # Collections would otherwise walk all that the imports made, and stall one rank at a time.
-        gc.freeze()
+        self.recorder.enter("reading data", self.patience.limit(rounds=1))
+        began = time.monotonic()
         for batch, progress in prefetched_steps(self.corpus.train, self.progress, job, engine.mesh):
-            self.progress = progress
-            lr = learning_rate(job.run.optimizer, job.timeline, self.progress.step, self.progress.tokens)
+            self.progress, rounds = progress, len(batch.micro_batches)
+            self.recorder.enter("training", self.patience.limit(rounds))
+            lr = learning_rate(job.run.optimizer, job.timeline, progress.step, progress.tokens)
             measures = engine.gradients(batch)
             engine.apply(measures, lr)
-            self.unread.append(Readout(measures, self.progress, lr, self.seat.stop_requested(), self._save_overdue()))
-            self._log_steps(leave=lead)
+            self.log.add(Readout(measures, progress, lr, self._votes()))
+            votes = self.log.read(leave=lead) or Votes()
+            self.patience.learn(time.monotonic() - began, rounds)
 
-            finished = self.progress.finished(job)
+            finished = progress.finished(job)
             if self.corpus.validation and (finished or self._due(job.run.train.eval_every)):
                 self._evaluate()
-            if finished or self.stop_voted or self.save_voted or self._due(job.run.checkpoint.every):
+            if finished or self.log.stop_voted:
+                self.log.read()
+                self.saves.save_last(progress)
+                return
+            if self.snapshots and not votes.no_snapshot:
+                self._snapshot()
+            if votes.save or self._due(job.run.checkpoint.every):
                 self._save()
-            if finished or self.stop_voted:
-                self._finish_saving()
-                break
-            self._log_saves(self.saver.poll())
-        return self.progress.finished(job)
+            self.saves.poll()
+            began = time.monotonic()
+
+    def _make_up_for_the_restart(self) -> None:
+        """The failure may have cost a snapshot its second copy, and a checkpoint its commit."""
+        step, every = self.progress.step, self.job.run.checkpoint.every
+        if step > self.restored.saved_step:
+            self._snapshot()
+            if every != "auto" and step - step % every > self.restored.saved_step:
+                self._save()
+
+    def _votes(self) -> Votes:
+        return Votes(self.seat.stop_requested(), self.saves.overdue(), not (self.snapshots and self.snapshots.ready()))
 
     def _due(self, every: int | str) -> bool:
         return isinstance(every, int) and every > 0 and self.progress.step % every == 0
 
-    def _save_overdue(self) -> bool:
-        return self.job.run.checkpoint.every == "auto" and time.monotonic() - self.saved_at > AUTO_SAVE_SECONDS
+    # Each of these first reads the steps in flight, and so drops votes to save or to snapshot that it outdates.
 
     def _evaluate(self) -> None:
         assert self.corpus.validation is not None
-        self._log_steps()
-        self.seat.report("eval", step=self.progress.step, loss=validation_loss(self.engine, self.corpus.validation))
-        self.logged_at = time.monotonic()
+        self.log.read()
+        with self.recorder.during("evaluating", self.patience.limit(rounds=1) + self.recorder.allowance):
+            self.log.write("eval", step=self.progress.step, loss=validation_loss(self.engine, self.corpus.validation))
+        self.log.restart_clock()
+
+    def _snapshot(self) -> None:
+        if self.snapshots:
+            self.log.read()
+            pace = self.saves.pace() | {"longest_round": self.patience.longest_round, "recent": self.log.recent()}
+            meta = {"tokens": self.progress.tokens, "data": self.progress.position.to_json(), "pace": pace}
+            with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
+                self.snapshots.take(self.progress.step, meta)
 
     def _save(self) -> None:
-        self._log_steps()
-        self.saver.save(self.progress.step, self.engine.state.pieces(), self.progress.to_meta(self.job))
-        self.save_voted = False
-        self.saved_at = self.logged_at = time.monotonic()
-
-    def _finish_saving(self) -> None:
-        outcomes = self.saver.wait()
-        self._log_saves(outcomes)
-        if outcomes and isinstance(outcomes[-1], Failed):
-            raise RunError(f"Step {outcomes[-1].step} could not be saved: {outcomes[-1].message}")
-
-    def _log_saves(self, outcomes: list[Saved | Failed]) -> None:
-        for outcome in outcomes:
-            if isinstance(outcome, Saved):
-                size = {"bytes": outcome.bytes, "seconds": outcome.seconds}
-                self.seat.report("checkpoint", step=outcome.step, path=str(outcome.path), **size)
-            else:
-                action = "kept the checkpoint before"
-                self.seat.report(
-                    "incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action
-                )
-
-    def _log_steps(self, leave: int = 0) -> None:
-        while len(self.unread) > leave:
-            step = self.unread.popleft()
-            step.wait()
-            self.stop_voted |= step.stop
-            self.save_voted |= step.save
-            now, tokens = time.monotonic(), step.progress.tokens
-            self.seat.report(
-                "step",
-                step=step.progress.step,
-                loss=step.loss,
-                lr=step.lr,
-                tokens=tokens,
-                tokens_per_s=(tokens - self.logged_tokens) / (now - self.logged_at),
-                grad_norm=step.grad_norm,
-                **({"balance_loss": step.balance_loss} if self.job.shape.experts else {}),
-            )
-            self.logged_tokens, self.logged_at = tokens, now
-            self._note_skip(step)
-
-    def _note_skip(self, step: Readout) -> None:
-        self.skips = 0 if math.isfinite(step.grad_norm) else self.skips + 1
-        if not self.skips:
-            return
-        evidence = "the gradient was not finite" + (", or too large to sum exactly" if self.engine.grid else "")
-        self.seat.report(
-            "incident", cause="spike", step=step.progress.step, evidence=evidence, action="skipped the update"
-        )
-        if self.skips == MOST_SKIPS_IN_A_ROW:
-            self._log_saves(self.saver.wait())
-            raise RunError(
-                f"The run has diverged: in each of the {self.skips} steps up to step {step.progress.step}, {evidence}. "
-                "Lower optimizer.lr, or check the data."
-            )
+        self.log.read()
+        self.saves.save(self.progress)
+        self.log.restart_clock()

@@ -1,51 +1,97 @@
-"""Fills a new engine: from the newest whole checkpoint, else from pretrained or random weights."""
+"""Fills a new engine from the furthest whole state: a snapshot or a checkpoint, else pretrained or random weights."""
 
-from collections.abc import Callable
-
-import torch.distributed as dist
+from dataclasses import dataclass, field
+from typing import Any
 
 from phalanx.checkpoint import load
+from phalanx.checkpoint.recall import DamagedSnapshot, Recall
 from phalanx.comm.values import gather_json
 from phalanx.data import Stream
 from phalanx.errors import RunError
+from phalanx.fleet.protocol import Snapshot
+from phalanx.fleet.seat import Seat
 from phalanx.model.hugging_face import load_pretrained
 from phalanx.model.initial import initialise
 from phalanx.store import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
+from phalanx.store.commit import check_fence
 from phalanx.train.engine import Engine
 from phalanx.train.progress import Progress
 
 
-def restore(engine: Engine, stream: Stream, report: Callable[..., None]) -> Progress:
+@dataclass(frozen=True)
+class Restored:
+    progress: Progress
+    source: str | None
+    """`memory`, `peer` (another node's memory, for at least one rank) or `disk`. None for a new run."""
+    newest_saved: Checkpoint | None = None
+    pace: dict[str, Any] = field(default_factory=dict)
+    """What the ranks before had measured."""
+
+    @property
+    def saved_step(self) -> int:
+        return self.newest_saved.step if self.newest_saved else 0
+
+
+def restore(engine: Engine, stream: Stream, seat: Seat) -> Restored:
     job = engine.job
     checkpoints = list_checkpoints(job.run.run_dir)
-    if not checkpoints:
-        if job.run.model.init == "pretrained":
-            load_pretrained(job.model, engine.state.weights())
-        else:
-            initialise(job.shape, job.run.seed, engine.state.weights())
-        return Progress(0, 0, stream.start(None))
-    damaged: list[tuple[Checkpoint, str]] = []
-    for checkpoint in checkpoints:
-        damage = _load_on_all_ranks(engine, checkpoint)
-        if damage:
-            damaged.append((checkpoint, damage))
+    # Nodes may be late to see a new folder on a shared disk, and all must try the same ones.
+    steps = gather_json([each.step for each in checkpoints] if seat.rank == 0 else None, engine.mesh.device)[0]
+    seen = {each.step: each for each in checkpoints}
+    checkpoints = [seen.get(step) or Checkpoint.expected(job.run.run_dir, step) for step in steps]
+    snapshots = seat.care.start.snapshots if seat.care else []
+    damaged: list[tuple[Checkpoint | Snapshot, str]] = []
+    states: list[Checkpoint | Snapshot] = [*snapshots, *checkpoints]
+    for state in sorted(states, key=lambda state: -state.step):
+        restored = _try_on_all_ranks(state, engine, stream, seat)
+        if isinstance(restored, str):
+            damaged.append((state, restored))
             continue
-        for lost, evidence in damaged if dist.get_rank() == 0 else ():
-            set_aside(lost)
-            action = f"set step {lost.step} aside and resumed from step {checkpoint.step}"
-            report("incident", cause="storage", evidence=evidence, action=action)
-        return Progress(checkpoint.step, checkpoint.meta["tokens"], stream.start(checkpoint.meta["data"]))
-    raise RunError(
-        f"No checkpoint in {job.run.run_dir} is whole. The newest: {damaged[0][1]} "
-        "Restore one from a copy, or choose another run_dir to start again."
-    )
+        _report_damage(damaged, f"resumed from step {state.step}", seat)
+        newest = next((each for each in checkpoints if each.step <= state.step), None)
+        return Restored(restored.progress, restored.source, newest, restored.pace)
+    if checkpoints:
+        raise RunError(
+            f"No checkpoint in {job.run.run_dir} is whole. The newest: {damaged[0][1]} "
+            "Restore one from a copy, or choose another run_dir to start again."
+        )
+    _report_damage(damaged, "started again", seat)
+    if job.run.model.init == "pretrained":
+        load_pretrained(job.model, engine.state.weights())
+    else:
+        initialise(job.shape, job.run.seed, engine.state.weights())
+    if damaged:
+        engine.state.forget_updates()
+    return Restored(Progress(0, 0, stream.start(None)), None)
 
 
-def _load_on_all_ranks(engine: Engine, checkpoint: Checkpoint) -> str | None:
-    """Returns what is wrong with the checkpoint, if any rank finds anything."""
+def _try_on_all_ranks(state: Checkpoint | Snapshot, engine: Engine, stream: Stream, seat: Seat) -> Restored | str:
+    """Returns what is wrong with the state, if any rank finds anything."""
+    meta, source, damage = {}, "disk", None
     try:
-        load(checkpoint, engine.state.pieces())
-        damage = None
-    except DamagedCheckpoint as error:
+        if isinstance(state, Checkpoint):
+            load(state, engine.state.pieces())
+            meta = state.meta
+        elif seat.care:
+            recall = Recall(state, seat.care)
+            meta = recall.fill(engine.state.pieces(), seat.rank, seat.world_size)
+            source = "peer" if recall.from_peers else "memory"
+    except (DamagedCheckpoint, DamagedSnapshot) as error:
         damage = str(error)
-    return next(filter(None, gather_json(damage, engine.mesh.device)), None)
+    damages, sources = zip(*gather_json([damage, source], engine.mesh.device), strict=True)
+    if damage := next(filter(None, damages), None):
+        return damage
+    progress = Progress(state.step, meta["tokens"], stream.start(meta["data"]))
+    return Restored(progress, "peer" if "peer" in sources else source, pace=meta.get("pace", {}))
+
+
+def _report_damage(damaged: list[tuple[Checkpoint | Snapshot, str]], action: str, seat: Seat) -> None:
+    for state, evidence in damaged if seat.rank == 0 else ():
+        if isinstance(state, Checkpoint):
+            check_fence(seat.care.fence if seat.care else None)
+            set_aside(state)
+            seat.report(
+                "incident", cause="storage", evidence=evidence, action=f"set step {state.step} aside and {action}"
+            )
+        else:
+            seat.report("incident", cause="corruption", evidence=evidence, action=action)

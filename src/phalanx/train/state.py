@@ -29,6 +29,10 @@ class TrainState:
         self.optimizer.step([shard.weight for shard in self.shards], grads, norm, lr)
         self.expert_load.copy_(torch.where(norm.isfinite(), expert_load, self.expert_load))
 
+    def forget_updates(self) -> None:
+        for values in (*self.optimizer.exp_avg, *self.optimizer.exp_avg_sq, self.optimizer.updates, self.expert_load):
+            values.zero_()
+
     def weights(self, prefix: str = "") -> list[Piece]:
         return [piece for shard in self.shards for piece in shard.pieces(shard.weight, prefix)]
 

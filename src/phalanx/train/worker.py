@@ -1,55 +1,68 @@
 """What one rank of `phalanx train` does, from joining the others to leaving."""
 
+import json
 import os
 from dataclasses import asdict, replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from phalanx.checkpoint.snapshot import Snapshots
 from phalanx.comm.mesh import build_mesh
+from phalanx.comm.recording import record_collectives, record_compilation
 from phalanx.comm.values import gather_json
 from phalanx.data import open_corpus
-from phalanx.fleet.seat import Seat
+from phalanx.fleet.recorder import Recorder
+from phalanx.fleet.seat import Seat, tell_nobody
+from phalanx.fleet.slot import anonymous_memory
+from phalanx.health.patience import STORAGE_SECONDS, UNLEARNT_SECONDS
 from phalanx.spec.job import Job
 from phalanx.spec.parameters import parameter_count
+from phalanx.store.commit import shut_out_earlier_saves
 from phalanx.train.device import apply_numerics, choose_compilation, choose_precision, join_ranks
 from phalanx.train.engine import Engine
 from phalanx.train.loop import Loop
-from phalanx.train.restore import restore
+from phalanx.train.restore import Restored, restore
 from phalanx.train.sample import sample_text
 
-AUTO_HANG_SECONDS = 1800
+UNWATCHED_HANG_SECONDS = 1800
 
 
 def train(job: Job, seat: Seat) -> bool:
     """Starts or resumes the run. Returns True if it finished, and False if it was asked to stop and has saved."""
+    tell_agent, care = seat.report, seat.care
     if seat.rank != 0:
-        seat = replace(seat, report=lambda event, **fields: None)
-    hang_seconds = job.run.guard.hang_seconds
-    timeout = timedelta(seconds=AUTO_HANG_SECONDS if hang_seconds == "auto" else hang_seconds)
+        seat = replace(seat, report=tell_nobody)
+    elif care and care.fence:
+        shut_out_earlier_saves(job.run.run_dir, care.fence)
+    recorder = Recorder(care.recorder_fd if care else anonymous_memory("recorder"))
+    timeout = _collective_timeout(job, seat)
     device, store = join_ranks(seat, timeout)
+    if care:
+        record_collectives(recorder, device)
+        record_compilation(recorder)
+    mesh = build_mesh(job.layout, device, timeout)
+
+    recorder.enter("loading", STORAGE_SECONDS)
     apply_numerics(job.run.train, device)
     compiled, notice = choose_compilation(job.run.train, device)
     if notice:
         seat.report("notice", text=notice)
     corpus = open_corpus(job)
-    engine = Engine(job, build_mesh(job.layout, device, timeout), choose_precision(job.run.train, device), compiled)
-    progress = restore(engine, corpus.train, seat.report)
-    seat.report(
-        "start",
-        step=progress.step,
-        layout={**asdict(job.layout), "chunks": job.layout.stages_per_rank},
-        workers=gather_json({"rank": seat.rank, "node": seat.node, "pid": os.getpid()}, device),
-        micro_batch=job.micro_batch,
-        parameters=parameter_count(job.shape),
-        precision={torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}[engine.precision.compute],
-        device=device.type,
-        compiled=compiled,
-        total_steps=job.timeline.total_steps,
-    )
-    loop = Loop(engine, corpus, progress, seat, store)
+    engine = Engine(job, mesh, choose_precision(job.run.train, device), compiled)
+    restored = restore(engine, corpus.train, seat)
+    snapshots = None
+    if care and job.run.checkpoint.snapshots:
+        snapshots = Snapshots(engine.state.pieces(), care, seat.rank, seat.world_size, tell_agent)
+        snapshots = snapshots if _fit_everywhere(snapshots, seat, device) else None
+    if not (care and care.start.save_only):
+        _report_start(engine, restored, seat, compiled)
+
+    loop = Loop(engine, corpus, restored, seat, store, recorder, snapshots)
     finished = loop.run()
+    recorder.enter("finishing", UNLEARNT_SECONDS)
     if finished and corpus.tokenizer and job.run.train.sample_tokens:
         prompt, text = sample_text(engine, corpus, loop.progress)
         seat.report("sample", prompt=prompt, text=text)
@@ -58,3 +71,47 @@ def train(job: Job, seat: Seat) -> bool:
     dist.barrier()
     dist.destroy_process_group()
     return finished
+
+
+def _collective_timeout(job: Job, seat: Seat) -> timedelta:
+    """An agent judges hangs itself, and PyTorch must not give up first."""
+    if seat.care:
+        return timedelta(days=1)
+    fixed = job.run.guard.hang_seconds
+    return timedelta(seconds=UNWATCHED_HANG_SECONDS if fixed == "auto" else fixed)
+
+
+def _fit_everywhere(snapshots: Snapshots, seat: Seat, device: torch.device) -> bool:
+    assert seat.care is not None
+    needed, room = max(gather_json([snapshots.bytes, seat.care.room], device), key=lambda both: both[0] - both[1])
+    if needed > room:
+        text = (
+            f"A rank's snapshot takes {needed / 1e9:,.2f} GB of host memory, and there is room for {room / 1e9:,.2f}."
+        )
+        seat.report(
+            "notice", text=f"{text} The run goes without snapshots, so a failure returns to the last checkpoint."
+        )
+    return needed <= room
+
+
+def _report_start(engine: Engine, restored: Restored, seat: Seat, compiled: bool) -> None:
+    job, device = engine.job, engine.mesh.device
+    # The last records before a failure may never have reached the log.
+    earlier: list[dict[str, Any]] = [json.loads(line) for line in restored.pace.get("recent", "").splitlines()]
+    if saved := restored.newest_saved:
+        earlier.append({"event": "checkpoint", "step": saved.step, "path": str(saved.path)})
+    seat.report(
+        "start",
+        step=restored.progress.step,
+        layout={**asdict(job.layout), "chunks": job.layout.stages_per_rank},
+        workers=gather_json({"rank": seat.rank, "node": seat.node, "pid": os.getpid()}, device),
+        micro_batch=job.micro_batch,
+        parameters=parameter_count(job.shape),
+        precision={torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}[engine.precision.compute],
+        device=device.type,
+        compiled=compiled,
+        total_steps=job.timeline.total_steps,
+        restored_from=restored.source,
+        saved_step=restored.saved_step,
+        earlier=earlier,
+    )

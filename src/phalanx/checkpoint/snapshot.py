@@ -1,0 +1,115 @@
+"""Taking snapshots: a copy of all that this rank holds, in memory that its agent owns."""
+
+import json
+import math
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.checkpoint.plumbing import DTYPE_NAMES
+from phalanx.fleet.protocol import Held
+from phalanx.fleet.seat import Care
+from phalanx.fleet.slot import Label, Slot, expendable
+from phalanx.model.piece import Piece
+
+TIME_SHARE = 0.018
+"""Snapshots come as often as they can while taking no more of the run's time than this."""
+TEXT_ROOM = 1 << 20
+ALIGNMENT = 64
+
+
+class Snapshots:
+    """All ranks take one at the same step, and only when `ready` holds on all of them.
+
+    So the last one is whole, here and on the partner nodes, before any rank overwrites the one before it.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], care: Care, rank: int, ranks: int, report: Callable[..., None]) -> None:
+        self._care, self._rank, self._ranks, self._report = care, rank, ranks, report
+        self._sources = [piece.data for piece in pieces]
+        self._starts, self.bytes = [], 0
+        for piece in pieces:
+            self._starts.append(self.bytes)
+            self.bytes += math.ceil(piece.data.nbytes / ALIGNMENT) * ALIGNMENT
+        self._boxes = json.dumps(
+            [
+                [piece.name, DTYPE_NAMES[piece.data.dtype], piece.offset, piece.data.shape, start]
+                for piece, start in zip(pieces, self._starts, strict=True)
+            ]
+        )
+        self._slots = [Slot(fd) for fd in care.slot_fds]
+        self._targets: dict[Slot, list[Tensor]] = {}
+        self._keep = next(((offered.generation, offered.step) for offered in care.start.snapshots), None)
+        self._newest: Slot | None = None
+        self._sealing: threading.Thread | None = None
+        self._costs: deque[float] = deque(maxlen=9)
+        self._taken_at = 0.0
+
+    def ready(self) -> bool:
+        if self._newest is None or self._sealing is None:
+            return True
+        if self._sealing.is_alive() or (self._care.fence and not self._newest.copied):
+            return False
+        return not self._costs or statistics.median(self._costs) <= TIME_SHARE * (time.monotonic() - self._taken_at)
+
+    def take(self, step: int, meta: dict[str, Any]) -> None:
+        slot = expendable(self._slots, self._keep)
+        slot.unseal()
+        first_use = slot not in self._targets  # It pays for its pages, which says nothing of the later ones.
+        if first_use:
+            self._targets[slot] = self._lay_out(slot)
+        devices = {source.device for source in self._sources if not source.is_cpu}
+        for device in devices:  # Waiting for the step itself is no cost of the snapshot.
+            torch.accelerator.synchronize(device)
+        # A CPU's own clock leaves out the time that the machine gave to others.
+        clock = time.monotonic if devices else time.thread_time
+        self._taken_at, began = time.monotonic(), clock()
+        torch._foreach_copy_(self._targets[slot], self._sources, non_blocking=True)
+        text = f"[{json.dumps(meta)},{self._boxes}]".encode()
+        slot.body(self.bytes + len(text))[self.bytes :] = text
+        for device in devices:
+            torch.accelerator.synchronize(device)
+        cost = None if first_use else clock() - began
+        held = Held(self._care.start.generation, step, self._ranks, self._rank)
+        arguments = slot, held, len(text), self._keep, cost, not devices
+        self._newest, self._keep = slot, (held.generation, step)
+        self._sealing = threading.Thread(target=self._seal, args=arguments, name="snapshot", daemon=True)
+        self._sealing.start()
+
+    def _seal(
+        self, slot: Slot, held: Held, text_bytes: int, keep: tuple[int, int] | None, cost: float | None, on_cpu: bool
+    ) -> None:
+        slot.seal(Label(held, self.bytes, text_bytes, slot.checksum(self.bytes + text_bytes)))
+        if self._care.fence:
+            self._report("snapshot", held=asdict(held), keep=keep)
+        if cost is not None:
+            self._costs.append(cost + time.thread_time() * on_cpu)
+
+    def _lay_out(self, slot: Slot) -> list[Tensor]:
+        memory = torch.frombuffer(slot.body(self.bytes + TEXT_ROOM), dtype=torch.uint8)
+        if any(source.is_cuda for source in self._sources):
+            _pin(memory)
+        return [
+            memory[start : start + source.nbytes].view(source.dtype).view(source.shape)
+            for source, start in zip(self._sources, self._starts, strict=True)
+        ]
+
+
+def _pin(memory: Tensor) -> None:
+    """Pinned, a copy runs at the bus's speed. Where the driver refuses, it is only slower."""
+
+    # CUDA keeps a thread's last error for the next kernel launch to find, so another thread asks.
+    def register() -> None:
+        torch.cuda.set_device(device)
+        torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)
+
+    device = torch.cuda.current_device()
+    (thread := threading.Thread(target=register)).start()
+    thread.join()

@@ -1,0 +1,55 @@
+"""Hands each incident to the user's command or webhook, without ever holding up the run."""
+
+import json
+import queue
+import subprocess
+import threading
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+ALERT_SECONDS = 30
+LAST_ALERTS_SECONDS = 10
+MOST_WAITING = 100
+
+
+def is_webhook(target: str) -> bool:
+    return target.lower().startswith(("http://", "https://"))
+
+
+class Alerts:
+    """The incident goes as JSON, in the request's body or on standard input, and so is never read as a command."""
+
+    def __init__(self, target: str, run_dir: Path, on_trouble: Callable[[str], None]) -> None:
+        self._target, self._run_dir, self._on_trouble = target, run_dir, on_trouble
+        self._waiting: queue.Queue[bytes | None] = queue.Queue(MOST_WAITING)
+        self._thread = threading.Thread(target=self._deliver, name="alerts", daemon=True)
+        self._thread.start()
+
+    def send(self, incident: dict[str, Any]) -> None:
+        # Chat services show the field `text`.
+        text = f"{self._run_dir.name}: {incident['cause']}: {incident['evidence']} ({incident['action']})"
+        try:
+            self._waiting.put_nowait(json.dumps(incident | {"run_dir": str(self._run_dir), "text": text}).encode())
+        except queue.Full:
+            self._on_trouble(f"guard.on_incident is {MOST_WAITING} incidents behind, so one was not passed on.")
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._waiting.put_nowait(None)
+        self._thread.join(LAST_ALERTS_SECONDS)
+
+    def _deliver(self) -> None:
+        while body := self._waiting.get():
+            try:
+                if is_webhook(self._target):
+                    request = urllib.request.Request(self._target, body, {"Content-Type": "application/json"})
+                    urllib.request.urlopen(request, timeout=ALERT_SECONDS).close()
+                else:
+                    command = self._target
+                    subprocess.run(command, shell=True, input=body + b"\n", stdout=2, timeout=ALERT_SECONDS, check=True)
+            except (OSError, ValueError, HTTPException, subprocess.SubprocessError) as error:
+                self._on_trouble(f"guard.on_incident failed: {error}")

@@ -1,0 +1,28 @@
+"""What a new writer needs to know of the log so far."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FAILURES = ("crash", "hang", "node_lost")
+
+
+@dataclass
+class Past:
+    latest: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The last record of each kind."""
+    failures: int = 0
+    watched_seconds: float = 0.0
+    """Leaves out the time before each start, which may be days in a queue."""
+    _time: float | None = None
+
+    def add(self, record: dict[str, Any]) -> None:
+        self.latest[record["event"]] = record
+        self.failures += record["event"] == "incident" and record.get("cause") in FAILURES
+        if isinstance(time := record.get("time"), float):
+            if self._time and record["event"] == "step":
+                self.watched_seconds += max(0.0, time - self._time)
+            self._time = time
+
+    def step_of(self, event: str) -> int:
+        step = self.latest.get(event, {}).get("step")
+        return step if isinstance(step, int) else 0

@@ -1,0 +1,102 @@
+"""When the run goes to disk, and what becomes of each attempt."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from phalanx.checkpoint import Failed, Saved, Saver
+from phalanx.comm.values import gather_json
+from phalanx.errors import RunError
+from phalanx.fleet.recorder import Recorder
+from phalanx.fleet.seat import Seat
+from phalanx.health.patience import STORAGE_SECONDS
+from phalanx.plan.interval import young_daly_seconds
+from phalanx.train.engine import Engine
+from phalanx.train.progress import Progress
+
+NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
+"""Until the run has a rate of its own. From the worse of Meta's two research clusters (arXiv 2410.21680)."""
+FIRST_SAVE_SECONDS = 60.0
+"""The first save comes early, to measure the stall and to find out that saving works."""
+LEAST_SECONDS = 5.0
+LAST_SAVE_TRIES = 6
+RETRY_SECONDS = 5.0
+
+
+class Saves:
+    def __init__(
+        self,
+        engine: Engine,
+        seat: Seat,
+        store: dist.Store,
+        recorder: Recorder,
+        report: Callable[..., None],
+        pace: dict[str, Any],
+    ) -> None:
+        self._engine, self._seat, self._recorder, self._report = engine, seat, recorder, report
+        run, fence = engine.job.run, seat.care.fence if seat.care else None
+        self._saver = Saver(run.run_dir, seat.rank, seat.world_size, store, run.checkpoint.keep, fence=fence)
+        self._began = time.monotonic()
+        self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
+        self._stall: float | None = pace.get("stall")
+
+    def pace(self) -> dict[str, Any]:
+        """For a snapshot to carry, so that frequent restarts cannot put off saving for ever."""
+        return {"unsaved_seconds": time.monotonic() - self._saved_at, "stall": self._stall}
+
+    def overdue(self) -> bool:
+        """Rank 0 decides for all, and never while the disk is still busy with the last."""
+        if self._engine.job.run.checkpoint.every != "auto" or self._seat.rank != 0 or self._saver.busy:
+            return False
+        return time.monotonic() - self._saved_at > self._interval()
+
+    def save(self, progress: Progress) -> None:
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            self._log(self._saver.wait())
+            began = time.monotonic()
+            self._saver.save(progress.step, self._engine.state.pieces(), progress.to_meta(self._engine.job))
+        self._saved_at = time.monotonic()
+        self._stall = self._saved_at - began
+
+    def save_last(self, progress: Progress) -> None:
+        """Returns once the step is on disk. Only these ranks hold it, so a full disk gets a while to be cleared."""
+        for attempt in range(LAST_SAVE_TRIES):
+            with self._recorder.during("saving", STORAGE_SECONDS):
+                time.sleep(RETRY_SECONDS * (attempt > 0))
+                self.save(progress)
+                failures = [outcome.message for outcome in self.finish() if isinstance(outcome, Failed)]
+                if not (failures := gather_json(failures, self._engine.mesh.device)[0]):
+                    return
+        raise RunError(failures[0])
+
+    def poll(self) -> None:
+        self._log(self._saver.poll())
+
+    def finish(self) -> list[Saved | Failed]:
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            outcomes = self._saver.wait()
+        self._log(outcomes)
+        return outcomes
+
+    def _interval(self) -> float:
+        if self._stall is None:
+            return FIRST_SAVE_SECONDS
+        seat = self._seat
+        between_failures = NODE_SECONDS_BETWEEN_FAILURES * seat.local_world_size / seat.world_size
+        if seat.care and seat.care.start.failures:
+            watched = seat.care.start.watched_seconds + time.monotonic() - self._began
+            between_failures = min(between_failures, watched / seat.care.start.failures)
+        return max(LEAST_SECONDS, young_daly_seconds(self._stall, between_failures))
+
+    def _log(self, outcomes: list[Saved | Failed]) -> None:
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                action = "kept the checkpoint before"
+                self._report("incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action)
+                continue
+            figures = {"bytes": outcome.bytes, "seconds": outcome.seconds, "stall_seconds": self._stall}
+            if self._engine.job.run.checkpoint.every == "auto":
+                figures["interval_seconds"] = self._interval()
+            self._report("checkpoint", step=outcome.step, path=str(outcome.path), **figures)
