@@ -61,9 +61,9 @@ def refusal(*words, **options):
 class Running:
     """A command in a process group of its own, with both its streams in one file."""
 
-    def __init__(self, command, output):
+    def __init__(self, command, output, environment=None):
         self._output = output
-        self.process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, start_new_session=True)
+        self.process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment, start_new_session=True)
         self.pid = self.process.pid
 
     def output(self):
@@ -85,9 +85,9 @@ class Running:
 
 
 @contextmanager
-def running(*words, program=(PHALANX,)):
+def running(*words, program=(PHALANX,), environment=None):
     with tempfile.NamedTemporaryFile() as output:
-        job = Running([*program, *words], output)
+        job = Running([*program, *words], output, environment)
         try:
             yield job
         finally:

@@ -76,7 +76,7 @@ class Agent:
         self._store = self._new_store()
         self._events: list[tuple[str, dict[str, Any]]] = []
         self._floor = self._server_deaths = 0
-        self._stopping = self._told_of_signal = False
+        self._stopping = self._told_of_signal = self._idle = False
         self._heard_at = clock()
 
     def run(self) -> Outcome:
@@ -132,6 +132,10 @@ class Agent:
         self._mind_ranks()
         if order.start and not self._running() and self._member.begin(order.start, self._clock()):
             self._begin(order.start)
+        if (idle := order.standing_by and self._crew.team.server.warm) != self._idle:
+            self._idle = idle
+            if idle:
+                self._duty.say(f"Node {self._duty.name} stands by, warm, while others train.")
         if order.stop and not self._stopping:
             self._stopping = True
             self._crew.ask_to_stop()

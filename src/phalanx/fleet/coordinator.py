@@ -145,6 +145,7 @@ class Coordinator:
             start=self._start(place) if place is not None and node.status.generation < self.number else None,
             partner=None if place is None else self._partner(place),
             stop=place is not None and generation.stopping,
+            standing_by=running and place is None,
             end=self.outcome or (Outcome("stopped") if node.dismissed else None),
             pause=(0.1 if running else 0.02) + len(self.nodes) / 2000,
         )

@@ -94,6 +94,8 @@ class Order:
     partner: Address | None = None
     """Where this node's snapshots are copied."""
     stop: bool = False
+    standing_by: bool = False
+    """A generation runs without this node."""
     end: Outcome | None = None
     pause: float = 0.1
     """How soon to report again if nothing changes."""

@@ -1,0 +1,100 @@
+"""A tiny run, on one node or several, with faults dealt from inside its ranks or from outside."""
+
+import json
+import os
+import signal
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from phalanx.checkpoint import load
+from phalanx.model.piece import Piece
+from phalanx.store import list_checkpoints
+from support.command import PATIENCE, PHALANX, TINY_MODEL, assert_all_end, events, running, write_tiny_run
+
+
+class Drill(ExitStack):
+    def __init__(self, folder, *overrides, plan=(), model=None):
+        super().__init__()
+        folder.mkdir(exist_ok=True)
+        self.folder, self.run_dir, self.overrides = folder, folder / "run", overrides
+        self.run_file = write_tiny_run(folder)
+        (folder / "model.json").write_text(json.dumps(TINY_MODEL | (model or {})))
+        faults = [dict(zip(("where", "step", "rank", "action", "lasting"), fault, strict=False)) for fault in plan]
+        (folder / "plan.json").write_text(json.dumps(faults))
+        self.nodes = {}
+
+    def start(self, name="a", *overrides, prefix=()):
+        path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "TEST_FAULTS": str(self.folder)}
+        words = ("train", self.run_file, *self.overrides, f"cluster.node={name}", *overrides)
+        self.nodes[name] = self.enter_context(running(*words, program=(*prefix, PHALANX), environment=environment))
+        return self.nodes[name]
+
+    def slow(self, slow):
+        """Keeps the run from finishing while faults are dealt from outside."""
+        (self.folder / "slow").touch() if slow else (self.folder / "slow").unlink()
+
+    def events(self, name):
+        return events(self.run_dir, name)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (value := condition()):
+            alive = any(node.process.poll() is None for node in self.nodes.values())
+            assert alive and time.monotonic() < deadline, "\n".join(node.output() for node in self.nodes.values())
+            time.sleep(0.05)
+        return value
+
+    def wait_for_steps(self, on):
+        """Until the run has taken three more steps on exactly these nodes, or on this many. Returns its start."""
+        called = time.time()
+
+        def stepping():
+            for start in self.events("start")[-1:]:
+                nodes = {worker["node"] for worker in start["workers"]}
+                later = [step for step in self.events("step") if step["time"] > max(start["time"], called)]
+                return start if (len(nodes) == on or nodes == set(str(on))) and len(later) >= 3 else None
+            return None
+
+        return self.wait_until(stepping)
+
+    def coordinator(self):
+        (baton,) = (self.run_dir / ".fleet").glob("baton*")
+        address = baton.name.split("@")[-1]
+        return next(name for name, node in self.nodes.items() if f"listens at {address}" in node.output())
+
+    def kill(self, name):
+        node = self.nodes.pop(name)
+        family = node.family()
+        os.kill(node.pid, signal.SIGKILL)
+        assert_all_end(family)
+
+    def signal_whole_node(self, name, number):
+        for pid in [self.nodes[name].pid, *self.nodes[name].family()]:
+            os.kill(pid, number)
+
+    def finish(self):
+        for node in self.nodes.values():
+            node.ends_with(0)
+        return self
+
+    def result(self):
+        """The loss of every step, and every tensor of the last checkpoint."""
+        last = list_checkpoints(self.run_dir)[0]
+        pieces = [
+            Piece(name, shape, (0,) * len(shape), torch.empty(shape, dtype=torch.float64))
+            for name, shape in last.shapes.items()
+        ]
+        load(last, pieces)
+        losses = {record["step"]: record["loss"] for record in self.events("step")}
+        return losses, {piece.name: piece.data.numpy().tobytes() for piece in pieces}
+
+
+def undisturbed(folder, *overrides, model=None):
+    with Drill(folder, *overrides, model=model) as drill:
+        drill.start()
+        assert not drill.finish().events("incident")
+        return drill.result()

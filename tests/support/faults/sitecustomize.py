@@ -1,0 +1,72 @@
+"""Deals faults inside the ranks of a real `phalanx train`, which knows nothing of it.
+
+With this folder on PYTHONPATH, each rank reads `plan.json` in the folder that TEST_FAULTS names. A fault has `where`,
+`step`, `rank` and `action`, and fires once unless it is `lasting`. While a file `slow` is there, steps take longer.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def _install():
+    if "phalanx.train.loop" not in sys.modules:
+        return
+    import torch
+    import torch.distributed as dist
+
+    from phalanx.checkpoint import recall, saver
+    from phalanx.model.block import Block
+    from phalanx.train import engine, loop
+
+    folder = Path(os.environ["TEST_FAULTS"])
+    plan, now = json.loads((folder / "plan.json").read_text()), {"step": 0}
+
+    def fail():
+        raise ValueError("the planted bug")
+
+    def dawdle_for_ever():
+        time.sleep(3600)
+
+    actions = {
+        "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "hang": dawdle_for_ever,
+        "raise": fail,
+        "wrong collective": lambda: dist.broadcast(torch.zeros(1), 1),
+    }
+
+    def visit(where):
+        for number, fault in enumerate(plan):
+            due = fault["where"] == where and fault["rank"] == dist.get_rank() and now["step"] >= fault["step"]
+            if due and (fault.get("lasting") or not (folder / f"fired-{number}").exists()):
+                (folder / f"fired-{number}").touch()
+                actions[fault["action"]]()
+
+    def before(owner, name, work):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **options: (work(*args), original(*args, **options))[1])
+
+    def begin_step(settings, timeline, step, tokens):
+        now["step"] = step
+        time.sleep(0.3 * (folder / "slow").exists())
+
+    def watch_backward(module, inputs, output):
+        if isinstance(module, Block) and output[0].requires_grad:
+            output[0].register_hook(lambda grad: visit("backward"))
+            visit("forward")
+
+    torch.nn.modules.module.register_module_forward_hook(watch_backward)
+    before(loop, "learning_rate", begin_step)
+    before(engine.Engine, "_measure", lambda *_: visit("reduction"))
+    before(loop, "Readout", lambda *_: visit("update"))
+    before(saver, "write_pieces", lambda *_: visit("save"))
+    before(recall.Recall, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))
+    before(loop.Snapshots, "_seal", lambda *_: visit("snapshot"))
+
+
+if "TEST_FAULTS" in os.environ and "phalanx.fleet.server" in sys.orig_argv:
+    os.register_at_fork(after_in_child=_install)

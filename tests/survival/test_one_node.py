@@ -1,0 +1,112 @@
+"""Faults inside the ranks of one node."""
+
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pytest
+from support.drill import Drill, undisturbed
+
+from phalanx.store import list_checkpoints
+
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.01}
+EVERY_PHASE = [
+    ("forward", 5, 1, "kill"),
+    ("backward", 9, 0, "kill"),
+    ("update", 13, 1, "kill"),
+    ("snapshot", 17, 0, "kill"),
+    ("recovery", 14, 1, "kill"),
+    ("save", 30, 1, "kill"),
+]
+QUICK_TO_JUDGE = "guard.hang_seconds=4"
+
+
+def test_kills_in_every_phase_leave_the_bits_of_a_pipeline_with_experts(tmp_path):
+    settings = ("layout.pp=2", "layout.ep=2", "train.micro_batch=1", "train.steps=40", "checkpoint.every=30")
+    with Drill(tmp_path, *settings, plan=EVERY_PHASE, model=EXPERTS) as drill:
+        drill.start()
+        assert drill.finish().result() == undisturbed(tmp_path / "twin", *settings, model=EXPERTS)
+    assert len(list(tmp_path.glob("fired-*"))) == len(EVERY_PHASE)
+    blamed = sorted((incident["cause"], incident["rank"]) for incident in drill.events("incident"))
+    assert blamed == sorted(("crash", fault[2]) for fault in EVERY_PHASE)
+    assert {start["restored_from"] for start in drill.events("start")[1:]} == {"memory"}
+
+
+def test_hangs_name_their_culprit_and_reach_the_users_command(tmp_path):
+    plan = [("backward", 5, 2, "hang"), ("update", 10, 1, "freeze"), ("reduction", 15, 1, "wrong collective")]
+    settings = ("layout.dp=3", "train.steps=20")
+    hook = f"guard.on_incident=cat >> {tmp_path / 'heard'}"
+    with Drill(tmp_path, *settings, QUICK_TO_JUDGE, hook, plan=plan) as drill:
+        drill.start()
+        assert drill.finish().result() == undisturbed(tmp_path / "twin", *settings)
+    stuck, frozen, mismatch = incidents = drill.events("incident")
+    assert [(each["kind"], each["rank"]) for each in incidents] == [("stuck", 2), ("frozen", 1), ("mismatch", 1)]
+    assert stuck["cause"] == frozen["cause"] == "hang"
+    assert "dawdle_for_ever" in stuck["evidence"] and "waits for it to join" in stuck["evidence"]
+    assert "broadcast" in mismatch["evidence"] and "all_reduce" in mismatch["evidence"]
+    heard = [json.loads(line) for line in (tmp_path / "heard").read_text().splitlines()]
+    assert [each["evidence"] for each in heard] == [each["evidence"] for each in incidents]
+
+
+def test_a_bug_that_repeats_stops_the_run_with_its_message_and_loses_no_step(tmp_path):
+    posted = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_error(500)
+
+    with HTTPServer(("127.0.0.1", 0), Webhook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hook = f"guard.on_incident=http://127.0.0.1:{server.server_port}/"
+        with Drill(tmp_path, hook, "checkpoint.every=50", plan=[("forward", 27, 1, "raise", True)]) as drill:
+            output = drill.start().ends_with(1)
+        server.shutdown()
+    assert "ValueError: the planted bug" in output.partition("error: ")[2]
+    assert [incident["action"] for incident in posted] == ["restarted the ranks"] * 2 + ["ended the job"]
+    assert list_checkpoints(drill.run_dir)[0].step == 26
+
+
+def test_a_damaged_snapshot_is_reported_and_an_older_state_is_used(tmp_path):
+    with Drill(tmp_path, QUICK_TO_JUDGE, "train.steps=30", plan=[("forward", 25, 0, "hang")]) as drill:
+        agent = drill.start()
+        drill.wait_until((tmp_path / "fired-0").exists)
+        descriptors = [f"/proc/{agent.pid}/fd/{fd}" for fd in os.listdir(f"/proc/{agent.pid}/fd")]  # noqa: PTH208
+        for path in descriptors:
+            if "phalanx-snapshot" in os.path.realpath(path):
+                with open(path, "r+b") as memory:  # noqa: PTH123
+                    memory.seek(70_000)
+                    memory.write(b"damage")
+        losses, _ = drill.finish().result()
+    assert "corruption" in [incident["cause"] for incident in drill.events("incident")]
+    assert (drill.events("start")[-1]["restored_from"], drill.events("start")[-1]["step"]) == ("disk", 20)
+    first_time = {record["step"]: record["loss"] for record in reversed(drill.events("step"))}
+    assert losses == first_time and len(losses) == 30
+
+
+def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_run(tmp_path):
+    disk = tmp_path / "run"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs the privilege to mount a tmpfs")
+    try:
+        with Drill(tmp_path, "checkpoint.every=4", "train.steps=200") as drill:
+            drill.slow(True)
+            agent = drill.start()
+            drill.wait_until(lambda: drill.events("checkpoint"))
+            with pytest.raises(OSError), (disk / "filler").open("wb") as filler:
+                filler.write(bytes(5 << 20))
+            drill.wait_until(lambda: "was not saved" in agent.output())
+            psutil.Process(drill.events("start")[0]["workers"][1]["pid"]).kill()
+            drill.wait_until(lambda: "in memory:" in agent.output())
+            assert list_checkpoints(disk)
+            (disk / "filler").unlink()
+            drill.slow(False)
+            losses, _ = drill.finish().result()
+        assert sorted(losses) == list(range(1, 201))
+        assert {incident["cause"] for incident in drill.events("incident")} == {"storage", "crash"}
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
