@@ -64,6 +64,13 @@ SUITES = {
             Contestant("exact-zero3", "phalanx", zero=3, overrides=EXACT, against="repeatable-zero3"),
         ),
     ),
+    "snapshots": Suite(
+        ("dense",),
+        (
+            Contestant("without", "phalanx", zero=3, overrides={"checkpoint.snapshots": False}),
+            Contestant("with", "phalanx", zero=3, against="without"),
+        ),
+    ),
     "gpu": Suite(
         ("1b",),
         (

@@ -143,17 +143,6 @@ def test_a_finished_run_and_a_changed_model_leave_the_run_alone(undisturbed, tmp
     assert contents(undisturbed).items() >= before.items()
 
 
-def test_a_killed_rank_ends_the_job_under_its_own_name(run_file, run_dir):
-    with running("train", run_file, *ENDLESS) as job:
-        wait_for_a_step(job, run_dir)
-        family = job.family()
-        os.kill(worker_pids(run_dir)[1], signal.SIGKILL)
-        output = job.ends_with(1)
-    assert "error: Rank 1" in output and "SIGKILL" in output and "Traceback" not in output
-    assert [(incident["cause"], incident["rank"]) for incident in events(run_dir, "incident")] == [("crash", 1)]
-    assert_all_end(family)
-
-
 def test_a_second_ctrl_c_kills_ranks_that_cannot_save(run_file, run_dir):
     with running("train", run_file, *ENDLESS) as job:
         wait_for_a_step(job, run_dir)

@@ -63,7 +63,9 @@ class Running:
 
     def __init__(self, command, output, environment=None):
         self._output = output
-        self.process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment, start_new_session=True)
+        self.process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, env=environment, start_new_session=True
+        )
         self.pid = self.process.pid
 
     def output(self):

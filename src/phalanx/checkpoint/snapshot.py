@@ -50,6 +50,7 @@ class Snapshots:
         self._newest: Slot | None = None
         self._sealing: threading.Thread | None = None
         self._costs: deque[float] = deque(maxlen=9)
+        self._unreported: deque[float] = deque()
         self._taken_at = 0.0
 
     def ready(self) -> bool:
@@ -58,6 +59,10 @@ class Snapshots:
         if self._sealing.is_alive() or (self._care.fence and not self._newest.copied):
             return False
         return not self._costs or statistics.median(self._costs) <= TIME_SHARE * (time.monotonic() - self._taken_at)
+
+    def seconds_spent(self) -> float:
+        """Since this was last asked."""
+        return sum(self._unreported.popleft() for _ in range(len(self._unreported)))
 
     def take(self, step: int, meta: dict[str, Any]) -> None:
         slot = expendable(self._slots, self._keep)
@@ -91,6 +96,7 @@ class Snapshots:
             self._report("snapshot", held=asdict(held), keep=keep)
         if cost is not None:
             self._costs.append(cost + time.thread_time() * on_cpu)
+            self._unreported.append(self._costs[-1])
 
     def _lay_out(self, slot: Slot) -> list[Tensor]:
         memory = torch.frombuffer(slot.body(self.bytes + TEXT_ROOM), dtype=torch.uint8)

@@ -78,7 +78,7 @@ class Display:
                 self.say(f"\nA sample from the model:\n{record.get('prompt', '')}{record.get('text', '')}\n")
             # What ends the job is told once, by the command's error.
             case "incident" if record.get("action") != ENDED_THE_JOB:
-                self.say(f"incident ({record.get('cause')}): {record.get('evidence')}; {record.get('action')}")
+                self.say(f"incident ({record.get('cause')}; {record.get('action')}): {record.get('evidence')}")
 
     @contextmanager
     def _while_read(self) -> Iterator[None]:

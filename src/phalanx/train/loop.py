@@ -68,7 +68,9 @@ class Loop:
             lr = learning_rate(job.run.optimizer, job.timeline, progress.step, progress.tokens)
             measures = engine.gradients(batch)
             engine.apply(measures, lr)
-            self.log.add(Readout(measures, progress, lr, self._votes()))
+            self.log.add(
+                Readout(measures, progress, lr, self._votes()), self.snapshots.seconds_spent() if self.snapshots else 0
+            )
             votes = self.log.read(leave=lead) or Votes()
             self.patience.learn(time.monotonic() - began, rounds)
 

@@ -20,20 +20,20 @@ class StepLog:
     def __init__(self, engine: Engine, tokens: int, report: Callable[..., None], remembers: bool) -> None:
         """`remembers`: the log's writer is on a node that may be lost with the last records still unwritten."""
         self._engine, self._report, self._remembers = engine, report, remembers
-        self._unread: deque[Readout] = deque()
+        self._unread: deque[tuple[Readout, float]] = deque()
         self._recent: deque[tuple[float, str]] = deque(maxlen=1000)
         self._skips = 0
         self.stop_voted = False
         self._tokens, self._since = tokens, time.monotonic()
 
-    def add(self, readout: Readout) -> None:
-        self._unread.append(readout)
+    def add(self, readout: Readout, snapshot_seconds: float) -> None:
+        self._unread.append((readout, snapshot_seconds))
 
     def read(self, leave: int = 0) -> Votes | None:
         """Waits for all but the newest `leave` steps. Returns the latest votes, if any were read."""
         votes = None
         while len(self._unread) > leave:
-            step = self._unread.popleft()
+            step, snapshot_seconds = self._unread.popleft()
             votes = step.wait()
             self.stop_voted |= votes.stop
             now, tokens = time.monotonic(), step.progress.tokens
@@ -46,6 +46,7 @@ class StepLog:
                 tokens_per_s=(tokens - self._tokens) / (now - self._since),
                 grad_norm=step.grad_norm,
                 **({"balance_loss": step.balance_loss} if self._engine.job.shape.experts else {}),
+                **({"snapshot_seconds": snapshot_seconds} if snapshot_seconds else {}),
             )
             self._tokens, self._since = tokens, now
             self._note_skip(step)
