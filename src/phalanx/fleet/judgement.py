@@ -1,7 +1,7 @@
 """What ended a generation, whether another is worth trying, and which nodes to leave out of it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from phalanx.fleet.protocol import History, Status
@@ -9,6 +9,8 @@ from phalanx.health.hangs import diagnose, find_mismatch
 
 STRIKES = 3
 STRIKE_SECONDS = 3600.0
+MOST_BLAMED = 2
+"""When more nodes than this fail at once, the fault lies with something that they share."""
 MOST_TRIES = {"input": 1, "run": 1, "error": 3}
 """Failures of each kind that end the run when no new step was reached between them."""
 MOST_ALIKE = 5
@@ -77,7 +79,8 @@ class Judge:
         first = faults[0]
         # An error that comes straight back is tried on another node, before it is put down to the run.
         again = first.kind == "error" and (first.kind, first.rank) in self._fruitless
-        for name in {fault.node for fault in faults if fault.node}:
+        blamed = {fault.node for fault in faults if fault.node}
+        for name in blamed if len(blamed) <= MOST_BLAMED else ():
             self._strikes[name] = self._recent(name, now) + [now] * (1 + again)
         if first.kind == "lost":
             return None
@@ -90,8 +93,11 @@ class Judge:
         )
         return of_its_kind if hopeless else None
 
-    def distrusts(self, name: str, now: float) -> bool:
-        return len(self._recent(name, now)) >= STRIKES
+    def suspects(self, names: Collection[str], now: float) -> set[str]:
+        """Those that keep failing. Where all do, leaving one out helps only if it fails far more than another."""
+        strikes = {name: len(self._recent(name, now)) for name in self._strikes if name in names}
+        fewest = min(strikes.values(), default=0) if len(strikes) == len(names) else 0
+        return {name for name, count in strikes.items() if count >= STRIKES and count > 2 * fewest}
 
     def _recent(self, name: str, now: float) -> list[float]:
         return [time for time in self._strikes.get(name, ()) if now - time < STRIKE_SECONDS]

@@ -13,16 +13,16 @@ def largest_size(sizes: Collection[int], nodes: int) -> int:
     return max((size for size in sizes if size <= nodes), default=0)
 
 
-def line_up(sizes: Collection[int], trusted: Sequence[Status], distrusted: Sequence[Status]) -> list[Status]:
-    """Empty if there are too few. Distrusted nodes run only where the job could not run without them."""
-    newest = max((node.generation for node in (*trusted, *distrusted)), default=0)
+def line_up(sizes: Collection[int], nodes: Sequence[Status], suspects: Collection[str]) -> list[Status]:
+    """Empty if there are too few. Suspects run only where the job could not run without them."""
+    newest = max((node.generation for node in nodes), default=0)
 
-    def seniority(node: Status) -> tuple[bool, int, str]:
+    def seniority(node: Status) -> tuple[bool, bool, int, str]:
         veteran = node.generation == newest > 0
-        return not veteran, node.place * veteran, node.name
+        return node.name in suspects, not veteran, node.place * veteran, node.name
 
-    size = largest_size(sizes, len(trusted)) or min(sizes)
-    chosen = [*sorted(trusted, key=seniority), *sorted(distrusted, key=seniority)][:size]
+    size = largest_size(sizes, sum(node.name not in suspects for node in nodes)) or min(sizes)
+    chosen = sorted(nodes, key=seniority)[:size]
     if len(chosen) < size:
         return []
     # Survivors keep their places, and so find their own snapshots at hand.
@@ -44,10 +44,23 @@ def whole_snapshots(nodes: Iterable[Status]) -> list[Snapshot]:
     ]
 
 
+def parts_are_missing(nodes: Iterable[Status], whole: Sequence[Snapshot], saved_step: int) -> bool:
+    """Whether a snapshot that was once whole is ahead of all that can be restored now.
+
+    One snapshot past a whole one proves nothing, since it may have been under way.
+    """
+    best = max(saved_step, whole[0].step if whole else 0)
+    ahead = {held.step for node in nodes for held in node.held if held.step > best}
+    return len(ahead) > bool(whole)
+
+
 def needed_by(snapshot: Snapshot, ranks: range, world_size: int) -> Snapshot:
-    """While the job keeps its size a rank needs only its own part, and a large job's full list would be long."""
+    """A large job's full list of holders is too long to send to every node.
+
+    While the job keeps its size a rank needs only its own part. Otherwise rank 0 gets the list, and tells the others.
+    """
     if snapshot.ranks != world_size:
-        return snapshot
+        return snapshot if 0 in ranks else replace(snapshot, holders={})
     return replace(snapshot, holders={rank: snapshot.holders[rank] for rank in ranks})
 
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 from phalanx.health.flight import Call, Flight
 
+_MESSAGES = ("send", "recv")
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -15,42 +17,45 @@ class Diagnosis:
     evidence: str
 
 
-def diagnose(flights: Sequence[Flight]) -> Diagnosis:
-    by_rank = {flight.rank: flight for flight in flights}
-    # One waiter stands for all who wait in the same call, which keeps this linear in the ranks.
-    waits = {(call.channel, call.number): (flight.rank, call) for flight in flights for call in flight.blocked_in[:1]}
-    awaited: dict[int, tuple[int, Call]] = {}
-    for waiter, call in waits.values():
-        for member in range(*call.members):
-            if member in by_rank and by_rank[member].issued.get(call.channel, 0) < call.number:
-                awaited.setdefault(member, (waiter, call))
+@dataclass
+class _Wait:
+    """All who wait in one call. Taking them together keeps the diagnosis linear in the ranks."""
 
-    def blame(kind: Literal["frozen", "stuck"], culprit: Flight, words: str) -> Diagnosis:
-        if culprit.rank in awaited:
-            waiter, call = awaited[culprit.rank]
-            words += f" Rank {waiter} waits for it to join {call}."
-        elif culprit.blocked_in:
-            words += f" It is inside {culprit.blocked_in[0]}."
-        return Diagnosis(kind, culprit.rank, f"Rank {culprit.rank} {words} Its stack:\n{culprit.stack}")
+    call: Call
+    waiters: list[int]
+    absent: list[int]
+    """Members that have not reached it."""
+
+
+def diagnose(flights: Sequence[Flight]) -> Diagnosis:
+    waits = _waits(flights)
+    awaited = {rank: wait for wait in reversed(waits) for rank in wait.absent}
+
+    def blame(kind: Literal["frozen", "stuck"], rank: int, words: str, flight: Flight | None) -> Diagnosis:
+        if flight and flight.blocked_in:
+            words += f" It is inside {flight.blocked_in[0]}."
+        elif wait := awaited.get(rank):
+            words += f" Rank {wait.waiters[0]} waits for it to join {wait.call}."
+        return Diagnosis(kind, rank, f"Rank {rank} {words}" + (f" Its stack:\n{flight.stack}" if flight else ""))
 
     for flight in flights:
         if flight.frozen:
-            return blame("frozen", flight, f"is frozen while {flight.phase}: its process runs no code.")
+            return blame("frozen", flight.rank, f"is frozen while {flight.phase}: its process runs no code.", flight)
     if mismatch := find_mismatch(flights):
         return mismatch
-    idle = [flight for flight in flights if not flight.blocked_in]
-    if flights and len(idle) == len(flights) > 1:
-        return _stuck_together(idle)
-    for flight in idle:
-        if flight.rank in awaited or len(flights) == 1:
-            return blame("stuck", flight, f"is stuck while {flight.phase}, and waits for no other rank.")
-    for _, call in waits.values():
-        members = [by_rank[member] for member in range(*call.members) if member in by_rank]
-        if all(member.issued.get(call.channel, 0) >= call.number for member in members):
-            ranks = _listed(member.rank for member in members)
-            words = f"Ranks {ranks} all began {call}, and it never ended: a link between them is dead."
+    for flight in flights:
+        if not flight.blocked_in and (flight.rank in awaited or (len(flights) == 1 and not waits)):
+            return blame("stuck", flight.rank, f"is stuck while {flight.phase}, and waits for no other rank.", flight)
+    if gone := awaited.keys() - {flight.rank for flight in flights}:
+        return blame("stuck", min(gone), "left no flight record: it has ended, or never began.", None)
+    for wait in waits:
+        if not wait.absent:
+            ranks = _listed(range(*wait.call.members))
+            words = f"Ranks {ranks} all began {wait.call}, and it never ended: a link between them is dead."
             return Diagnosis("link", None, words)
-    return _out_of_order(flights) if waits else Diagnosis("stuck", None, "No rank left a flight record.")
+    if waits:
+        return _out_of_order(flights, waits)
+    return _stuck_together(flights) if flights else Diagnosis("stuck", None, "No rank left a flight record.")
 
 
 def find_mismatch(flights: Sequence[Flight]) -> Diagnosis | None:
@@ -60,7 +65,7 @@ def find_mismatch(flights: Sequence[Flight]) -> Diagnosis | None:
     for flight in flights:
         for call in flight.calls:
             if (key := (call.channel, call.number)) in awaited:
-                operation = "message" if call.operation in ("send", "recv") else call.operation
+                operation = "message" if call.operation in _MESSAGES else call.operation
                 camps[key].setdefault((operation, call.payload), []).append((flight, call))
     for key in sorted(camps, key=lambda key: key[1]):
         if len(camps[key]) > 1:
@@ -73,6 +78,32 @@ def find_mismatch(flights: Sequence[Flight]) -> Diagnosis | None:
     return None
 
 
+def _waits(flights: Sequence[Flight]) -> list[_Wait]:
+    reached = {flight.rank: _reached(flight) for flight in flights}
+    waits: dict[tuple[str, int], _Wait] = {}
+    for flight in flights:
+        for call in _stands_in(flight):
+            if (key := (call.channel, call.number)) not in waits:
+                absent = [rank for rank in range(*call.members) if reached.get(rank, {}).get(key[0], 0) < key[1]]
+                waits[key] = _Wait(call, [], absent)
+            waits[key].waiters.append(flight.rank)
+    return list(waits.values())
+
+
+def _stands_in(flight: Flight) -> list[Call]:
+    """Sends and receives are launched in batches, so a rank may stand in several."""
+    blocked = flight.blocked_in
+    batch = [call for call in blocked if call.operation in _MESSAGES]
+    return batch if batch and batch[0] is blocked[0] else blocked[:1]
+
+
+def _reached(flight: Flight) -> dict[str, int]:
+    """The last call on each channel that the rank has begun. A device has not begun what is queued behind a wait."""
+    standing = _stands_in(flight)
+    queued = {call.channel: call.number - 1 for call in flight.blocked_in if call not in standing}
+    return flight.issued | queued | {call.channel: call.number for call in standing}
+
+
 def _stuck_together(flights: Sequence[Flight]) -> Diagnosis:
     """Nobody is in a recorded call, as while the ranks connect. The odd one out is the one that stands elsewhere."""
     stacks = Counter(flight.stack for flight in flights)
@@ -82,14 +113,20 @@ def _stuck_together(flights: Sequence[Flight]) -> Diagnosis:
     return Diagnosis("stuck", odd.rank if alone else None, words)
 
 
-def _out_of_order(flights: Sequence[Flight]) -> Diagnosis:
-    """All wait for each other, in different calls. Blames the rank that waits where no other does, if it is one."""
-    blocked = [(flight, flight.blocked_in[0]) for flight in flights if flight.blocked_in]
-    company = Counter(call.site for _, call in blocked)
-    odd, call = min(blocked, key=lambda both: company[both[1].site])
-    other, other_call = max(reversed(blocked), key=lambda both: company[both[1].site])
-    words = f"Mismatched order of collectives: rank {odd.rank} waits in {call}, and rank {other.rank} in {other_call}."
-    return Diagnosis("mismatch", odd.rank if company[call.site] < company[other_call.site] else None, words)
+def _out_of_order(flights: Sequence[Flight], waits: Sequence[_Wait]) -> Diagnosis:
+    """Some wait for each other, in different calls. Blames the one that waits where fewest do, if there is one."""
+    waiting = {rank: wait for wait in reversed(waits) for rank in wait.waiters}
+    path: dict[int, Call] = {}
+    rank = min(waiting)
+    while rank not in path:  # From any victim, the waits lead into the circle.
+        path[rank], rank = waiting[rank].call, waiting[rank].absent[0]
+    circle = list(path)[list(path).index(rank) :]
+    company = Counter(wait.call.site for wait in waiting.values())
+    odd, *_, other = sorted(circle, key=lambda rank: company[path[rank].site])
+    stack = next(flight.stack for flight in flights if flight.rank == odd)
+    words = f"Mismatched order of collectives: rank {odd} waits in {path[odd]}, and rank {other} in {path[other]}."
+    alone = company[path[odd].site] < company[path[other].site]
+    return Diagnosis("mismatch", odd if alone else None, f"{words}\n{stack}")
 
 
 def _listed(ranks: Iterable[int]) -> str:

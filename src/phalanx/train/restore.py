@@ -1,11 +1,11 @@
 """Fills a new engine from the furthest whole state: a snapshot or a checkpoint, else pretrained or random weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from phalanx.checkpoint import load
 from phalanx.checkpoint.recall import DamagedSnapshot, Recall
-from phalanx.comm.values import gather_json
+from phalanx.comm.values import broadcast_json, gather_json
 from phalanx.data import Stream
 from phalanx.errors import RunError
 from phalanx.fleet.protocol import Snapshot
@@ -39,7 +39,7 @@ def restore(engine: Engine, stream: Stream, seat: Seat) -> Restored:
     steps = gather_json([each.step for each in checkpoints] if seat.rank == 0 else None, engine.mesh.device)[0]
     seen = {each.step: each for each in checkpoints}
     checkpoints = [seen.get(step) or Checkpoint.expected(job.run.run_dir, step) for step in steps]
-    snapshots = seat.care.start.snapshots if seat.care else []
+    snapshots = [_with_holders(each, engine, seat) for each in seat.care.start.snapshots] if seat.care else []
     damaged: list[tuple[Checkpoint | Snapshot, str]] = []
     states: list[Checkpoint | Snapshot] = [*snapshots, *checkpoints]
     for state in sorted(states, key=lambda state: -state.step):
@@ -63,6 +63,14 @@ def restore(engine: Engine, stream: Stream, seat: Seat) -> Restored:
     if damaged:
         engine.state.forget_updates()
     return Restored(Progress(0, 0, stream.start(None)), None)
+
+
+def _with_holders(snapshot: Snapshot, engine: Engine, seat: Seat) -> Snapshot:
+    """After a change of size any part may be needed, and only rank 0's node was told where they all are."""
+    if snapshot.ranks == seat.world_size:
+        return snapshot
+    holders = broadcast_json(snapshot.holders, engine.mesh.device)
+    return replace(snapshot, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
 
 
 def _try_on_all_ranks(state: Checkpoint | Snapshot, engine: Engine, stream: Stream, seat: Seat) -> Restored | str:

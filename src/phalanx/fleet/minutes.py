@@ -1,0 +1,51 @@
+"""What the coordinator puts in the event log. A fault is held back until it is known what was done about it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.fleet.judgement import Fault
+from phalanx.fleet.protocol import Status
+
+NODES_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Log:
+    event: str
+    fields: dict[str, Any]
+
+
+class Minutes:
+    def __init__(self) -> None:
+        self.unanswered: list[Fault] = []
+        self._records: list[Log] = []
+
+    def write(self, event: str, fields: dict[str, Any]) -> None:
+        self._records.append(Log(event, fields))
+
+    def notice(self, text: str) -> None:
+        self.write("notice", {"text": text})
+
+    def incident(self, fault: Fault, action: str) -> None:
+        blame = {name: value for name in ("rank", "node") if (value := getattr(fault, name)) is not None}
+        fields = {"cause": fault.cause, "kind": fault.kind, **blame, "evidence": fault.evidence, "action": action}
+        self.write("incident", fields)
+
+    def answer_faults(self, action: str) -> None:
+        for fault in self.unanswered:
+            self.incident(fault, action)
+        self.unanswered = []
+
+    def take(self) -> list[Log]:
+        records, self._records = self._records, []
+        return records
+
+
+def describe_restart(members: Sequence[Status], suspects: Collection[str], newest: int, full: int) -> str:
+    """`newest` is the generation before, and `full` the most nodes that the job can use."""
+    left_out = sorted(set(suspects) - {member.name for member in members})
+    changes = [f"left out node {name}, which keeps failing" for name in left_out]
+    changes += [f"node {member.name} took over" for member in members if member.generation < newest]
+    smaller = f" on {len(members)} of {full} nodes" * (len(members) < full)
+    return "; ".join([*changes[:NODES_NAMED], f"restarted the ranks{smaller}"])

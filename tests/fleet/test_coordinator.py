@@ -1,0 +1,218 @@
+"""What the coordinator does in each kind of trouble, on the simulated fleet."""
+
+import pytest
+from support.simulated_fleet import Fleet, Setting
+from support.simulated_ranks import RANKS
+
+from phalanx.fleet.coordinator import Coordinator
+from phalanx.fleet.muster import FIRST_ROLL_CALL_SECONDS, Rules
+from phalanx.fleet.protocol import ENDED_THE_JOB, LOST_SECONDS, Status
+
+SEEDS = range(6)
+"""They decide which node is the coordinator, and who hears what first."""
+
+
+def training(*sizes, seed=0, **setting):
+    fleet = Fleet(Setting(sizes, **setting), seed)
+    assert fleet.run(60, lambda: len(fleet.events("step")) >= 20)
+    return fleet
+
+
+def members(fleet):
+    return [crew.machine for _, crew in sorted(fleet.ranks.crews.items())]
+
+
+def follower(fleet):
+    return next(machine for machine in members(fleet) if machine is not fleet.coordinator)
+
+
+def next_start(fleet, seconds=60):
+    """Also runs on a little, so that the new ranks have snapshots."""
+    before = len(fleet.events("start"))
+    assert fleet.run(seconds, lambda: len(fleet.events("start")) > before)
+    fleet.run(2)
+    return fleet.events("start")[before]
+
+
+def crash(machine):
+    machine.crew.fail(machine.crew.ranks[-1], "death")
+
+
+def test_an_undisturbed_run_has_one_start_and_no_incident():
+    fleet = training(2, 4, spares=1, steps=100, noise=0.2)
+    assert fleet.run(60, lambda: not any(machine.alive for machine in fleet.machines.values()))
+    assert [start["nodes"] for start in fleet.events("start")] == [4]
+    assert fleet.events("incident") == []
+    assert [outcome.status for outcome in fleet.outcomes] == ["finished"]
+
+
+def test_a_crash_restarts_everyone_in_place_from_memory():
+    fleet = training(3, spares=1)
+    before, step = members(fleet), fleet.ranks.step
+    crash(before[1])
+    start = next_start(fleet, seconds=3)
+    assert members(fleet) == before
+    assert start["restored_from"] == "memory" and start["step"] > step - 10
+    [incident] = fleet.events("incident")
+    assert (incident["cause"], incident["rank"], incident["node"]) == ("crash", 2 * RANKS - 1, before[1].name)
+
+
+def test_a_hang_is_put_down_to_the_stuck_rank():
+    fleet = training(3)
+    members(fleet)[2].crew.stuck = 2 * RANKS
+    next_start(fleet)
+    assert [(each["cause"], each["rank"]) for each in fleet.events("incident")] == [("hang", 2 * RANKS)]
+
+
+@pytest.mark.parametrize("powered", [True, False])
+@pytest.mark.parametrize("place", range(3))
+def test_a_spare_takes_any_lost_place_the_coordinators_too(place, powered):
+    fleet = training(3, spares=1, seed=1)
+    before = members(fleet)
+    assert fleet.coordinator in before
+    [spare] = set(fleet.machines.values()) - set(before)
+    before[place].die(powered)
+    start = next_start(fleet, seconds=4 if powered else LOST_SECONDS + 3)
+    assert members(fleet) == [*before[:place], spare, *before[place + 1 :]]
+    assert start["restored_from"] == "memory"
+    [incident] = fleet.events("incident")
+    assert (incident["cause"], incident["node"], incident["rank"]) == ("node_lost", before[place].name, place * RANKS)
+    assert f"node {spare.name} took over" in incident["action"]
+
+
+def test_the_job_shrinks_and_grows_again():
+    fleet = training(2, 4)
+    (lost := follower(fleet)).die()
+    assert next_start(fleet)["nodes"] == 2
+    assert "on 2 of 4 nodes" in fleet.events("incident")[0]["action"]
+    fleet.boot(lost.name)
+    assert next_start(fleet)["nodes"] == 4
+    assert fleet.events("stopped") == []
+
+
+def test_a_coordinator_that_is_cut_off_gives_way_to_the_others():
+    fleet = training(1, 2, 3, 4)
+    fleet.cut_off([old := fleet.coordinator], 100)
+    start = next_start(fleet)
+    assert (start["nodes"], start["restored_from"]) == (3, "memory")
+    assert not old.running and fleet.coordinator is not old
+
+
+def test_a_blink_of_the_network_loses_no_snapshot():
+    fleet = training(1, 2, 4)
+    others = [machine for machine in members(fleet) if machine is not fleet.coordinator]
+    for machine in others:
+        fleet.reset_connection(machine)
+    for machine in others:
+        fleet.freeze(machine, 2)
+    assert next_start(fleet)["restored_from"] == "memory"
+
+
+def test_the_loss_of_both_copies_falls_back_to_disk():
+    fleet = training(2, 4, save_every=15)
+    fleet.run(1)
+    for machine in members(fleet)[::2]:
+        machine.die()
+    start = next_start(fleet)
+    assert (start["restored_from"], start["step"]) == ("disk", 15)
+
+
+def test_a_job_that_is_suspended_whole_accuses_nobody():
+    fleet = training(3)
+    for machine in members(fleet):
+        fleet.freeze(machine, 100)
+    fleet.run(120)
+    assert fleet.events("incident") == [] and fleet.ranks.step > 80
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_node_that_keeps_failing_is_left_out_even_by_the_next_coordinator(seed):
+    fleet = training(3, spares=2, seed=seed)
+    bad = follower(fleet)
+    for _ in range(3):
+        assert bad in members(fleet)
+        crash(bad)
+        next_start(fleet)
+    assert f"left out node {bad.name}" in fleet.events("incident")[-1]["action"]
+    fleet.coordinator.die()
+    next_start(fleet)
+    assert bad not in members(fleet) or not bad.alive
+
+
+def test_trouble_that_strikes_every_node_alike_does_not_shrink_the_job():
+    fleet = training(1, 2, 4)
+    for _ in range(3):
+        for machine in members(fleet):
+            crash(machine)
+        assert next_start(fleet)["nodes"] == 4
+
+
+def test_an_error_that_repeats_ends_the_job_with_its_message_and_saves():
+    fleet = training(2, spares=1)
+    fleet.bug_at = 40
+    assert fleet.run(60, lambda: fleet.outcomes)
+    [outcome] = fleet.outcomes
+    assert outcome.status == "failed"
+    assert outcome.message == f"The run failed 3 times without passing step 39. Rank {RANKS}: error."
+    incidents = fleet.events("incident")
+    assert incidents[-1]["action"] == ENDED_THE_JOB
+    assert incidents[-1]["node"] != incidents[0]["node"], "it was never tried on another node"
+    assert fleet.saved_step > 30
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("crashing", [False, True])
+def test_a_signal_to_all_saves_and_stops_even_amid_a_crash(crashing, seed):
+    fleet = training(2, 3, spares=1, seed=seed)
+    step = fleet.ranks.step
+    if crashing:
+        crash(follower(fleet))
+    for machine in fleet.machines.values():
+        machine.signal()
+    assert fleet.run(20, lambda: not any(machine.alive for machine in fleet.machines.values()))
+    assert [outcome.status for outcome in fleet.outcomes] == ["stopped"]
+    assert fleet.saved_step >= step - 10 * crashing
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("place", range(2))
+def test_a_signal_to_one_node_hands_its_place_to_a_spare(place, seed):
+    fleet = training(2, spares=1, seed=seed, noise=0.2)
+    (leaving := members(fleet)[place]).signal()
+    step = fleet.ranks.step
+    assert fleet.run(60, lambda: not leaving.alive and fleet.ranks.whole and (fleet.ranks.step or 0) > step + 10)
+    assert fleet.outcomes == [] and fleet.saved_step >= step
+
+
+def test_a_signal_to_a_node_that_the_job_needs_or_to_a_rank_stops_it():
+    for signal in (lambda machine: machine.signal(), lambda machine: setattr(machine.crew, "asked_to_stop", True)):
+        fleet = training(2)
+        signal(follower(fleet))
+        assert fleet.run(20, lambda: fleet.outcomes)  # noqa: B023
+        assert fleet.outcomes[0].status == "stopped" and fleet.saved_step == fleet.ranks.step
+
+
+def test_too_few_nodes_are_waited_for_and_then_named():
+    fleet = training(3, wait_seconds=40)
+    follower(fleet).die()
+    assert not fleet.run(39, lambda: fleet.outcomes)
+    assert fleet.run(5, lambda: fleet.outcomes)
+    assert "Only 2 of the 3 nodes" in fleet.outcomes[0].message
+    assert [each["action"] for each in fleet.events("incident")] == ["waiting for nodes"]
+    assert len(fleet.events("notice")) == 1
+
+
+def test_the_first_start_waits_a_while_for_the_whole_job():
+    fleet = Fleet(Setting((1, 2)))
+    fleet.machines["n1"].die()
+    start = next_start(fleet)
+    assert start["nodes"] == 1 and start["time"] >= FIRST_ROLL_CALL_SECONDS
+
+
+def test_a_second_node_of_one_name_is_refused_until_the_first_is_lost():
+    coordinator = Coordinator(Rules((2,), 0, 1, 600), "a", 1, now=0)
+    first, second = (Status(name="a", incarnation=each, sent=1, address=("a", 1)) for each in "12")
+    assert coordinator.hear(first, 0)
+    assert not coordinator.hear(second, 1)
+    coordinator.tick(LOST_SECONDS + 1)
+    assert coordinator.hear(second, LOST_SECONDS + 1)

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import pytest
+
+from phalanx.fleet.judgement import MOST_ALIKE, MOST_FRUITLESS, STRIKE_SECONDS, Fault, Judge, find_faults
+from phalanx.fleet.lineup import line_up, needed_by, partner_place, parts_are_missing, whole_snapshots
+from phalanx.fleet.protocol import Failure, Held, History, Status
+from phalanx.health.flight import Call, Flight
+
+
+def node(name, **fields):
+    return Status(name=name, incarnation="", sent=0, address=(name, 1), **fields)
+
+
+def fault(kind, rank=0, name="a"):
+    return [Fault("crash", kind, "", rank, name)]
+
+
+def test_the_cause_is_preferred_to_the_complaints():
+    def blamed(*kinds, lost=None):
+        members = [node(f"n{rank}", failures=[Failure(rank, kind, kind)]) for rank, kind in enumerate(kinds)]
+        return [(each.kind, each.node) for each in find_faults(members, lost or {}, 1, hung=False)]
+
+    assert blamed("lost peer", "error", "death") == [("death", "n2")]
+    assert blamed("lost peer", "error", "input") == [("input", "n2")]
+    assert blamed("lost peer", "error") == [("error", "n1")]
+    assert blamed("error", "lost peer", lost={"n1": "went"}) == [("lost", "n1")]
+    assert blamed("lost peer", "lost peer") == [("link", None)]
+    assert blamed() == []
+
+
+def test_a_rank_that_gloo_aborts_is_not_blamed_for_another_ranks_mismatch():
+    def member(rank, size):
+        call = Call("world", (0, 3, 1), 1, "all_reduce", f"{size} x float32", "step", True)
+        return node(f"n{rank}", flights=[Flight(rank, "training", False, "", {"world": 1}, (call,))])
+
+    members = [replace(member(0, 8), failures=[Failure(0, "Aborted.", "death")]), member(1, 8), member(2, 9)]
+    [found] = find_faults(members, {}, 1, hung=False)
+    assert (found.kind, found.rank, found.node) == ("mismatch", 2, "n2")
+
+
+@pytest.mark.parametrize(("kind", "tries"), [("input", 1), ("run", 1), ("error", 3), ("death", MOST_ALIKE)])
+def test_a_failure_that_repeats_without_progress_ends_the_run(kind, tries):
+    judge = Judge(History(), 0)
+    judge.note_step(7)
+    verdicts = []
+    for _ in range(tries):
+        judge.note_step(7)
+        verdicts.append(judge.note_faults(fault(kind), 0))
+    assert verdicts == [None] * (tries - 1) + [tries]
+
+
+def test_scattered_failures_are_borne_longer_and_lost_nodes_or_progress_for_ever():
+    judge = Judge(History(), 0)
+    for step in range(1, 100):
+        judge.note_step(step)
+        assert judge.note_faults(fault("error"), 0) is None
+    judge.note_step(100)
+    assert not any(judge.note_faults(fault("lost"), 0) for _ in range(100))
+    verdicts = [judge.note_faults(fault("death", rank), 0) for rank in range(MOST_FRUITLESS)]
+    assert verdicts == [None] * (MOST_FRUITLESS - 1) + [MOST_FRUITLESS]
+
+
+def test_strikes_pass_to_a_judge_with_another_clock_and_expire():
+    judge = Judge(History(), 0)
+    for now in (0, 10, 20):
+        assert judge.suspects("ab", now) == set()
+        judge.note_faults(fault("lost"), now)
+    heir = Judge(judge.history(30), 5000)
+    assert heir.suspects("ab", 5000 + STRIKE_SECONDS - 31) == {"a"}
+    assert heir.suspects("ab", 5000 + STRIKE_SECONDS - 29) == set()
+
+
+def test_where_all_nodes_fail_only_one_that_stands_out_is_suspected():
+    judge = Judge(History({"a": [1] * 4, "b": [1] * 3, "c": [1] * 7}), 0)
+    assert judge.suspects("abc", 0) == {"c"}
+
+
+def test_survivors_keep_their_places_and_suspects_run_only_if_needed():
+    nodes = [
+        node("spare"),
+        *(node(name, generation=4, place=place) for name, place in zip("xyz", (3, 0, 2), strict=True)),
+    ]
+
+    def names(sizes, suspects=()):
+        return [each.name for each in line_up(sizes, nodes, suspects)]
+
+    assert names((2, 4)) == ["y", "spare", "z", "x"]
+    assert names((2, 4), {"y"}) == ["z", "x"]
+    assert names((4,), {"y"}) == ["y", "spare", "z", "x"]
+    assert names((5,)) == []
+
+
+def test_parts_of_other_steps_or_generations_never_make_a_whole():
+    nodes = [
+        node("a", held=[Held(1, 5, 2, 0), Held(1, 6, 2, 0), Held(2, 7, 2, 0)]),
+        node("b", held=[Held(1, 5, 2, 1), Held(2, 6, 2, 1), Held(1, 5, 2, 0)]),
+    ]
+    [snapshot] = whole = whole_snapshots(nodes)
+    assert (snapshot.step, snapshot.holders) == (5, {0: [("a", 1), ("b", 1)], 1: [("b", 1)]})
+    assert parts_are_missing(nodes, whole, saved_step=0)
+    assert not parts_are_missing(nodes, whole, saved_step=6)
+
+
+@pytest.mark.parametrize("nodes", [63, 64, 65])
+def test_the_holders_sent_to_all_nodes_together_grow_only_with_the_ranks(nodes):
+    [snapshot] = whole_snapshots(node(str(rank), held=[Held(1, 5, 64, rank)]) for rank in range(64))
+    assert sum(len(needed_by(snapshot, range(place, place + 1), nodes).holders) for place in range(nodes)) == 64
+
+
+@pytest.mark.parametrize("nodes", range(2, 10))
+def test_each_node_keeps_the_copies_of_exactly_one_other(nodes):
+    partners = [partner_place(place, nodes) for place in range(nodes)]
+    assert sorted(partners) == list(range(nodes))
+    assert all(partner != place for place, partner in enumerate(partners))

@@ -1,0 +1,163 @@
+"""A job of several nodes on a virtual clock, with a network that misbehaves. It checks its invariants as it goes."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from random import Random
+
+from support.simulated_node import Machine
+from support.simulated_ranks import RANKS, Ranks
+
+from phalanx.fleet.baton import FREE, Sighting
+from phalanx.fleet.muster import Rules
+from phalanx.fleet.protocol import LEASE_SECONDS
+
+TURN_SECONDS = 0.25
+"""In a turn each node reports once, and the ranks take a step."""
+RECONNECT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    sizes: tuple[int, ...]
+    spares: int = 0
+    steps: int = 10**6
+    save_every: int = 10**6
+    wait_seconds: float = 600
+    noise: float = 0.0
+    """The chance that a message is lost, that it is repeated, and that it is late by up to 2 s."""
+    sees_dead_peers: bool = True
+    """As gloo does. NCCL may only hang."""
+    link_seconds: float = LEASE_SECONDS
+    """When a silent connection is given up. It is later if the link's thread is held up by the disk."""
+
+
+class Fleet:
+    def __init__(self, setting, seed=0):
+        self.setting, self.random, self.now = setting, Random(seed), 0.0
+        self.rules = Rules(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
+        self.baton, self.stranded, self.saved_step, self.log, self.outcomes = Sighting(0, FREE), set(), 0, [], []
+        self.machines, self.by_address, self.generations = {}, {}, {}
+        self.bug_at = None
+        self._cuts, self._mail, self._order = [], [], itertools.count()
+        self._safe_step, self._troubled = 0, set()
+        for index in range(max(setting.sizes) + setting.spares):
+            self.boot(f"n{index}")
+
+    def run(self, seconds, until=lambda: False):
+        """Returns whether `until` came true."""
+        for _ in range(round(seconds / TURN_SECONDS)):
+            self._turn()
+            if until():
+                return True
+        return False
+
+    def events(self, event):
+        return [record for record in self.log if record["event"] == event]
+
+    @property
+    def ranks(self):
+        return self.generations[max(self.generations)]
+
+    @property
+    def coordinator(self):
+        return self.by_address.get(self.baton.address)
+
+    # Faults.
+
+    def boot(self, name):
+        if name not in self.machines or not self.machines[name].alive:
+            machine = self.machines[name] = Machine(self, name, len(self.by_address))
+            self.by_address[machine.address] = machine
+
+    def freeze(self, machine, seconds):
+        machine.frozen_until = max(machine.frozen_until, self.now + seconds)
+        self.note_trouble(machine, seconds)
+
+    def cut_off(self, machines, seconds):
+        self._cuts.append((set(machines), self.now + seconds))
+        for machine in self.machines.values() if self.coordinator in machines or len(machines) > 1 else machines:
+            self.note_trouble(machine, seconds)
+
+    def reset_connection(self, machine):
+        self.note_trouble(machine, 0)
+        machine.hang_up(machine.line)
+
+    # The network.
+
+    def connected(self, one, other):
+        return not any((one in side) != (other in side) for side, _ in self._cuts)
+
+    def send(self, sender, receiver, handle, *arguments):
+        if sender.powered and self.connected(sender, receiver):
+            noise, draw = self.setting.noise * (sender is not receiver), self.random.random
+            for _ in range((draw() >= noise) + (draw() < noise)):
+                self._post(self.now + 2 * draw() * (draw() < noise), receiver, handle, arguments)
+
+    def _post(self, when, receiver, handle, arguments):
+        heapq.heappush(self._mail, (when, next(self._order), receiver, handle, arguments))
+
+    def _turn(self):
+        self.now += TURN_SECONDS
+        self._cuts = [(side, until) for side, until in self._cuts if until > self.now]
+        awake = [machine for machine in self.machines.values() if machine.awake]
+        self.random.shuffle(awake)
+        for machine in awake:
+            machine.clock += TURN_SECONDS
+        for machine in awake:
+            if machine.alive:
+                machine.turn()
+            self._deliver()
+        for ranks in {self.generations[each.member.generation]: None for each in awake if each.running}:
+            ranks.advance()
+
+    def _deliver(self):
+        while self._mail and self._mail[0][0] <= self.now:
+            _, _, receiver, handle, arguments = heapq.heappop(self._mail)
+            if receiver.awake:
+                handle(*arguments)
+            elif receiver.alive:
+                self._post(receiver.frozen_until, receiver, handle, arguments)
+
+    # The invariants.
+
+    def note_trouble(self, machine, seconds):
+        machine.troubled_until = max(machine.troubled_until, self.now + seconds + RECONNECT_SECONDS)
+        self._troubled.add(machine)
+
+    def note_launch(self, number, coordinator):
+        assert number not in self.generations, f"generation {number} was launched twice"
+        near = [each for each in self.machines.values() if each.line and each.line.office is coordinator.office]
+        steady = [each for each in near if each.troubled_until < self.now and each.member.floor == number - 1]
+        best = max((step for (_, step), copies in _copies(steady).items() if copies), default=0)
+        self.generations[number] = Ranks(self, number, coordinator.office, best)
+
+    def note_crew(self, crew):
+        """Ranks whose every node was frozen are excused: nothing can kill them, and the fence keeps them out."""
+        ranks = self.generations[crew.start.generation]
+        assert ranks.crews.setdefault(crew.start.place, crew) is crew, "two nodes have one place"
+        killable = [each for each in self.machines.values() if each.frozen_until < self.now - LEASE_SECONDS]
+        alive = {self.generations[each.member.generation] for each in killable if each.running}
+        assert sum(each.whole for each in alive) <= 1, f"two live generations: {[each.number for each in alive]}"
+        # Under one coordinator, not even a single rank outlives its generation.
+        assert len({each.office for each in alive}) == len(alive), "two live generations of one coordinator"
+
+    def note_snapshot(self, generation, step):
+        if _copies(self.machines.values()).get((generation, step), 0) > 1 and generation == self.baton.number:
+            self._safe_step = step
+            self._troubled = {each for each in self.machines.values() if each.troubled_until > self.now}
+
+    def check_resume(self, ranks):
+        """It is no older than what the coordinator's nodes hold, and one node's loss never costs a copied snapshot."""
+        best = max(ranks.best_step, self._safe_step * (len(self._troubled) <= 1 and ranks is self.ranks))
+        assert ranks.step >= best, f"old state: generation {ranks.number} resumed from {ranks.step}, not {best}"
+
+
+def _copies(machines):
+    """For each (generation, step), on how many machines its rarest part is."""
+    holders = defaultdict(lambda: defaultdict(set))
+    for machine in machines:
+        for part in machine.memory.held() if machine.alive else ():
+            holders[part.generation, part.step, part.ranks][part.rank].add(machine)
+    return {key[:2]: min(len(parts[rank]) for rank in range(key[2])) for key, parts in holders.items()}

@@ -1,0 +1,191 @@
+"""Ranks and snapshot memory for the simulated fleet, after train/loop.py, train/restore.py and fleet/vault.py."""
+
+from dataclasses import dataclass, field
+
+from phalanx.fleet.protocol import Failure, Held, Start
+from phalanx.health.flight import Call, Flight
+
+RANKS = 2
+"""On each node."""
+HANG_SECONDS = 15.0
+
+
+def expendable(pair, keep):
+    return int(pair[0] is not None and (pair[0].generation, pair[0].step) == keep)
+
+
+class Memory:
+    """A node's slots. Each holds a whole part, or None."""
+
+    def __init__(self):
+        self.own, self.copies = ([[None, None] for _ in range(RANKS)] for _ in range(2))
+
+    def held(self):
+        return [part for pair in self.own + self.copies for part in pair if part]
+
+
+@dataclass(eq=False)
+class Crew:
+    """One generation's ranks on one node."""
+
+    machine: object
+    start: Start
+    moved: float
+    alive: bool = True
+    asked_to_stop: bool = False
+    stuck: int | None = None
+    result: str | None = None
+    failures: list = field(default_factory=list)
+    flights: list = field(default_factory=list)
+    chores: dict = field(default_factory=dict)
+    """For each rank with a snapshot under way, the rest of that work."""
+
+    @property
+    def ranks(self):
+        return range(self.start.place * RANKS, (self.start.place + 1) * RANKS)
+
+    @property
+    def overdue(self):
+        return not self.alive or self.machine.clock - self.moved > HANG_SECONDS
+
+    def fail(self, rank, kind):
+        if self.alive:
+            self.failures.append(Failure(rank, f"Rank {rank}: {kind}.", kind))
+
+    def halt(self):
+        if self.alive:
+            self.alive, self.chores = False, {}
+            waiting = Call("world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True)
+            self.flights = [
+                Flight(rank, "training", False, "stuck", {}, ())
+                if rank == self.stuck
+                else Flight(rank, "training", False, "waiting", {"world": 1}, (waiting,))
+                for rank in self.ranks
+            ]
+
+    def take_snapshot(self, step, keep):
+        for rank in self.ranks:
+            self.chores[rank] = self._snapshot(Held(self.start.generation, step, self.start.nodes * RANKS, rank), keep)
+
+    def work(self, random):
+        for rank, chore in list(self.chores.items()):
+            if random.random() < 0.8 and next(chore, "done") == "done":
+                del self.chores[rank]
+
+    def _snapshot(self, part, keep):
+        machine, pair = self.machine, self.machine.memory.own[part.rank % RANKS]
+        pair[slot := expendable(pair, keep)] = None
+        yield
+        pair[slot] = part
+        while machine.partner:
+            partner = machine.fleet.by_address[machine.partner]
+            if self._accepts(partner):
+                pair = partner.memory.copies[part.rank % RANKS]
+                pair[slot := expendable(pair, keep)] = None
+                yield
+                if self._accepts(partner):
+                    pair[slot] = part
+                    return
+            yield
+
+    def _accepts(self, partner):
+        return self.machine.reaches(partner) and partner.member.floor < self.start.generation
+
+
+class Ranks:
+    """One generation's ranks on all its nodes, which move together or not at all."""
+
+    def __init__(self, fleet, number, office, best_step):
+        self.fleet, self.number, self.office, self.best_step = fleet, number, office, best_step
+        self.crews = {}
+        self.step = self.keep = None
+
+    @property
+    def whole(self):
+        crews = self.crews.values()
+        return bool(crews) and all(crew.alive and crew.start.nodes == len(crews) for crew in crews)
+
+    def advance(self):
+        crews = [self.crews[place] for place in sorted(self.crews)]
+        if not self.whole:
+            self._miss_the_dead(crews)
+        elif all(crews[0].machine.reaches(c.machine) and c.stuck is None and not c.failures for c in crews):
+            for crew in crews:
+                crew.moved = crew.machine.clock
+            (self._restore if self.step is None else self._train)(crews)
+
+    def _miss_the_dead(self, crews):
+        for crew in crews if self.fleet.setting.sees_dead_peers else ():
+            if not crew.failures and any(not each.alive and crew.machine.hears_of(each.machine) for each in crews):
+                crew.fail(crew.ranks[0], "lost peer")
+
+    def _restore(self, crews):
+        fleet, start = self.fleet, crews[0].start
+        states = {tuple((each.generation, each.step, each.ranks) for each in crew.start.snapshots) for crew in crews}
+        assert len(states) == 1, f"mixed state: the nodes were offered {states}"
+        self.step, source = fleet.saved_step, "disk"
+        if start.snapshots:
+            self.keep = start.snapshots[0].generation, start.snapshots[0].step
+            if start.snapshots[0].step >= self.step:
+                if not all(map(self._recall, crews)):
+                    return
+                self.step, source = start.snapshots[0].step, "memory"
+        fleet.check_resume(self)
+        if not start.save_only:
+            self._report("start", saved_step=fleet.saved_step, restored_from=source, nodes=len(crews))
+        if start.save_only or self.step == fleet.setting.steps:
+            self._end(crews, finished=not start.save_only)
+        elif self.step > fleet.saved_step:
+            self._snapshot(crews)
+
+    def _recall(self, crew):
+        resized = crew.start.snapshots[0].ranks != crew.start.nodes * RANKS
+        snapshot = (self.crews[0] if resized else crew).start.snapshots[0]
+        for rank in range(snapshot.ranks) if resized else crew.ranks:
+            wanted = Held(snapshot.generation, snapshot.step, snapshot.ranks, rank)
+            holders = [self.fleet.by_address[address] for address in snapshot.holders.get(rank, ())]
+            assert holders, f"mixed state: nobody is named for {wanted}"
+            assert all(wanted in each.memory.held() for each in holders), f"mixed state: a holder lacks {wanted}"
+            if not any(map(crew.machine.reaches, holders)):
+                crew.fail(crew.ranks[0], "lost peer")
+                return False
+        return True
+
+    def _train(self, crews):
+        fleet = self.fleet
+        if self.step + 1 == fleet.bug_at:
+            crews[-1].fail(crews[-1].ranks[0], "error")
+            return
+        self.step += 1
+        self._report("step")
+        if self.step == fleet.setting.steps or any(crew.asked_to_stop for crew in crews):
+            self._end(crews, finished=self.step == fleet.setting.steps)
+            return
+        if not any(crew.chores for crew in crews):
+            if self.keep and self.keep[0] == self.number:
+                fleet.note_snapshot(*self.keep)
+            self._snapshot(crews)
+        if self.step % fleet.setting.save_every == 0:
+            self._save()
+
+    def _snapshot(self, crews):
+        for crew in crews:
+            crew.take_snapshot(self.step, self.keep)
+        self.keep = self.number, self.step
+
+    def _save(self):
+        if self.fleet.baton.number != self.number:
+            self.crews[0].fail(0, "error")
+            return False
+        self.fleet.saved_step = max(self.fleet.saved_step, self.step)
+        self._report("checkpoint")
+        return True
+
+    def _end(self, crews, finished):
+        if self._save():
+            self._report("done" if finished else "stopped")
+            for crew in crews:
+                crew.alive, crew.chores, crew.result = False, {}, "finished" if finished else "stopped"
+
+    def _report(self, event, **fields):
+        self.crews[0].machine.events.append((event, {"step": self.step, **fields}))
