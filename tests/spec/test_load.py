@@ -142,20 +142,11 @@ def test_a_bad_override_is_named_with_its_fix(load, override, words):
         "guard.audit_every=200",
         "guard.spikes=auto",
         "faults=[{kind: bitflip, step: 7}]",
-        "cluster.spares=1",
-        "cluster.nodes=2",
     ],
 )
 def test_what_is_not_built_is_refused_by_name(load, override):
     message = refusal(load, override)
     assert override.partition("=")[0] in message and "not built" in message
-
-
-def test_torchrun_may_have_several_nodes(load, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert load("cluster.nodes=2").cluster.nodes == 2
-    assert "min_nodes" in refusal(load, "cluster.nodes=2", "cluster.min_nodes=1")
 
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))

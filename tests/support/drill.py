@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from support.command import PATIENCE, PHALANX, TINY_MODEL, assert_all_end, events, running, write_tiny_run
 
 from phalanx.checkpoint import load
 from phalanx.model.piece import Piece
 from phalanx.store import list_checkpoints
-from support.command import PATIENCE, PHALANX, TINY_MODEL, assert_all_end, events, running, write_tiny_run
 
 
 class Drill(ExitStack):
@@ -29,6 +29,7 @@ class Drill(ExitStack):
     def start(self, name="a", *overrides, prefix=()):
         path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "TEST_FAULTS": str(self.folder)}
+        del environment["GLOO_SOCKET_IFNAME"]  # The agent finds the network by itself.
         words = ("train", self.run_file, *self.overrides, f"cluster.node={name}", *overrides)
         self.nodes[name] = self.enter_context(running(*words, program=(*prefix, PHALANX), environment=environment))
         return self.nodes[name]
