@@ -8,11 +8,11 @@ from phalanx.plan.memory import SAFE_SHARE
 from phalanx.plan.search import Choice, Search
 from phalanx.plan.space import Space
 from phalanx.plan.units import counted, size
-from phalanx.spec.run import MOST_RANKS
 
 WORTH_SAYING = 1.05
 """Smaller gains are inside the model's error."""
 SHORTEST_SEQ_LEN = 128
+MOST_DEVICES_ADVISED = 2**16
 
 
 def spelt(choice: Choice) -> str:
@@ -23,16 +23,16 @@ def what_would_fit(space: Space) -> Iterator[str]:
     """Changes, each of which makes a safe layout by itself."""
     work, hardware = space.work, space.hardware
     free = replace(space, micro_batch=None, fixed={})
-    if free != space and (found := Search(free).best(1)) and _is_safe(free, found[0]):
+    search = Search(free)
+    if free != space and (found := search.fastest(1, SAFE_SHARE) or search.fastest(1, SAFE_SHARE, offload=True)):
         yield f"On the same devices, {spelt(found[0])} is safe."
         return
     remedies = []
-    if not hardware.on_cpu and hardware.rail_link:
-        nodes = -(-space.ranks // hardware.devices_per_node)
-        counts = (hardware.devices_per_node * 2**power for power in range((nodes - 1).bit_length(), 21))
-        larger = (replace(free, ranks=count) for count in counts if space.ranks < count <= min(MOST_RANKS, 2**16))
-        if fit := _first_safe(larger):
-            remedies.append(f"{counted(fit.ranks, 'device')} would be safe: --gpus {fit.ranks}.")
+    larger = [replace(free, ranks=count) for count in _round_counts(space) if not hardware.on_cpu]
+    if fit := _first_safe(larger):
+        remedies.append(f"{counted(fit.ranks, 'device')} would be safe: --gpus {fit.ranks}.")
+        if fit := _first_safe(larger[: larger.index(fit)], offload=True):
+            remedies.append(f"{counted(fit.ranks, 'device')} would be safe by offloading: --gpus {fit.ranks}.")
     others = sorted((load_hardware(name) for name in hardware_names() if name != "local"), key=lambda h: h.memory_bytes)
     roomier = (replace(free, hardware=other) for other in others if other.memory_bytes > space.device_bytes)
     if not hardware.on_cpu and (fit := _first_safe(roomier)):
@@ -41,7 +41,7 @@ def what_would_fit(space: Space) -> Iterator[str]:
     lengths = (work.seq_len >> halvings for halvings in range(1, 31) if work.seq_len >> halvings >= SHORTEST_SEQ_LEN)
     if fit := _first_safe(replace(free, work=replace(work, seq_len=length)) for length in lengths):
         remedies.append(f"Sequences of {fit.work.seq_len:,} tokens would be safe: --seq-len {fit.work.seq_len}.")
-    if not remedies and (search := Search(free)).grids:
+    if not remedies:
         needed = search.memory(*search.leanest()).total / SAFE_SHARE
         where = f"a machine with {size(needed * space.ranks)}" if hardware.on_cpu else f"devices of {size(needed)}"
         remedies.append(f"It would take {where}, or a smaller model.")
@@ -74,9 +74,13 @@ def fewer_devices(space: Space, seconds: float) -> Iterator[str]:
         yield f"{fewer:,} of the {space.ranks:,} devices would be {gain:.2f}x as fast as all: --gpus {fewer}."
 
 
-def _first_safe(spaces: Iterable[Space]) -> Space | None:
-    return next((space for space in spaces if Search(space).anything_fits(SAFE_SHARE)), None)
+def _round_counts(space: Space) -> list[int]:
+    """Larger clusters that people rent: half a node, and 1, 2, 3, 4, 6, 8, 12 and more nodes."""
+    per_node = space.hardware.devices_per_node
+    most = MOST_DEVICES_ADVISED if space.hardware.rail_link else per_node
+    counts = {per_node // 4, per_node // 2, *(per_node * odd << power for odd in (1, 3) for power in range(16))}
+    return sorted(count for count in counts if space.ranks < count <= most)
 
 
-def _is_safe(space: Space, choice: Choice) -> bool:
-    return Search(space).memory(*choice).total <= SAFE_SHARE * space.device_bytes
+def _first_safe(spaces: Iterable[Space], offload: bool = False) -> Space | None:
+    return next((space for space in spaces if Search(space).anything_is_safe(offload)), None)

@@ -35,6 +35,10 @@ class Answer:
         return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
 
     @property
+    def trainable(self) -> bool:
+        return self.question.job.shape.family in FAMILIES
+
+    @property
     def ratios_only(self) -> bool:
         return all(plan.trust.ratios_only for plan in self.plans)
 

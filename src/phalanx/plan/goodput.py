@@ -17,7 +17,8 @@ LONGEST_INTERVAL = DAY
 """Even where failures are very rare, nobody wants to lose more than this."""
 MOST_STORAGE_BANDWIDTH = 2e12
 """What Llama 3's storage sustained (arXiv 2407.21783)."""
-LEAST_STALL = 0.1
+LEAST_STALL = 1.0
+"""Assumed: the queue of kernels drains, and the writer's thread competes with the training loop."""
 LEAST_GOODPUT = 1e-6
 
 Range = tuple[float, float]

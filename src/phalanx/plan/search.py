@@ -18,10 +18,12 @@ from phalanx.plan.sizes import widths
 from phalanx.plan.space import Space
 from phalanx.plan.step_time import least_seconds, step_time
 from phalanx.plan.trainer import PHALANX
-from phalanx.spec.layout import Layout
+from phalanx.spec.layout import Layout, Recompute
 from phalanx.spec.layout_rules import micro_batch_rounds
 from phalanx.spec.parameters import parameter_count
 
+SURELY_HELD = 0.8
+"""Of a rough count of activations and gradients, the share that the busiest rank holds under any schedule."""
 MEASURED_SLACK = 0.5
 """Measured rates may fall as a micro-batch grows, so there the largest one bounds the others only loosely."""
 
@@ -38,10 +40,12 @@ _Refinements = Iterator[tuple[float, "Callable[[], _Refinements] | Choice"]]
 class Search:
     def __init__(self, space: Space) -> None:
         self.space, work, hardware = space, space.work, space.hardware
-        self.grids = [grid for grid in space.grids() if space.pipelines(grid) and space.shardings(grid)]
+        self.grids = list(space.grids())
+        self.pipelines = cache(space.pipelines)
         self.memory: Callable[[Layout, int], Memory] = cache(partial(memory, work, on_cpu=hardware.on_cpu))
         self.seconds = cache(lambda layout, micro_batch: step_time(work, layout, micro_batch, hardware).seconds)
         self._sequence_seconds = cache(self._least_sequence_seconds)
+        self._sequence_bytes = cache(self._saved_sequence_bytes)
 
     def best(self, wanted: int) -> list[Choice]:
         """The safe ones; failing that, the safe ones that offload; failing that, the tight ones."""
@@ -67,9 +71,9 @@ class Search:
                 found[grid] = refiner.best_sharding(step)
         return sorted(found.values(), key=lambda choice: self.seconds(*choice))
 
-    def anything_fits(self, share: float) -> bool:
-        refiner = _Refiner(self, share, offload=False)
-        return refiner.state_fits and any(refiner.might_fit(grid, self.space.micro_batch or 1) for grid in self.grids)
+    def anything_is_safe(self, offload: bool) -> bool:
+        refiner = _Refiner(self, SAFE_SHARE, offload)
+        return any(refiner.might_fit(grid, self.space.micro_batch or 1) for grid in self.grids)
 
     def leanest(self) -> Choice:
         """The layout that comes nearest to fitting."""
@@ -77,38 +81,49 @@ class Search:
         choices = (Choice(lean, self.space.micro_batch or 1) for grid in self.grids for lean in refiner.leanest(grid))
         return min(choices, key=lambda choice: self.memory(*choice).total)
 
-    def sequence_seconds(self, grid: Layout, micro_batch: int) -> float:
+    def sequence_seconds(self, grid: Layout, micro_batch: int, recompute: Recompute) -> float:
         """The least that one sequence costs a pipeline rank, if the stages were equal."""
-        return self._sequence_seconds(grid.tp, grid.cp, grid.ep, micro_batch) / grid.pp
+        return self._sequence_seconds(grid.tp, grid.cp, grid.ep, micro_batch, recompute) / grid.pp
 
-    def _least_sequence_seconds(self, tp: int, cp: int, ep: int, micro_batch: int) -> float:
-        work, flat = self.space.work, Layout(dp=self.space.ranks // (tp * cp), tp=tp, cp=cp, ep=ep)
+    def sequence_bytes(self, grid: Layout, recompute: Recompute) -> int:
+        """What one sequence leaves in all the layers. A pipeline's early ranks hold about as much, in more pieces."""
+        return self._sequence_bytes(grid.tp, grid.cp, recompute)
+
+    def _least_sequence_seconds(self, tp: int, cp: int, ep: int, micro_batch: int, recompute: Recompute) -> float:
+        work, flat = self.space.work, Layout(self.space.ranks // (tp * cp), tp=tp, cp=cp, ep=ep, recompute=recompute)
         sequences = micro_batch * micro_batch_rounds(flat, work.global_batch, micro_batch)
         return least_seconds(work, flat, micro_batch, self.space.hardware) / sequences
+
+    def _saved_sequence_bytes(self, tp: int, cp: int, recompute: Recompute) -> int:
+        flat = Layout(self.space.ranks // (tp * cp), tp=tp, cp=cp, recompute=recompute)
+        # Micro-batches so large that activations set the peak, and are reported in full.
+        return (self.memory(flat, 512).activations - self.memory(flat, 256).activations) // 256
 
 
 class _Refiner:
     def __init__(self, search: Search, share: float, offload: bool) -> None:
-        self.search, self.space = search, search.space
+        self.search, self.space, work = search, search.space, search.space.work
         self.limit, self.offloads = share * self.space.device_bytes, self.space.offloads(offload)
-        work = self.space.work
-        state = 3 * widths(work, PHALANX).master * parameter_count(work.shape) / self.space.ranks
-        self.state_fits = state <= self.limit + self.space.host_bytes * any(self.offloads)
-        self.largest = max(self.space.micro_batches(dp)[-1] for dp in {1, *(grid.dp for grid in search.grids)})
+        self.weights = widths(work, PHALANX).master * parameter_count(work.shape)
+        self.room = self.limit + self.space.host_bytes * any(self.offloads)
+        self.largest = self.space.micro_batches(1)[-1]
+        self.might_fit = cache(self._might_fit)
 
     def fits(self, layout: Layout, micro_batch: int) -> bool:
         needs = self.search.memory(layout, micro_batch)
         return needs.total <= self.limit and needs.host - needs.snapshots <= self.space.host_bytes
 
-    def might_fit(self, grid: Layout, micro_batch: int) -> bool:
+    def _might_fit(self, grid: Layout, micro_batch: int) -> bool:
+        if not self._hopeful(grid, micro_batch):
+            return False
         return any(self.fits(layout, micro_batch) for layout in self.leanest(grid))
 
     def leanest(self, grid: Layout) -> Iterator[Layout]:
         """One of these needs least memory: many chunks hold more activations, but fewer gathered weights."""
-        lean = replace(self.space.shardings(grid)[0], recompute=self.space.recomputations()[-1])
-        pipelines = self.space.pipelines(lean)
-        for pipeline in dict.fromkeys([pipelines[0], max(pipelines, key=lambda each: each.stages)]):
-            yield from (replace(pipeline, offload=offload) for offload in self.offloads)
+        recompute, pipelines = self.space.recomputations()[-1], self.search.pipelines(grid.pp)
+        for schedule, chunks in dict.fromkeys([pipelines[0], max(pipelines, key=lambda each: each[1] or 1)]):
+            for offload in reversed(self.offloads):
+                yield replace(grid, schedule=schedule, chunks=chunks, recompute=recompute, offload=offload)
 
     def best_sharding(self, choice: Choice) -> Choice:
         """A pipeline is costly to simulate, so only a grid's winner is tried with replicas."""
@@ -116,41 +131,58 @@ class _Refiner:
         return next(each for each in sorted(others, key=lambda each: self.search.seconds(*each)) if self.fits(*each))
 
     def start(self, grid: Layout) -> _Refinements:
-        if self.state_fits:
+        if hopeful := self._hopeful(grid, self.space.micro_batch or 1):
             sequences = max(-(-self.space.work.global_batch // grid.dp), grid.pp)
             slack = MEASURED_SLACK if self.space.hardware.measured else 1.0
-            yield slack * sequences * self.search.sequence_seconds(grid, self.largest), partial(self._batches, grid)
+            each = self.search.sequence_seconds(grid, self.largest, hopeful[0])
+            yield slack * sequences * each, partial(self._batches, grid)
+
+    def _hopeful(self, grid: Layout, micro_batch: int) -> list[Recompute]:
+        """The recomputations that a quick count of memory cannot rule out."""
+        state = 3 * self.weights / self.space.ranks
+        gradients = self.weights / (grid.pp * grid.tp * grid.ep) * (grid.pp > 1)
+        if state + gradients > self.room:
+            return []
+        return [
+            recompute
+            for recompute in self.space.recomputations()
+            if state + SURELY_HELD * (gradients + micro_batch * self.search.sequence_bytes(grid, recompute))
+            <= self.room
+        ]
 
     def _batches(self, grid: Layout) -> _Refinements:
-        if self.might_fit(grid, self.space.micro_batch or 1):
-            for size in self.space.micro_batches(grid.dp):
-                sequences = size * micro_batch_rounds(grid, self.space.work.global_batch, size)
-                yield sequences * self.search.sequence_seconds(grid, size), partial(self._pipelines, grid, size)
+        for size in self.space.micro_batches(grid.dp):
+            if hopeful := self._hopeful(grid, size):
+                each = size * self.search.sequence_seconds(grid, size, hopeful[0])
+                rounds = micro_batch_rounds(grid, self.space.work.global_batch, size)
+                yield rounds * each, partial(self._pipelines, grid, size, each, hopeful)
 
-    def _pipelines(self, grid: Layout, micro_batch: int) -> _Refinements:
-        if self.might_fit(grid, micro_batch):
-            each = micro_batch * self.search.sequence_seconds(grid, micro_batch)
-            for layout in self.space.pipelines(grid):
-                rounds = micro_batch_rounds(layout, self.space.work.global_batch, micro_batch)
-                # The last rank waits for its first input, and without late weight gradients for the way back too.
-                filling = max(layout.pp - 2, 0) / layout.stages_per_rank / (4 if layout.splits_backward else 1.2)
-                yield each * (rounds + filling), partial(self._recomputations, layout, micro_batch, 0)
+    def _pipelines(self, grid: Layout, micro_batch: int, each: float, hopeful: list[Recompute]) -> _Refinements:
+        for schedule, chunks in self.search.pipelines(grid.pp):
+            layout = replace(grid, schedule=schedule, chunks=chunks)
+            rounds = micro_batch_rounds(layout, self.space.work.global_batch, micro_batch)
+            # The last rank waits for its first input, and without late weight gradients for the way back too.
+            filling = max(layout.pp - 2, 0) / layout.stages_per_rank / (4 if layout.splits_backward else 1.2)
+            yield each * (rounds + filling), partial(self._recomputations, grid, layout, micro_batch, hopeful)
 
-    def _recomputations(self, layout: Layout, micro_batch: int, level: int) -> _Refinements:
-        layout = replace(layout, recompute=self.space.recomputations()[level])
-        bound = least_seconds(self.space.work, layout, micro_batch, self.space.hardware)
-        yield bound, partial(self._shardings, layout, micro_batch, level, bound)
+    def _recomputations(self, grid: Layout, layout: Layout, micro_batch: int, left: list[Recompute]) -> _Refinements:
+        # The smallest micro-batch needs least, but for one that is the whole step and so accumulates no gradients.
+        alone = grid.pp == 1 and micro_batch * grid.dp >= self.space.work.global_batch
+        if self.might_fit(grid, micro_batch if alone else self.space.micro_batch or 1):
+            layout = replace(layout, recompute=left[0])
+            bound = least_seconds(self.space.work, layout, micro_batch, self.space.hardware)
+            yield bound, partial(self._shardings, grid, layout, micro_batch, left[1:], bound)
 
-    def _shardings(self, layout: Layout, micro_batch: int, level: int, bound: float) -> _Refinements:
-        shardings = self.space.shardings(layout)
-        offloads = [
-            offload for offload in self.offloads if self.fits(replace(shardings[0], offload=offload), micro_batch)
-        ]
-        for sharded in shardings if layout.pp == 1 else shardings[:1]:
+    def _shardings(
+        self, grid: Layout, layout: Layout, micro_batch: int, leaner: list[Recompute], bound: float
+    ) -> _Refinements:
+        offloads = self.offloads
+        if layout.pp > 1:  # Here memory is the cheaper of the two to find out, and without a pipeline time is.
+            offloads = [offload for offload in offloads if self.fits(replace(layout, offload=offload), micro_batch)]
+        for sharded in self.space.shardings(layout) if layout.pp == 1 else [layout]:
             for offload in offloads:
                 choice = Choice(replace(sharded, offload=offload), micro_batch)
                 yield self.search.seconds(*choice), choice
         # More recomputation pays only if it makes room for something cheaper.
-        settled = layout.pp > 1 and len(offloads) == len(self.offloads)
-        if not settled and level + 1 < len(self.space.recomputations()):
-            yield bound, partial(self._recomputations, layout, micro_batch, level + 1)
+        if leaner and (layout.pp == 1 or len(offloads) < len(self.offloads)):
+            yield bound, partial(self._recomputations, grid, layout, micro_batch, leaner)

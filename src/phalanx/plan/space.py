@@ -53,15 +53,17 @@ class Space:
         def up_to(axis: str, most: int) -> Sequence[int]:
             return self._options(axis, [factor for factor in factors if factor <= most])
 
+        # Until `shardings` says otherwise, a grid is sharded as far as it may be.
+        zero, replicas = self.fixed.get("zero", 3), self.fixed.get("replicas", 1)
         for pp, cp, tp in product(
-            up_to("pp", min(shape.layers, MOST_PIPELINE_RANKS)),
+            [pp for pp in up_to("pp", min(shape.layers, MOST_PIPELINE_RANKS)) if self.pipelines(pp)],
             up_to("cp", max(2, self.work.seq_len // FEWEST_CONTEXT_TOKENS)),
             up_to("tp", shape.heads),
         ):
             dp, left = divmod(self.ranks, pp * cp * tp)
             if not left and self.fixed.get("dp", dp) == dp:
                 for ep in up_to("ep", shape.experts.count if shape.experts else 1):
-                    grid = Layout(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, replicas=self.fixed.get("replicas", 1))
+                    grid = Layout(dp, zero if pp == 1 or "zero" in self.fixed else 1, replicas, tp, pp, cp, ep)
                     if layout_problem(shape, grid) is None:
                         yield grid
 
@@ -74,15 +76,16 @@ class Space:
         most = max(1, MOST_MICRO_BATCH_TOKENS // self.work.seq_len)
         return sorted(size for size in near_powers.union(divisors(share)) if size <= most)
 
-    def pipelines(self, grid: Layout) -> list[Layout]:
+    def pipelines(self, pp: int) -> list[tuple[Schedule, int | None]]:
         """Schedules and chunks, plainest first. GPipe is never faster than 1F1B and holds more, so it must be named."""
-        if grid.pp == 1:
-            return [grid]
-        most = min(MOST_CHUNKS, (self.work.shape.layers + 2) // grid.pp)
-        chunks = [count for count in range(1, most + 1) if count in (1, 2, 3, 4, 6, most)]
-        schedules: Sequence[Schedule] = self._options("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe"])
-        layouts = (replace(grid, schedule=s, chunks=n) for s, n in product(schedules, self._options("chunks", chunks)))
-        return [with_usual_chunks(layout) for layout in layouts if layout_problem(self.work.shape, layout) is None]
+        if pp == 1:
+            return [("1f1b", None)]
+        most = min(MOST_CHUNKS, (self.work.shape.layers + 2) // pp)
+        chunks = self._options("chunks", [count for count in range(1, most + 1) if count in (1, 2, 3, 4, 6, most)])
+        schedules = self._options("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe"])
+        layouts = (Layout(pp=pp, schedule=schedule, chunks=count) for schedule, count in product(schedules, chunks))
+        working = (with_usual_chunks(each) for each in layouts if layout_problem(self.work.shape, each) is None)
+        return [(layout.schedule, layout.chunks) for layout in working]
 
     def recomputations(self) -> Sequence[Recompute]:
         """From the fastest to the leanest."""
@@ -91,8 +94,6 @@ class Space:
     def shardings(self, layout: Layout) -> list[Layout]:
         """ZeRO stages and replicas, leanest first. In a pipeline stages 2 and 3 do just what stage 1 does."""
         stages = (3, 2, 1, 0) if layout.pp == 1 else (1, 0)
-        if layout.dp * layout.cp == 1 and not self.work.shape.experts and layout.pp > 1:
-            stages = (1,)
         pairs = product(self._options("replicas", self._replicas(layout)), self._options("zero", stages))
         layouts = (replace(layout, zero=zero, replicas=replicas) for replicas, zero in pairs)
         return [each for each in layouts if layout_problem(self.work.shape, each) is None]

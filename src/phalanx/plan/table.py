@@ -24,8 +24,8 @@ def table(answer: Answer, width: int) -> str:
 
     remarks = [*(("advice: ", text) for text in answer.advice), *(("note: ", text) for text in answer.notes)]
     blocks.append("\n".join(_hang(label, text, width) for label, text in remarks))
-    if best.verdict != "oom":
-        blocks.append(f"For the run file:\n\n{best.run_file_lines().rstrip()}")
+    if best.verdict != "oom" and answer.trainable:
+        blocks.append(f"To merge into the run file:\n\n{best.run_file_lines().rstrip()}")
     return "\n\n".join(filter(None, blocks))
 
 

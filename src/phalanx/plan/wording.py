@@ -77,7 +77,7 @@ def facts(plan: Plan, tokens: int | None) -> Iterator[tuple[str, str]]:
     host = f"{size(offloaded)} offloaded, and " * bool(offloaded) + f"{size(plan.memory.snapshots)} for snapshots"
     yield "host", f"{host}, of {size(plan.space.host_bytes)} for each device"
     outside = f" Extrapolation: {'; '.join(plan.trust.extrapolation)}." if plan.trust.extrapolation else ""
-    yield "trust", f"{plan.trust.kind[:1].upper()}{plan.trust.kind[1:]}. {plan.trust.why}{outside}"
+    yield "trust", f"{plan.trust.kind}. {plan.trust.why}{outside}"
     if plan.verdict == "oom":
         return
     ahead = plan.forecast

@@ -1,0 +1,71 @@
+"""`phalanx doctor`: a real examination, and that its checks notice faults."""
+
+import json
+import os
+
+import pytest
+import torch
+from support.command import phalanx, refusal, write_tiny_run
+from torch.overrides import TorchFunctionMode
+
+from phalanx.doctor import answers
+from phalanx.doctor.check import diagnose
+from phalanx.doctor.readings import Readings
+from phalanx.fleet.devices import Devices
+from phalanx.plan.hardware import load_hardware
+
+CPU = torch.device("cpu")
+
+
+def test_what_doctor_measures_serves_the_planner(tmp_path):
+    env, out = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, tmp_path / "node.yaml"
+    words = ["--device", "cpu", "--ranks", 2, "--seconds", 1, "--out", out, "--json"]
+    found = json.loads(phalanx("doctor", *words, env=env).stdout)
+    assert (found["status"], found["faults"], found["ranks"]) == ("passed", [], 2)
+    hardware = load_hardware(out)
+    assert {rate.precision for rate in hardware.matmuls} == {"fp32", "bf16", "fp64"}
+    assert hardware.node_link.bandwidth == found["hardware"]["node_link"]["bandwidth"]
+
+    run_file = write_tiny_run(tmp_path)
+    plans = [phalanx("plan", run_file, "--hardware", name, "--json", env=env).stdout for name in ("local", out)]
+    assert plans[0] == plans[1] and json.loads(plans[0])["hardware"] == "local"
+
+
+def test_a_folder_is_refused_before_measuring(tmp_path):
+    assert "is a folder" in refusal("doctor", "--out", tmp_path)
+
+
+class OneWrongValue(TorchFunctionMode):
+    def __init__(self, operation):
+        super().__init__()
+        self.operation = operation
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        if function.__name__ == self.operation:
+            result.view(-1)[77] += 1
+        return result
+
+
+@pytest.mark.parametrize(
+    ("operation", "check", "argument"),
+    [
+        ("matmul", answers.check_matmul, torch.bfloat16),
+        ("matmul", answers.check_matmul, torch.float32),
+        ("clone", answers.check_memory, 1000),
+    ],
+)
+def test_one_wrong_value_is_found(operation, check, argument):
+    assert not list(check(argument, CPU))
+    with OneWrongValue(operation):
+        assert len(list(check(argument, CPU))) == 1
+
+
+def test_a_slow_or_faulty_rank_is_named_and_the_slowest_sets_the_rates():
+    def readings(speed, *faults):
+        matmuls = {("matmul", precision, 8, 8, 8): speed * 1e9 for precision in ("fp32", "bf16")}
+        return Readings(matmuls | {("memory",): 1e9, ("operators",): 1e5}, list(faults))
+
+    found = diagnose(Devices("cpu"), [readings(1), readings(0.5), readings(1, "memory is wrong")])
+    assert found.faults == ["rank 2: memory is wrong"] and found.hardware.fp32_flops == 0.5e9
+    assert [note[:24] for note in found.notes] == ["Rank 1 multiplies at 50%"]

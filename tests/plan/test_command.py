@@ -1,0 +1,162 @@
+"""`phalanx plan`, and the Python function that answers alike."""
+
+import json
+import os
+import re
+
+import pytest
+import yaml
+from support.command import phalanx, refusal
+
+from phalanx.errors import InputError
+from phalanx.plan import plan, trust
+from phalanx.plan.answer import answer
+from phalanx.plan.question import ask
+from phalanx.plan.table import table
+from phalanx.spec.job import resolve_job
+from phalanx.spec.load import load_run
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+CLUSTER = {"hardware": "h100-sxm", "gpus": 16, "seq_len": 8192, "global_batch": 64}
+WORDS = [word for key, value in CLUSTER.items() for word in (f"--{key.replace('_', '-')}", value)]
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model.json").write_text(json.dumps(LLAMA_8B))
+    return tmp_path / "model.json"
+
+
+def write_run(model, **sections):
+    run = {"model": {"source": model.name}, "data": {"train": "absent.txt", "seq_len": 8192}} | sections
+    run["train"] = {"steps": 1000, "global_batch": 64} | sections.get("train", {})
+    model.with_name("run.yaml").write_text(yaml.safe_dump(run))
+    return model.with_name("run.yaml")
+
+
+def test_the_command_prints_what_the_function_returns_and_never_imports_pytorch(model):
+    ended = phalanx("plan", model, *WORDS, "--json", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()]
+    found = json.loads(ended.stdout)
+    assert found == plan(model, **CLUSTER)
+    assert found["parameters"] == 8_030_261_248
+    seconds = [each["step_seconds"] for each in found["plans"]]
+    assert len(seconds) == 5 and seconds == sorted(seconds)
+    for each in found["plans"]:
+        *parts, total = each["memory_bytes"].values()
+        assert each["verdict"] == "safe" and sum(parts) == total <= 0.8 * 80 * 2**30
+        assert each["tokens_per_s"] == pytest.approx(64 * 8192 / each["step_seconds"]) and 0.1 < each["mfu"] < 0.8
+        assert list(each["communication_bytes"]) == ["dp", "tp", "pp", "cp", "ep"]
+
+
+def test_the_printed_lines_make_a_run_of_the_first_plan(model):
+    pasted = yaml.safe_load(phalanx("plan", model, *WORDS).stdout.partition("run file:\n")[2])
+    run_file = write_run(model, **pasted, cluster={"nodes": 2})
+    job, best = resolve_job(load_run(run_file, launching=False), 16, 8), plan(model, **CLUSTER)["plans"][0]
+    assert (job.layout.ranks, job.micro_batch) == (16, best["micro_batch"])
+    (costed,) = plan(run_file, hardware="h100-sxm")["plans"]
+    assert costed | {"forecast": None} == best | {"forecast": None}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "tp=2,pp=4,zero=1,recompute=full,offload=optimizer+activations",
+        "layout.TP = 2 layout.pp=4, offload=[activations, optimizer], recompute=Full,zero=1,",
+        {"tp": 2, "pp": 4, "zero": 1, "recompute": "full", "offload": ["optimizer", "activations"]},
+    ],
+)
+def test_a_given_layout_is_costed_exactly(model, layout):
+    (costed,) = plan(model, **CLUSTER, layout=layout, micro_batch=2)["plans"]
+    asked = {"tp": 2, "pp": 4, "zero": 1, "recompute": "full", "offload": ["optimizer", "activations"]}
+    assert costed["layout"] == asked | {"dp": 2, "replicas": 1, "cp": 1, "ep": 1, "schedule": "1f1b", "chunks": 1}
+    assert costed["micro_batch"] == 2
+
+
+def test_a_given_layout_that_does_not_fit_is_kept_and_a_safe_one_is_named(model):
+    found = plan(model, **CLUSTER, layout="zero=0")
+    assert [(each["layout"]["zero"], each["verdict"]) for each in found["plans"]] == [(0, "oom")]
+    layout, micro_batch = re.search(r"(dp=\S+) with micro-batch (\d+)", found["advice"][0]).groups()
+    assert plan(model, **CLUSTER, layout=layout, micro_batch=micro_batch)["plans"][0]["verdict"] == "safe"
+
+
+def test_when_nothing_fits_every_remedy_works(model, tmp_path):
+    (tmp_path / "small.yaml").write_text(
+        "like: h100-sxm\nmemory_bytes: 24e9\ndevices_per_node: 2\nhost_memory_bytes: 1e9"
+    )
+    options = {"hardware": tmp_path / "small.yaml", "gpus": 2, "seq_len": 1024, "global_batch": 16}
+    found = plan(model, **options)
+    assert not found["fits"] and found["plans"][0]["verdict"] == "oom"
+    remedies = dict(re.search(r"--(\S+) (\S+)\.$", text).groups() for text in found["advice"])
+    assert {"gpus", "hardware"} <= remedies.keys()
+    for key, value in remedies.items():
+        assert plan(model, **options | {key.replace("-", "_"): value})["plans"][0]["verdict"] == "safe"
+
+
+def test_an_awkward_count_is_planned_and_a_faster_smaller_one_is_named(model):
+    found = plan(model, **CLUSTER | {"gpus": 17, "global_batch": 16})
+    assert found["gpus"] == 17 and any("--gpus 16" in text for text in found["advice"])
+
+
+def test_a_run_file_gives_the_cluster_the_batch_and_the_budget(model):
+    ramp = [{"from_tokens": 0, "batch": 16}, {"from_tokens": 8192 * 160, "batch": 48}]
+    run_file = write_run(model, train={"global_batch": ramp}, layout="auto", cluster={"nodes": 3, "ranks_per_node": 4})
+    found = plan(run_file, ["train.steps=20"], hardware="b200")
+    assert (found["gpus"], found["global_batch"], found["tokens"]) == (12, 48, 8192 * (160 + 480))
+    assert len(found["plans"]) > 1
+
+
+@pytest.mark.parametrize("mean", [0.05, 0.4])
+def test_a_kind_of_run_that_fails_its_gate_gets_ratios_and_no_times(model, monkeypatch, mean):
+    question = ask(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
+    work, hardware = question.space.work, question.space.hardware
+    sizes, features = trust.run_traits(work, question.layout, hardware)
+    seen = {"runs": 50, "mean": mean, "tail": mean, "features": features}
+    seen["sizes"] = {name: (size, size) for name, size in sizes.items()}
+    monkeypatch.setattr(trust, "validated", lambda: {trust.run_kind(work, question.layout, hardware): seen})
+    found = answer(question)
+    text, passed = table(found, 400), mean < trust.MOST_MEAN_ERROR
+    assert f"{mean:.1%}" in text
+    assert ["tokens/s" in text, "$" in text, "ratios only" not in text] == [passed] * 3
+    assert bool(found.to_json()["plans"][0]["forecast"]) == passed
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"gpus": 0}, "--gpus"),
+        ({"gpus": "1e9"}, "--gpus"),
+        ({"seq_len": "long"}, "--seq-len"),
+        ({"tokens": "1.5"}, "--tokens"),
+        ({"price": "nan"}, "--price"),
+        ({"micro_batch": 65}, "--global-batch"),
+        ({"hardware": "h100"}, "h100-sxm"),
+        ({"gpu": 8}, "gpus"),
+        ({"layout": "tp=3"}, "nearest layout"),
+        ({"layout": "tp=2,tp=4"}, "twice"),
+        ({"layout": "tp"}, "key=value"),
+        ({"layout": "recompte=full"}, "recompute"),
+        ({"layout": "zero=4"}, "from 0 to 3"),
+        ({"layout": "ep=2"}, "has none"),
+        ({"layout": "tp=2", "fix": "pp=1"}, "one of them"),
+        ({"fix": "tp=5"}, "tp=5"),
+    ],
+)
+def test_bad_input_is_named(model, options, named):
+    with pytest.raises(InputError, match=named):
+        plan(model, **CLUSTER | options)
+
+
+def test_the_command_refuses_with_one_message(model, tmp_path):
+    assert "phalanx doctor" in refusal("plan", model, "--hardware", "local", env={"XDG_CACHE_HOME": str(tmp_path)})
+    assert ".html" in refusal("plan", model, "--out", model)
+    assert json.loads(model.read_text()) == LLAMA_8B
