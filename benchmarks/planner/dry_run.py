@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._inductor.async_compile import AsyncCompile
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -42,6 +43,8 @@ def _peak(case: Case, pipeline_rank: int, cache: str) -> int:
     )
     mesh, fakes = build_mesh(layout, torch.device("cpu")), FakeTensorMode(allow_non_fake_inputs=True)
     _leave_out_kernels()
+    # The stages vote on whether all of them know their shapes, and no peer is there to say yes.
+    PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
     vocabulary.loss_chunk_tokens = lambda *sizes, on_cpu: loss_chunk_tokens(*sizes, on_cpu=False)
     with fakes, _LiveBytes(fakes) as live:
         engine = new_engine(case.job, mesh)

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch._dynamo  # FSDP2 imports it on first use, which would take each for
 import torch.distributed as dist
 from torch._C._profiler import _EventType
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.planner.engine_cases import Case
 from phalanx.comm.mesh import Mesh, build_mesh
@@ -106,7 +108,9 @@ def _count_sends(mesh: Mesh) -> Counter[str]:
 
         def counting(group: dist.ProcessGroup, *args: object, **options: object) -> object:
             sent[axes.get(group.group_name, "dp")] += size(group, *args)
-            return original(group, *args, **options)
+            if method == "send":
+                return original(group, *args, **options)
+            return _finish(lambda: original(group, *args, **options), args)
 
         setattr(dist.ProcessGroup, method, counting)
 
@@ -119,3 +123,13 @@ def _count_sends(mesh: Mesh) -> Counter[str]:
     count("allreduce", lambda group, tensors, *_: 2 * (group.size() - 1) * tensors[0].nbytes // group.size())
     count("all_to_all_single" if hasattr(dist.ProcessGroup, "all_to_all_single") else "alltoall_base", to_others)
     return sent
+
+
+def _finish(start: Callable[[], dist.Work], arguments: tuple) -> None:
+    """Waits until gloo's thread has let go of the tensors. Were it the last to, the profiler would miss the free."""
+    owners = [(each, each._use_count()) for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    start().wait()
+    deadline = time.monotonic() + 10
+    while any(tensor._use_count() > before for tensor, before in owners):
+        assert time.monotonic() < deadline, "gloo still holds the tensors of a finished collective"
+        time.sleep(1e-4)

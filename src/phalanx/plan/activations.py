@@ -135,14 +135,17 @@ class _Block:
         inner, matrix = taken * experts.width * self.number, own * experts.width * row
         activation = self._activation(inner, gated=True, fused=self.trainer.fused_kernels if ep > 1 else None)
         moves = [Op(taken * row, saved=taken * _INDEX)] * 2 if ep > 1 else []
+        # The rows as they left, as they arrived and as the experts made them, all last until the results are back.
+        lingering = (sent + 2 * taken) * row if ep > 1 and not self.trainer.fused_kernels else 0
+        product = 0 if self.fused else sent * row
         return [
             Op(sent * row, saved=2 * sent * _INDEX),
             *moves,
             Op(2 * inner, taken * row, weight=2 * matrix),
             activation,
             Op(taken * row, inner, weight=matrix, redone=self._redone(activation, inner, 2 * inner)),
-            Op(sent * row),
-            Op(0, sent * row, scratch=0 if self.fused else sent * row),
+            Op(sent * row, lingering=lingering),
+            Op(0, sent * row, scratch=product, lingering=product),
         ]
 
     def masks(self) -> int:

@@ -76,12 +76,13 @@ def fullest_moments(schedule: Schedule, pp: int, stages: int, rounds: int, rank:
 
 
 def _dualpipe_moments(pp: int, rounds: int, rank: int) -> tuple[Moment, ...]:
-    """The last two of the steady state, and the end of the stretch in which weight gradients are put off."""
+    """The last two of the steady state and the one after, and the end of the stretch in which weight gradients are put off."""
     down, up, later = 2 * pp - rank, rank + 1, pp - rank - 1
     steady = rounds - later
     moments = [
         Moment(1, (rounds, steady - 1), (rounds - down, steady - 1 - up), (0, 0)),
         Moment(0, (rounds, steady), (rounds - down, steady - up), (0, 0)),
+        Moment(0, (rounds, min(steady + 1, rounds)), (rounds - down + 1, steady - up + 1), (0, 0)),
         Moment(1, (rounds, rounds), (steady - up, rounds - up), (0, 0)),
         Moment(0, (rounds, rounds), (steady - 1, rounds), (rank // 2, (rank + 1) // 2)),
     ]

@@ -19,6 +19,7 @@ class Rank:
     activations: Activations
     tied: bool
     compiled: bool
+    exact: bool
     late_weights: bool
     flat: bool
     on_cpu: bool
@@ -133,7 +134,7 @@ class Ledger:
             if layers:
                 self._prefetch(layers[0].groups[0], self.regathers)
             self.level -= made.loss.saved
-            self._reach(made.loss.backward)
+            self._reach(max(made.loss.backward, made.hidden + self._arriving(units.head)))
             self.level += matrix if self.lends else 0
             self._finish(units.head, made.hidden)
         for index, (groups, tapes, kept, repeats) in enumerate(layers):
@@ -146,6 +147,8 @@ class Ledger:
                     self._reach(made.hidden)
                     self._prefetch(following, True)
             self.level += sum(tape.saved for tape in tapes) - kept
+            if rank.placed.activations.in_step is Mode.RECOMPUTED:
+                self._reach(tapes[-1].forward - tapes[-1].saved)
             for group, tape in zip(reversed(groups), reversed(tapes), strict=True):
                 self.level -= tape.saved
                 if rank.late_weights:
@@ -159,9 +162,17 @@ class Ledger:
         if self.stage.first:
             if self.turn.releases and not self.turn.first:
                 self._prefetch_head()
-            self._reach(made.hidden + made.lookup + matrix * (2 if self.lends else 1))
+            self._reach(made.hidden + made.lookup + self._arriving(units.embedding) + matrix * self.lends)
             self.level -= matrix if self.lends else 0
             self._finish(units.embedding, 0, gathered=self.lends or not self.regathers)
+        if rank.late_weights and layers:
+            self._reach(max(self._arriving(group) for layer in layers for group in layer.groups))
+
+    def _arriving(self, group: Group) -> int:
+        """A group's largest gradient on its way to be added up. Widening it makes a copy, and so does rounding it."""
+        width = self.sum if self.rank.late_weights else self.number
+        copy = width if self.rank.exact else self.number * (width > self.number)
+        return group.largest * (width + copy)
 
     def _reach(self, passing: int) -> None:
         if self.level + passing > self.peak:

@@ -55,6 +55,7 @@ def memory(work: Work, layout: Layout, micro_batch: int, on_cpu: bool = False, t
         activations(work, layout, micro_batch, on_cpu, trainer),
         work.shape.tied,
         work.compiled,
+        work.exact,
         layout.splits_backward,
         trainer.sharding == "flat" and placed.parameters.in_step is not Mode.GATHERED,
         on_cpu,

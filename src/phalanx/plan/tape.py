@@ -18,6 +18,8 @@ class Op(NamedTuple):
     """The input's size, where it is not the output of the operation before."""
     redone: int = 0
     """Of what this and earlier operations save, the part that is dropped, and computed again just before this."""
+    lingering: int = 0
+    """What the forward pass still holds as this runs, though it is neither saved nor this operation's input."""
 
 
 class Tape(NamedTuple):
@@ -43,7 +45,7 @@ def play(ops: Sequence[Op], residual: int) -> Tape:
     ]
     level = forward = 0
     for op, size in zip(ops, inputs, strict=True):
-        forward = max(forward, residual + level + max(op.saved, size) + op.output)
+        forward = max(forward, residual + level + max(op.saved, size) + op.output + op.lingering)
         level += op.saved - op.redone
     saved, weights, waiting, piling, adding, late = level, 0, 0, 0, 0, 0
     for op, size in zip(reversed(ops), reversed(inputs), strict=True):

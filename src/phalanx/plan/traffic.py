@@ -63,6 +63,7 @@ class _Step:
         # Every collective in a layer runs forward, has a mirror image backward, and may be run again.
         self.redone = self.rounds * (self.placed.activations.in_step is Mode.RECOMPUTED)
         self.forwards = self.rounds + self.routed + self.redone
+        self.context, self.experts = self._context(), self._experts()
 
     def of(self, rank: int, stages: tuple[Stage, ...]) -> tuple[int, ...]:
         layout = self.layout
@@ -77,7 +78,7 @@ class _Step:
             )
         dense, sparse = (sum(stage.layers(kind) for stage in stages) for kind in (False, True))
         tensor = self._tensor(stages, dense, sparse)
-        return zero, tensor, self._pipeline(rank, stages), (dense + sparse) * self._context(), sparse * self._experts()
+        return zero, tensor, self._pipeline(rank, stages), (dense + sparse) * self.context, sparse * self.experts
 
     def _keep_in_step(self, group: Group, gathers: int) -> int:
         return sent(group.spread, gathers, self.placed.scatters(self.rounds), self.number, self.sum)
