@@ -88,10 +88,9 @@ def _precisions(device: torch.device) -> list[str]:
 def _time_matmuls(clock: _Clock, precision: str) -> None:
     """From small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
     rows, widths = (CPU_ROWS, CPU_WIDTHS) if clock.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
-    if precision != _precisions(clock.device)[0]:
-        rows, widths = rows[::2], widths[::2]
+    every = 1 if precision == _precisions(clock.device)[0] else 2
     most_flops = float("inf")
-    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows, widths)):
+    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows[::every], widths[::every])):
         if flops <= most_flops:
             rate = clock.time(("matmul", precision, *shape), flops, _matmul(shape, DTYPES[precision], clock.device))
             most_flops = 4 * clock.slice_seconds * rate

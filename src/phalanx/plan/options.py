@@ -70,7 +70,7 @@ def read_layout(given: Any, option: str) -> LayoutSettings:
 
 def _pairs(text: str, option: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    key = None
+    key = ""
     for word in re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", re.sub(r"[\[\]'\"]", "", text.lower()))):
         if key == "offload" and "=" not in word:  # the rest of a list
             settings[key] = f"{settings[key]}+{word}"

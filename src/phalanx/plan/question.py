@@ -86,7 +86,7 @@ def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
         shape=job.shape,
         seq_len=data.seq_len,
         global_batch=job.timeline.batches[-1],
-        precision=precision,  # type: ignore[arg-type]
+        precision=precision,
         compiled=bool(train.compile),
         exact=train.numerics == "exact",
         document_mask=data.document_mask,

@@ -18,7 +18,7 @@ from phalanx.plan.sizes import widths
 from phalanx.plan.space import Space
 from phalanx.plan.step_time import least_seconds, step_time
 from phalanx.plan.trainer import PHALANX
-from phalanx.spec.layout import Layout, Recompute
+from phalanx.spec.layout import Layout, Offload, Recompute
 from phalanx.spec.layout_rules import micro_batch_rounds
 from phalanx.spec.parameters import parameter_count
 
@@ -116,14 +116,18 @@ class _Refiner:
     def _might_fit(self, grid: Layout, micro_batch: int) -> bool:
         if not self._hopeful(grid, micro_batch):
             return False
-        return any(self.fits(layout, micro_batch) for layout in self.leanest(grid))
+        return any(True for layout in self.leanest(grid) for _ in self._offloads_that_fit(layout, micro_batch))
+
+    def _offloads_that_fit(self, layout: Layout, micro_batch: int) -> Iterator[tuple[Offload, ...]]:
+        """The last takes most off the device, so where it falls short they all do."""
+        if self.search.memory(replace(layout, offload=self.offloads[-1]), micro_batch).total <= self.limit:
+            yield from (each for each in self.offloads if self.fits(replace(layout, offload=each), micro_batch))
 
     def leanest(self, grid: Layout) -> Iterator[Layout]:
         """One of these needs least memory: many chunks hold more activations, but fewer gathered weights."""
         recompute, pipelines = self.space.recomputations()[-1], self.search.pipelines(grid.pp)
         for schedule, chunks in dict.fromkeys([pipelines[0], max(pipelines, key=lambda each: each[1] or 1)]):
-            for offload in reversed(self.offloads):
-                yield replace(grid, schedule=schedule, chunks=chunks, recompute=recompute, offload=offload)
+            yield replace(grid, schedule=schedule, chunks=chunks, recompute=recompute, offload=self.offloads[-1])
 
     def best_sharding(self, choice: Choice) -> Choice:
         """A pipeline is costly to simulate, so only a grid's winner is tried with replicas."""
@@ -177,8 +181,9 @@ class _Refiner:
         self, grid: Layout, layout: Layout, micro_batch: int, leaner: list[Recompute], bound: float
     ) -> _Refinements:
         offloads = self.offloads
-        if layout.pp > 1:  # Here memory is the cheaper of the two to find out, and without a pipeline time is.
-            offloads = [offload for offload in offloads if self.fits(replace(layout, offload=offload), micro_batch)]
+        # Memory is found first where times are costly, or most offloads fall short even at the leanest sharding.
+        if layout.pp > 1 or any(offloads):
+            offloads = list(self._offloads_that_fit(layout, micro_batch))
         for sharded in self.space.shardings(layout) if layout.pp == 1 else [layout]:
             for offload in offloads:
                 choice = Choice(replace(sharded, offload=offload), micro_batch)
