@@ -1,10 +1,13 @@
 """`numerics: exact` gives one hash on any number of data ranks."""
 
 import hashlib
+import json
+import os
 
 import numpy as np
 import pytest
 import torch
+from support.command import TINY_MODEL, events, phalanx, write_tiny_run
 from support.engines import assert_tensors_close, make_job, take_steps
 from support.models import write_config
 from support.ranks import run_ranks
@@ -36,6 +39,22 @@ def test_one_hash_on_1_2_3_4_and_6_ranks(tmp_path, family, precision):
     assert len({hash_of(model, layout, precision=precision) for layout in layouts}) == 1
 
 
+def test_the_command_keeps_the_bits_from_a_lone_rank_to_a_job_that_shrinks(tmp_path):
+    """A lone rank has every core to itself, and these sizes are enough for PyTorch to use them."""
+    run_file = write_tiny_run(tmp_path)
+    (tmp_path / "model.json").write_text(json.dumps(TINY_MODEL | {"hidden_size": 128, "intermediate_size": 192}))
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+
+    def train(name, dp, steps):
+        settings = ["train.numerics=exact", "optimizer.schedule=constant", "data.seq_len=128", "train.global_batch=8"]
+        settings += [f"run_dir={tmp_path / name}", f"layout.dp={dp}", f"train.steps={steps}"]
+        phalanx("train", run_file, *settings, env=environment)
+        return [(step["loss"], step["grad_norm"]) for step in events(tmp_path / name, "step")]
+
+    train("shrinking", 3, 2)
+    assert train("shrinking", 2, 4) == train("alone", 1, 4)
+
+
 def test_without_it_the_bits_differ(tmp_path):
     model = write_config(tmp_path, "llama")
     assert hash_of(model, {"dp": 1}, numerics="repeatable") != hash_of(model, {"dp": 3}, numerics="repeatable")
@@ -60,7 +79,7 @@ def test_one_hash_with_the_other_axes_held_fixed(tmp_path, family, others, sizes
 
 def test_4096_micro_batches_keep_the_bits_and_the_precision(tmp_path):
     model = write_config(tmp_path, "mistral", num_hidden_layers=1)
-    train, data = EXACT | {"steps": 1, "global_batch": 4096, "micro_batch": 1}, {"seq_len": 2}
+    train, data = EXACT | {"steps": 1, "global_batch": 4096, "micro_batch": 1}, {"seq_len": 5}
     two, three = (take_steps(make_job(model, {"dp": dp, "zero": 1}, train=train, data=data)) for dp in (2, 3))
     assert all(values.tobytes() == three.gradients[0][name].tobytes() for name, values in two.gradients[0].items())
     whole = take_steps(make_job(model, train={"steps": 1, "global_batch": 4096, "micro_batch": 4096}, data=data))

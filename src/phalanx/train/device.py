@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sysconfig
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -35,7 +37,10 @@ def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store
 
 
 def apply_numerics(settings: TrainSettings, device: torch.device) -> None:
-    """On a CPU the kernels in use repeat their bits as they are."""
+    """On a CPU the kernels in use repeat their bits as they are, on the same number of threads."""
+    if device.type == "cpu" and settings.numerics == "exact" and settings.threads == "auto":
+        # A lone rank would otherwise take every core, and split its sums differently from one of several.
+        torch.set_num_threads(1)
     if device.type != "cpu" and settings.numerics != "fast":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -69,6 +74,9 @@ def _has_fast_bf16(device: torch.device) -> bool:
 
 
 def _missing_compiler(device: torch.device) -> str | None:
+    schemes = (sysconfig.get_default_scheme(), "posix_prefix")
+    if not any(Path(sysconfig.get_path("include", scheme), "Python.h").exists() for scheme in schemes):
+        return "Python's C headers (python3-dev)"
     if device.type != "cpu":
         if find_spec("triton") is None:
             return "the triton package"
