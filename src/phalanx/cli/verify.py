@@ -1,7 +1,6 @@
 """`phalanx verify`."""
 
 import json
-import os
 import signal
 import sys
 from contextlib import closing
@@ -14,7 +13,6 @@ import typer
 from phalanx.cli.text import harmless
 
 if TYPE_CHECKING:
-    from phalanx.spec.run import RunFile
     from phalanx.verify.check import Verdict
 
 FINDINGS_SHOWN = 8
@@ -39,6 +37,7 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to stderr.")] = False,
 ) -> None:
     """Show that the run's layout computes what one device would."""
+    from phalanx.spec.load import load_run
     from phalanx.verify import check
     from phalanx.verify.ranks import Ranks
 
@@ -47,23 +46,13 @@ def verify(
 
     # Leaving by an exception clears away the ranks and the temporary folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    run = _load(run_file, overrides or [])
+    run = load_run(run_file, overrides or [], launching=False)
     with closing(Ranks()) as ranks:
         verdict = check.verify(run, check.Options(as_configured, real_size, max_ranks, timeout), ranks, say)
     say("\n".join(_closing_lines(verdict, as_configured)))
     if as_json:
         print(json.dumps(_summary(verdict)))
     raise typer.Exit(1 if verdict.findings else 0)
-
-
-def _load(run_file: Path, overrides: list[str]) -> "RunFile":
-    """Reads the file as a launcher's rank would: several nodes need one to train, and none to be checked."""
-    from unittest.mock import patch
-
-    from phalanx.spec.load import load_run
-
-    with patch.dict(os.environ, RANK="0", WORLD_SIZE="1"):
-        return load_run(run_file, overrides)
 
 
 def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:

@@ -5,7 +5,7 @@ Causality, sliding windows, document masks and context parallelism all reduce to
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -97,8 +97,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility) -> Te
             grouped = False
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped).transpose(1, 2)
     if isinstance(visible, BlockMask):
-        flex = flex_attention if torch.compiler.is_compiling() else _fused_flex()
-        return flex(query, key, value, block_mask=visible, enable_gqa=grouped).transpose(1, 2)  # type: ignore[union-attr]
+        flex: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _fused_flex()
+        return flex(query, key, value, block_mask=visible, enable_gqa=grouped).transpose(1, 2)
     outputs = []
     for tile, queries in zip(visible, query.split([tile.queries for tile in visible], dim=2), strict=True):
         keys, values = (each.narrow(2, tile.first_key, tile.mask.shape[-1]) for each in (key, value))
@@ -124,4 +124,4 @@ def gather_context(own: Tensor, cp: Axis) -> Tensor:
 @cache
 def _fused_flex() -> Callable[..., Tensor]:
     """Uncompiled, FlexAttention builds the whole score matrix, so it is compiled even where the blocks are not."""
-    return torch.compile(flex_attention, dynamic=False)  # type: ignore[return-value]
+    return torch.compile(flex_attention, dynamic=False)

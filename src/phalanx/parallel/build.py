@@ -19,6 +19,8 @@ from phalanx.parallel.shard import Shard
 from phalanx.parallel.zero import Precision, shard_module
 from phalanx.spec.shape import ModelShape
 
+MOST_COMPILED_VARIANTS = 64
+
 
 def build_stages(
     shape: ModelShape, mesh: Mesh, seq_len: int, precision: Precision, compiled: bool, grid: Grid | None
@@ -48,6 +50,8 @@ def build_stages(
 
 def _compile(stage: Stage) -> None:
     """Blocks are compiled one by one, and share their code, so compile time does not grow with depth."""
+    # Dense or not, windowed or not, training or not: past 8 variants the default would warn and go on eagerly.
+    torch._dynamo.config.recompile_limit = MOST_COMPILED_VARIANTS
     for block in stage.blocks:
         block.forward = torch.compile(block.forward, dynamic=False)
     if stage.head is not None:

@@ -50,11 +50,11 @@ def shard_unit(
     module: nn.Module, mesh: DeviceMesh, device: torch.device, keep_gathered: bool, bf16: bool, offload: bool
 ) -> list[Weight]:
     own = {name: weight for name, weight in module.named_parameters() if not is_shard(weight)}
-    for weight in own.values():
-        weight.grad = None
-        take_rank_zeros(weight, device, torch.float32 if bf16 and weight.requires_grad else weight.dtype)
-        weight.data = torch.atleast_1d(weight.data)
-        vars(weight)["_replaced_by_shard"] = True
+    for original in own.values():
+        original.grad = None
+        take_rank_zeros(original, device, torch.float32 if bf16 and original.requires_grad else original.dtype)
+        original.data = torch.atleast_1d(original.data)
+        vars(original)["_replaced_by_shard"] = True
     halved = bf16 and not needs_fp32(module)
     fully_shard(
         module,
