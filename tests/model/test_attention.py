@@ -1,4 +1,4 @@
-"""The block-sparse mask of the GPU path, against the definition."""
+"""The CPU's tiles and the GPU's block-sparse mask, against the definition."""
 
 import pytest
 import torch
@@ -6,6 +6,14 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from phalanx.comm.mesh import Axis
 from phalanx.model.attention import attend, block_mask, context_spans, visibility
+
+
+def by_definition(query, key, value, first, last):
+    keys = torch.arange(key.shape[1])
+    sees = (keys >= first[..., None]) & (keys <= last[:, None])
+    key, value = (each.repeat_interleave(query.shape[2] // each.shape[2], dim=2) for each in (key, value))
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~sees[:, None], -torch.inf).softmax(-1), value)
 
 
 @pytest.mark.parametrize("window", [None, 150])
@@ -25,9 +33,7 @@ def test_block_masks_and_tiles_agree_with_the_definition(length, cp, window):
 
     keys = torch.arange(length)
     sees = (keys >= first[..., None]) & (keys <= positions[:, None])
-    scores = torch.einsum("bqhd,bkhd->bhqk", query, key.repeat_interleave(2, dim=2)) / 4
-    chances = scores.masked_fill(~sees[:, None], -torch.inf).softmax(-1)
-    expected = torch.einsum("bhqk,bkhd->bqhd", chances, value.repeat_interleave(2, dim=2))
+    expected = by_definition(query, key, value, first, positions)
 
     torch.testing.assert_close(attend(query, key, value, visibility(spans, positions, starts, window, query)), expected)
     mask = block_mask(first, positions, length)
@@ -40,6 +46,28 @@ def test_block_masks_and_tiles_agree_with_the_definition(length, cp, window):
         for column in mask.full_kv_indices[row, 0, block, : mask.full_kv_num_blocks[row, 0, block]]:
             assert sees[row, 128 * block : 128 * block + 128, 128 * column : 128 * column + 128].all()
     assert mask.to_dense().sum() <= 1.5 * stock.to_dense().sum()
+
+
+@pytest.mark.parametrize("length", [127, 128, 200, 256, 511, 512, 513])
+@pytest.mark.parametrize("window", [None, 70])
+def test_short_sequences_are_tiled_and_keep_their_values_and_gradients(length, window):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, length, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)]
+    positions = torch.arange(length)
+    visible = visibility((range(length),), positions, None, window, inputs[0])
+    assert (visible is not None) == (window is not None or 128 <= length <= 512)
+
+    ours, expected = (
+        attend(*inputs, visible),
+        by_definition(*inputs, positions[None] - (window or length) + 1, positions),
+    )
+    grad = torch.randn_like(expected)
+    torch.testing.assert_close(
+        [ours, *torch.autograd.grad(ours, inputs, grad)],
+        [expected, *torch.autograd.grad(expected, inputs, grad)],
+        rtol=0,
+        atol=1e-12,
+    )
 
 
 def test_context_ranks_have_equal_causal_work():

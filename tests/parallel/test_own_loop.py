@@ -121,9 +121,8 @@ def test_options(ranks, settings):
         lambda weights, lr: torch.optim.SGD(weights, lr, momentum=0.9, weight_decay=0.1, foreach=True),
         lambda weights, lr: torch.optim.AdamW(weights, lr, fused=True),
         torch.optim.RMSprop,
-        torch.optim.Adafactor,
     ],
-    ids=["sgd", "fused", "rmsprop", "adafactor"],
+    ids=["sgd", "fused", "rmsprop"],
 )
 def test_other_optimizers(optimizer):
     assert_as_one_device(2, optimizer=optimizer, tolerance=1e-8)

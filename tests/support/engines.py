@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from support.ranks import run_ranks
 
 from phalanx.comm.mesh import build_mesh
@@ -13,7 +14,7 @@ from phalanx.model.initial import initialise
 from phalanx.spec.job import resolve_job
 from phalanx.spec.run import RunFile
 from phalanx.train.batch import read_batch
-from phalanx.train.device import choose_precision
+from phalanx.train.device import apply_numerics, choose_precision
 from phalanx.train.engine import Engine
 
 LR = 1e-2
@@ -57,7 +58,8 @@ def batch_of(engine, step):
 
 
 def new_engine(job, device="cpu"):
-    device = torch.device(device)
+    device = torch.device("cpu") if device == "cpu" else torch.device(device, dist.get_rank())
+    apply_numerics(job.run.train, device)
     precision = choose_precision(job.run.train, device)
     engine = Engine(job, build_mesh(job.layout, device), precision, job.run.train.compile is True)
     if job.run.model.init == "pretrained":
@@ -79,7 +81,7 @@ class Outcome:
 
 def take_steps(job, make_batch=batch_of, tamper=None, device="cpu"):
     """Trains for the job's steps on its layout. Every rank must report the same figures and hold the same copies."""
-    outcomes = run_ranks(job.layout.ranks, _take_steps, job, make_batch, tamper, device)
+    outcomes = run_ranks(job.layout.ranks, _take_steps, job, make_batch, tamper, device, device=device)
     first = outcomes[0]
     for other in outcomes:
         np.testing.assert_array_equal([other.losses, other.norms], [first.losses, first.norms])

@@ -1,6 +1,8 @@
 """The one harness for tests on several ranks: real forked processes, joined by gloo."""
 
+import gc
 import multiprocessing
+import os
 import pickle
 import tempfile
 import traceback
@@ -12,12 +14,15 @@ import torch._dynamo  # FSDP2 imports it on first use, which would take each for
 import torch.distributed as dist
 
 
-def run_ranks(count, work, *args, timeout=240):
-    """Calls `work(rank, *args)` on `count` ranks and returns their results by rank. The first failure is raised."""
+def run_ranks(count, work, *args, timeout=240, device="cpu"):
+    """Calls `work(rank, *args)` on `count` ranks and returns their results by rank. The first failure is raised.
+
+    GPU ranks come from a fork server, so their `work` must be a function of a `support` module.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        context = multiprocessing.get_context("fork")
-        ranks = [context.Process(target=_rank, args=(rank, count, folder, work, args)) for rank in range(count)]
+        context = multiprocessing.get_context("fork" if device == "cpu" else "forkserver")
+        ranks = [context.Process(target=_rank, args=(rank, count, folder, device, work, args)) for rank in range(count)]
         for process in ranks:
             process.start()
         try:
@@ -36,9 +41,21 @@ def run_ranks(count, work, *args, timeout=240):
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
-def _rank(rank, count, folder, work, args):
+def show_gpus():
+    """Undoes conftest's hiding of them, in a process that has not yet looked for one."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GPUS_FOR_TESTS"]
+    if os.environ["CUDA_VISIBLE_DEVICES"] == "all":
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def _rank(rank, count, folder, device, work, args):
+    gc.freeze()  # A collection would walk, and so copy, all that the parent has imported.
     try:
-        dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count)
+        if device == "cuda":
+            show_gpus()
+            torch.cuda.set_device(rank)
+        backend, store = dist.get_default_backend_for_device(device), dist.FileStore(str(folder / "store"), count)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work(rank, *args)))
         dist.barrier()
     except BaseException:

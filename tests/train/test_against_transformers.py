@@ -45,3 +45,14 @@ def test_document_masks(model, oracle, layout):
     masked = oracle_steps(job)
     assert abs(masked.losses[0] - oracle.losses[0]) > 1e-3
     assert_matches_oracle(take_steps(job), masked)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layout", "masked"),
+    [("llama", {}, {}, False), ("qwen2", {"sliding_window": 70}, {"cp": 2}, True)],
+    ids=["causal", "window-documents-cp"],
+)
+def test_sequences_of_several_attention_tiles(tmp_path, family, changes, layout, masked):
+    model = save_random_model(write_config(tmp_path, family, **changes))
+    job = make_job(model, layout, weights=PRETRAINED, data={"seq_len": 301, "document_mask": masked})
+    assert_matches_oracle(take_steps(job), oracle_steps(job))

@@ -130,7 +130,8 @@ def test_an_idle_expert_gets_a_zero_gradient(tmp_path, layout):
     outcome = take_steps(make_job(model, layout, **sizes))
     busy = [outcome.gradients[0][f"model.layers.0.mlp.experts.{n}.down_proj.weight"].any() for n in range(5)]
     assert sum(busy) == 2
-    assert_same_training(outcome, take_steps(make_job(model, **sizes)))
+    # A lone token attends to itself whatever its query and key, so their gradients are nothing but rounding.
+    assert_same_training(outcome, take_steps(make_job(model, **sizes)), 1e-8)
 
 
 def test_the_previous_steps_balance_is_the_same_on_any_layout(tmp_path):

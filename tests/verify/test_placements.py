@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.engines import make_job
-from support.models import write_config
+from support.models import BASE, write_config
 
 from phalanx.comm.mesh import Axis
 from phalanx.data import Samples
@@ -65,11 +65,10 @@ def one_slot(holding, place):
 
 
 def vocab_ranges(change):
-    return (
-        holdings,
-        "tensor_ranges",
-        lambda ranges, shape, tp, index: ranges | {"vocab": change(ranges["vocab"], index)},
-    )
+    def even_split(own, total, parts, index):
+        return change(own, index) if total == BASE["vocab_size"] else own
+
+    return holdings, "even_split", even_split
 
 
 BROKEN = {

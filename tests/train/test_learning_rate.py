@@ -1,0 +1,48 @@
+"""The schedules, against those of `transformers`."""
+
+import pytest
+import torch
+import transformers
+
+from phalanx.optim.schedule import learning_rate
+from phalanx.spec.run import OptimizerSettings, TrainSettings
+from phalanx.spec.timeline import Timeline
+
+LR, MIN_LR, STEPS = 3e-3, 6e-4, 210
+
+
+def rates(train, **settings):
+    settings = OptimizerSettings(lr=LR, min_lr=MIN_LR, **settings)
+    timeline = Timeline(TrainSettings(**train), 8)
+    tokens = {step: timeline.tokens_after(step) for step in range(1, timeline.total_steps + 1)}
+    return {seen: learning_rate(settings, timeline, step, seen) for step, seen in tokens.items()}
+
+
+@pytest.mark.parametrize("warmup", [0, 10])
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "wsd"])
+def test_every_schedule(schedule, warmup):
+    name, options = {
+        "constant": ("constant_with_warmup", {}),
+        "linear": ("polynomial", {"lr_end": MIN_LR}),
+        "cosine": ("cosine_with_min_lr", {"min_lr": MIN_LR}),
+        "wsd": (
+            "warmup_stable_decay",
+            {"num_decay_steps": (STEPS - warmup) // 10, "decay_type": "linear", "min_lr_ratio": MIN_LR / LR},
+        ),
+    }[schedule]
+    optimizer = torch.optim.SGD([torch.zeros(1)], LR)
+    (share,) = transformers.get_scheduler(name, optimizer, warmup, STEPS, options).lr_lambdas
+    ours = list(rates({"steps": STEPS}, schedule=schedule, warmup_steps=warmup).values())
+    # Their warm-up for wsd starts from the least rate, and ours from zero as for the others.
+    skipped = warmup if schedule == "wsd" else 0
+    assert ours[skipped:] == pytest.approx([LR * share(step) for step in range(skipped + 1, STEPS + 1)], rel=1e-12)
+
+
+def test_a_batch_ramp_does_not_bend_the_decay():
+    ramp = [{"from_tokens": 0, "batch": 4}, {"from_tokens": 640, "batch": 16}]
+    steady, ramped = (rates({"tokens": 3200, "global_batch": batch}, warmup_steps=5) for batch in (4, ramp))
+    assert len(ramped) == 40 and ramped == {seen: steady[seen] for seen in ramped}
+
+
+def test_a_run_shorter_than_its_warm_up_only_rises():
+    assert list(rates({"steps": 3}, warmup_steps=10).values()) == pytest.approx([0.1 * LR, 0.2 * LR, 0.3 * LR])
