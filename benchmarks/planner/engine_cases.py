@@ -84,6 +84,11 @@ COMPILED = [
     Case(TIED, {"tp": 2}, 600, 1, precision="bf16", compiled=True),
     Case(EXPERTS, {"dp": 2, "ep": 2}, compiled=True),
 ]
+ROUTED = [
+    Case(EXPERTS | {"num_local_experts": 8, "num_experts_per_tok": 2}, layout, 256, rounds=2)
+    for layout in ({"dp": 2, "ep": 2}, {"dp": 4, "ep": 4}, {"dp": 2, "pp": 2, "ep": 2})
+]
+"""Two experts of eight, chosen by untrained routers. The planner assumes even shares, and these are not."""
 
 
 def random_cases(seed: int) -> Iterator[Case]:

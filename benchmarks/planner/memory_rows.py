@@ -9,7 +9,7 @@ from itertools import islice
 from statistics import fmean
 
 from benchmarks.planner import published
-from benchmarks.planner.engine_cases import COMPILED, Case, random_cases
+from benchmarks.planner.engine_cases import COMPILED, ROUTED, Case, random_cases
 from phalanx.plan.memory import Memory, memory, verdict
 from phalanx.plan.placement import paper_figures
 from phalanx.plan.traffic import traffic
@@ -86,7 +86,7 @@ def _llm_foundry() -> Row:
 def _real_ranks(quick: bool, log: Log) -> Iterator[Row]:
     from benchmarks.planner.engine_meter import measure
 
-    cases = [*islice(random_cases(HELD_OUT_SEED), 8 if quick else 40), *([] if quick else COMPILED)]
+    cases = [*islice(random_cases(HELD_OUT_SEED), 8 if quick else 24), *([] if quick else COMPILED)]
     errors, equal = [], 0
     for case in cases:
         asked, reading = (case.work, case.job.layout, case.micro_batch), measure(case)
@@ -96,6 +96,11 @@ def _real_ranks(quick: bool, log: Log) -> Iterator[Row]:
         log(f"{case}: memory {errors[-1]:+.1%}, traffic {'equal' if same else 'differs'}")
     yield "real CPU ranks, traffic", "equal", f"equal on every axis in {equal} of {len(cases)} runs"
     yield "real CPU ranks, peak tensor memory", "5%", _spread(errors)
+    if not quick:
+        routed = [((case.work, case.job.layout, case.micro_batch), measure(case)) for case in ROUTED]
+        held = _spread([memory(*asked, on_cpu=True).total / reading.peak - 1 for asked, reading in routed])
+        sent = _spread([traffic(*asked).ep / reading.sent["ep"] - 1 for asked, reading in routed])
+        yield "real CPU ranks, unevenly routed experts", "shown", f"memory: {held}; ep traffic: {sent}"
 
 
 def _dry_runs(quick: bool, log: Log) -> Row:

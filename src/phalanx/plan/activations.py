@@ -157,7 +157,7 @@ class _Block:
 
     def loss(self, late: bool) -> Loss:
         vocab = -(-self.shape.vocab // self.tp)
-        norm, matrix = self._norm(self.hidden), vocab * self.shape.hidden
+        norm, matrix = self._norm(self.hidden, compiled=False), vocab * self.shape.hidden
         gradient, logits = matrix * self.number, self.tokens * vocab
         last = norm.saved + norm.scratch + 2 * self.hidden + gradient
         if self.trainer.loss != "chunked":
@@ -169,8 +169,12 @@ class _Block:
             return Loss(inputs + saved, inputs + making, max(inputs + max(making, using), last))
         chunk = loss_chunk_tokens(self.shape, self.tp, self.tokens, self.on_cpu)
         logits = chunk * vocab
-        scratch = logits * (self.number if self.fused else 3 * self.wide + 1)
+        # Compiled, the logits turn into their gradient in place, but one chunk's last until the next one's are made.
+        scratch = logits * (self.number * (chunk < self.tokens) if self.fused else 3 * self.wide + 1)
         product = gradient if self.number < self.wide else 0
+        if product and self.on_cpu:
+            # A CPU's bf16 matmul adds up its whole result in fp32 first.
+            scratch, product = max(scratch, logits * self.wide), product + matrix * self.wide
         working = 2 * self.gathered + matrix * self.wide + logits * self.number + max(scratch, product)
         if late:
             saved = norm.saved + self.gathered
@@ -192,9 +196,9 @@ class _Block:
             if self.cp > 1 or self.work.document_mask or (window or keys) < keys or 128 <= keys <= 512
         }
 
-    def _norm(self, size: int) -> Op:
+    def _norm(self, size: int, compiled: bool = True) -> Op:
         """PyTorch has no RMSNorm kernel for CPUs. Its eager steps keep the input and the normalised input, widened."""
-        if self.fused or not self.on_cpu:
+        if (self.fused and compiled) or not self.on_cpu:
             return Op(size, size)
         wide = size * self.wide // self.number
         return Op(size, 2 * wide, scratch=2 * (wide - size) + size)
