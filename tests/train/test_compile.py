@@ -1,0 +1,41 @@
+"""Compiled blocks compute what eager ones do, and a run without a compiler says so."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support.command import events, phalanx, refusal, write_tiny_run
+from support.engines import assert_same_training, make_job, take_steps
+from support.models import write_config
+
+from phalanx.spec.run import TrainSettings
+from phalanx.train.device import choose_compilation
+
+
+def test_compiled_blocks_match_one_eager_device_and_the_cache_keeps_the_bits(tmp_path, monkeypatch):
+    if notice := choose_compilation(TrainSettings(), torch.device("cpu"))[1]:
+        pytest.skip(notice)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    # A dense and an expert layer, whose collectives and grouped matmuls are operators inside the compiled code.
+    model = write_config(tmp_path, "qwen3_moe", num_hidden_layers=2, vocab_size=100, intermediate_size=38)
+    train = {"precision": "fp32", "global_batch": 2, "steps": 3}
+    job = make_job(model, {"tp": 2}, train=train | {"compile": True})
+
+    def libraries():
+        return {path: path.stat().st_mtime_ns for path in Path(tmp_path / "cache").rglob("*.so")}
+
+    cold, built = take_steps(job), libraries()
+    assert_same_training(cold, take_steps(make_job(model, train=train)), 1e-3)
+    assert_same_training(take_steps(job), cold, 0)
+    assert built and libraries() == built
+
+
+def test_without_a_compiler_auto_says_so_and_true_is_refused(tmp_path):
+    run_file, environment = write_tiny_run(tmp_path), os.environ | {"CXX": str(tmp_path / "no-such-compiler")}
+    assert "needs a C++ compiler" in refusal("train", run_file, "train.compile=true", env=environment)
+    assert not events(tmp_path / "run", "step")
+    ended = phalanx("train", run_file, "train.compile=auto", "train.steps=2", env=environment)
+    assert (ended.stdout + ended.stderr).count("Running eagerly") == 1
+    assert events(tmp_path / "run", "start")[0]["compiled"] is False
+    assert len(events(tmp_path / "run", "step")) == 2
