@@ -76,7 +76,7 @@ def fullest_moments(schedule: Schedule, pp: int, stages: int, rounds: int, rank:
 
 
 def _dualpipe_moments(pp: int, rounds: int, rank: int) -> tuple[Moment, ...]:
-    """The last two of the steady state and the one after, and the end of the stretch in which weight gradients are put off."""
+    """Three around the end of the steady state, and the end of the stretch in which weight gradients are put off."""
     down, up, later = 2 * pp - rank, rank + 1, pp - rank - 1
     steady = rounds - later
     moments = [
