@@ -37,7 +37,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (published.DATA / "runs").is_dir():
         parser.error(f"the published runs are not at {published.DATA / 'runs'}")
-    on_cpu = None if options.quick else "".join(map(cpu_times.measure, cpu_times.BATCHES))
+    on_cpu = None if options.quick else "".join(cpu_times.measure())
     if options.refit:
         if on_cpu:
             cpu_times.RECORD.write_text(on_cpu, encoding="utf-8")

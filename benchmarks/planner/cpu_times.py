@@ -1,27 +1,41 @@
-"""Step times of `phalanx train` on real CPU ranks, beside what `phalanx doctor` measured just before."""
+"""Step times of the training loop on real CPU ranks, beside what `phalanx doctor` measured just before."""
 
 import json
 import statistics
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import psutil
 from pydantic import TypeAdapter
 
-from benchmarks import trial, works
 from benchmarks.planner.published import Run
-from benchmarks.suites import Contestant
-from phalanx.doctor.check import examine_node
+from phalanx.doctor.check import WORKER, diagnose
+from phalanx.fleet.devices import find_devices
+from phalanx.fleet.launch import launch
+from phalanx.fleet.server import ForkServer
 from phalanx.plan.hardware import Hardware
+from phalanx.plan.this_machine import cores
 from phalanx.plan.trainer import PHALANX
 from phalanx.plan.work import Work
+from phalanx.spec.job import resolve_job
 from phalanx.spec.layout import Layout
 from phalanx.spec.planned_families import planned_shape_of
+from phalanx.spec.run import RunFile
 
 RECORD = Path(__file__).with_name("cpu_times.jsonl")
 """The measurement behind the errors that the planner states for CPU ranks: a line for each calibration."""
-PACE = trial.Pace(warmup=3, steps=5, timeout=300)
-DOCTOR_SECONDS = 8
+WARMUP, STEPS = 2, 5
+DOCTOR_SECONDS = 3
+QUIET, TRIES = 0.15, 3
+"""A timing is taken again if other programs used more than this share of one core meanwhile."""
 
 
 def _llama(hidden: int, layers: int, heads: int, kv_heads: int, mlp: int, vocab: int) -> dict:
@@ -30,13 +44,9 @@ def _llama(hidden: int, layers: int, heads: int, kv_heads: int, mlp: int, vocab:
     return {"model_type": "llama", "vocab_size": vocab, "max_position_embeddings": 1024, **sizes}
 
 
-MODELS = {
-    "small": _llama(128, 4, 4, 2, 384, 256),
-    "medium": _llama(256, 4, 4, 2, 768, 4096),
-    "wide": _llama(512, 2, 8, 4, 1408, 2048),
-    "experts": _llama(256, 2, 4, 2, 384, 1024)
-    | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.01},
-}
+def _experts(count: int, top_k: int) -> dict:
+    routing = {"num_local_experts": count, "num_experts_per_tok": top_k, "router_aux_loss_coef": 0.01}
+    return {"model_type": "mixtral", **routing}
 
 
 @dataclass(frozen=True)
@@ -49,30 +59,48 @@ class Case:
     compiled: bool = False
 
 
-CASES = [
-    Case(MODELS["medium"], 256, 8, 2, {"dp": 2}),
-    Case(MODELS["medium"], 256, 8, 4, {"tp": 2}),
-    Case(MODELS["medium"], 256, 8, 2, {"pp": 2}),
-    Case(MODELS["medium"], 512, 4, 2, {"cp": 2}),
-    Case(MODELS["medium"], 256, 8, 4, {"dp": 1}),
-    Case(MODELS["small"], 128, 16, 4, {"dp": 2}),
-    Case(MODELS["small"], 128, 16, 4, {"dp": 2, "tp": 2}),
-    Case(MODELS["wide"], 128, 8, 1, {"dp": 2, "zero": 3}),
-    Case(MODELS["wide"], 128, 8, 2, {"dp": 2, "zero": 1, "recompute": "full"}),
-    Case(MODELS["experts"], 256, 8, 4, {"dp": 2, "ep": 2}),
-    Case(MODELS["medium"], 256, 8, 2, {"dp": 2}, compiled=True),
-    Case(MODELS["medium"], 256, 8, 2, {"pp": 2}, compiled=True),
-    Case(MODELS["small"], 128, 16, 4, {"dp": 2}, compiled=True),
+SMALL, DEEP = _llama(128, 4, 4, 2, 384, 256), _llama(192, 6, 6, 2, 512, 1024)
+MEDIUM, LARGE = _llama(256, 4, 4, 2, 768, 4096), _llama(384, 6, 6, 2, 1024, 8192)
+BATCHES = [
+    [
+        Case(LARGE, 256, 8, 4, {"dp": 2}),
+        Case(DEEP, 192, 12, 3, {"dp": 2, "zero": 2}),
+        Case(DEEP, 192, 8, 2, {"dp": 1}),
+    ],
+    [
+        Case(LARGE, 256, 4, 2, {"tp": 2}),
+        Case(DEEP, 192, 8, 1, {"pp": 2, "schedule": "zero-bubble"}),
+        Case(DEEP, 1024, 2, 1, {"cp": 2, "zero": 1}),
+    ],
+    [
+        Case(LARGE, 256, 4, 1, {"pp": 2, "schedule": "interleaved"}),
+        Case(DEEP, 192, 12, 6, {"dp": 2, "zero": 0, "recompute": "selective"}),
+        Case(DEEP | _experts(4, 1), 128, 8, 4, {"dp": 2, "ep": 2}),
+    ],
+    [
+        Case(LARGE, 256, 4, 4, {"dp": 1}),
+        Case(DEEP, 192, 8, 2, {"dp": 2, "pp": 2}),
+        Case(DEEP, 128, 8, 4, {"tp": 2}),
+    ],
+    [
+        Case(MEDIUM, 256, 8, 2, {"dp": 2}, compiled=True),
+        Case(MEDIUM, 256, 8, 2, {"pp": 2}, compiled=True),
+        Case(SMALL, 128, 16, 4, {"dp": 2}, compiled=True),
+    ],
 ]
-BATCHES = [CASES[:5], CASES[5:10], CASES[10:]]
-"""A machine's speed drifts, so each batch has its own calibration."""
+"""A shared machine's speed drifts within a minute, so each batch has its own calibration."""
 
 
-def measure(cases: Sequence[Case]) -> str:
-    """A line of the record."""
-    hardware = examine_node("cpu", None, DOCTOR_SECONDS).hardware
-    runs = [{**asdict(case), "seconds": round(_step_seconds(case, hardware), 4)} for case in cases]
-    return json.dumps({"version": 1, "hardware": asdict(hardware), "runs": runs}) + "\n"
+def measure() -> Iterator[str]:
+    """The lines of a record."""
+    with ForkServer() as server:
+        for cases in BATCHES:
+            hardware, others = _quietly(partial(_calibrate, server))
+            line: dict[str, Any] = {"version": 1, "hardware": asdict(hardware), "others": others, "runs": []}
+            for case in cases:
+                seconds, others = _quietly(partial(_step_seconds, case, server))
+                line["runs"].append({**asdict(case), "seconds": round(seconds, 4), "others": others})
+            yield json.dumps(line) + "\n"
 
 
 def runs_of(record: str) -> list[Run]:
@@ -80,17 +108,58 @@ def runs_of(record: str) -> list[Run]:
     for line in map(json.loads, record.splitlines()):
         hardware = TypeAdapter(Hardware).validate_python(line["hardware"])
         for each in line["runs"]:
-            shape = planned_shape_of(dict(each["config"]))
+            shape, layout = planned_shape_of(dict(each["config"])), Layout(**each["layout"])
             work = Work(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
-            runs.append(
-                Run({}, work, Layout(**each["layout"]), each["micro_batch"], hardware, PHALANX, each["seconds"])
-            )
+            runs.append(Run(each, work, layout, each["micro_batch"], hardware, PHALANX, each["seconds"]))
     return runs
 
 
-def _step_seconds(case: Case, hardware: Hardware) -> float:
-    ranks = Layout(**case.layout).ranks
-    overrides = {f"layout.{key}": value for key, value in {"dp": 1, **case.layout}.items()}
-    overrides |= {"train.compile": case.compiled, "train.threads": hardware.devices_per_node if ranks == 1 else 1}
-    work = works.Work(case.config, case.seq_len, case.global_batch, case.micro_batch, ranks)
-    return statistics.median(trial.run(Contestant("", "phalanx", overrides=overrides), work, PACE, None).step_seconds)
+def _calibrate(server: ForkServer) -> Hardware:
+    by_rank = launch(2, f"{WORKER}:examine", DOCTOR_SECONDS, threads=1, server=server)
+    return diagnose(find_devices("cpu", server), by_rank).hardware
+
+
+def _step_seconds(case: Case, server: ForkServer) -> float:
+    ends = []
+
+    def report(event: str, **_: Any) -> None:
+        if event == "step":
+            ends.append(time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, steps = Path(name), WARMUP + STEPS
+        (folder / "config.json").write_text(json.dumps(case.config))
+        size = steps * case.global_batch * case.seq_len + 1
+        np.save(folder / "tokens.npy", np.random.default_rng(0).integers(case.config["vocab_size"], size=size))
+        batches = {"global_batch": case.global_batch, "micro_batch": case.micro_batch}
+        run = RunFile(
+            run_dir=name,
+            model={"source": name},
+            data={"train": str(folder / "tokens.npy"), "seq_len": case.seq_len},
+            train={"steps": steps, **batches, "precision": "fp32", "compile": case.compiled, "sample_tokens": 0},
+            layout={"dp": 1, **case.layout},
+        )
+        job = resolve_job(run)
+        threads = cores() if job.layout.ranks == 1 else 1
+        launch(job.layout.ranks, "phalanx.train.worker:train", job, threads=threads, report=report, server=server)
+    return statistics.median(later - earlier for earlier, later in pairwise(ends[WARMUP - 1 :]))
+
+
+def _quietly(timing: Callable[[], Any]) -> tuple[Any, float]:
+    """The result of the least disturbed try, and the cores that other programs used during it."""
+    tries = []
+    while len(tries) < TRIES and all(others > QUIET for _, others in tries):
+        before, started = _others_seconds(), time.monotonic()
+        result = timing()
+        tries.append((result, round((_others_seconds() - before) / (time.monotonic() - started), 2)))
+    return min(tries, key=lambda each: each[1])
+
+
+def _others_seconds() -> float:
+    """The CPU time of the living processes that this one did not start, and of the children that they have reaped."""
+    me, seconds = psutil.Process(), 0.0
+    ours = {me, *me.children(recursive=True)}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            seconds += 0 if process in ours else sum(process.cpu_times()[:4])
+    return seconds

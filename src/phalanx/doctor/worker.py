@@ -151,4 +151,19 @@ def _time_links(clock: _Clock, group: dist.ProcessGroup) -> None:
             transport.exchange([(after, sent)], [(before, received)], group)
 
         dist.barrier()
-        clock.time((name,), work, swap, calls)
+        if name == "latency" and clock.device.type == "cpu":
+            clock.rates[name,].append(1 / _seconds_amid_compute(swap, calls))
+        else:
+            clock.time((name,), work, swap, calls)
+
+
+def _seconds_amid_compute(swap: Callable[[], None], calls: int) -> float:
+    """Gloo's thread must win a core from the arithmetic, which can take many times a message on an idle machine."""
+    square, seconds = torch.ones(256, 256), 0.0
+    for _ in range(calls):
+        for _ in range(5):
+            square @ square
+        started = time.perf_counter()
+        swap()
+        seconds += time.perf_counter() - started
+    return seconds / calls

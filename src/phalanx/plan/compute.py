@@ -24,6 +24,8 @@ EXPERT_LOAD_SPREAD = 0.3
 """An assumed standard deviation of the experts' loads over their mean, for a router under a balance loss."""
 SHARDING_OPS = (15, 25)
 """The host's work in FSDP's hooks for one unit, forward and backward."""
+FUSED_ON_CPU = 1.6
+"""A core's fused kernels are bound by their arithmetic, and take this much longer than their passes over memory."""
 
 
 class Setting(NamedTuple):
@@ -88,7 +90,7 @@ class Tally:
     def elementwise(self, elements: float, fused: tuple[float, float], eager: tuple[float, float], ops: int) -> None:
         """`fused` and `eager` are the passes over the elements, forward and backward. `ops` is the eager count."""
         forward, backward = fused if self.fused else eager
-        seconds = self.kernels.passes(elements)
+        seconds = self.kernels.passes(elements) * (FUSED_ON_CPU if self.fused and self.kernels.on_cpu else 1)
         self.add("elementwise", forward * seconds, backward * seconds, 1 if self.setting.work.compiled else ops)
 
     def redoable(self, elements: float, fused: tuple[float, float], eager: tuple[float, float], ops: int) -> None:

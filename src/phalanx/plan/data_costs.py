@@ -10,6 +10,8 @@ from phalanx.spec.layout import Layout
 
 UPDATE_PASSES = 10
 """AdamW reads and writes a weight, its gradient and two moments. The norm and the next gather each read one more."""
+STEP_SUMS = 2
+"""Small all-reduces over all ranks: the loss with the norm, and the votes to save or stop."""
 
 
 class DataCosts(NamedTuple):
@@ -75,6 +77,8 @@ def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, ro
         after += (sums - 1) * shard * 3 * master / device.bandwidth + (copy if sums == 1 else 0.0)
 
     optimizer = shard * master * UPDATE_PASSES / device.bandwidth + rank.units * 8 * device.op_seconds
+    if hardware.on_cpu:
+        optimizer += STEP_SUMS * group(ranks, 1, ranks, hardware, constants).all_reduce(0)
     moved = 0.0
     if layout.offload and not hardware.on_cpu:
         if "parameters" in layout.offload:

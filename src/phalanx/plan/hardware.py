@@ -32,7 +32,7 @@ Generation = Annotated[Literal["ampere", "hopper", "blackwell", "other"], ANY_CA
 class Link:
     bandwidth: Positive
     latency: PositiveOrZero
-    """Seconds that a tiny message takes. On a CPU: a whole `exchange` of a few bytes between two ranks."""
+    """Seconds that a tiny message takes. On a CPU: the mean for an `exchange` between bursts of arithmetic."""
 
 
 @with_config(_STRICT)

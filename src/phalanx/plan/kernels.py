@@ -12,6 +12,8 @@ TILE = 64
 """Tensor cores work in tiles, so a matmul's sizes round up to this."""
 THREAD_EFFICIENCY = 0.85
 """What each core is worth when one CPU rank spreads its kernels over several."""
+REAL_OPERATOR = 3.5
+"""An operator in a model, with its Python and its cold caches, over one in the tight chain that `doctor` times."""
 
 
 class Kernels:
@@ -19,7 +21,7 @@ class Kernels:
         self.constants, self.element, self.on_cpu = constants, ELEMENT_BYTES[precision], hardware.on_cpu
         self.speed_up = max(1.0, threads * THREAD_EFFICIENCY)
         self.bandwidth = hardware.memory_bandwidth * self.speed_up * (1 if hardware.measured else constants.memory)
-        self.op_seconds = hardware.op_seconds or constants.op_seconds
+        self.op_seconds = hardware.op_seconds * REAL_OPERATOR if hardware.op_seconds else constants.op_seconds
         peak = hardware.peak_flops(precision)
         best = peak * (hardware.best_matmul_flops or 0.8 * hardware.bf16_flops) / hardware.bf16_flops
         self.matmul_rate = best * constants.matmul_share(hardware.generation)
