@@ -47,7 +47,7 @@ BUSY = DENSE | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers
 SLEEPY = DENSE | {"hidden_size": 16, "intermediate_size": 16}
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe")
 MICRO_BATCHES = 8
-TIMED_STEPS = 3
+TIMED_STEPS = 7
 SLEEP_SECONDS = 0.024
 """For a rank's layers and one micro-batch: the forward pass, and each half of the backward pass."""
 

@@ -97,7 +97,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility) -> Te
             grouped = False
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=grouped).transpose(1, 2)
     if isinstance(visible, BlockMask):
-        flex: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _fused_flex()
+        flex: Callable[..., Any] = flex_attention
+        if not torch.compiler.is_compiling():
+            flex = _fused_flex()
         return flex(query, key, value, block_mask=visible, enable_gqa=grouped).transpose(1, 2)
     outputs = []
     for tile, queries in zip(visible, query.split([tile.queries for tile in visible], dim=2), strict=True):
