@@ -88,10 +88,9 @@ def _precisions(device: torch.device) -> list[str]:
 def _time_matmuls(clock: _Clock, precision: str) -> None:
     """From small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
     rows, widths = (CPU_ROWS, CPU_WIDTHS) if clock.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
-    if precision != _precisions(clock.device)[0]:
-        rows, widths = rows[::2], widths[::2]
+    every = 1 if precision == _precisions(clock.device)[0] else 2
     most_flops = float("inf")
-    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows, widths)):
+    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows[::every], widths[::every])):
         if flops <= most_flops:
             rate = clock.time(("matmul", precision, *shape), flops, _matmul(shape, DTYPES[precision], clock.device))
             most_flops = 4 * clock.slice_seconds * rate
@@ -152,4 +151,19 @@ def _time_links(clock: _Clock, group: dist.ProcessGroup) -> None:
             transport.exchange([(after, sent)], [(before, received)], group)
 
         dist.barrier()
-        clock.time((name,), work, swap, calls)
+        if name == "latency" and clock.device.type == "cpu":
+            clock.rates[name,].append(1 / _seconds_amid_compute(swap, calls))
+        else:
+            clock.time((name,), work, swap, calls)
+
+
+def _seconds_amid_compute(swap: Callable[[], None], calls: int) -> float:
+    """Gloo's thread must win a core from the arithmetic, which can take many times a message on an idle machine."""
+    square, seconds = torch.ones(256, 256), 0.0
+    for _ in range(calls):
+        for _ in range(5):
+            square @ square
+        started = time.perf_counter()
+        swap()
+        seconds += time.perf_counter() - started
+    return seconds / calls
