@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run or a check failed for a reason that the message states in full; commands print it and exit 1."""
+
+
+class TooFewNodes(RunError):
+    """The run is sound, and could go on with other nodes."""

@@ -44,6 +44,7 @@ def test_dp_takes_the_ranks_that_are_left_or_the_fewest_that_work(job):
 
 def test_ranks_that_torchrun_started_cannot_be_left_out(job, monkeypatch):
     monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "8")
     assert job("cluster.nodes=2", "cluster.ranks_per_node=4", ranks=8, ranks_per_node=4).layout.dp == 8
     with pytest.raises(InputError, match="ranks_per_node is 2"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
-from phalanx.errors import InputError, RunError
+from phalanx.errors import InputError, RunError, TooFewNodes
 from phalanx.fleet.address import gloo_environment, is_loopback, open_port, own_address
 from phalanx.fleet.agent import Agent, Duty, Link
 from phalanx.fleet.alone import Alone
@@ -45,6 +45,8 @@ def train_as_one_node(run_file: Path, overrides: list[str], session: Session, st
         outcome = node.run(run_file, overrides)
     if outcome.summary:
         session.summary, session.trained = outcome.summary, True
+    if outcome.too_few_nodes:
+        raise TooFewNodes(outcome.message)
     if outcome.status in ("failed", "refused"):
         raise (RunError if outcome.status == "failed" else InputError)(outcome.message)
     return outcome.status == "finished"

@@ -1,4 +1,4 @@
-"""`phalanx train` as one rank of a job that torchrun, or a launcher like it, has started."""
+"""`phalanx train` as one rank of a job that torchrun, or srun with a task for each GPU, has started."""
 
 import json
 import os
@@ -13,16 +13,25 @@ import typer
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
 from phalanx.errors import InputError, RunError
+from phalanx.fleet import slurm
+from phalanx.fleet.address import gloo_environment, own_address
 from phalanx.fleet.devices import find_devices
 from phalanx.fleet.environment import choose_threads, rank_environment, use_threads
 from phalanx.fleet.protocol import ENDED_THE_JOB
 from phalanx.fleet.rank import failure_of
+from phalanx.fleet.scheduler import step_of_ranks
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job, resolve_job
+from phalanx.spec.launcher import under_torchrun
 from phalanx.spec.load import load_run
+from phalanx.spec.run import RunFile
 
 POLL_SECONDS = 0.2
+UNWATCHED = (
+    "Each process is one rank, so there is no automatic recovery: a failure ends the job, and the next start resumes "
+    "from the last checkpoint. For recovery, run one `phalanx train` on each node (srun --ntasks-per-node=1)."
+)
 
 
 class World(NamedTuple):
@@ -32,8 +41,15 @@ class World(NamedTuple):
     local_world_size: int
 
 
-def read_world() -> World:
-    variables = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} | dict(os.environ)
+def read_world() -> World | None:
+    """None unless this process is one rank. A Slurm task that is gets torchrun's variables, which PyTorch reads."""
+    if step := step_of_ranks():
+        os.environ.update(slurm.rank_variables(step))
+        if step.nodes > 1:
+            os.environ.update(gloo_environment(own_address([os.environ["MASTER_ADDR"], *step.hosts], wait_seconds=0)))
+    if not under_torchrun():
+        return None
+    variables = {"LOCAL_WORLD_SIZE": "1"} | dict(os.environ)
     fix = "Start the job with torchrun, or unset RANK and WORLD_SIZE so that Phalanx starts its own ranks."
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"):
         if not variables.get(name, "").isdecimal():
@@ -44,8 +60,7 @@ def read_world() -> World:
     return world
 
 
-def train_as_one_rank(run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:
-    world = read_world()
+def train_as_one_rank(world: World, run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:
     os.environ.update(rank_environment(one_node=world.local_world_size == world.world_size))
     stop.patient = True  # An exception thrown into PyTorch's import can abort the process.
     gate = _Gate(world)
@@ -81,22 +96,32 @@ def train_as_one_rank(run_file: Path, overrides: list[str], session: Session, st
 
 def _take_seat(run_file: Path, overrides: list[str], world: World) -> tuple[Job, Seat]:
     run = load_run(run_file, overrides)
+    _refuse_what_needs_agents(run)
     devices = find_devices(run.train.device)
-    refuse_missing_devices(run, devices, needed=world.local_world_size)
-    if "LOCAL_RANK" not in os.environ and (devices.count or 0) > 1:
-        raise InputError(
-            f"RANK is set and LOCAL_RANK is not, so only one of this node's {devices.count} devices would train. "
-            "Start a process for each with torchrun."
-        )
+    if devices.count == 1 and slurm.binds_gpus_to_tasks():
+        world = world._replace(local_rank=0)
+    else:
+        refuse_missing_devices(run, devices, needed=world.local_world_size)
     seat = Seat(
         **world._asdict(),
-        node=run.cluster.node or socket.gethostname(),
+        node=run.cluster.node or os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
         device_type=devices.type,
         threads=choose_threads(run.train.threads, devices.type, world.local_world_size),
     )
     if world.rank == 0:
-        return planned_job(run, devices, world.world_size, world.local_world_size), seat
+        job = planned_job(run, devices, world.world_size, world.local_world_size)
+        return replace(job, notices=(*job.notices, UNWATCHED)), seat
     return resolve_job(run, world.world_size, world.local_world_size), seat
+
+
+def _refuse_what_needs_agents(run: RunFile) -> None:
+    cluster = run.cluster
+    for key, asked in (("spares", cluster.spares), ("min_nodes", cluster.min_nodes not in (None, cluster.nodes))):
+        if asked:
+            raise InputError(
+                f"{run.origin}: cluster.{key} cannot work where each process is one rank. Remove it, or run one "
+                "`phalanx train` on each node, without torchrun."
+            )
 
 
 class _Gate:

@@ -3,12 +3,13 @@
 import json
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from phalanx.errors import RunError
+from phalanx.errors import RunError, TooFewNodes
 from phalanx.fleet.signals import StoppedEarly, StopRequest
 
 EXIT_STATUS = {"finished": 0, "stopped": 75, "killed": 130}
@@ -29,11 +30,11 @@ def train(
     from phalanx.cli.node import train_as_one_node
     from phalanx.cli.progress import Display
     from phalanx.cli.session import Session
-    from phalanx.spec.unbuilt import under_torchrun
 
-    speaks = not under_torchrun() or torchrun.read_world().rank == 0
+    world = torchrun.read_world()
+    speaks = world is None or world.rank == 0
     session = Session(Display(sys.stderr if as_json else sys.stdout))
-    start = torchrun.train_as_one_rank if under_torchrun() else train_as_one_node
+    start = partial(torchrun.train_as_one_rank, world) if world else train_as_one_node
     try:
         with closing(session), stop.at_once():
             status = "finished" if start(run_file, overrides or [], session, stop) else "stopped"
@@ -43,7 +44,8 @@ def train(
         status = "killed"
     except RunError as error:
         if as_json and speaks:
-            print(json.dumps({"status": "failed", **session.summary, "error": str(error)}))
+            failure = {"error": str(error), "too_few_nodes": isinstance(error, TooFewNodes)}
+            print(json.dumps({"status": "failed", **session.summary, **failure}))
         raise
     if speaks:
         session.display.say(session.closing_words(status))

@@ -56,6 +56,7 @@ class Muster:
                 "failed",
                 f"Only {here} came within cluster.wait_seconds ({self._rules.wait_seconds:g}). Every node must run the "
                 "same command, see the same run_dir and reach the others. That command resumes the run.",
+                too_few_nodes=True,
             )
         if not self._said_waiting and now - self._began > SETTLE_SECONDS:
             self._said_waiting = True

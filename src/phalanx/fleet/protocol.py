@@ -78,6 +78,7 @@ class Outcome:
     status: Literal["finished", "stopped", "failed", "refused"]
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
+    too_few_nodes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

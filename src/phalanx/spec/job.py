@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from phalanx.errors import InputError
+from phalanx.spec.launcher import under_torchrun
 from phalanx.spec.layout import Layout
 from phalanx.spec.layout_rules import layout_problem, micro_batch_rounds, nearest_overrides
 from phalanx.spec.model_source import ModelSource, read_model
 from phalanx.spec.run import MOST_RANKS, RunFile
 from phalanx.spec.shape import ModelShape
 from phalanx.spec.timeline import Timeline
-from phalanx.spec.unbuilt import refuse_unbuilt, under_torchrun
+from phalanx.spec.unbuilt import refuse_unbuilt
 
 MICRO_BATCH_TOKENS = 4096
 # Exact numerics keep one micro-batch size on any number of ranks, so it is small enough to spread over many.

@@ -267,7 +267,8 @@ class ClusterSettings(Settings):
 
     @model_validator(mode="after")
     def _shrinks(self) -> Self:
-        if self.min_nodes is not None and self.min_nodes > self.nodes:
+        # Left unset, `nodes` may yet come from a scheduler.
+        if "nodes" in self.model_fields_set and (self.min_nodes or 0) > self.nodes:
             raise ValueError(f"cluster.min_nodes ({self.min_nodes}) is above cluster.nodes ({self.nodes}). Lower it")
         return self
 

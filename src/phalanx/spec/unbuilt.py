@@ -1,6 +1,5 @@
 """Settings that the run file knows and this release cannot honour. Building one deletes its row."""
 
-import os
 from operator import attrgetter
 from typing import Any
 
@@ -17,10 +16,6 @@ _BUILT: dict[str, tuple[Any, ...]] = {
     "guard.audit_every": (0,),
     "guard.spikes": ("report",),
 }
-
-
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def refuse_unbuilt(run: RunFile) -> None:

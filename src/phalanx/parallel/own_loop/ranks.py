@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from phalanx.comm.values import gather_json
 from phalanx.parallel.own_loop.arguments import refusal
-from phalanx.spec.unbuilt import under_torchrun
+from phalanx.spec.launcher import is_numbered
 
 
 def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.device:
@@ -36,7 +36,7 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
         # Offloaded gradients are clipped on the host.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     if not dist.is_initialized():
-        if under_torchrun():
+        if is_numbered():
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
