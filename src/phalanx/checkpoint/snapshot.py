@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from phalanx.checkpoint.plumbing import DTYPE_NAMES
-from phalanx.fleet.protocol import Held
+from phalanx.fleet.protocol import Held, Snapshot
 from phalanx.fleet.seat import Care
 from phalanx.fleet.slot import Label, Slot, expendable
 from phalanx.model.piece import Piece
@@ -46,12 +46,16 @@ class Snapshots:
         )
         self._slots = [Slot(fd) for fd in care.slot_fds]
         self._targets: dict[Slot, list[Tensor]] = {}
-        self._keep = next(((offered.generation, offered.step) for offered in care.start.snapshots), None)
+        self._keep: tuple[int, int] | None = None
         self._newest: Slot | None = None
         self._sealing: threading.Thread | None = None
         self._costs: deque[float] = deque(maxlen=9)
         self._unreported: deque[float] = deque()
         self._taken_at = 0.0
+
+    def protect(self, restored: Snapshot) -> None:
+        """Until the first new one is whole."""
+        self._keep = restored.generation, restored.step
 
     def ready(self) -> bool:
         if self._newest is None or self._sealing is None:

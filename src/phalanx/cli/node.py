@@ -3,7 +3,7 @@
 import json
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -116,7 +116,8 @@ class _Node:
     ) -> Iterator[tuple[Coordinator, Session] | None]:
         self._session.job = self._agreed_job()
         with ExitStack() as stack:
-            with self._stop.at_once():
+            # Once ranks have run here, a signal must wait until their snapshots are saved.
+            with nullcontext() if self._session.trained else self._stop.at_once():
                 journal = stack.enter_context(self._session.writing(last_may_live))
             yield (self._coordinator(number, usurped), journal) if journal else None
 

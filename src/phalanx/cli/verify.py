@@ -46,7 +46,7 @@ def verify(
 
     # Leaving by an exception clears away the ranks and the temporary folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    run = load_run(run_file, overrides or [], launching=False)
+    run = load_run(run_file, overrides or [])
     with closing(Ranks()) as ranks:
         verdict = check.verify(run, check.Options(as_configured, real_size, max_ranks, timeout), ranks, say)
     say("\n".join(_closing_lines(verdict, as_configured)))

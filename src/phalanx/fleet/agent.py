@@ -1,6 +1,7 @@
 """The agent: one process a node, which holds no device and outlives every generation of its ranks."""
 
 import socket
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,9 +79,15 @@ class Agent:
         self._floor = self._server_deaths = 0
         self._stopping = self._told_of_signal = self._idle = False
         self._heard_at = clock()
+        self._trouble: str | None = None
 
     def run(self) -> Outcome:
+        # A node that has lost one of its threads must leave, so that the others can go on without it.
+        errors: list[BaseException | None] = []
+        threading.excepthook = lambda failed: errors.append(failed.exc_value)
         while True:
+            if errors and errors[0]:
+                raise errors[0]
             team = self._crew.team
             wait([*team.lines, team.server.connection, *self._link.doorbells], POLL_SECONDS)
             try:
@@ -122,6 +129,11 @@ class Agent:
             self._store = self._new_store()
         if self._running() and crew.halted_at is not None and now - crew.halted_at > DYING_SECONDS:
             raise RunError(f"The ranks of node {self._duty.name} do not die when killed. Reset its devices.")
+        if self._vault.trouble != self._trouble:
+            self._trouble = self._vault.trouble
+            if self._trouble:
+                fields = {"node": self._duty.name, "evidence": self._trouble, "action": "went on trying"}
+                self._events.append(("incident", {"cause": "storage", **fields}))
         if self._stop() and not self._told_of_signal:
             self._told_of_signal = True
             self._duty.say(f"{self._stop.signal_name}: saving, then stopping. Ctrl-C now kills at once.")

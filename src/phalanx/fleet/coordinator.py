@@ -46,7 +46,7 @@ class Coordinator:
         self._failures, self._saved_step, self._rescues = rules.failures, 0, 0
         self._ending: Outcome | None = None
         """The outcome, once what memory holds is on disk."""
-        self._born = self._holders_due = now
+        self._born = self._holders_due = self._retry_at = now
 
     def hear(self, status: Status, now: float) -> bool:
         """Returns False if a live node has this one's name."""
@@ -159,7 +159,7 @@ class Coordinator:
             self._holders_due = now + LOST_SECONDS
         if tries is None:
             self._minutes.unanswered += faults
-            self._failures += 1
+            self._failures, self._retry_at = self._failures + 1, now + self._judge.pause() * (first.kind == "link")
             return
         self._minutes.incident(first, ENDED_THE_JOB)
         again = f"The run failed {tries} times without passing step {self._judge.furthest_step}. " * (tries > 1)
@@ -182,7 +182,7 @@ class Coordinator:
                 self._part(now)
         elif len(nodes) < min(self.rules.sizes):
             self.outcome = self._muster.wait_with_too_few(len(nodes), now)
-        elif not self._muster.awaits_more(nodes, now) and (members := self._line_up(now)):
+        elif now >= self._retry_at and not self._muster.awaits_more(nodes, now) and (members := self._line_up(now)):
             self._launch(members, snapshots, now)
 
     def _take_over(self, now: float) -> bool:

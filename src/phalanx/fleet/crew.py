@@ -92,8 +92,9 @@ class Crew:
         self.team.disown()
         for rank, (recorder, _, pulses) in self._watched.items():
             if rank not in self.team.results:
-                silent = rank in self.team.running() and pulses.age(recorder.pulses, now) > PULSELESS_SECONDS
-                self.flights.append(recorder.read(rank, frozen=silent))
+                pid = self.team.running().get(rank)
+                silent = recorder.pulses > 0 and pulses.age(recorder.pulses, now) > PULSELESS_SECONDS
+                self.flights.append(recorder.read(rank, frozen=pid is not None and (silent or _is_suspended(pid))))
         self.team.signal(signal.SIGSTOP, signal.SIGKILL)  # Stopped first, so that none sees another die and complains.
 
     def ask_to_stop(self) -> None:

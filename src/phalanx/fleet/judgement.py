@@ -16,6 +16,8 @@ MOST_TRIES = {"input": 1, "run": 1, "error": 3}
 MOST_ALIKE = 5
 """The same for failures of any one kind on one rank, such as being killed for memory."""
 MOST_FRUITLESS = 12
+LINK_PAUSES = (0.0, 0.0, 5.0, 20.0, 80.0)
+"""Seconds to wait, by the number of times in a row that a link broke. An outage must not use up every try at once."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class Judge:
             or len(self._fruitless) >= MOST_FRUITLESS
         )
         return of_its_kind if hopeless else None
+
+    def pause(self) -> float:
+        return LINK_PAUSES[min(self._fruitless.count(("link", None)), len(LINK_PAUSES) - 1)]
 
     def suspects(self, names: Collection[str], now: float) -> set[str]:
         """Those that keep failing. Where all do, leaving one out helps only if it fails far more than another."""

@@ -69,7 +69,7 @@ class Office:
         self.over = True
         self._baton.release(self._parting_word)
         for caller in list(self._callers):
-            caller.close()
+            caller.hang_up()
 
     def _keep(self) -> None:
         while not self.over:

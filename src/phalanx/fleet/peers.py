@@ -47,7 +47,7 @@ class Peers:
         self._news: SimpleQueue[Order | Outcome | tuple[Sighting, bool] | None] = SimpleQueue()
         self._posted = threading.Condition()
         self._status: Status | None = None
-        self._urgent = self._joined = self._closed = False
+        self._urgent = self._closed = self._belongs = False
         self._office: Office | None = None
         self._coordinator: Address = self.address
         self._seen: Sighting | None = None
@@ -115,7 +115,7 @@ class Peers:
 
     def _consider_taking(self, seen: Sighting, refused: bool) -> None:
         now = self._clock()
-        if seen.ended and self._joined:
+        if seen.ended and self._belongs:
             words = "The job ended while this node was out of touch. The event log says why."
             self._tell(Outcome(seen.holder, words))  # type: ignore[arg-type]
             return
@@ -126,6 +126,8 @@ class Peers:
             if now >= self._abstain_until:
                 self._tell((seen, seen.address is not None and not gone))
         elif now - self._unanswered_since > STRANDED_SECONDS:
+            # It has seen this job live, and so must not start it afresh once it has ended.
+            self._belongs |= still < DEAD_SECONDS and not refused
             self._baton.mark_stranded(self._token)
 
     def _report(self, channel: Channel, coordinator: Address) -> None:
@@ -139,7 +141,7 @@ class Peers:
             channel.send(status := self._next_status(pause))
             self._await_answer(channel, coordinator)
             if order := channel.receive(Answer).order:
-                self._joined, pause = True, order.pause
+                self._belongs, pause = True, order.pause
                 self._tell(order)
                 continue
             pause, first_refused = LOOK_SECONDS, first_refused or self._clock()

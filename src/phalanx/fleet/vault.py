@@ -10,6 +10,7 @@ from phalanx.fleet.slot import Label, Slot, anonymous_memory, expendable
 from phalanx.fleet.wire import Channel, Port
 
 RETRY_SECONDS = 0.5
+COMPLAIN_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Vault:
     def __init__(self, ranks: int) -> None:
         self.own = [_pair() for _ in range(ranks)]
         self.partner: Address | None = None
+        self.trouble: str | None = None
+        """Why a copy has been failing for long. No new snapshot is taken meanwhile."""
         self._copies: list[list[Slot]] = []
         self._secret = b""
         self._floor = 0
@@ -45,9 +48,9 @@ class Vault:
     def raise_floor(self, floor: int) -> None:
         """From now on nothing from a generation up to `floor` changes a slot, so that `held` stays true."""
         with self._lock:
-            self._floor = floor
+            self._floor, self.trouble = floor, None
             for channel in self._filling.values():
-                channel.close()
+                channel.hang_up()
 
     def replicate(self, held: Held, keep: tuple[int, int] | None) -> None:
         """Copies a rank's new snapshot to the partner in the background. The rank takes no other until that is done."""
@@ -57,6 +60,7 @@ class Vault:
                 threading.Thread(target=self._send_copy, args=(slot, Copy(label, keep)), daemon=True).start()
 
     def _send_copy(self, slot: Slot, copy: Copy) -> None:
+        began = time.monotonic()
         while copy.label.held.generation > self._floor:
             try:
                 if partner := self.partner:
@@ -65,12 +69,15 @@ class Vault:
                         channel.send(copy)
                         channel.send_bulk(slot.body(copy.label.size))
                         channel.receive(bool)
-            except OSError:
+            except OSError as error:
+                if time.monotonic() - began > COMPLAIN_SECONDS:
+                    self.trouble = self.trouble or f"Snapshots cannot be copied to the node at {partner}: {error}"
                 time.sleep(RETRY_SECONDS)
                 continue
             with self._lock:
                 if copy.label.held.generation > self._floor:
                     slot.mark_copied()
+            self.trouble = None
             return
 
     def _accept_copy(self, channel: Channel) -> None:

@@ -1,6 +1,8 @@
 """Connections between nodes. Every message is JSON, signed with a key made from the run's secret and two nonces."""
 
 import hmac
+import json
+import resource
 import secrets
 import socket
 import socketserver
@@ -11,7 +13,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 import xxhash
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from phalanx.fleet.protocol import Address
 
@@ -24,6 +26,8 @@ SIGNATURE_BYTES = 32
 HANDSHAKE_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
 BULK_BYTES = 1 << 22
+MOST_UNPROVEN = 256
+"""Callers in their handshake. Past this the oldest is dropped, so that strangers cannot use up the descriptors."""
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
@@ -57,15 +61,16 @@ class Channel:
             raise
 
     def send(self, message: Any) -> None:
-        body = _adapter(type(message)).dump_json(message)
+        # Through `json`, because pydantic's own refuses the stray bytes that a file's name may hold.
+        body = json.dumps(_adapter(type(message)).dump_python(message)).encode()
         length = len(body).to_bytes(4, "big")
         self.socket.sendall(length + self._sign(length, self._calling) + body + self._sign(body, self._calling))
 
     def receive(self, kind: type[T]) -> T:
         length = int.from_bytes(self._read_signed(4), "big")
         try:
-            return _adapter(kind).validate_json(self._read_signed(length))
-        except ValidationError as error:
+            return _adapter(kind).validate_python(json.loads(self._read_signed(length)))
+        except ValueError as error:
             raise ConnectionError(f"the peer sent no {kind.__name__}") from error
 
     def send_bulk(self, data: memoryview) -> None:
@@ -84,10 +89,12 @@ class Channel:
         if self.receive(str) != digest.hexdigest():
             raise ConnectionError("the data was changed on its way")
 
-    def close(self) -> None:
-        """Also wakes a thread that is reading."""
+    def hang_up(self) -> None:
+        """For another thread than the one that uses the channel, which wakes with an error and closes it."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
         self.socket.close()
 
     def __enter__(self) -> Self:
@@ -131,10 +138,27 @@ class Port(socketserver.ThreadingTCPServer):
         self.address: Address = (address[0], self.socket.getsockname()[1])
         self.services: dict[str, Callable[[Channel], None]] = {}
         self._secret = secret
+        self._unproven: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+        with suppress(OSError, ValueError):  # A coordinator holds a connection for each node.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         threading.Thread(target=self.serve_forever, name="port", daemon=True).start()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         with suppress(OSError):
-            channel = Channel(request, self._secret, calling=False)
+            channel = self._prove(request)
             if service := self.services.get(channel.receive(str)):
                 service(channel)
+
+    def _prove(self, request: socket.socket) -> Channel:
+        with self._lock:
+            self._unproven[request] = None
+            if len(self._unproven) > MOST_UNPROVEN:
+                del self._unproven[oldest := next(iter(self._unproven))]
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        try:
+            return Channel(request, self._secret, calling=False)
+        finally:
+            with self._lock:
+                self._unproven.pop(request, None)

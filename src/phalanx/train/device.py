@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sys
 import sysconfig
+from contextlib import suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +24,10 @@ def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store
     if seat.device_type != "cpu":
         device = torch.device(seat.device_type, seat.local_rank)
         torch.get_device_module(device).set_device(device)
+    elif sys.platform == "linux":
+        # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if seat.store_address is None:
         store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
         # torchrun keeps its store across restarts, and the last attempt's addresses would still be in it.

@@ -91,6 +91,8 @@ class Loop:
     def _make_up_for_the_restart(self) -> None:
         """The failure may have cost a snapshot its second copy, and a checkpoint its commit."""
         step, every = self.progress.step, self.job.run.checkpoint.every
+        if self.snapshots and self.restored.snapshot:
+            self.snapshots.protect(self.restored.snapshot)
         if step > self.restored.saved_step:
             self._snapshot()
             if every != "auto" and step - step % every > self.restored.saved_step:

@@ -26,6 +26,7 @@ class Restored:
     newest_saved: Checkpoint | None = None
     pace: dict[str, Any] = field(default_factory=dict)
     """What the ranks before had measured."""
+    snapshot: Snapshot | None = None
 
     @property
     def saved_step(self) -> int:
@@ -49,7 +50,7 @@ def restore(engine: Engine, stream: Stream, seat: Seat) -> Restored:
             continue
         _report_damage(damaged, f"resumed from step {state.step}", seat)
         newest = next((each for each in checkpoints if each.step <= state.step), None)
-        return Restored(restored.progress, restored.source, newest, restored.pace)
+        return replace(restored, newest_saved=newest, snapshot=state if isinstance(state, Snapshot) else None)
     if checkpoints:
         raise RunError(
             f"No checkpoint in {job.run.run_dir} is whole. The newest: {damaged[0][1]} "
