@@ -1,6 +1,8 @@
 """What a rank's process must be told before it imports PyTorch."""
 
+import ctypes
 import os
+import platform
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +10,12 @@ from pathlib import Path
 # A step frees and takes the same large blocks again and again. By default glibc hands each back to the system and
 # faults it in anew, a small page at a time; this keeps them, on huge pages.
 KEEP_THE_HEAP = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
+
+
+def trim_heap() -> None:
+    """Hands back what compiling and loading left in the heap, which would otherwise be kept for good."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int:

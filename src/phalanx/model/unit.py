@@ -42,4 +42,5 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    # Spelt out, the compiled backward pass takes one exponential where `silu`'s takes two.
+    return (gate * gate.sigmoid() if torch.compiler.is_compiling() else F.silu(gate)) * up

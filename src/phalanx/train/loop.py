@@ -8,6 +8,7 @@ import torch.distributed as dist
 from phalanx.checkpoint.snapshot import Snapshots
 from phalanx.data import Corpus
 from phalanx.errors import RunError
+from phalanx.fleet.environment import trim_heap
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
 from phalanx.health.patience import Patience
@@ -73,6 +74,8 @@ class Loop:
             )
             votes = self.log.read(leave=lead) or Votes()
             self.patience.learn(time.monotonic() - began, rounds)
+            if progress.step == self.restored.progress.step + 1:
+                trim_heap()
 
             finished = progress.finished(job)
             if self.corpus.validation and (finished or self._due(job.run.train.eval_every)):
