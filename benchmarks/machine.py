@@ -85,11 +85,17 @@ class HostMemory:
     def peak(self, pids: Sequence[int]) -> int:
         return max(map(self._peak_of, pids))
 
+    def snapshots(self, pids: Sequence[int]) -> int:
+        """The part of the peak that is shared memory, where Phalanx keeps its snapshots."""
+        return max(self._status(pid, "RssShmem") for pid in pids)
+
+    def _peak_of(self, pid: int) -> int:
+        return self._status(pid, "VmHWM") - self._status(pid, "RssFile")
+
     @staticmethod
-    def _peak_of(pid: int) -> int:
+    def _status(pid: int, key: str) -> int:
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-        peak, files = (int(status[key].removesuffix("kB")) for key in ("VmHWM", "RssFile"))
-        return (peak - files) * 1024
+        return int(status[key].removesuffix("kB")) * 1024
 
 
 class DeviceMemory:
@@ -105,6 +111,10 @@ class DeviceMemory:
 
     def peak(self, pids: Sequence[int]) -> int:
         return self._free_before - self._free()
+
+    def snapshots(self, pids: Sequence[int]) -> int:
+        """They are in host memory."""
+        return 0
 
     @staticmethod
     def _free() -> int:

@@ -47,6 +47,7 @@ def _figures(entry: Entry, work: Work, limit_flops: float) -> dict[str, Any]:
         "spread": (upper - lower) / median,
         "share_of_limit": work.step_tokens / median * work.flops_per_token / limit_flops,
         "memory_bytes": max(trial.memory_bytes for trial in entry.trials),
+        "snapshot_bytes": max(trial.snapshot_bytes for trial in entry.trials),
         "loss": entry.trials[-1].loss,
         "step_seconds": [trial.step_seconds for trial in entry.trials],
     }
@@ -54,8 +55,8 @@ def _figures(entry: Entry, work: Work, limit_flops: float) -> dict[str, Any]:
 
 def render(report: dict[str, Any]) -> str:
     share = "of matmul" if report["device"] == "cpu" else "MFU"
-    header = ("contestant", "tokens/s", "spread", "peak MiB", share, "speed", "memory", "loss")
-    line = "{:<22}{:>10}{:>8}{:>10}{:>11}{:>8}{:>8}{:>7}".format
+    header = ("contestant", "tokens/s", "spread", "peak MiB", "snapshots", share, "speed", "memory", "loss")
+    line = "{:<22}{:>10}{:>8}{:>10}{:>11}{:>11}{:>8}{:>8}{:>7}".format
     lines = []
     for name, work in report["works"].items():
         lines += [f"{name}: {work['flops_per_token'] / 1e6:,.1f} MFLOP a token", line(*header)]
@@ -64,7 +65,8 @@ def render(report: dict[str, Any]) -> str:
                 lines.append(f"{row['name']:<22}did not run: {row['failure']}")
                 continue
             ratios = [f"{row[key]:.2f}x" if key in row else "-" for key in ("speed_ratio", "memory_ratio")]
-            cells = f"{row['tokens_per_s']:,.0f}", f"{row['spread']:.0%}", f"{row['memory_bytes'] / 2**20:,.0f}"
+            sizes = (f"{row[key] / 2**20:,.0f}" for key in ("memory_bytes", "snapshot_bytes"))
+            cells = f"{row['tokens_per_s']:,.0f}", f"{row['spread']:.0%}", *sizes
             experts = f"  {row['experts']} experts" if row["experts"] else ""
             lines.append(
                 line(row["name"], *cells, f"{row['share_of_limit']:.1%}", *ratios, f"{row['loss']:.2f}") + experts
@@ -79,7 +81,7 @@ def render(report: dict[str, Any]) -> str:
     lines += [
         f"tokens/s: the median of {report['rounds']} x {report['steps']} steps, after {report['warmup']} to warm up.",
         "spread: the interquartile range of those steps' times, over their median.",
-        f"peak MiB: {report['memory']}.",
+        f"peak MiB: {report['memory']}. snapshots: the MiB of that which hold snapshots.",
         f"{share}: model FLOPs (6 a weight, and causal attention) over {report['limit']['flops'] / 1e9:,.0f} GFLOP/s"
         f" ({report['limit']['source']}).",
         f"speed: against {', '.join(rivals) or 'nobody'}. memory: against the leanest rival at the same ZeRO stage.",

@@ -53,6 +53,7 @@ class Pace:
 class Trial:
     step_seconds: list[float]
     memory_bytes: int
+    snapshot_bytes: int
     loss: float
 
 
@@ -70,12 +71,12 @@ def run(contestant: Contestant, work: Work, pace: Pace, experts: str | None) -> 
             pids = [worker["pid"] for worker in _wait(folder, processes, deadline, pace.warmup)[0]["workers"]]
             memory.reset(pids)
             _, steps = _wait(folder, processes, deadline, pace.warmup + pace.steps)
-            peak = memory.peak(pids)
+            peak, snapshots = memory.peak(pids), memory.snapshots(pids)
     timed = steps[pace.warmup - 1 : pace.warmup + pace.steps]
     loss = timed[-1]["loss"]
     if loss is None or not math.isfinite(loss):
         raise Failed(f"its loss is {loss}")
-    return Trial([later["time"] - earlier["time"] for earlier, later in pairwise(timed)], peak, loss)
+    return Trial([later["time"] - earlier["time"] for earlier, later in pairwise(timed)], peak, snapshots, loss)
 
 
 def fastest_experts(work: Work, compiled: tuple[str, ...]) -> str:
