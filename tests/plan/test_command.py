@@ -61,7 +61,7 @@ def test_the_command_prints_what_the_function_returns_and_never_imports_pytorch(
 def test_the_printed_lines_make_a_run_of_the_first_plan(model):
     pasted = yaml.safe_load(phalanx("plan", model, *WORDS).stdout.partition("run file:\n")[2])
     run_file = write_run(model, **pasted, cluster={"nodes": 2})
-    job, best = resolve_job(load_run(run_file, launching=False), 16, 8), plan(model, **CLUSTER)["plans"][0]
+    job, best = resolve_job(load_run(run_file), 16, 8), plan(model, **CLUSTER)["plans"][0]
     assert (job.layout.ranks, job.micro_batch) == (16, best["micro_batch"])
     (costed,) = plan(run_file, hardware="h100-sxm")["plans"]
     assert costed | {"forecast": None} == best | {"forecast": None}
