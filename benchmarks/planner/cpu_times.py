@@ -33,7 +33,7 @@ from phalanx.spec.run import RunFile
 RECORD = Path(__file__).with_name("cpu_times.jsonl")
 """The measurement behind the errors that the planner states for CPU ranks: a line for each calibration."""
 WARMUP, STEPS = 2, 5
-DOCTOR_SECONDS = 3
+DOCTOR_SECONDS = 10
 QUIET, TRIES = 0.15, 3
 """A timing is taken again if other programs used more than this share of one core meanwhile."""
 
@@ -66,8 +66,6 @@ BATCHES = [
         Case(LARGE, 256, 8, 4, {"dp": 2}),
         Case(DEEP, 192, 12, 3, {"dp": 2, "zero": 2}),
         Case(DEEP, 192, 8, 2, {"dp": 1}),
-    ],
-    [
         Case(LARGE, 256, 4, 2, {"tp": 2}),
         Case(DEEP, 192, 8, 1, {"pp": 2, "schedule": "zero-bubble"}),
         Case(DEEP, 1024, 2, 1, {"cp": 2, "zero": 1}),
@@ -76,8 +74,6 @@ BATCHES = [
         Case(LARGE, 256, 4, 1, {"pp": 2, "schedule": "interleaved"}),
         Case(DEEP, 192, 12, 6, {"dp": 2, "zero": 0, "recompute": "selective"}),
         Case(DEEP | _experts(4, 1), 128, 8, 4, {"dp": 2, "ep": 2}),
-    ],
-    [
         Case(LARGE, 256, 4, 4, {"dp": 1}),
         Case(DEEP, 192, 8, 2, {"dp": 2, "pp": 2}),
         Case(DEEP, 128, 8, 4, {"tp": 2}),
@@ -86,6 +82,7 @@ BATCHES = [
         Case(MEDIUM, 256, 8, 2, {"dp": 2}, compiled=True),
         Case(MEDIUM, 256, 8, 2, {"pp": 2}, compiled=True),
         Case(SMALL, 128, 16, 4, {"dp": 2}, compiled=True),
+        Case(SMALL, 128, 16, 4, {"dp": 1}, compiled=True),
     ],
 ]
 """A shared machine's speed drifts within a minute, so each batch has its own calibration."""

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.doctor import answers
 from phalanx.doctor.check import diagnose
-from phalanx.doctor.readings import Readings
+from phalanx.doctor.readings import Readings, sustained
 from phalanx.fleet.devices import Devices
 from phalanx.plan.hardware import load_hardware
 
@@ -33,6 +33,11 @@ def test_what_doctor_measures_serves_the_planner(tmp_path):
 
 def test_a_folder_is_refused_before_measuring(tmp_path):
     assert "is a folder" in refusal("doctor", "--out", tmp_path)
+
+
+def test_a_rate_is_what_a_long_job_would_get_and_one_stall_does_not_spoil_it():
+    assert sustained([100, 100, 100, 60, 60]) == pytest.approx(5 / (3 / 100 + 2 / 60))
+    assert sustained([100, 100, 100, 100, 1]) > 80
 
 
 class OneWrongValue(TorchFunctionMode):

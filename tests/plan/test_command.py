@@ -85,8 +85,36 @@ def test_a_given_layout_is_costed_exactly(model, layout):
 def test_a_given_layout_that_does_not_fit_is_kept_and_a_safe_one_is_named(model):
     found = plan(model, **CLUSTER, layout="zero=0")
     assert [(each["layout"]["zero"], each["verdict"]) for each in found["plans"]] == [(0, "oom")]
-    layout, micro_batch = re.search(r"(dp=\S+) with micro-batch (\d+)", found["advice"][0]).groups()
+    layout, micro_batch = re.search(r"(dp=\S+) with micro-batch (\d+)", found["advice"][-1]).groups()
     assert plan(model, **CLUSTER, layout=layout, micro_batch=micro_batch)["plans"][0]["verdict"] == "safe"
+
+
+def test_a_layout_that_does_not_fit_says_why_and_which_one_setting_would_cure_it(model):
+    options = CLUSTER | {"layout": {"tp": 8, "pp": 2, "zero": 1}, "micro_batch": 16}
+    found = answer(ask(model, [], options))
+    assert re.search("does not fit.*activations.*several micro-batches.*recompute=none", table(found, 400))
+    cures = re.findall(r"With ([\w-]+)[ =](\w+) this layout is (\w+)", " ".join(found.advice))
+    assert {key for key, _, verdict in cures if verdict == "safe"} == {"micro-batch", "recompute"}
+    for key, value, verdict in cures:
+        change = {"micro_batch": value} if key == "micro-batch" else {"layout": options["layout"] | {key: value}}
+        assert plan(model, **options | change)["plans"][0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("override", "ranks", "copies"),
+    [("seed=0", 8, 2), ("cluster.nodes=2", 16, 4), ("cluster.spares=1", 8, 4), ("checkpoint.snapshots=false", 8, 0)],
+)
+def test_snapshots_are_counted_as_the_run_would_keep_them(model, override, ranks, copies):
+    found = plan(write_run(model, train={"micro_batch": 1}), [override], hardware="h100-sxm")
+    assert found["plans"][0]["host_bytes"]["snapshots"] == copies * 12 * found["parameters"] // ranks
+
+
+@pytest.mark.parametrize(("share", "without"), [(0.49, False), (0.51, True)])
+def test_snapshots_may_take_half_of_the_hosts_memory(model, share, without):
+    host = int(2 * 12 * 8_030_261_248 / share)
+    (hardware := model.with_name("host.yaml")).write_text(f"like: h200\nhost_memory_bytes: {host}")
+    notes = plan(model, hardware=hardware, layout="dp=8", micro_batch=1)["notes"]
+    assert any("will go without" in note for note in notes) == without
 
 
 def test_when_nothing_fits_every_remedy_works(model, tmp_path):

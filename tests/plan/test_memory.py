@@ -20,7 +20,7 @@ SIZE = parameter_count(LLAMA_8B)
 
 @pytest.mark.parametrize(("total", "expected"), [(800, "safe"), (801, "tight"), (1000, "tight"), (1001, "oom")])
 def test_a_plan_is_safe_up_to_four_fifths_of_the_device(total, expected):
-    assert verdict(Memory(0, 0, 0, 0, total, total, 0, 0), 1000) == expected
+    assert verdict(Memory(0, 0, 0, 0, total, total, 0, 0, 0), 1000) == expected
 
 
 def test_megatrons_dense_runs_are_within_three_percent():
@@ -47,13 +47,13 @@ def test_each_step_of_sharding_and_recomputation_saves_memory():
     assert totals == sorted(set(totals), reverse=True)
 
 
-def test_the_host_holds_two_generations_of_two_ranks_snapshots_and_all_that_is_offloaded():
+def test_the_host_holds_snapshots_of_weights_and_moments_and_all_that_is_offloaded():
     kept = memory(WORK, Layout(dp=8), 1)
-    assert kept.host == kept.snapshots == 2 * 2 * 12 * SIZE // 8
+    assert (kept.offloaded, kept.snapshot) == (0, 12 * SIZE // 8)
     moved = memory(WORK, Layout(dp=8, offload=("optimizer",)), 1)
-    assert kept.total - moved.total == moved.host - kept.host == 8 * SIZE // 8
+    assert kept.total - moved.total == moved.offloaded == 8 * SIZE // 8
     moved = memory(WORK, Layout(dp=8, offload=("activations",)), 1)
-    assert moved.host - kept.host == pytest.approx(kept.activations, rel=0.05)
+    assert moved.offloaded == pytest.approx(kept.activations, rel=0.05)
     assert moved.total < kept.total - 0.9 * kept.activations
 
 

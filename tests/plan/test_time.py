@@ -75,6 +75,13 @@ def test_the_wall_is_the_link_that_starves():
     assert step_time(Work(ROUTED, 4096, 512), Layout(dp=16, ep=16, zero=1), 1, slow).wall.startswith("ep over")
 
 
+def test_one_data_rank_is_never_the_wall():
+    work, slow = Work(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
+    for layout in (Layout(), Layout(pp=4), Layout(tp=2)):
+        assert "dp" not in step_time(work, layout, 1, H100).parts
+    assert step_time(work, Layout(cp=2), 1, slow).wall == "ZeRO over the node's links"
+
+
 @pytest.mark.parametrize(("count", "ep"), [(8, 8), (64, 8), (256, 64)])
 def test_the_busiest_expert_rank_is_as_sampled(count, ep):
     generator, ratios = random.Random(0), []

@@ -36,6 +36,7 @@ def test_a_plan_among_the_measured_runs_states_their_error():
     ("work", "layout", "hardware", "reason"),
     [
         (WORK, Layout(dp=4096), H100, "ranks is 4,096"),
+        (WORK, Layout(dp=2, tp=2), H100, "ranks is 4, and the measured runs had only 8"),
         (WORK, Layout(dp=64), load_hardware("mi300x"), "mi300x"),
         (WORK, Layout(dp=64, offload=("optimizer",)), H100, "offloaded optimizer"),
         (WORK, Layout(dp=8, pp=8, schedule="dualpipe"), H100, "dualpipe"),

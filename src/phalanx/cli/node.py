@@ -27,15 +27,13 @@ from phalanx.fleet.server import ForkServer
 from phalanx.fleet.signals import StopRequest
 from phalanx.fleet.vault import Vault
 from phalanx.health.patience import LEAST_SECONDS
-from phalanx.plan.this_machine import host_memory_bytes
+from phalanx.plan.this_machine import SNAPSHOT_MEMORY_SHARE, host_memory_bytes
 from phalanx.spec.job import Job
 from phalanx.spec.layout import Layout
 from phalanx.spec.load import load_run
 from phalanx.spec.sizes import jobs_by_nodes
 
 WORKER = "phalanx.train.worker"
-SNAPSHOT_MEMORY_SHARE = 0.5
-"""Of the node's memory. On a CPU it is half as much, since the ranks compute there too."""
 
 
 def train_as_one_node(run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:

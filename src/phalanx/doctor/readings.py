@@ -1,6 +1,7 @@
 """What the launcher asks of each rank, and what comes back. Neither side of it needs PyTorch."""
 
 from dataclasses import dataclass, field
+from statistics import harmonic_mean, median
 
 Key = tuple[str | int, ...]
 """What was timed and its sizes, such as ("matmul", "bf16", rows, inner, columns) or ("latency",)."""
@@ -11,3 +12,11 @@ class Readings:
     rates: dict[Key, float] = field(default_factory=dict)
     """Work a second: FLOPs, bytes, operators or messages."""
     faults: list[str] = field(default_factory=list)
+
+
+def sustained(rates: list[float]) -> float:
+    """The rate of a long job. A shared core flips between two speeds, and the median would pick one of them.
+
+    No timing counts as less than half the median, so that one stall spoils nothing.
+    """
+    return harmonic_mean([max(rate, median(rates) / 2) for rate in rates])

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from itertools import product
-from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -13,13 +12,13 @@ import torch.nn.functional as F
 
 from phalanx.comm import transport
 from phalanx.doctor import answers
-from phalanx.doctor.readings import Key, Readings
+from phalanx.doctor.readings import Key, Readings, sustained
 from phalanx.fleet.seat import Seat
 from phalanx.train.device import join_ranks
 
 PATIENCE = timedelta(seconds=120)
-PASSES = 3
-"""Everything is timed in each pass and the median is kept, so that a moment's disturbance spoils nothing."""
+FEWEST_PASSES, MOST_PASSES, PASS_SECONDS = 3, 30, 2
+"""Everything is timed in each pass."""
 SLICES = 60
 """About how many timings share a pass."""
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
@@ -37,13 +36,15 @@ def examine(seconds: float, seat: Seat) -> Readings:
     group = dist.group.WORLD
     assert group is not None
     torch.manual_seed(seat.rank)
-    clock = _Clock(device, seconds / PASSES / SLICES)
+    passes = min(max(FEWEST_PASSES, int(seconds / PASS_SECONDS)), MOST_PASSES)
+    clock = _Clock(device, seconds / passes / SLICES)
     faults: list[str] = []
-    for _ in range(PASSES):
+    for _ in range(passes):
         dist.barrier()
         for precision in _precisions(device):
             _time_matmuls(clock, precision)
             faults += answers.check_matmul(DTYPES[precision], device)
+            clock.time(*_operators(device))  # One figure carries all the host's work, so it is timed most often.
         for task in (*_attention(device), _elementwise(device), _operators(device)):
             clock.time(*task)
         faults += answers.check_memory(_large(device), device)
@@ -52,7 +53,7 @@ def examine(seconds: float, seat: Seat) -> Readings:
             faults += answers.check_collectives(2**18, device, group)
     dist.barrier()
     dist.destroy_process_group()
-    return Readings({key: median(rates) for key, rates in clock.rates.items()}, list(dict.fromkeys(faults)))
+    return Readings({key: sustained(each) for key, each in clock.rates.items()}, list(dict.fromkeys(faults)))
 
 
 class _Clock:

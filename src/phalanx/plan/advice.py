@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from phalanx.plan.hardware import hardware_names, load_hardware
-from phalanx.plan.memory import SAFE_SHARE
+from phalanx.plan.memory import SAFE_SHARE, verdict
 from phalanx.plan.search import Choice, Search
-from phalanx.plan.space import Space
+from phalanx.plan.space import Space, divisors
 from phalanx.plan.units import counted, size
 
 WORTH_SAYING = 1.05
@@ -17,6 +17,24 @@ MOST_DEVICES_ADVISED = 2**16
 
 def spelt(choice: Choice) -> str:
     return f"{choice.layout.describe()} with micro-batch {choice.micro_batch}"
+
+
+def nearest_fits(space: Space, choice: Choice) -> Iterator[str]:
+    """For a layout that does not fit: each setting that would make it fit alone, on the same axes."""
+    search, (layout, micro_batch) = Search(space), choice
+    changes = [
+        [(f"micro-batch {rows}", Choice(layout, rows)) for rows in reversed(divisors(micro_batch)[:-1])],
+        [(f"zero={zero}", Choice(replace(layout, zero=zero), micro_batch)) for zero in range(layout.zero + 1, 4)],
+        [(f"recompute={way}", Choice(replace(layout, recompute=way), micro_batch)) for way in ("selective", "full")],
+    ]
+    for options in changes:
+        for name, changed in options:
+            needs = search.memory(*changed)
+            if (found := verdict(needs, space.device_bytes)) != "oom":
+                time = search.seconds(*changed) / search.seconds(*choice)
+                yield f"With {name} this layout is {found}: {size(needs.total)}, and {time:.2f}x the step time."
+            if found == "safe":
+                break
 
 
 def what_would_fit(space: Space) -> Iterator[str]:

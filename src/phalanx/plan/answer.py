@@ -78,6 +78,8 @@ def _one_layout(question: Question, layout: Layout) -> tuple[list[Plan], list[st
         tried, key=lambda p: (_BEST_FIRST.index(p.verdict), p.memory.total if p.verdict == "oom" else p.time.seconds)
     )
     tips: list[str] = []
+    if plan.verdict == "oom":
+        tips += advice.nearest_fits(space, Choice(layout, plan.micro_batch))
     if plan.verdict == "oom" or (plan.verdict == "tight" and question.from_run_file):
         tips += advice.what_would_fit(replace(space, fixed=asdict(layout)))
     elif question.from_run_file:
@@ -119,11 +121,18 @@ def _notes(question: Question, best: Plan) -> Iterator[str]:
 
 
 def host_warnings(space: Space, plan: Plan) -> Iterator[str]:
-    offloaded, room = plan.memory.host - plan.memory.snapshots, space.host_bytes
+    offloaded, snapshots, room = plan.memory.offloaded, plan.snapshot_bytes, space.host_bytes
     if offloaded > room:
         yield f"Offloading needs {size(offloaded)} of host memory for each device, and each has only {size(room)}."
-    elif plan.memory.host + plan.memory.total * space.hardware.on_cpu > room and plan.verdict != "oom":
+    elif plan.verdict == "oom":
+        return
+    elif snapshots > space.snapshot_room:
         yield (
-            f"Snapshots would need {size(plan.memory.snapshots)} of host memory for each device, which has no room "
-            "for them. Recovery must rely on checkpoints on disk."
+            f"Snapshots would need {size(snapshots)} of host memory for each device, and may take only "
+            f"{size(space.snapshot_room)}. The run will go without, so a failure returns to the last checkpoint."
+        )
+    elif (needed := offloaded + snapshots + plan.memory.total * space.hardware.on_cpu) > room:
+        yield (
+            f"With its snapshots each device needs {size(needed)} of host memory, and has only {size(room)}. "
+            "Set checkpoint.snapshots to false."
         )

@@ -84,8 +84,8 @@ def _memory_warnings(job: Job, hardware: Hardware) -> Iterator[str]:
             yield f"Warning: this run is predicted not to fit, and to run out of memory: {figures}. {remedies}"
         case "tight":
             yield f"Memory is tight, and the run may not fit: {figures}. phalanx plan shows what would be safe."
-    if (offloaded := needs.host - needs.snapshots) > space.host_bytes:
+    if needs.offloaded > space.host_bytes:
         yield (
-            f"Warning: this run is predicted not to fit in host memory: a rank offloads {size(offloaded)}, "
+            f"Warning: this run is predicted not to fit in host memory: a rank offloads {size(needs.offloaded)}, "
             f"and has {size(space.host_bytes)}. Offload less, or use more nodes."
         )

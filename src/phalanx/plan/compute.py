@@ -18,12 +18,14 @@ from phalanx.plan.work import Work
 from phalanx.spec.holdings import Holding, layer_units, tensor_ranges
 from phalanx.spec.layout import Layout
 from phalanx.spec.shape import Experts, ModelShape
-from phalanx.spec.stages import loss_chunk_tokens
+from phalanx.spec.stages import attention_tiles, loss_chunk_tokens
 
 EXPERT_LOAD_SPREAD = 0.3
 """An assumed standard deviation of the experts' loads over their mean, for a router under a balance loss."""
 SHARDING_OPS = (15, 25)
 """The host's work in FSDP's hooks for one unit, forward and backward."""
+CPU_UNTILED_BLOCK = 512
+"""A CPU's causal kernel skips hidden keys only in blocks of this many."""
 FUSED_ON_CPU = 1.6
 """A core's fused kernels are bound by their arithmetic, and take this much longer than their passes over memory."""
 
@@ -125,6 +127,7 @@ class Tally:
         parts = {part: self.forward[part] + self.backward[part] for part in self.backward}
         forward, backward = sum(self.forward.values()), sum(self.backward.values())
         again, ops_again = 0.0, 0
+        touched = (self.saved + 2 * (dense + experts)) * self.kernels.element
         if recompute == "full":
             again, ops_again = forward - self.never_redone, self.forward_ops
             self.saved = self.own_tokens * self.shape.hidden
@@ -132,16 +135,15 @@ class Tally:
             again, ops_again = self.cheap_to_redo, self.forward_ops // 2
             self.saved /= 2
         waits = (
-            self._host_wait(forward, self.forward_ops),
-            self._host_wait(backward + again, self.backward_ops + ops_again),
+            self._host_wait(forward, self.kernels.operators(self.forward_ops, touched)),
+            self._host_wait(backward + again, self.kernels.operators(self.backward_ops + ops_again, touched)),
         )
         parts.update(recompute=again, launch=sum(waits))
         seconds = StageSeconds(forward + waits[0], backward + again + waits[1] - self.weight_grad, self.weight_grad)
         return UnitCost(seconds, parts, dense, experts, self.saved * self.kernels.element)
 
-    def _host_wait(self, device: float, ops: int) -> float:
+    def _host_wait(self, device: float, host: float) -> float:
         """A GPU waits only if the host falls behind, and the change from one regime to the other is gradual."""
-        host = ops * self.kernels.op_seconds
         return host if self.kernels.on_cpu else (device**4 + host**4) ** 0.25 - device
 
 
@@ -251,6 +253,12 @@ def _attention(tally: Tally, layer: int) -> None:
         window = min(shape.window_of(layer) or tally.length, tally.length)
         seen = window * (1 - window / (2 * tally.length))
         head_dim = (shape.head_dim + shape.value_dim) / 2
+        if tally.kernels.on_cpu and (tiles := _cpu_tiles(tally, window)):
+            # Each tile's gradient for the keys and values is padded to their whole size, and added.
+            tally.elementwise(tiles * (keys + values) * setting.cp, (0, 2), (0, 4), 4 * tiles)
+            if tally.length <= CPU_UNTILED_BLOCK:
+                # The kernel that `doctor` times visits every key of so short a sequence, and tiles do not.
+                seen *= (1 + 1 / (tiles * setting.cp)) / 2
         forward, backward = tally.kernels.attention(
             tally.tokens * heads, seen, head_dim, tally.length, trainer.attention_kernel
         )
@@ -271,7 +279,16 @@ def _attention(tally: Tally, layer: int) -> None:
         else:
             own = 2 * queries + keys + values
             seconds = tally.cp.all_to_all(own * element) + tally.kernels.passes(4 * own)
-        tally.add("cp", seconds, seconds, ops=10)
+        tally.add("cp", seconds, seconds, ops=20 if tally.kernels.on_cpu else 10)
+
+
+def _cpu_tiles(tally: Tally, window: int) -> int:
+    """Into how many pieces a CPU rank cuts its queries. 0 where the plain causal kernel serves."""
+    length, cp = tally.length, tally.setting.cp
+    if cp > 1:
+        return 2 * len(attention_tiles((range(length // (2 * cp)),), None))
+    masked = window < length or tally.setting.work.document_mask or 128 <= length <= CPU_UNTILED_BLOCK
+    return len(attention_tiles((range(length),), None)) if masked else 0
 
 
 def _score_shapes(shape: ModelShape, length: int) -> list[tuple[int, int]]:

@@ -44,6 +44,11 @@ class Plan:
     def rounds(self) -> int:
         return micro_batch_rounds(self.layout, self.space.work.global_batch, self.micro_batch)
 
+    @property
+    def snapshot_bytes(self) -> int:
+        """What a rank's snapshots need of the host. Past `space.snapshot_room` the run takes none."""
+        return self.space.snapshot_copies * self.memory.snapshot
+
     def run_file_lines(self) -> str:
         pairs = (pair.split("=") for pair in self.layout.describe().split(","))
         settings = [
@@ -61,7 +66,7 @@ class Plan:
             "micro_batch": self.micro_batch,
             "verdict": self.verdict,
             "memory_bytes": {part: getattr(self.memory, part) for part in (*MEMORY_PARTS, "total")},
-            "host_bytes": {"offloaded": self.memory.host - self.memory.snapshots, "snapshots": self.memory.snapshots},
+            "host_bytes": {"offloaded": self.memory.offloaded, "snapshots": self.snapshot_bytes},
             "busiest_stage": self.memory.stage,
             "communication_bytes": asdict(self.traffic),
             "step_seconds": self.time.seconds,

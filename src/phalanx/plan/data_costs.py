@@ -21,9 +21,13 @@ class DataCosts(NamedTuple):
     """Gathers."""
     after: float
     """Gradient sums."""
+    copies: float
+    """Of those two, what stays on the device: FSDP's copies, which a lone data rank makes too."""
     optimizer: float
     offload: float
     tier: str
+    sends: bool
+    """Whether any other rank shares its parameters."""
 
 
 def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, routing_trips: int) -> DataCosts:
@@ -63,18 +67,19 @@ def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, ro
     gathers = sums = 1
     if layout.pp > 1:
         # PyTorch's pipelines sum a stage's gradients only after its last backward pass.
-        before = exposed(gather, rank.forward) + copy
-        after = exposed(scatter + all_reduce, 0.0 if trainer.torch_pipelining else rank.backward) + copy
+        before = exposed(gather, rank.forward)
+        after = exposed(scatter + all_reduce, 0.0 if trainer.torch_pipelining else rank.backward)
     else:
         again = gather if layout.zero == 3 else 0.0
         if layout.zero == 3:
             gathers = 2 * rounds + routing_trips
         if layout.zero >= 2:
             sums = rounds
-        before = exposed(gather, rank.forward) * (rounds + routing_trips if layout.zero == 3 else 1) + gathers * copy
+        before = exposed(gather, rank.forward) * (rounds + routing_trips if layout.zero == 3 else 1)
         after = (sums - 1) * exposed(again + scatter, rank.backward)
         after += exposed(again + scatter + all_reduce, rank.backward)
-        after += (sums - 1) * shard * 3 * master / device.bandwidth + (copy if sums == 1 else 0.0)
+    copies_before = gathers * copy
+    copies_after = (sums - 1) * shard * 3 * master / device.bandwidth + (copy if sums == 1 else 0.0)
 
     optimizer = shard * master * UPDATE_PASSES / device.bandwidth + rank.units * 8 * device.op_seconds
     if hardware.on_cpu:
@@ -89,4 +94,7 @@ def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, ro
                 shard * master * (4 * ("optimizer" in layout.offload) + (sums + 1) * ("gradients" in layout.offload))
             )
         moved += 2 * rounds * rank.saved_bytes * ("activations" in layout.offload)
-    return DataCosts(before, after, optimizer, moved / hardware.host_bandwidth, tier)
+    before, after = before + copies_before, after + copies_after
+    return DataCosts(
+        before, after, copies_before + copies_after, optimizer, moved / hardware.host_bandwidth, tier, slowest > 0
+    )

@@ -11,16 +11,20 @@ ELEMENT_BYTES = {"bf16": 2, "fp32": 4, "fp64": 8}
 TILE = 64
 """Tensor cores work in tiles, so a matmul's sizes round up to this."""
 THREAD_EFFICIENCY = 0.85
-"""What each core is worth when one CPU rank spreads its kernels over several."""
-REAL_OPERATOR = 3.5
-"""An operator in a model, with its Python and its cold caches, over one in the tight chain that `doctor` times."""
+"""What each core is worth when one CPU rank spreads a matmul over several. Other kernels gain only the root."""
+REAL_OPERATOR = 3.2
+"""An operator in a model, with its Python, over one in the tight chain that `doctor` times."""
+COLD_OPERATOR = 1.2
+"""What a CPU's operator costs on top, in proportion, once the tensors have pushed its code out of the core's cache."""
+CORE_CACHE_BYTES = 2**20
 
 
 class Kernels:
     def __init__(self, hardware: Hardware, precision: str, threads: int, constants: Constants) -> None:
         self.constants, self.element, self.on_cpu = constants, ELEMENT_BYTES[precision], hardware.on_cpu
         self.speed_up = max(1.0, threads * THREAD_EFFICIENCY)
-        self.bandwidth = hardware.memory_bandwidth * self.speed_up * (1 if hardware.measured else constants.memory)
+        self.streaming = math.sqrt(threads)
+        self.bandwidth = hardware.memory_bandwidth * self.streaming * (1 if hardware.measured else constants.memory)
         self.op_seconds = hardware.op_seconds * REAL_OPERATOR if hardware.op_seconds else constants.op_seconds
         peak = hardware.peak_flops(precision)
         best = peak * (hardware.best_matmul_flops or 0.8 * hardware.bf16_flops) / hardware.bf16_flops
@@ -58,15 +62,20 @@ class Kernels:
     def attention(self, queries: float, keys: float, head_dim: float, seq_len: int, kernel: str) -> tuple[float, float]:
         """Fused attention, forward and backward, for queries (of all heads) that see `keys` keys on average."""
         if self.attentions:
-            rate = _nearby_rate((seq_len, head_dim), self.attentions) * self.speed_up
+            rate = _nearby_rate((seq_len, head_dim), self.attentions) * self.streaming
             forward = 12 * queries * keys * head_dim / rate / 3.5
         elif self.on_cpu:
-            forward = 4 * queries * keys * head_dim / (self.attention_rates[kernel] * self.speed_up)
+            forward = 4 * queries * keys * head_dim / (self.attention_rates[kernel] * self.streaming)
         else:
             outputs = queries * 32 * math.ceil(head_dim / 32) + self.constants.tail_outputs
             forward = 4 * outputs * (keys + self.constants.attention_ramp) / self.attention_rates[kernel]
         # The backward pass makes the scores again: five products to the forward's two.
         return forward, 2.5 * forward
+
+    def operators(self, count: int, touched_bytes: float) -> float:
+        """The host's time, in a unit whose tensors take `touched_bytes`."""
+        cold = touched_bytes / (touched_bytes + CORE_CACHE_BYTES) if self.on_cpu else 0.0
+        return count * self.op_seconds * (1 + COLD_OPERATOR * cold)
 
     def passes(self, elements: float) -> float:
         """Elements read plus elements written, in the compute precision."""

@@ -18,8 +18,6 @@ from phalanx.spec.layout_rules import micro_batch_rounds
 Verdict = Literal["safe", "tight", "oom"]
 SAFE_SHARE = 0.8
 """Fujii, Watanabe and Yokota (arXiv 2411.06465) saw no run fail below this share of the device."""
-SNAPSHOT_COPIES = 4
-"""Two generations of a rank's own state, and two of the state that it keeps for a rank on another node."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,12 @@ class Memory:
     buffers: int
     """What passes: gathered weights, gradients on their way to be reduced, logits, and a pipeline's messages."""
     total: int
-    host: int
-    """Host memory for this device: what is offloaded, and `snapshots`."""
+    offloaded: int
+    """Host memory, beside `total`."""
     stage: int
     """The pipeline rank of the busiest device."""
-    snapshots: int = 0
+    snapshot: int
+    """One copy of the rank's weights and moments."""
 
 
 def verdict(memory: Memory, device_bytes: int) -> Verdict:
@@ -127,8 +126,7 @@ class _Step:
             left -= parts[-1]
         states = ((placed.parameters, 1), (placed.gradients, 1), (placed.optimizer, 2))
         offloaded += master * shard * sum(count for state, count in states if state.at_rest is Mode.OFFLOADED)
-        snapshots = SNAPSHOT_COPIES * 3 * master * shard
-        return Memory(parts[1], parts[2], parts[0], parts[3], left, total, offloaded + snapshots, index, snapshots)
+        return Memory(parts[1], parts[2], parts[0], parts[3], left, total, offloaded, index, 3 * master * shard)
 
     def _accumulating(self, stage: Stage, sizes: _Sizes, gradients: int) -> int:
         """The peak without a pipeline. A micro-batch in the middle of the step stands for all that are there."""

@@ -92,7 +92,11 @@ def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
         document_mask=data.document_mask,
         balance=job.run.moe.balance,
     )
-    return Space(work, hardware, job.layout.ranks, job.micro_batch if work.exact else train.micro_batch, fixed)
+    ranks, cluster = job.layout.ranks, job.run.cluster
+    has_peers = cluster.nodes + cluster.spares > 1 or ranks > hardware.ranks_per_node(ranks)
+    # Two generations of a rank's own state, and two of the state that it keeps for a rank on another node.
+    copies = (4 if has_peers else 2) if job.run.checkpoint.snapshots else 0
+    return Space(work, hardware, ranks, job.micro_batch if work.exact else train.micro_batch, fixed, copies)
 
 
 def run_with(job: Job, layout: Layout, micro_batch: int) -> RunFile:

@@ -111,7 +111,7 @@ class _Refiner:
 
     def fits(self, layout: Layout, micro_batch: int) -> bool:
         needs = self.search.memory(layout, micro_batch)
-        return needs.total <= self.limit and needs.host - needs.snapshots <= self.space.host_bytes
+        return needs.total <= self.limit and needs.offloaded <= self.space.host_bytes
 
     def _might_fit(self, grid: Layout, micro_batch: int) -> bool:
         if not self._hopeful(grid, micro_batch):

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, get_args
 
 from phalanx.plan.hardware import Hardware
+from phalanx.plan.this_machine import SNAPSHOT_MEMORY_SHARE
 from phalanx.plan.work import Work
 from phalanx.spec.layout import Layout, Offload, Recompute, Schedule
 from phalanx.spec.layout_rules import layout_problem
@@ -36,6 +37,7 @@ class Space:
     micro_batch: int | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Layout settings that are not searched."""
+    snapshot_copies: int = 0
 
     @property
     def device_bytes(self) -> int:
@@ -45,6 +47,11 @@ class Space:
     def host_bytes(self) -> int:
         """A rank's share of its node's."""
         return self.hardware.host_memory_bytes // self.hardware.ranks_per_node(self.ranks)
+
+    @property
+    def snapshot_room(self) -> int:
+        """A run whose snapshots would take more for a rank goes without them."""
+        return int(self.host_bytes * SNAPSHOT_MEMORY_SHARE / (1 + self.hardware.on_cpu))
 
     def grids(self) -> Iterator[Layout]:
         """Each way to lay the axes over the ranks."""

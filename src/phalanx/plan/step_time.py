@@ -21,6 +21,8 @@ from phalanx.spec.stages import layer_multiplies
 
 WALL_SHARE = 0.05
 """A link that takes less of the step than this is no wall."""
+ASLEEP_IN_EXCHANGE = 0.5
+"""For this share of an exchange a CPU rank only waits, and another may have its core."""
 _TIERS = {"node": "the node's links", "rail": "the rails between nodes", "pod": "the links between pods"}
 
 
@@ -83,7 +85,9 @@ def step_time(
         if trainer.torch_pipelining and layout.schedule in ("gpipe", "1f1b"):
             # There a stage starts to gather its weights only when its first input arrives.
             before = sum(each.before for each in data)
-    parts["dp"] = before + max(end + each.after for end, each in zip(finish, data, strict=True)) - max(finish)
+    sharding = before + max(end + each.after for end, each in zip(finish, data, strict=True)) - max(finish)
+    parts["copies"] = min(sharding, max(each.copies for each in data)) if any(each.sends for each in data) else sharding
+    parts["dp"] = sharding - parts["copies"]
     parts["optimizer"] = max(each.optimizer for each in data)
     parts["offload"] = max(each.offload for each in data)
     parts["routing"] = _routing_seconds(setting, layout, costs, rounds)
@@ -93,12 +97,16 @@ def step_time(
     if hardware.on_cpu and layout.ranks > hardware.devices_per_node and hardware.rail_link is None:
         own_work = sum(rounds * (rank.forward + rank.backward) + trips * rank.forward for rank in costs.ranks)
         own_work += sum(each.before + each.after + each.optimizer for each in data)
-        parts["shared cores"] = _on_shared_cores(alone, own_work, layout, hardware.devices_per_node) - alone
+        asleep = ASLEEP_IN_EXCHANGE * sum(parts.get(axis, 0.0) for axis in tiers) / alone
+        shared = _on_shared_cores(alone, own_work, layout, hardware.devices_per_node)
+        parts["shared cores"] = shared * (1 - asleep) - alone
 
     kept = {part: parts[part] for part in sorted(parts, key=lambda part: -parts[part]) if parts[part] > 0}
     seconds = sum(kept.values())
     axis = max([*tiers, "offload"], key=lambda axis: kept.get(axis, 0.0))
-    wall = "offload over the link to the host" if axis == "offload" else f"{axis} over {_TIERS[tiers[axis]]}"
+    # With one data rank, ZeRO still shards over context ranks, and experts over tensor ranks.
+    name = "ZeRO" if axis == "dp" and layout.dp == 1 else axis
+    wall = "offload over the link to the host" if axis == "offload" else f"{name} over {_TIERS[tiers[axis]]}"
     return StepTime(seconds, kept, wall if kept.get(axis, 0.0) >= WALL_SHARE * seconds else "compute")
 
 

@@ -11,7 +11,7 @@ def table(answer: Answer, width: int) -> str:
     best = answer.plans[0]
     blocks = [
         f"{answer.model_name}: {wording.subject(answer)}",
-        wording.headline(answer),
+        _hang("", wording.headline(answer) or "", width),
         _columns(wording.rows(answer)),
     ]
 

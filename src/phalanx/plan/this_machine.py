@@ -11,6 +11,8 @@ from pathlib import Path
 from phalanx.errors import InputError
 from phalanx.plan.hardware import Hardware, Link, load_hardware
 
+SNAPSHOT_MEMORY_SHARE = 0.5
+"""Of the node's memory. On a CPU it is half as much, since the ranks compute there too."""
 _NAMES = {
     r"\bA100-SXM": "a100-80gb",
     r"\bH100\b(?! PCIe| NVL)": "h100-sxm",

@@ -51,6 +51,8 @@ def run_traits(work: Work, layout: Layout, hardware: Hardware) -> tuple[dict[str
     """The sizes and the features by which a plan is held against the measured runs of its kind."""
     sizes = {"ranks": layout.ranks, "seq_len": work.seq_len, "hidden": work.shape.hidden}
     sizes |= {axis: getattr(layout, axis) for axis in ("tp", "pp", "cp", "ep")}
+    if hardware.on_cpu:
+        sizes["cores"] = hardware.devices_per_node
     device = "a CPU" if hardware.on_cpu else f"{hardware.generation} devices"
     features = {hardware.name if device == "other devices" else device, f"{work.precision} precision"}
     features |= {f"offloaded {what}" for what in layout.offload}
@@ -88,7 +90,8 @@ def trust(work: Work, layout: Layout, hardware: Hardware) -> Trust:
     for name, size in sizes.items():
         least, most = seen["sizes"][name]
         if not least <= size <= most:
-            outside.append(f"{name} is {size:,}, and the measured runs had {least:,} to {most:,}")
+            had = f"only {most:,}" if least == most else f"{least:,} to {most:,}"
+            outside.append(f"{name} is {size:,}, and the measured runs had {had}")
     if work.shape.experts and layout.ep > 1 and not hardware.on_cpu:
         outside.append("the measured runs had even routing, so the experts' imbalance is assumed")
     if problem := gate_problem(seen):

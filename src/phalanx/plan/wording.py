@@ -30,10 +30,22 @@ def headline(answer: Answer) -> str | None:
     searched = answer.question.layout is None
     match answer.plans[0].verdict:
         case "oom":
-            return "Nothing fits. This layout comes nearest." if searched else "This layout does not fit."
+            lead = "Nothing fits. This layout comes nearest." if searched else "This layout does not fit."
+            return f"{lead} {_largest_part(answer.plans[0])}"
         case "tight":
             return f"{'No layout is safe. These' if searched else 'This layout'} may fit, at over 80% of the memory."
     return None
+
+
+def _largest_part(plan: Plan) -> str:
+    layout, (part, count) = plan.layout, max(memory_parts(plan).items(), key=lambda each: each[1])
+    reasons = []
+    if part == "activations":
+        if layout.pp > 1:
+            reasons.append(f"pipeline rank {plan.memory.stage} holds several micro-batches at once")
+        if layout.tp > 1 and layout.recompute == "none":
+            reasons.append("with recompute=none each tensor rank keeps all the tokens that it gathered")
+    return f"Its largest part is {part}, at {size(count)}{': ' * bool(reasons)}{', and '.join(reasons)}."
 
 
 def rows(answer: Answer) -> list[dict[str, str]]:
@@ -73,8 +85,9 @@ def facts(plan: Plan, tokens: int | None) -> Iterator[tuple[str, str]]:
     yield "wall", plan.time.wall
     sent = ", ".join(f"{axis} {size(count)}" for axis, count in vars(plan.traffic).items() if count)
     yield "traffic", f"{sent}, sent by a device in a step" if sent else "none"
-    offloaded = plan.memory.host - plan.memory.snapshots
-    host = f"{size(offloaded)} offloaded, and " * bool(offloaded) + f"{size(plan.memory.snapshots)} for snapshots"
+    offloaded, taken = plan.memory.offloaded, 0 < plan.snapshot_bytes <= plan.space.snapshot_room
+    host = f"{size(offloaded)} offloaded, and " * bool(offloaded)
+    host += f"{size(plan.snapshot_bytes) if taken else 'nothing'} for snapshots"
     yield "host", f"{host}, of {size(plan.space.host_bytes)} for each device"
     outside = f" Extrapolation: {'; '.join(plan.trust.extrapolation)}." if plan.trust.extrapolation else ""
     yield "trust", f"{plan.trust.kind}. {plan.trust.why}{outside}"
