@@ -1,5 +1,7 @@
 """What the coordinator does in each kind of trouble, on the simulated fleet."""
 
+from dataclasses import replace
+
 import pytest
 from support.simulated_fleet import Fleet, Setting
 from support.simulated_ranks import RANKS
@@ -98,6 +100,31 @@ def test_a_coordinator_that_is_cut_off_gives_way_to_the_others():
     assert not old.running and fleet.coordinator is not old
 
 
+def test_a_spare_takes_over_from_a_lone_coordinator_without_waiting():
+    fleet = next(fleet for seed in SEEDS if (fleet := training(1, spares=1, seed=seed)).coordinator in members(fleet))
+    fleet.coordinator.die()
+    assert next_start(fleet, seconds=3)["restored_from"] == "memory"
+    assert "took over" in fleet.events("incident")[0]["action"]
+
+
+@pytest.mark.parametrize(("sizes", "spares"), [((3,), 1), ((2, 3), 0), ((3,), 0)])
+def test_one_end_of_a_dead_link_is_left_out_and_if_both_are_needed_it_is_waited_for(sizes, spares):
+    fleets = (training(*sizes, spares=spares, seed=seed) for seed in SEEDS)
+    fleet = next(each for each in fleets if each.coordinator is not members(each)[0])
+    ends = set([machine for machine in members(fleet) if machine is not fleet.coordinator][:2])
+    fleet.connected = lambda one, other: {one, other} != ends
+    if spares or len(sizes) > 1:
+        assert next_start(fleet, seconds=30)["restored_from"] == "memory"
+        [left_out] = ends - set(members(fleet))
+        assert f"left out node {left_out.name}" in fleet.events("incident")[-1]["action"]
+    else:
+        fleet.run(45)
+        del fleet.connected
+        assert next_start(fleet)["nodes"] == 3
+    assert len(fleet.events("incident")) == 2
+    assert all(end.name in fleet.events("incident")[-1]["evidence"] for end in ends)
+
+
 def test_a_blink_of_the_network_loses_no_snapshot():
     fleet = training(1, 2, 4)
     others = [machine for machine in members(fleet) if machine is not fleet.coordinator]
@@ -182,6 +209,16 @@ def test_a_signal_to_one_node_hands_its_place_to_a_spare(place, seed):
     step = fleet.ranks.step
     assert fleet.run(60, lambda: not leaving.alive and fleet.ranks.whole and (fleet.ranks.step or 0) > step + 10)
     assert fleet.outcomes == [] and fleet.saved_step >= step
+
+
+def test_a_signalled_spare_is_told_that_the_job_goes_on():
+    fleet = training(1, spares=2)
+    spare = next(each for each in fleet.machines.values() if each not in [*members(fleet), fleet.coordinator])
+    coordinator, now = fleet.coordinator.office.coordinator, fleet.coordinator.clock
+    coordinator.hear(replace(coordinator.nodes[spare.name].status, leaving="SIGTERM", sent=1e9), now)
+    coordinator.tick(now)
+    assert "The job goes on" in coordinator.order(spare.name).end.message
+    assert not coordinator.order(members(fleet)[0].name).stop
 
 
 def test_a_signal_to_a_node_that_the_job_needs_or_to_a_rank_stops_it():

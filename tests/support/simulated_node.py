@@ -194,6 +194,9 @@ class Machine:
         refused = holder and not holder.alive and self.hears_of(holder)
         return holder is None or self.clock - self.still_since > (DEAD_SECONDS if refused else LOST_SECONDS)
 
+    def _connected_to(self, address):
+        return self.fleet.connected(self, self.fleet.by_address[address])
+
     def _status(self):
         crew, running, member = self.crew, self.running, self.member
         evidence = crew and not running and member.judged < member.generation
@@ -209,6 +212,7 @@ class Machine:
             result=crew and crew.result,
             failures=crew.failures if evidence else [],
             flights=crew.flights if evidence else [],
+            unreachable=[far for far in crew.start.probe if not self._connected_to(far)] if crew else [],
             held=[] if running else self.memory.held(),
             events=events,
             **member.fields(running),

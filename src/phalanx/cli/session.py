@@ -21,6 +21,8 @@ class Session:
         self.summary: dict[str, Any] = dict.fromkeys(["run_dir", "step", "tokens", "loss", "eval_loss", "checkpoint"])
         self.past = Past()
         self.trained = False
+        self.parting_words = ""
+        """For a node that stops apart from the others."""
         self._held = ExitStack()
         self._reporting = threading.RLock()
         self._alerts: Alerts | None = None
@@ -37,8 +39,11 @@ class Session:
         return self._held.enter_context(self.writing()) is not None
 
     @contextmanager
-    def writing(self, last_writer_may_live: bool = False) -> Iterator["Session | None"]:
-        """Checks all that can be checked before a rank starts. Gives None if there is nothing left to do."""
+    def writing(self, last_writer_may_live: bool = False, taking_over: bool = False) -> Iterator["Session | None"]:
+        """Checks all that can be checked before a rank starts. Gives None if there is nothing left to do.
+
+        `taking_over` from a writer of this same job repeats none of its work, and so needs no room on the disk.
+        """
         job, run_dir = self.job, self.job.run.run_dir
         if last_writer_may_live:
             cut_off_last_writer(run_dir)
@@ -54,16 +59,17 @@ class Session:
             if preflight.ends_the_run(newest, job) and self.past.step_of("done") == newest.step:
                 yield None
                 return
-        tokenizer = preflight.check_inputs(job, newest, self.display)
+        tokenizer = None if taking_over else preflight.check_inputs(job, newest, self.display)
         with ExitStack() as stack:
             self._log = EventLog(run_dir, self._warn, self._alert)
             stack.callback(self._log.close)
             if job.run.guard.on_incident:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
                 stack.callback(self._alerts.close)
-            preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
-            for notice in job.notices if not self.trained else ():
-                self.report("notice", text=notice)
+            if not taking_over:
+                preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
+                for notice in job.notices:
+                    self.report("notice", text=notice)
             yield self
 
     def report(self, event: str, **fields: Any) -> None:
@@ -83,10 +89,17 @@ class Session:
             self._summarise(record)
             self.display.show(record)
 
+    def catch_up(self) -> None:
+        """For a node that was out of touch when the job ended."""
+        for record in read_events(self.job.run.run_dir):
+            self._summarise(record)
+
     def closing_words(self, status: str) -> str:
         step, run_dir = self.summary["step"], self.summary["run_dir"]
         if status == "killed":
             return "Killed without saving. The same command resumes from the last checkpoint."
+        if self.parting_words:
+            return self.parting_words
         if status == "stopped" and self.trained and step is not None:
             return f"Stopped at step {step}. The same command resumes from the newest checkpoint."
         if status == "stopped":
@@ -95,9 +108,12 @@ class Session:
             return f"Finished at step {step}. The run is in {run_dir}"
         return f"The run in {run_dir} already finished at step {step}. Raise train.steps or train.tokens to go on."
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: Any) -> None:
         self.display.end_bar()
-        self._held.close()
+        self._held.__exit__(*error)
 
     def _warn(self, text: str) -> None:
         self.display.say(f"warning: {text}")

@@ -1,7 +1,9 @@
 """Hands each incident to the user's command or webhook, without ever holding up the run."""
 
 import json
+import os
 import queue
+import signal
 import subprocess
 import threading
 import urllib.request
@@ -49,7 +51,18 @@ class Alerts:
                     request = urllib.request.Request(self._target, body, {"Content-Type": "application/json"})
                     urllib.request.urlopen(request, timeout=ALERT_SECONDS).close()
                 else:
-                    command = self._target
-                    subprocess.run(command, shell=True, input=body + b"\n", stdout=2, timeout=ALERT_SECONDS, check=True)
+                    _run(self._target, body + b"\n")
             except (OSError, ValueError, HTTPException, subprocess.SubprocessError) as error:
                 self._on_trouble(f"guard.on_incident failed: {error}")
+
+
+def _run(command: str, body: bytes) -> None:
+    """In a process group of its own, so that Ctrl-C spares it and the time limit ends all that it started."""
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=2, process_group=0) as shell:
+        try:
+            shell.communicate(body, ALERT_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(shell.pid, signal.SIGKILL)
+            raise
+    if shell.returncode:
+        raise subprocess.CalledProcessError(shell.returncode, command)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from phalanx.errors import RunError
 from phalanx.fleet.crew import Crew
+from phalanx.fleet.links import Probe
 from phalanx.fleet.member import Member
 from phalanx.fleet.protocol import Address, Failure, Held, Order, Outcome, Start, Status
 from phalanx.fleet.seat import Care, Seat
@@ -75,6 +76,7 @@ class Agent:
         self._member = Member()
         self._crew = self._new_crew()
         self._store = self._new_store()
+        self._probe: Probe | None = None
         self._events: list[tuple[str, dict[str, Any]]] = []
         self._floor = self._server_deaths = 0
         self._stopping = self._told_of_signal = self._idle = False
@@ -136,7 +138,8 @@ class Agent:
                 self._events.append(("incident", {"cause": "storage", **fields}))
         if self._stop() and not self._told_of_signal:
             self._told_of_signal = True
-            self._duty.say(f"{self._stop.signal_name}: saving, then stopping. Ctrl-C now kills at once.")
+            saving = "saving, then " * self._running()
+            self._duty.say(f"{self._stop.signal_name}: {saving}stopping. Ctrl-C now kills at once.")
             crew.ask_to_stop()
 
     def _obey(self, order: Order) -> None:
@@ -144,10 +147,9 @@ class Agent:
         self._mind_ranks()
         if order.start and not self._running() and self._member.begin(order.start, self._clock()):
             self._begin(order.start)
-        if (idle := order.standing_by and self._crew.team.server.warm) != self._idle:
-            self._idle = idle
-            if idle:
-                self._duty.say(f"Node {self._duty.name} stands by, warm, while others train.")
+        if order.standing_by and self._crew.team.server.warm and not self._idle:
+            self._idle = True
+            self._duty.say(f"Node {self._duty.name} stands by, warm, while others train.")
         if order.stop and not self._stopping:
             self._stopping = True
             self._crew.ask_to_stop()
@@ -155,7 +157,9 @@ class Agent:
     def _begin(self, start: Start) -> None:
         duty, link = self._duty, self._link
         self._crew.team.close()
-        self._crew, self._stopping, self._events = self._new_crew(), False, []
+        self._crew, self._events = self._new_crew(), []
+        self._stopping = self._idle = False
+        self._probe = Probe(start.probe, link.secret, lambda: self._member.floor < start.generation)
         care = Care(
             start=start,
             fence=link.fence(start.generation),
@@ -195,6 +199,7 @@ class Agent:
             result=crew.result,  # type: ignore[arg-type]
             failures=crew.failures if evidence or running else [],
             flights=crew.flights if evidence else [],
+            unreachable=self._probe.unreachable if self._probe else [],
             held=[] if running else self._vault.held(),
             events=events,
             **self._member.fields(running),

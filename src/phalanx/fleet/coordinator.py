@@ -84,7 +84,8 @@ class Coordinator:
             partner=seated.partner_of(node) if seated else None,
             stop=seated is not None and seated.stopping,
             standing_by=running and seated is None,
-            end=self.outcome or (Outcome("stopped") if node.dismissed else None),
+            end=self.outcome
+            or (Outcome("stopped", f"Node {name} has left. The job goes on.") if node.dismissed else None),
             pause=(0.1 if running else 0.02) + len(self.nodes) / 2000,
         )
 
@@ -132,15 +133,20 @@ class Coordinator:
             generation.halting = generation.stopping and not (generation.stepped or generation.save_only)
         elif generation.stepped and not generation.stopping:
             generation.stopping = generation.growing = self._muster.settled(self._can_grow(generation, now), now)
+        elif not generation.stepped:
+            link = generation.dead_link()  # With no node to turn to, the ranks may as well wait for it to mend.
+            if self._muster.settled(link is not None and self._most_nodes(generation, now, link.node) > 0, now):
+                generation.severed, generation.halting = link, True
         if generation.spare is None or generation.spare.lost:
             generation.spare = next((node for node in self.nodes.values() if node not in generation.places), None)
 
     def _can_grow(self, generation: Generation, now: float) -> bool:
-        if len(self.nodes) == len(generation.members):
-            return False
+        size = len(generation.members)
+        return len(self.nodes) > size and self._most_nodes(generation, now) > size
+
+    def _most_nodes(self, generation: Generation, now: float, without: str | None = None) -> int:
         able = {name for name, node in self.nodes.items() if node.ready or node in generation.places}
-        trusted = able - self._judge.suspects(self.nodes, now)
-        return largest_size(self.rules.sizes, len(trusted)) > len(generation.members)
+        return largest_size(self.rules.sizes, len(able - self._judge.suspects(self.nodes, now) - {without}))
 
     def _close(self, generation: Generation, now: float) -> None:
         self._generation, self._muster = None, Muster(self.rules, self._minutes, now)
@@ -230,7 +236,7 @@ class Coordinator:
 
     def _launch(self, members: list[Node], snapshots: list[Snapshot], now: float, save_only: bool = False) -> None:
         statuses, suspects = [member.status for member in members], self._judge.suspects(self.nodes, now)
-        newest = max(node.status.generation for node in self.nodes.values())
+        newest = max([each.generation for each in snapshots] + [each.status.generation for each in self.nodes.values()])
         self._minutes.answer_faults(describe_restart(statuses, suspects, newest, max(self.rules.sizes)))
         self.number += 1
         start = Start(
@@ -244,6 +250,6 @@ class Coordinator:
             failures=self._failures,
             watched_seconds=self.rules.watched_seconds + now - self._born,
         )
-        self._generation = Generation(members, start, self.rules.ranks_per_node)
+        self._generation = Generation(members, start, self.rules.ranks_per_node, self._judge.doubts_links)
         self._new_in_office, self._muster = False, Muster(self.rules, self._minutes, now)
         self._commands.append(Fence(self.number))

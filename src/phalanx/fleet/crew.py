@@ -96,6 +96,7 @@ class Crew:
                 silent = recorder.pulses > 0 and pulses.age(recorder.pulses, now) > PULSELESS_SECONDS
                 self.flights.append(recorder.read(rank, frozen=pid is not None and (silent or _is_suspended(pid))))
         self.team.signal(signal.SIGSTOP, signal.SIGKILL)  # Stopped first, so that none sees another die and complains.
+        self.team.server.wake()
 
     def ask_to_stop(self) -> None:
         self.team.signal(signal.SIGTERM, signal.SIGCONT)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from phalanx.fleet.judgement import Fault, find_faults
+from phalanx.fleet.judgement import LIKE_A_DEAD_LINK, Fault, find_faults
 from phalanx.fleet.lineup import needed_by, partner_place
+from phalanx.fleet.links import find_dead_link, places_to_probe
 from phalanx.fleet.protocol import Address, Start, Status
 from phalanx.fleet.roster import Node
 
 
 class Generation:
-    def __init__(self, members: Sequence[Node], start: Start, ranks_per_node: int) -> None:
+    def __init__(self, members: Sequence[Node], start: Start, ranks_per_node: int, probing: bool) -> None:
         """`start` is the first member's, with every holder of its snapshots."""
         self.members, self.number, self.save_only = members, start.generation, start.save_only
         self.places = {member: place for place, member in enumerate(members)}
@@ -19,7 +20,9 @@ class Generation:
         self.stepped = self.stopping = self.growing = self.halting = False
         self.ended: str | None = None
         """Rank 0's last event, `done` or `stopped`."""
-        self._start, self._ranks_per_node = start, ranks_per_node
+        self.severed: Fault | None = None
+        """The dead link for which it was halted."""
+        self._start, self._ranks_per_node, self._probing = start, ranks_per_node, probing
         self._hung = False
         self._gave_up: list[str] = []
 
@@ -29,7 +32,9 @@ class Generation:
         place, each = self.places[member], self._ranks_per_node
         ranks, world_size = range(place * each, (place + 1) * each), len(self.members) * each
         snapshots = [needed_by(snapshot, ranks, world_size) for snapshot in self._start.snapshots]
-        return replace(self._start, place=place, snapshots=snapshots)
+        others = places_to_probe(place, len(self.members), self.number) if self._probing else []
+        probe = [self.members[other].status.address for other in others]
+        return replace(self._start, place=place, snapshots=snapshots, probe=probe)
 
     def partner_of(self, member: Node) -> Address | None:
         nodes = len(self.members)
@@ -49,6 +54,12 @@ class Generation:
             # A hang reaches every rank in the end, while one that compiles or saves keeps the others waiting rightly.
             self.halting = self._hung = True
 
+    def dead_link(self) -> Fault | None:
+        """Only until its first step, which shows that the ranks reach each other."""
+        if self.stepped or not self._probing:
+            return None
+        return find_dead_link([member.status for member in self.members if member.status.generation == self.number])
+
     @property
     def halted(self) -> bool:
         return all(member.lost or member.is_past(self.number) for member in self.members)
@@ -62,7 +73,13 @@ class Generation:
     def faults(self) -> list[Fault]:
         lost = dict.fromkeys(self._gave_up, "lost touch with the coordinator")
         lost |= {member.name: member.lost for member in self.members if member.lost}
-        return find_faults([self._evidence(member) for member in self.members], lost, self._ranks_per_node, self._hung)
+        evidence = [self._evidence(member) for member in self.members]
+        faults = find_faults(evidence, lost, self._ranks_per_node, self._hung)
+        if not faults:
+            return [self.severed] if self.severed else []
+        if faults[0].kind in LIKE_A_DEAD_LINK and (link := self.dead_link()):
+            return [replace(link, cause=faults[0].cause, evidence=f"{link.evidence} {faults[0].evidence}")]
+        return faults
 
     def _evidence(self, member: Node) -> Status:
         """A member that never began may still be telling of the generation before."""

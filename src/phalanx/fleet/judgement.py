@@ -18,6 +18,7 @@ MOST_ALIKE = 5
 MOST_FRUITLESS = 12
 LINK_PAUSES = (0.0, 0.0, 5.0, 20.0, 80.0)
 """Seconds to wait, by the number of times in a row that a link broke. An outage must not use up every try at once."""
+LIKE_A_DEAD_LINK = ("link", "stuck")
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,10 @@ class Judge:
         first = faults[0]
         # An error that comes straight back is tried on another node, before it is put down to the run.
         again = first.kind == "error" and (first.kind, first.rank) in self._fruitless
+        strikes = STRIKES if first.kind == "link" else 1 + again  # A link has a node's name only once it is proven.
         blamed = {fault.node for fault in faults if fault.node}
         for name in blamed if len(blamed) <= MOST_BLAMED else ():
-            self._strikes[name] = self._recent(name, now) + [now] * (1 + again)
+            self._strikes[name] = self._recent(name, now) + [now] * strikes
         if first.kind == "lost":
             return None
         self._fruitless.append((first.kind, first.rank))
@@ -94,6 +96,10 @@ class Judge:
             or len(self._fruitless) >= MOST_FRUITLESS
         )
         return of_its_kind if hopeless else None
+
+    @property
+    def doubts_links(self) -> bool:
+        return any(kind in LIKE_A_DEAD_LINK for kind, _ in self._fruitless)
 
     def pause(self) -> float:
         return LINK_PAUSES[min(self._fruitless.count(("link", None)), len(LINK_PAUSES) - 1)]

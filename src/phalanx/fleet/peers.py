@@ -48,6 +48,8 @@ class Peers:
         self._posted = threading.Condition()
         self._status: Status | None = None
         self._urgent = self._closed = self._belongs = False
+        self.answered = False
+        """A coordinator has answered, so it has checked the run's input and written its tokenizer."""
         self._office: Office | None = None
         self._coordinator: Address = self.address
         self._seen: Sighting | None = None
@@ -141,7 +143,7 @@ class Peers:
             channel.send(status := self._next_status(pause))
             self._await_answer(channel, coordinator)
             if order := channel.receive(Answer).order:
-                self._belongs, pause = True, order.pause
+                self._belongs, self.answered, pause = True, True, order.pause
                 self._tell(order)
                 continue
             pause, first_refused = LOOK_SECONDS, first_refused or self._clock()

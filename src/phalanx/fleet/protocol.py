@@ -71,6 +71,8 @@ class Start:
     failures: int
     watched_seconds: float
     """The run has had `failures` in this much time."""
+    probe: list[Address] = field(default_factory=list)
+    """Members to call, while a dead link may be why the run gets no further."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Status:
     result: Literal["finished", "stopped"] | None = None
     failures: list[Failure] = field(default_factory=list)
     flights: list[Flight] = field(default_factory=list)
+    unreachable: list[Address] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
     events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     coordinator: str | None = None

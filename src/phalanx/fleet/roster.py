@@ -32,13 +32,15 @@ class Node:
 
 
 def have_begun(nodes: Collection[Node]) -> bool:
-    return any(node.status.generation for node in nodes)
+    return any(node.status.generation or node.status.held for node in nodes)
 
 
 def all_back(nodes: Collection[Node], last_generation: int) -> bool:
     """Whether only one of the last coordinator's nodes is missing, and its generation is known to be broken."""
     rosters = [node.greeting.roster for node in nodes if node.greeting.roster]
     broken = any(node.greeting.generation == last_generation > 0 for node in nodes)
+    # A spare has snapshots only of a job on one node, which then is the missing one.
+    broken |= any(held.generation == last_generation for node in nodes for held in node.status.held)
     return broken and len(rosters) >= max(rosters) - 1
 
 

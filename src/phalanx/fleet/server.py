@@ -77,6 +77,10 @@ class ForkServer:
             if pid and self.exit_codes[pid] is None:
                 return pid
 
+    def wake(self) -> None:
+        """Suspended along with its ranks, it would never tell of their deaths."""
+        self._process.send_signal(signal.SIGCONT)
+
     def collect_all(self) -> None:
         while self.connection.poll():
             self.collect()
@@ -101,7 +105,7 @@ class ForkServer:
         try:
             if None in self.exit_codes.values():
                 # Left to the server, so that ranks are reaped and their devices free before this returns.
-                self._process.send_signal(signal.SIGCONT)
+                self.wake()
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(REAP_SECONDS)
         finally:

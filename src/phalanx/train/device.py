@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 import sysconfig
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,8 +15,12 @@ import torch.distributed as dist
 
 from phalanx.errors import InputError
 from phalanx.fleet.seat import Seat
+from phalanx.fleet.slot import anonymous_memory
 from phalanx.parallel.zero import Precision
 from phalanx.spec.run import TrainSettings
+
+NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"
+"""A harmless warning, from every rank at every start. PyTorch's log level would hide useful ones with it."""
 
 
 def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store]:
@@ -34,12 +39,27 @@ def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     else:
         host, port = seat.store_address
-        store = dist.TCPStore(
-            host, port, seat.world_size, seat.rank == 0, timeout, master_listen_fd=seat.store_listen_fd
-        )
+        with _hushed(NO_REVERSE_DNS):
+            store = dist.TCPStore(
+                host, port, seat.world_size, seat.rank == 0, timeout, master_listen_fd=seat.store_listen_fd
+            )
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)
     return device, store
+
+
+@contextmanager
+def _hushed(words: bytes) -> Iterator[None]:
+    """Holds back standard error, C++'s too, and then passes on the lines that lack `words`."""
+    with open(os.dup(2), "wb", buffering=0) as real, open(anonymous_memory("stderr"), "r+b") as held:  # noqa: PTH123
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            held.seek(0)
+            with suppress(OSError):
+                real.writelines(line for line in held if words not in line)
 
 
 def apply_numerics(settings: TrainSettings, device: torch.device) -> None:

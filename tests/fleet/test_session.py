@@ -1,0 +1,43 @@
+import errno
+import io
+import os
+from contextlib import closing
+
+import pytest
+from support.command import write_tiny_run
+
+from phalanx.cli.preflight import planned_job
+from phalanx.cli.progress import Display
+from phalanx.cli.session import Session
+from phalanx.errors import InputError
+from phalanx.events import EventLog
+from phalanx.fleet.devices import Devices
+from phalanx.fleet.signals import StopRequest
+from phalanx.spec.load import load_run
+
+
+@pytest.fixture
+def session(tmp_path):
+    job = planned_job(load_run(write_tiny_run(tmp_path), []), Devices("cpu"), None, None)
+    with closing(Session(Display(io.StringIO()))) as session:
+        session.claim(job, StopRequest(), shared=True)
+        yield session
+
+
+def test_taking_over_needs_no_room_on_the_disk(session, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with session.writing():
+        monkeypatch.setattr(os, "mkdir", full)
+    with pytest.raises(InputError, match="No space"), session.writing():
+        pass
+    with session.writing(last_writer_may_live=True, taking_over=True) as journal:
+        assert journal is session
+
+
+def test_a_node_that_missed_the_end_reads_it_from_the_log(session):
+    with closing(EventLog(session.job.run.run_dir)) as log:
+        log.write("done", step=60)
+    session.catch_up()
+    assert "at step 60" in session.closing_words("finished")
