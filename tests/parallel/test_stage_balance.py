@@ -27,7 +27,7 @@ def test_the_head_counts_as_the_layers_that_it_costs():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_slowest_stage_is_within_half_a_layer_of_the_best_cuts(seed):
+def test_the_slowest_stage_is_that_of_the_best_cuts(seed):
     draw = random.Random(seed)
     for _ in range(40):
         layers = draw.randint(1, 9)
@@ -39,5 +39,4 @@ def test_the_slowest_stage_is_within_half_a_layer_of_the_best_cuts(seed):
         assert all(runs[1:-1])
         cuts = combinations_with_replacement(range(layers + 1), stages - 1)
         best = min(slowest(shape, [range(*ends) for ends in pairwise((0, *cut, layers))]) for cut in cuts)
-        heaviest = max(layer_multiplies(shape, layer, SEQ_LEN) for layer in range(layers))
-        assert slowest(shape, runs) <= best + heaviest / 2, (shape, runs)
+        assert slowest(shape, runs) == best, (shape, runs)

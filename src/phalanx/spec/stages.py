@@ -1,6 +1,8 @@
 """How the work is cut up: layers into pipeline stages, attention into tiles, and the loss into chunks."""
 
+from bisect import bisect_left, bisect_right
 from functools import lru_cache
+from itertools import accumulate
 
 from phalanx.spec.shape import ModelShape
 
@@ -28,22 +30,35 @@ def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
 
 @lru_cache(maxsize=256)
 def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, ...]:
-    """Splits the layers into runs of about equal cost, with the head counted in the last.
+    """Splits the layers into runs so that the slowest, with the head counted in the last, is as fast as it can be.
 
     The first stage may be left with the embedding alone, and the last with the head alone.
     """
     costs = [layer_multiplies(shape, layer, seq_len) for layer in range(shape.layers)]
-    head = shape.vocab * shape.hidden
-    unplaced, stop, runs = sum(costs) + head, shape.layers, []
+    costs.append(shape.vocab * shape.hidden)
+    before = [0, *accumulate(costs)]
+
+    def reaches(limit: int) -> list[int]:
+        """How far the first 0, 1, 2... stages get if none costs more than `limit`."""
+        ends = [0]
+        for _ in range(stages):
+            ends.append(bisect_right(before, before[ends[-1]] + limit) - 1)
+        return ends
+
+    mean = before[-1] // stages
+    limits = range(max(mean, *costs), mean + max(costs) + 1)
+    limit = limits[bisect_left(limits, True, key=lambda limit: reaches(limit)[-1] == len(costs))]
+    reach, stop, runs = reaches(limit), len(costs), []
     for stage in range(stages - 1, 0, -1):
-        start, cost = (stop, head) if stage == stages - 1 else (stop - 1, costs[stop - 1])
         # Every earlier stage but the first needs a layer of its own.
-        while start > stage - 1 and cost + costs[start - 1] / 2 < unplaced / (stage + 1):
+        earliest = max(bisect_left(before, before[stop] - limit), stage - 1)
+        start, share = min(stop - 1, reach[stage]), before[stop] / (stage + 1)
+        # Of the cuts that keep within the limit, the nearest to an even share of what is left.
+        while start > earliest and before[stop] - before[start] + costs[start - 1] / 2 < share:
             start -= 1
-            cost += costs[start]
-        runs.append(range(start, stop))
-        unplaced, stop = unplaced - cost, start
-    return (range(stop), *reversed(runs))
+        runs.append(range(start, min(stop, shape.layers)))
+        stop = start
+    return (range(min(stop, shape.layers)), *reversed(runs))
 
 
 def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> int:
