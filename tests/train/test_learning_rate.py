@@ -44,5 +44,15 @@ def test_a_batch_ramp_does_not_bend_the_decay():
     assert len(ramped) == 40 and ramped == {seen: steady[seen] for seen in ramped}
 
 
+@pytest.mark.parametrize("batch", [2, 16])
+def test_a_resume_with_another_batch_keeps_the_decay_of_a_run_in_steps(batch):
+    settings, timeline = (
+        OptimizerSettings(lr=LR, min_lr=MIN_LR),
+        Timeline(TrainSettings(steps=99, global_batch=batch), 8),
+    )
+    resumed = [learning_rate(settings, timeline, step, 8 * (50 * 4 + (step - 50) * batch)) for step in range(51, 100)]
+    assert resumed == pytest.approx(list(rates({"steps": 99, "global_batch": 4}).values())[50:])
+
+
 def test_a_run_shorter_than_its_warm_up_only_rises():
     assert list(rates({"steps": 3}, warmup_steps=10).values()) == pytest.approx([0.1 * LR, 0.2 * LR, 0.3 * LR])

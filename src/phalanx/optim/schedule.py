@@ -13,7 +13,7 @@ def learning_rate(settings: OptimizerSettings, timeline: Timeline, step: int, to
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
     warm = timeline.tokens_after(settings.warmup_steps)
-    progress = min(max(tokens - warm, 0) / max(timeline.total_tokens - warm, 1), 1.0)
+    progress = min(max(timeline.reached(step, tokens) - warm, 0) / max(timeline.total_tokens - warm, 1), 1.0)
     height = {
         "constant": 1.0,
         "linear": 1 - progress,

@@ -50,6 +50,10 @@ class Timeline:
         """Takes both counts, because after a resume with another batch size neither follows from the other."""
         return step >= self.total_steps if self._train.tokens is None else tokens_seen >= self._train.tokens
 
+    def reached(self, step: int, tokens_seen: int) -> int:
+        """How far along `total_tokens` a run is. With a length in steps that follows the step, whatever came before."""
+        return self.tokens_after(step) if self._train.tokens is None else tokens_seen
+
     def tokens_after(self, step: int) -> int:
         stretch = self._stretches[bisect_right(self._stretches, step, key=lambda stretch: stretch.step) - 1]
         return stretch.tokens + (step - stretch.step) * stretch.batch * self.seq_len
