@@ -8,7 +8,12 @@ from importlib.metadata import version
 import pytest
 from support.command import phalanx, refusal, write_tiny_run
 
+from phalanx.cli import preflight
 from phalanx.cli.progress import Display
+from phalanx.errors import InputError
+from phalanx.fleet.devices import find_devices
+from phalanx.spec.job import resolve_job
+from phalanx.spec.load import load_run
 
 
 def test_version_help_and_usage():
@@ -47,6 +52,20 @@ def test_bad_input_gets_one_message_and_leaves_nothing_behind(tmp_path, override
     before = set(tmp_path.rglob("*"))
     assert named in refusal("train", run_file, "run_dir=runs/new", override, cwd=tmp_path)
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_more_cpu_ranks_than_memory_holds_are_refused(tmp_path):
+    run = load_run(write_tiny_run(tmp_path), ["layout.dp=1e6"])
+    with pytest.raises(InputError, match="1,000,000 CPU ranks"):
+        preflight.planned_job(run, find_devices("cpu"), None, None)
+
+
+def test_a_tokenizer_of_the_users_own_in_run_dir_is_never_replaced(tmp_path):
+    job = resolve_job(load_run(write_tiny_run(tmp_path), [f"run_dir={tmp_path}"]))
+    (tmp_path / "tokenizer").mkdir()
+    (tmp_path / "tokenizer/tokenizer.json").write_text("mine")
+    with pytest.raises(InputError, match="would replace"):
+        preflight.check_inputs(job, None, Display(io.StringIO()))
 
 
 def test_half_of_torchruns_variables_are_refused(tmp_path):

@@ -34,7 +34,7 @@ def test_compiled_blocks_match_one_eager_device_and_the_cache_keeps_the_bits(tmp
 def test_without_a_compiler_auto_says_so_and_true_is_refused(tmp_path):
     run_file, environment = write_tiny_run(tmp_path), os.environ | {"CXX": str(tmp_path / "no-such-compiler")}
     assert "needs a C++ compiler" in refusal("train", run_file, "train.compile=true", env=environment)
-    assert not events(tmp_path / "run", "step")
+    assert not (tmp_path / "run").exists()
     ended = phalanx("train", run_file, "train.compile=auto", "train.steps=2", env=environment)
     assert (ended.stdout + ended.stderr).count("Running eagerly") == 1
     assert events(tmp_path / "run", "start")[0]["compiled"] is False

@@ -16,9 +16,10 @@ from phalanx.cli.progress import Display
 from phalanx.data import Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
+from phalanx.events.log import FILE_NAME as LOG
 from phalanx.fleet.devices import Devices
 from phalanx.plan.auto import settle_job
-from phalanx.plan.this_machine import hardware_at_hand
+from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.job import Job
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
@@ -28,6 +29,7 @@ from phalanx.store.lock import LOCK
 
 SETTINGS = "resolved.yaml"
 TOKEN_BYTES_WORTH_KEEPING = 2**24
+LEAST_RANK_BYTES = 2**27
 
 
 def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
@@ -40,7 +42,15 @@ def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
 
 def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
     hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
-    return settle_job(run, ranks, ranks_per_node, hardware)
+    job = settle_job(run, ranks, ranks_per_node, hardware)
+    # With no devices to count, a cluster's run file would fork thousands of ranks on a login node.
+    here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // LEAST_RANK_BYTES
+    if ranks is None and here > most:
+        raise InputError(
+            f"{run.origin}: the layout would start {here:,} CPU ranks on this node, and its memory holds {most:,}. "
+            "Lower layout.dp x cp x tp x pp, or check the layout here with `phalanx verify`."
+        )
+    return job
 
 
 @contextmanager
@@ -48,11 +58,16 @@ def claim(run_dir: Path, shared: bool) -> Iterator[None]:
     """Holds the folder. If it was made for this job and nothing came of that, it is removed again."""
     made = list(takewhile(lambda folder: not lexists(folder), [run_dir, *run_dir.parents]))
     with claim_run_dir(run_dir, shared):
+        worthless = {LOCK, "data"}
         try:
             yield
+        except InputError:
+            if not shared:  # The ranks may refuse too. Had they started, the settings would be here as well.
+                worthless |= {LOG, "tokenizer"}
+            raise
         finally:
             with suppress(OSError):
-                if made and _holds_nothing_of_worth(run_dir):
+                if made and _holds_nothing_but(worthless, run_dir):
                     shutil.rmtree(run_dir)
                     for folder in made[1:]:
                         folder.rmdir()
@@ -86,6 +101,7 @@ def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Token
     def show(done: int, total: int) -> None:
         display.advance(f"Tokenising: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done, total)
 
+    _refuse_to_overwrite(job)
     corpus = open_corpus(job, show)
     display.end_bar()
     if newest:
@@ -136,9 +152,19 @@ def save_settings(job: Job) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _holds_nothing_of_worth(run_dir: Path) -> bool:
+def _refuse_to_overwrite(job: Job) -> None:
+    """`run_dir` may be a folder of the user's own, with a tokenizer where a run keeps its copy."""
+    run_dir = job.run.run_dir
+    if not any(lexists(run_dir / name) for name in (LOG, SETTINGS)) and not list_checkpoints(run_dir):
+        for file in filter(lexists, (run_dir / "tokenizer" / name for name in TOKENIZER_FILES)):
+            raise InputError(
+                f"{job.run.origin}: run_dir: the run would replace {file}, which no run wrote. Choose another run_dir."
+            )
+
+
+def _holds_nothing_but(worthless: set[str], run_dir: Path) -> bool:
     """Text that took long to tokenise is kept for the next attempt."""
-    if {path.name for path in run_dir.iterdir()} - {LOCK, "data"}:
+    if {path.name for path in run_dir.iterdir()} - worthless:
         return False
     return sum(path.stat().st_size for path in run_dir.glob("data/*")) < TOKEN_BYTES_WORTH_KEEPING
 

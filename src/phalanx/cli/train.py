@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -36,7 +35,7 @@ def train(
     session = Session(Display(sys.stderr if as_json else sys.stdout))
     start = partial(torchrun.train_as_one_rank, world) if world else train_as_one_node
     try:
-        with closing(session), stop.at_once():
+        with session, stop.at_once():
             status = "finished" if start(run_file, overrides or [], session, stop) else "stopped"
     except StoppedEarly:
         status = "stopped"
