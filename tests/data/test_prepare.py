@@ -175,3 +175,12 @@ def test_transformers_loads_a_saved_tokenizer(tmp_path, name):
     assert theirs.decode(ours.encode(text)) == ours.decode(ours.encode(text)) == text
     assert theirs.eos_token_id == ours.eos
     assert ours.decode([-1, *ours.encode("a"), ours.vocab_size, 2**70]) == "a"
+
+
+@pytest.mark.parametrize(("settings", "eos"), [('{"model_max_length": 1024}', 1), ('{"eos_token": null}', None)])
+def test_gpt2s_end_token_is_known_though_its_settings_leave_it_out(tmp_path, settings, eos):
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "<|endoftext|>": 1}, []))
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(settings)
+    load_tokenizer(tmp_path).save(tmp_path / "kept")
+    assert load_tokenizer(tmp_path).eos == load_tokenizer(tmp_path / "kept").eos == eos

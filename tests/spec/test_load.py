@@ -88,6 +88,13 @@ def test_hub_names_stay_but_local_folders_win(load, tmp_path):
     run = load("model.source=models/tiny", "data.tokenizer=Qwen/Qwen3-0.6B")
     assert Path(run.model.source).is_absolute()
     assert run.data.tokenizer == "Qwen/Qwen3-0.6B"
+    assert load("data.tokenizer=gpt2").data.tokenizer == "gpt2"
+    assert load("data.tokenizer=models").data.tokenizer == str(tmp_path / "project/models")
+
+
+def test_auto_leaves_a_size_to_be_chosen(load):
+    run = load("train.micro_batch=Auto", "layout.dp=auto")
+    assert (run.train.micro_batch, run.layout.dp) == (None, None)
 
 
 def test_an_overridden_length_replaces_the_files(load):
@@ -147,6 +154,11 @@ def test_a_bad_override_is_named_with_its_fix(load, override, words):
 def test_what_is_not_built_is_refused_by_name(load, override):
     message = refusal(load, override)
     assert override.partition("=")[0] in message and "not built" in message
+
+
+def test_one_refusal_gives_the_overrides_for_all_that_is_not_built(load):
+    asked = ["guard.audit_every=200", "guard.spikes=auto", "faults=[{kind: bitflip}]"]
+    assert load(*asked, *refusal(load, *asked).rpartition(": ")[2].split()).guard == load().guard
 
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20))

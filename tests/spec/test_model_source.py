@@ -1,9 +1,5 @@
 import csv
 import json
-import os
-import socket
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -145,13 +141,14 @@ def test_a_broken_file_is_named(tmp_path, text):
 
 
 def test_a_hand_typed_config_is_tidied_so_that_transformers_reads_the_same_model(tmp_path):
-    clean = read_model(write(tmp_path, **SMALL, rms_norm_eps=1e-5))
+    clean = read_model(write(tmp_path, **SMALL, rms_norm_eps=1e-5, attention_dropout=0))
     typed = {"Model_Type": "Llama", **{key.upper(): float(n) for key, n in SMALL.items()}, "rms_norm_eps": "1e-5"}
+    typed["attention_dropout"] = "0.0"
     (tmp_path / "typed.json").write_text(json.dumps(typed, indent=2), encoding="utf-8-sig", newline="\r\n")
     source = read_model(tmp_path / "typed.json")
     assert source.shape == clean.shape
     assert json.dumps(source.config, sort_keys=True) == json.dumps(clean.config, sort_keys=True)
-    assert source.folder(["*"]) == clean.folder(["*"]) == tmp_path
+    assert source.folder() == clean.folder() == tmp_path
 
 
 def test_a_hub_name_gives_the_model_and_its_folder():
@@ -159,25 +156,6 @@ def test_a_hub_name_gives_the_model_and_its_folder():
     source = read_model("HuggingFaceTB/SmolLM2-135M")
     assert parameter_count(source.shape) == 134_515_008
     assert source.folder(["tokenizer.json"]) == folder
-
-
-def test_with_no_network_a_cached_model_loads_and_another_is_refused_without_pytorch(tmp_path):
-    cached, commit = tmp_path / "models--lab--cached", "0" * 40
-    (cached / "snapshots" / commit).mkdir(parents=True)
-    write(cached / "snapshots" / commit, **SMALL)
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
-    script = (
-        "import sys; from phalanx.spec.job import read_model; model = read_model('lab/cached');"
-        "print(model.shape.layers, model.folder(['*.json']).name, 'torch' in sys.modules); read_model('lab/absent')"
-    )
-    with socket.socket() as deaf:  # bound but not listening, so connections are refused
-        deaf.bind(("127.0.0.1", 0))
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
-        env = {**os.environ, **hub, "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
-        done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=60)
-    assert done.stdout.split() == ["4", commit, "False"]
-    assert "InputError: lab/absent" in done.stderr and "out of reach" in done.stderr
 
 
 def test_only_changes_to_the_maths_make_another_model(tmp_path):

@@ -16,7 +16,7 @@ from phalanx.data.prepare import Progress, prepare_tokens
 from phalanx.data.shard import Shard, open_shard
 from phalanx.data.source import Separators, TokenSource
 from phalanx.data.stream import Part, Stream, Validation
-from phalanx.data.tokenizer import TOKENIZER_FILES, ByteTokenizer, Tokenizer, load_tokenizer
+from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES, ByteTokenizer, Tokenizer, load_tokenizer
 from phalanx.errors import InputError
 from phalanx.spec.job import Job
 from phalanx.spec.run import Source
@@ -71,7 +71,7 @@ def _setting(job: Job, key: str) -> Iterator[None]:
 def _named_tokenizer(job: Job) -> Tokenizer | None:
     if job.run.data.tokenizer is not None:
         return load_tokenizer(job.run.data.tokenizer)
-    folder = job.model.folder(TOKENIZER_FILES)
+    folder = job.model.folder(MAIN_FILES, EXTRA_FILES)
     return load_tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
 
 
@@ -131,7 +131,7 @@ class _Opener:
 
     @cached_property
     def _fallback_tokenizer(self) -> Tokenizer:
-        folder = self._job.model.folder(TOKENIZER_FILES)
+        folder = self._job.model.folder()
         # A model with a tokenizer in an older format gets the advice to convert it, rather than bytes.
         return load_tokenizer(folder if (folder / "tokenizer_config.json").is_file() else "bytes")
 

@@ -1,6 +1,7 @@
 """Text to tokens and back: by UTF-8 bytes, or with a Hugging Face tokenizer.json."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,8 +12,12 @@ import tokenizers
 from xxhash import xxh3_128_hexdigest
 
 from phalanx.errors import InputError
+from phalanx.spec.hub import hub_folder, is_tokenizer_name
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+MAIN_FILES = ("tokenizer.json", "tokenizer_config.json")
+EXTRA_FILES = ("special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES = MAIN_FILES + EXTRA_FILES
+_GPT2_EOS = "<|endoftext|>"
 # Any other class may rebuild the pipeline that tokenizer.json describes, and give other tokens than training saw.
 _PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 
@@ -71,6 +76,8 @@ class _FileTokenizer(Tokenizer):
             self._pipeline = tokenizers.Tokenizer.from_str(self._files["tokenizer.json"])
             self._config = json.loads(self._files.get("tokenizer_config.json", "{}"))
             special = json.loads(self._files.get("special_tokens_map.json", "{}"))
+            if self._leaves_eos_to_gpt2(special):
+                self._config["eos_token"] = _GPT2_EOS
             self.eos = self._id_of(self._config.get("eos_token") or special.get("eos_token"))
         except Exception as error:  # `tokenizers` raises nothing narrower.
             raise InputError(
@@ -81,6 +88,13 @@ class _FileTokenizer(Tokenizer):
         self._pipeline.no_padding()
         self.vocab_size = max(self._pipeline.get_vocab().values(), default=0) + 1
         self.fingerprint = xxh3_128_hexdigest(f"{self.eos} {self._files['tokenizer.json']}".encode())
+
+    def _leaves_eos_to_gpt2(self, special: dict[str, Any]) -> bool:
+        """GPT-2's settings name no end token, since its class in `transformers` has one by default."""
+        silent = "tokenizer_config.json" in self._files and "eos_token" not in self._config | special
+        return (
+            silent and "GPT2" in (self._config.get("tokenizer_class") or "GPT2") and self._id_of(_GPT2_EOS) is not None
+        )
 
     def _id_of(self, token: str | dict[str, Any] | None) -> int | None:
         text = token["content"] if isinstance(token, dict) else token
@@ -111,9 +125,13 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
     if str(name).lower() == "bytes":
         return ByteTokenizer()
-    path = Path(name).expanduser()
-    if not path.exists():
-        path = _download(str(name))
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user
+    if is_tokenizer_name(str(name)):
+        path = hub_folder(str(name), MAIN_FILES, EXTRA_FILES)
+    elif not os.path.exists(path):  # noqa: PTH110 - this never raises
+        raise InputError(
+            f"the tokenizer {name} is not a file or folder; give `bytes`, a folder with a tokenizer.json, or a hub name"
+        )
     if path.is_dir():
         path /= "tokenizer.json"
     if not path.is_file():
@@ -122,15 +140,3 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
             "`transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and name that folder"
         )
     return _FileTokenizer(path)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
-    except Exception as error:  # The type depends on the hub's version and on its HTTP client.
-        raise InputError(
-            f"the tokenizer {name} is not a file or folder, and the Hugging Face hub did not supply it "
-            f"({type(error).__name__}); give `bytes`, a folder with a tokenizer.json, or a hub name"
-        ) from None

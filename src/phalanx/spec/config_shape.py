@@ -10,6 +10,7 @@ from phalanx.errors import InputError
 from phalanx.spec.families import COMMON_KEYS, FAMILIES, UNBUILT, Config, Family, RopeConfig
 from phalanx.spec.messages import explain, nearest, shown
 from phalanx.spec.shape import Experts, ModelShape, Rope
+from phalanx.spec.values import TRUTHS, as_number, as_word
 
 Keys = TypeVar("Keys", bound=BaseModel)
 MOST_KEYS = 1000
@@ -89,6 +90,9 @@ def _family_name(config: dict[str, Any]) -> str:
 
 def _refuse_unbuilt(config: dict[str, Any]) -> None:
     for key, (neutral, feature) in UNBUILT.items():
+        value = config.get(key)
+        if neutral is not None and isinstance(value, str) and TRUTHS.get(as_word(value), as_number(value)) == neutral:
+            config[key] = neutral
         if config.get(key) not in (None, neutral, {}):
             raise InputError(
                 f"{key} is {shown(config[key])}, but Phalanx has not built {feature}. "

@@ -10,7 +10,7 @@ from typing import Any
 from phalanx.errors import InputError
 from phalanx.spec.config_shape import shape_of
 from phalanx.spec.families import FAMILIES
-from phalanx.spec.hub import hub_config, hub_snapshot, is_hub_name
+from phalanx.spec.hub import hub_folder, is_hub_name
 from phalanx.spec.messages import shown
 from phalanx.spec.planned_families import PLANNED_FAMILIES, planned_shape_of
 from phalanx.spec.saved_shape import shape_differences, shape_to_json
@@ -34,11 +34,11 @@ class ModelSource:
         defaults = FAMILIES[family].defaults if family in FAMILIES else PLANNED_FAMILIES[family]
         return self.shape.learned_positions or {**defaults, **self.config}["max_position_embeddings"]
 
-    def folder(self, patterns: Sequence[str]) -> Path:
-        """The folder that holds the model's other files. From the hub, only those that match are fetched."""
+    def folder(self, files: Sequence[str] = (), extras: Sequence[str] = ()) -> Path:
+        """The folder that holds the model's other files. From the hub, only those named are fetched."""
         path = Path(self.location)
         if not path.is_absolute() and is_hub_name(self.location):
-            return hub_snapshot(self.location, ["config.json", *patterns])
+            return hub_folder(self.location, ["config.json", *files], extras)
         return path if path.is_dir() else path.parent
 
 
@@ -46,7 +46,7 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
     """Reads the config alone, never the weights. `planning` admits families that can be planned but not trained."""
     location = os.fspath(source)
     if is_hub_name(location):
-        file, name = hub_config(location), f"{location}/config.json"
+        file, name = hub_folder(location, ["config.json"]) / "config.json", f"{location}/config.json"
     else:
         path = Path(location).absolute()
         file = path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112 - this never raises

@@ -154,6 +154,11 @@ class TrainSettings(Settings):
     """The most validation samples that one evaluation reads. A smaller set is read whole."""
     sample_tokens: CountOrZero = 200
 
+    @field_validator("micro_batch", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if as_word(value) == "auto" else value
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps is not None and self.tokens is not None:
@@ -245,7 +250,7 @@ class GuardSettings(Settings):
 class CheckpointSettings(Settings):
     every: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
     keep: Count = 3
-    snapshots: bool = True
+    snapshots: Switch = True
 
 
 class ClusterSettings(Settings):

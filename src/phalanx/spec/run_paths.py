@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from phalanx.spec.hub import is_hub_name
+from phalanx.spec.hub import is_hub_name, is_tokenizer_name
 from phalanx.spec.values import as_number, as_word
 
 
@@ -19,8 +19,11 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
         places = [_join(start, value) for start in starts]
         return next(filter(_exists, places), places[0]) if len(places) > 1 else places[0]
 
-    def path_or_name(value: Any) -> Any:
-        return value if isinstance(value, str) and all(is_hub_name(value, start) for start in starts) else path(value)
+    def path_or_name(value: Any, is_name: Callable[[str, Path], bool] = is_hub_name) -> Any:
+        return value if isinstance(value, str) and all(is_name(value, start) for start in starts) else path(value)
+
+    def tokenizer(value: Any) -> Any:
+        return value if as_word(value) == "bytes" else path_or_name(value, is_tokenizer_name)
 
     def source(value: Any) -> Any:
         _change(value, "path", path)
@@ -34,7 +37,7 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     data = tree.get("data")
     _change(data, "train", sources)
     _change(data, "validation", lambda value: value if as_number(value) is not None else sources(value))
-    _change(data, "tokenizer", lambda value: value if as_word(value) == "bytes" else path_or_name(value))
+    _change(data, "tokenizer", tokenizer)
 
 
 def _change(section: Any, key: str, change: Callable[[Any], Any]) -> None:

@@ -19,12 +19,12 @@ _BUILT: dict[str, tuple[Any, ...]] = {
 
 
 def refuse_unbuilt(run: RunFile) -> None:
-    for key, built in _BUILT.items():
-        if (value := attrgetter(key)(run)) not in built:
-            raise unbuilt(run.origin, f"{key}: {value}", f"Set {key} to {' or '.join(map(str, built))}")
-    if run.faults:
-        raise unbuilt(run.origin, "injecting faults", "Set faults to []")
-
-
-def unbuilt(origin: str, what: str, fix: str) -> InputError:
-    return InputError(f"{origin}: {what} is not built in this release. {fix}.")
+    """Names them all at once, since a file written for a later release has several."""
+    asked = {key: value for key, built in _BUILT.items() if (value := attrgetter(key)(run)) not in built}
+    settings = [f"{key}: {value}" for key, value in asked.items()] + ["injecting faults"] * bool(run.faults)
+    fixes = [f"{key}={_BUILT[key][0]}" for key in asked] + ["faults=[]"] * bool(run.faults)
+    if settings:
+        raise InputError(
+            f"{run.origin}: {' and '.join(settings)} {'are' if len(settings) > 1 else 'is'} not built in this release. "
+            f"Change the file, or add to the command: {' '.join(fixes)}"
+        )

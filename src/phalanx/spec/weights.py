@@ -1,6 +1,5 @@
 """Where each parameter lies in a Hugging Face model's safetensors files, checked from their headers alone."""
 
-import glob
 import json
 import re
 from collections.abc import Iterator
@@ -36,7 +35,6 @@ class Stored:
 @dataclass(frozen=True)
 class WeightFiles:
     folder: Path
-    """Always local. Ranks that take it as the model's location need not each ask the hub."""
     parameters: dict[str, Stored]
     twins: dict[str, Stored] = field(default_factory=dict)
     """Second copies of parameters, such as a tied output matrix. They must hold the same values."""
@@ -118,13 +116,14 @@ def _check(key: str, header: _Header, shape: tuple[int, ...]) -> None:
 
 
 def _weight_files(model: ModelSource) -> tuple[Path, list[Path]]:
-    # By exact name: many hub repositories hold a second copy of the weights, in another spelling.
-    folder = model.folder([SINGLE_FILE, SHARD_INDEX])
+    folder = model.folder()
+    if not any((folder / name).is_file() for name in (SINGLE_FILE, SHARD_INDEX)):
+        folder = model.folder([SINGLE_FILE, SHARD_INDEX])
     if (folder / SINGLE_FILE).is_file():
         return folder, [folder / SINGLE_FILE]
     if (folder / SHARD_INDEX).is_file():
         names = _shard_names(folder / SHARD_INDEX)
-        folder = model.folder([glob.escape(name) for name in names])
+        folder = model.folder(names)
         return folder, [folder / name for name in names]
     if pickled := sorted(folder.glob("pytorch_model*.bin")):
         raise InputError(
