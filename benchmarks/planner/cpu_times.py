@@ -85,7 +85,7 @@ BATCHES = [
         Case(SMALL, 128, 16, 4, {"dp": 1}, compiled=True),
     ],
 ]
-"""A shared machine's speed drifts within a minute, so each batch has its own calibration."""
+"""A shared machine's speed drifts, so each batch has its own calibration."""
 
 
 def measure() -> Iterator[str]:
