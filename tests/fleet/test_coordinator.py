@@ -8,7 +8,7 @@ from support.simulated_ranks import RANKS
 
 from phalanx.fleet.coordinator import Coordinator
 from phalanx.fleet.muster import FIRST_ROLL_CALL_SECONDS, Rules
-from phalanx.fleet.protocol import ENDED_THE_JOB, LOST_SECONDS, Status
+from phalanx.fleet.protocol import ENDED_THE_JOB, LOST_SECONDS, Held, Status
 
 SEEDS = range(6)
 """They decide which node is the coordinator, and who hears what first."""
@@ -211,13 +211,26 @@ def test_a_signal_to_one_node_hands_its_place_to_a_spare(place, seed):
     assert fleet.outcomes == [] and fleet.saved_step >= step
 
 
-def test_a_signalled_spare_is_told_that_the_job_goes_on():
+def test_a_successor_does_not_save_again_what_is_on_disk():
+    def launches(saved_step):
+        coordinator = Coordinator(Rules((1,), 1, 1, 600, saved_step=saved_step), "a", 1, now=0)
+        held = [Held(generation=1, step=5, ranks=1, rank=0)]
+        coordinator.hear(Status(name="a", incarnation="", sent=0, address=("a", 1), floor=1, held=held), 0)
+        coordinator.hear(Status(name="b", incarnation="", sent=0, address=("b", 1), floor=1, leaving="SIGTERM"), 0)
+        coordinator.hear(replace(coordinator.nodes["a"].status, sent=1), LOST_SECONDS)
+        coordinator.tick(LOST_SECONDS)
+        return coordinator.number > 1
+
+    assert launches(saved_step=4) and not launches(saved_step=5)
+
+
+def test_a_signalled_spare_leaves_alone():
     fleet = training(1, spares=2)
     spare = next(each for each in fleet.machines.values() if each not in [*members(fleet), fleet.coordinator])
     coordinator, now = fleet.coordinator.office.coordinator, fleet.coordinator.clock
     coordinator.hear(replace(coordinator.nodes[spare.name].status, leaving="SIGTERM", sent=1e9), now)
     coordinator.tick(now)
-    assert "The job goes on" in coordinator.order(spare.name).end.message
+    assert "has left the job" in coordinator.order(spare.name).end.message
     assert not coordinator.order(members(fleet)[0].name).stop
 
 

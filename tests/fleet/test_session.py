@@ -19,7 +19,8 @@ from phalanx.spec.load import load_run
 @pytest.fixture
 def session(tmp_path):
     job = planned_job(load_run(write_tiny_run(tmp_path), []), Devices("cpu"), None, None)
-    with closing(Session(Display(io.StringIO()))) as session:
+    session = Session(Display(io.StringIO()))
+    with session:
         session.claim(job, StopRequest(), shared=True)
         yield session
 

@@ -27,7 +27,8 @@ class Office:
         self.machine, self.fleet, self.lines = machine, machine.fleet, []
         self.held = self.fleet.baton = Sighting(seen.number + 1, ":".join(map(str, machine.address)))
         usurped = seen.holder != FREE and not seen.ended
-        self.coordinator = Coordinator(self.fleet.rules, machine.name, self.held.number, machine.clock, usurped)
+        rules = replace(self.fleet.rules, saved_step=self.fleet.saved_step)
+        self.coordinator = Coordinator(rules, machine.name, self.held.number, machine.clock, usurped)
         self.stranded = {}
 
     def keep(self):

@@ -43,6 +43,10 @@ def train_as_one_node(run_file: Path, overrides: list[str], session: Session, st
         outcome = node.run(run_file, overrides)
     if outcome.summary:
         session.summary, session.trained = outcome.summary, True
+    elif outcome.message and outcome.status != "refused":
+        session.catch_up()
+    if outcome.status == "stopped":
+        session.parting_words = outcome.message
     if outcome.too_few_nodes:
         raise TooFewNodes(outcome.message)
     if outcome.status in ("failed", "refused"):
@@ -113,16 +117,18 @@ class _Node:
         self, number: int, usurped: bool, last_may_live: bool
     ) -> Iterator[tuple[Coordinator, Session] | None]:
         self._session.job = self._agreed_job()
+        taking_over = self._peers is not None and self._peers.answered
         with ExitStack() as stack:
             # Once ranks have run here, a signal must wait until their snapshots are saved.
             with nullcontext() if self._session.trained else self._stop.at_once():
-                journal = stack.enter_context(self._session.writing(last_may_live))
+                journal = stack.enter_context(self._session.writing(last_may_live, taking_over))
             yield (self._coordinator(number, usurped), journal) if journal else None
 
     def _coordinator(self, number: int, usurped: bool) -> Coordinator:
         cluster, past = self._session.job.run.cluster, self._session.past
         sizes = tuple(jobs_by_nodes(self._session.job))
-        rules = Rules(sizes, cluster.spares, self._ranks, cluster.wait_seconds, past.failures, past.watched_seconds)
+        record = past.failures, past.watched_seconds, past.saved_step
+        rules = Rules(sizes, cluster.spares, self._ranks, cluster.wait_seconds, *record)
         return Coordinator(rules, self._name, number, self._clock(), usurped)
 
     def _agreed_job(self) -> Job:

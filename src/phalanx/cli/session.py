@@ -51,6 +51,7 @@ class Session:
         for record in read_events(run_dir):
             self.past.add(record)
         if newest := preflight.newest_checkpoint(job):
+            self.past.saved_step = newest.step
             for event in ("step", "eval"):
                 if self.past.step_of(event) == newest.step:
                     self._summarise(self.past.latest[event])

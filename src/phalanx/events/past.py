@@ -13,6 +13,8 @@ class Past:
     failures: int = 0
     watched_seconds: float = 0.0
     """Leaves out the time before each start, which may be days in a queue."""
+    saved_step: int = 0
+    """Of the newest checkpoint. The writer looks that up on the disk, since the log may lack it."""
     _time: float | None = None
 
     def add(self, record: dict[str, Any]) -> None:

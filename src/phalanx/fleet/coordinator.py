@@ -43,7 +43,7 @@ class Coordinator:
         self._muster = Muster(rules, self._minutes, now)
         self._commands: list[Command] = []
         self._usurped, self._new_in_office = usurped, True
-        self._failures, self._saved_step, self._rescues = rules.failures, 0, 0
+        self._failures, self._saved_step, self._rescues = rules.failures, rules.saved_step, 0
         self._ending: Outcome | None = None
         """The outcome, once what memory holds is on disk."""
         self._born = self._holders_due = self._retry_at = now
@@ -84,8 +84,7 @@ class Coordinator:
             partner=seated.partner_of(node) if seated else None,
             stop=seated is not None and seated.stopping,
             standing_by=running and seated is None,
-            end=self.outcome
-            or (Outcome("stopped", f"Node {name} has left. The job goes on.") if node.dismissed else None),
+            end=self.outcome or (Outcome("stopped", f"Node {name} has left the job.") if node.dismissed else None),
             pause=(0.1 if running else 0.02) + len(self.nodes) / 2000,
         )
 

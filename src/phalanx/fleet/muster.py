@@ -22,6 +22,7 @@ class Rules:
     wait_seconds: float
     failures: int = 0
     watched_seconds: float = 0.0
+    saved_step: int = 0
     """The run's record before this coordinator."""
 
 
