@@ -20,6 +20,8 @@ from benchmarks.shakespeare import MODEL
 
 MIX = {"kill a rank": 60, "kill a rank twice": 15, "freeze a rank": 10, "kill a fork server": 4, "kill a node": 9}
 MIX |= {"freeze a node": 2}
+GROWTH_SECONDS = 20
+"""How long a shrunken job gets to grow again. It will not while the other nodes are left out."""
 SETTINGS = {
     "data": {"train": "corpus.txt", "tokenizer": "bytes", "seq_len": 64},
     "train": {"steps": 10**6, "global_batch": 16, "micro_batch": 4, "numerics": "exact", "threads": 1}
@@ -52,12 +54,15 @@ class Soak(ExitStack):
     def ranks(self) -> list[psutil.Process]:
         return [rank for node in self.nodes.values() for server in node.children() for rank in server.children()]
 
-    def deal(self, fault: str) -> None:
+    def deal(self, fault: str) -> str:
+        """Returns the fault that was dealt, once the run has recovered from it."""
         time.sleep(self.chance.uniform(0, 0.1))
         # A job on one node, with no other up, has its state in one place, and no design survives losing that.
         if "node" in fault:
-            self.log.wait_until(lambda: len(self.log.of("start")[-1]["workers"]) == 2)
+            deadline = time.monotonic() + GROWTH_SECONDS
+            self.log.wait_until(lambda: self.on_two_nodes() or time.monotonic() > deadline)
             self.await_recovery(0.0)
+            fault = fault if self.on_two_nodes() else "kill a rank"
         self.seen.update(each for node in self.nodes.values() for each in node.children(recursive=True))
         worker, dealt = self.chance.choice(self.log.of("start")[-1]["workers"]), time.time()
         name = worker["node"]
@@ -89,7 +94,11 @@ class Soak(ExitStack):
             for each in family:
                 with suppress(psutil.NoSuchProcess):
                     each.resume()
-        return self.await_recovery(dealt)
+        self.await_recovery(dealt)
+        return fault
+
+    def on_two_nodes(self) -> bool:
+        return len(self.log.of("start")[-1]["workers"]) == 2
 
     def stop(self) -> list[int]:
         self.seen.update(each for node in self.nodes.values() for each in node.children(recursive=True))
@@ -112,10 +121,10 @@ def outcome(run_file: Path) -> tuple[dict[int, float], bytes]:
 def soak(folder: Path, faults: int, seed: int) -> dict[str, Any]:
     began = time.monotonic()
     with Soak(folder / "disturbed", seed) as run:
-        dealt = run.chance.choices(list(MIX), list(MIX.values()), k=faults)
-        for number, fault in enumerate(dealt, 1):
-            print(f"{number}: {fault}", file=sys.stderr)
-            run.deal(fault)
+        dealt = []
+        for fault in run.chance.choices(list(MIX), list(MIX.values()), k=faults):
+            dealt.append(run.deal(fault))
+            print(f"{len(dealt)}: {dealt[-1]}", file=sys.stderr)
         statuses, leaked = run.stop(), run.leaked()
     seconds, last = time.monotonic() - began, run.log.of("checkpoint")[-1]["step"]
     repeated, furthest = [0], 0

@@ -7,15 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from support.command import PHALANX, TINY_MODEL, assert_all_end, events, phalanx, refusal, running, write_tiny_run
 
-from phalanx.fleet.signals import ECHO_SECONDS
 from phalanx.spec.load import load_run
 
 ENDLESS = ("train.steps=1000000", "checkpoint.every=1000000")
@@ -141,20 +138,6 @@ def test_a_finished_run_and_a_changed_model_leave_the_run_alone(undisturbed, tmp
     tokenizer.write_text(json.dumps(swapped))
     assert "data.tokenizer" in refusal("train", run_file, "train.steps=70", f"data.tokenizer={tokenizer.parent}")
     assert contents(undisturbed).items() >= before.items()
-
-
-def test_a_second_ctrl_c_kills_ranks_that_cannot_save(run_file, run_dir):
-    with running("train", run_file, *ENDLESS) as job:
-        wait_for_a_step(job, run_dir)
-        family = job.family()
-        # With the ranks' parent held still, the job cannot end by itself.
-        os.kill(psutil.Process(worker_pids(run_dir)[0]).ppid(), signal.SIGSTOP)
-        os.killpg(job.pid, signal.SIGINT)
-        job.wait_until(lambda: "SIGINT" in job.output())
-        time.sleep(2 * ECHO_SECONDS)
-        os.killpg(job.pid, signal.SIGINT)
-        assert "Traceback" not in job.ends_with(130)
-    assert_all_end(family)
 
 
 def test_a_signal_before_the_ranks_start_is_a_clean_stop(run_file):

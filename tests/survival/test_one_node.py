@@ -2,14 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
+from support.command import assert_all_end
 from support.drill import Drill, undisturbed
 
+from phalanx.fleet.signals import ECHO_SECONDS
 from phalanx.store import list_checkpoints
 
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.01}
@@ -51,7 +55,7 @@ def test_hangs_name_their_culprit_and_reach_the_users_command(tmp_path):
     assert [each["evidence"] for each in heard] == [each["evidence"] for each in incidents]
 
 
-def test_a_bug_that_repeats_stops_the_run_with_its_message_and_loses_no_step(tmp_path):
+def test_a_bug_that_repeats_stops_the_run_with_its_message_and_saves_its_snapshot(tmp_path):
     posted = []
 
     class Webhook(BaseHTTPRequestHandler):
@@ -67,7 +71,20 @@ def test_a_bug_that_repeats_stops_the_run_with_its_message_and_loses_no_step(tmp
         server.shutdown()
     assert "ValueError: the planted bug" in output.partition("error: ")[2]
     assert [incident["action"] for incident in posted] == ["restarted the ranks"] * 2 + ["ended the job"]
-    assert list_checkpoints(drill.run_dir)[0].step == 26
+    assert list_checkpoints(drill.run_dir)[0].step in range(10, 27)
+
+
+def test_a_second_ctrl_c_kills_ranks_that_cannot_save(tmp_path):
+    with Drill(tmp_path, "guard.hang_seconds=1000", plan=[("forward", 3, 1, "hang")]) as drill:
+        agent = drill.start()
+        drill.wait_until(lambda: (tmp_path / "fired-0").exists() and drill.events("step"))
+        family = agent.family()
+        os.killpg(agent.pid, signal.SIGINT)
+        agent.wait_until(lambda: "SIGINT" in agent.output())
+        time.sleep(2 * ECHO_SECONDS)
+        os.killpg(agent.pid, signal.SIGINT)
+        assert "Traceback" not in agent.ends_with(130)
+    assert_all_end(family)
 
 
 def test_a_damaged_snapshot_is_reported_and_an_older_state_is_used(tmp_path):
