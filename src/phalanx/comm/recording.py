@@ -146,6 +146,8 @@ class _Tap:
     def _stacks(self, with_source: bool) -> str:
         """The main thread's and, on an accelerator, autograd's. Source lines are read only for a rank that stands."""
         frames, lines = sys._current_frames(), []
+        # This frame holds `frames`. In that cycle the others' frames, and their tensors, would live until a collection.
+        del frames[threading.get_ident()]
         for thread in dict.fromkeys([threading.main_thread().ident or 0, self._caller]):
             if frame := frames.get(thread):
                 places = list(traceback.walk_stack(frame))[:STACK_FRAMES][::-1]
