@@ -34,6 +34,7 @@ class Snapshots:
     def __init__(self, pieces: Sequence[Piece], care: Care, rank: int, ranks: int, report: Callable[..., None]) -> None:
         self._care, self._rank, self._ranks, self._report = care, rank, ranks, report
         self._sources = [piece.data for piece in pieces]
+        self._devices = {source.device for source in self._sources if not source.is_cpu}
         self._starts, self.bytes = [], 0
         for piece in pieces:
             self._starts.append(self.bytes)
@@ -74,32 +75,29 @@ class Snapshots:
         first_use = slot not in self._targets  # It pays for its pages, which says nothing of the later ones.
         if first_use:
             self._targets[slot] = self._lay_out(slot)
-        devices = {source.device for source in self._sources if not source.is_cpu}
-        for device in devices:  # Waiting for the step itself is no cost of the snapshot.
+        for device in self._devices:  # Waiting for the step itself is no cost of the snapshot.
             torch.accelerator.synchronize(device)
         # A CPU's own clock leaves out the time that the machine gave to others.
-        clock = time.monotonic if devices else time.thread_time
+        clock = time.monotonic if self._devices else time.thread_time
         self._taken_at, began = time.monotonic(), clock()
         torch._foreach_copy_(self._targets[slot], self._sources, non_blocking=True)
         text = f"[{json.dumps(meta)},{self._boxes}]".encode()
         slot.body(self.bytes + len(text))[self.bytes :] = text
-        for device in devices:
+        for device in self._devices:
             torch.accelerator.synchronize(device)
         cost = None if first_use else clock() - began
         held = Held(self._care.start.generation, step, self._ranks, self._rank)
-        arguments = slot, held, len(text), self._keep, cost, not devices
+        arguments = slot, held, len(text), self._keep, cost
         self._newest, self._keep = slot, (held.generation, step)
         self._sealing = threading.Thread(target=self._seal, args=arguments, name="snapshot", daemon=True)
         self._sealing.start()
 
-    def _seal(
-        self, slot: Slot, held: Held, text_bytes: int, keep: tuple[int, int] | None, cost: float | None, on_cpu: bool
-    ) -> None:
+    def _seal(self, slot: Slot, held: Held, text_bytes: int, keep: tuple[int, int] | None, cost: float | None) -> None:
         slot.seal(Label(held, self.bytes, text_bytes, slot.checksum(self.bytes + text_bytes)))
         if self._care.fence:
             self._report("snapshot", held=asdict(held), keep=keep)
         if cost is not None:
-            self._costs.append(cost + time.thread_time() * on_cpu)
+            self._costs.append(cost + time.thread_time() * (not self._devices))
             self._unreported.append(self._costs[-1])
 
     def _lay_out(self, slot: Slot) -> list[Tensor]:

@@ -27,7 +27,7 @@ from phalanx.fleet.server import ForkServer
 from phalanx.fleet.signals import StopRequest
 from phalanx.fleet.vault import Vault
 from phalanx.health.patience import LEAST_SECONDS
-from phalanx.plan.this_machine import SNAPSHOT_MEMORY_SHARE, host_memory_bytes
+from phalanx.plan.this_machine import host_memory_bytes, snapshot_copies, snapshot_room
 from phalanx.spec.job import Job
 from phalanx.spec.layout import Layout
 from phalanx.spec.load import load_run
@@ -141,7 +141,7 @@ class _Node:
 
     def _duty(self, job: Job, devices: Devices) -> Duty:
         on_cpu, fixed = devices.type == "cpu", job.run.guard.hang_seconds
-        slots = self._ranks * (4 if self._peers else 2)
+        slots = self._ranks * snapshot_copies(self._peers is not None)
         return Duty(
             name=self._name,
             entry=f"{WORKER}:train",
@@ -150,7 +150,7 @@ class _Node:
             device_type=devices.type,
             # On CPUs the bits depend on the threads, which must then not depend on how the ranks are spread.
             threads=choose_threads(job.run.train.threads, devices.type, job.layout.ranks if on_cpu else self._ranks),
-            snapshot_room=int(host_memory_bytes() * SNAPSHOT_MEMORY_SHARE / (1 + on_cpu) / slots),
+            snapshot_room=snapshot_room(host_memory_bytes(), on_cpu) // slots,
             frozen_seconds=LEAST_SECONDS if fixed == "auto" else fixed,
             say=self._session.display.say,
         )

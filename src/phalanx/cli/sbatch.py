@@ -137,19 +137,15 @@ def sbatch(
 
 def _check_layout(run: "RunFile", gpus: int | None) -> None:
     """A mistake is better found now than after hours in the queue. Without the GPUs' number, only the model is read."""
-    from phalanx.spec.job import resolve_job
-    from phalanx.spec.model_source import read_model
+    from phalanx.spec.job import read_run_model, resolve_job
     from phalanx.spec.sizes import jobs_by_nodes
 
     on_cpu = run.train.device == "cpu"
     if not run.auto_layout and (gpus or on_cpu or run.cluster.ranks_per_node != "auto"):
         per_node = None if on_cpu else gpus
         jobs_by_nodes(resolve_job(run, per_node and per_node * run.cluster.nodes, per_node))
-        return
-    try:
-        read_model(run.model.source)
-    except InputError as error:
-        raise InputError(f"{run.origin}: model.source: {error}") from None
+    else:
+        read_run_model(run)
 
 
 def _gpu_count(gpus: str | None) -> int | None:

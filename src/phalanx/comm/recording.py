@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx.comm.mesh import group_named
 from phalanx.fleet.recorder import FINISHED, WAITING, Recorder
 
 PULSE_SECONDS = 0.25
@@ -160,7 +161,7 @@ class _Tap:
 
 @cache
 def _members(name: str) -> list[int]:
-    return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(name))  # type: ignore[arg-type]
+    return dist.get_process_group_ranks(group_named(name))
 
 
 def _channel(group: dist.ProcessGroup, operation: str, peer: int | None) -> tuple[str, int, int, int]:

@@ -46,7 +46,6 @@ class Crew:
         self.overdue = self.frozen = False
         self._frozen_seconds = frozen_seconds
         self._watched: dict[int, tuple[Recorder, _Counter, _Counter]] = {}
-        self._complained_at: float | None = None
 
     def start(self, entry: str, argument: Any, first: Seat, vault: Vault, store: socket.socket, now: float) -> None:
         pickled = pickle.dumps(argument)
@@ -78,11 +77,7 @@ class Crew:
             recorder, moves, pulses = self._watched[rank]
             self.overdue &= moves.age(recorder.moves, now) > recorder.allowance
             self.frozen |= pulses.age(recorder.pulses, now) > self._frozen_seconds and _is_suspended(pid)
-        if self.team.failures and self._complained_at is None:
-            self._complained_at = now
-        if self._complained_at is not None and now - self._complained_at > BLAME_SECONDS:
-            return True
-        return any(failure.kind != "lost peer" for failure in self.team.failures.values())
+        return self.team.failure_to_blame(now, BLAME_SECONDS) is not None
 
     def halt(self, now: float) -> None:
         """Reads the recorders while the ranks still stand where they were, then kills them."""

@@ -71,11 +71,10 @@ class Recorder:
         self._counters[_COMPILING] = compiling
         self._counters[_MOVES] += 1
 
-    def pulse(self, stack: str | None) -> None:
+    def pulse(self, stack: str) -> None:
         """Shows that the process still runs, and where."""
-        if stack is not None:
-            text = stack.encode(errors="replace")[-(_NAMES_AT - _STACK_AT - 1) :] + b"\0"
-            self._memory[_STACK_AT : _STACK_AT + len(text)] = text
+        text = stack.encode(errors="replace")[-(_NAMES_AT - _STACK_AT - 1) :] + b"\0"
+        self._memory[_STACK_AT : _STACK_AT + len(text)] = text
         self._counters[_PULSE] += 1
 
     @property

@@ -1,5 +1,6 @@
 """Forked ranks on this node, and what they have said."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ class Team:
         self.results: dict[int, Any] = {}
         self.failures: dict[int, Failure] = {}
         self._killed: set[int] = set()
+        self._give_up_at = math.inf
 
     def add(self, rank: int, work: Callable[..., None], fds: Sequence[int]) -> None:
         ours, theirs = Pipe()
@@ -39,6 +41,14 @@ class Team:
             if code is not None and rank not in self.results and rank not in self._killed:
                 death = Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
                 self.failures.setdefault(rank, death)
+
+    def failure_to_blame(self, now: float, patience: float) -> Failure | None:
+        """A complaint of a lost peer waits `patience` seconds for that peer's own story."""
+        if not self.failures:
+            return None
+        self._give_up_at = min(self._give_up_at, now + patience)
+        causes = (failure for failure in self.failures.values() if failure.kind != "lost peer")
+        return next(causes, next(iter(self.failures.values())) if now >= self._give_up_at else None)
 
     def running(self) -> dict[int, int]:
         return {rank: pid for rank, pid in self.pids.items() if self.server.exit_codes[pid] is None}

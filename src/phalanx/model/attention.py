@@ -14,13 +14,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from phalanx.comm.collectives import gather_rows
 from phalanx.comm.mesh import Axis
+from phalanx.spec.stages import attention_tiles, gains_from_cpu_tiles
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
-SMALLEST_TILE = 64
-TILES_A_SPAN = 4
-CPU_TILES_UP_TO = 512
-"""The CPU's causal kernel skips hidden keys only in blocks of this many, so shorter sequences gain from tiles."""
 
 
 class Tile(NamedTuple):
@@ -42,7 +39,7 @@ def visibility(
     keys = spans[-1].stop + spans[0].start
     if window is not None and window >= keys:
         window = None
-    gains_from_tiles = like.is_cpu and 2 * SMALLEST_TILE <= keys <= CPU_TILES_UP_TO
+    gains_from_tiles = like.is_cpu and gains_from_cpu_tiles(keys)
     if len(spans) == 1 and window is None and document_start is None and not gains_from_tiles:
         return None
     first = (positions - ((window or keys) - 1)).clamp(min=0)[None]
@@ -50,14 +47,12 @@ def visibility(
         first = torch.maximum(first, document_start)
     if like.device.type != "cpu" and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD:
         return block_mask(first, positions, keys)
-    size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
-    spans = tuple(span[start : start + size] for span in spans for start in range(0, len(span), size))
-    tiles, sizes = [], [len(span) for span in spans]
-    for span, starts, ends in zip(spans, first.split(sizes, dim=1), positions.split(sizes), strict=True):
-        first_key = max(span.start - (window or keys) + 1, 0)
-        key = torch.arange(first_key, span.stop, device=like.device)
+    runs = attention_tiles(spans, window)
+    tiles, sizes = [], [len(span) for span, _ in runs]
+    for (span, seen), starts, ends in zip(runs, first.split(sizes, dim=1), positions.split(sizes), strict=True):
+        key = torch.arange(seen.start, seen.stop, device=like.device)
         hidden = (key < starts[:, None, :, None]) | (key > ends[:, None])
-        tiles.append(Tile(len(span), first_key, like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)))
+        tiles.append(Tile(len(span), seen.start, like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)))
     return tuple(tiles)
 
 

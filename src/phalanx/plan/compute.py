@@ -18,14 +18,12 @@ from phalanx.plan.work import Work
 from phalanx.spec.holdings import Holding, layer_units, tensor_ranges
 from phalanx.spec.layout import Layout
 from phalanx.spec.shape import Experts, ModelShape
-from phalanx.spec.stages import attention_tiles, loss_chunk_tokens
+from phalanx.spec.stages import CPU_TILES_UP_TO, attention_tiles, gains_from_cpu_tiles, loss_chunk_tokens
 
 EXPERT_LOAD_SPREAD = 0.3
 """An assumed standard deviation of the experts' loads over their mean, for a router under a balance loss."""
 SHARDING_OPS = (15, 25)
 """The host's work in FSDP's hooks for one unit, forward and backward."""
-CPU_UNTILED_BLOCK = 512
-"""A CPU's causal kernel skips hidden keys only in blocks of this many."""
 FUSED_ON_CPU = 1.6
 """A core's fused kernels are bound by their arithmetic, and take this much longer than their passes over memory."""
 
@@ -256,7 +254,7 @@ def _attention(tally: Tally, layer: int) -> None:
         if tally.kernels.on_cpu and (tiles := _cpu_tiles(tally, window)):
             # Each tile's gradient for the keys and values is padded to their whole size, and added.
             tally.elementwise(tiles * (keys + values) * setting.cp, (0, 2), (0, 4), 4 * tiles)
-            if tally.length <= CPU_UNTILED_BLOCK:
+            if tally.length <= CPU_TILES_UP_TO:
                 # The kernel that `doctor` times visits every key of so short a sequence, and tiles do not.
                 seen *= (1 + 1 / (tiles * setting.cp)) / 2
         forward, backward = tally.kernels.attention(
@@ -287,7 +285,7 @@ def _cpu_tiles(tally: Tally, window: int) -> int:
     length, cp = tally.length, tally.setting.cp
     if cp > 1:
         return 2 * len(attention_tiles((range(length // (2 * cp)),), None))
-    masked = window < length or tally.setting.work.document_mask or 128 <= length <= CPU_UNTILED_BLOCK
+    masked = window < length or tally.setting.work.document_mask or gains_from_cpu_tiles(length)
     return len(attention_tiles((range(length),), None)) if masked else 0
 
 

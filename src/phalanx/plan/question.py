@@ -11,10 +11,10 @@ from phalanx.errors import InputError
 from phalanx.plan.hardware import Hardware, load_hardware, with_network
 from phalanx.plan.options import Options, read_layout, read_options
 from phalanx.plan.space import MOST_PIPELINE_RANKS, Space
-from phalanx.plan.this_machine import hardware_without_torch
+from phalanx.plan.this_machine import hardware_without_torch, snapshot_copies
 from phalanx.plan.work import Work
-from phalanx.spec.job import Job, resolve_job
-from phalanx.spec.layout import Layout
+from phalanx.spec.job import Job, read_run_model, resolve_job
+from phalanx.spec.layout import Layout, with_implied_offloads
 from phalanx.spec.load import load_run
 from phalanx.spec.messages import shown
 from phalanx.spec.model_source import ModelSource, read_model
@@ -94,8 +94,7 @@ def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
     )
     ranks, cluster = job.layout.ranks, job.run.cluster
     has_peers = cluster.nodes + cluster.spares > 1 or ranks > hardware.ranks_per_node(ranks)
-    # Two generations of a rank's own state, and two of the state that it keeps for a rank on another node.
-    copies = (4 if has_peers else 2) if job.run.checkpoint.snapshots else 0
+    copies = snapshot_copies(has_peers) if job.run.checkpoint.snapshots else 0
     return Space(work, hardware, ranks, job.micro_batch if work.exact else train.micro_batch, fixed, copies)
 
 
@@ -115,10 +114,7 @@ def _from_run_file(
     }
     overrides = [*overrides, *(f"{key}={value}" for key, value in keys.items() if value is not None)]
     run = load_run(Path(path), overrides)
-    try:
-        model = read_model(run.model.source, planning=True)
-    except InputError as error:
-        raise InputError(f"{run.origin}: model.source: {error}") from None
+    model = read_run_model(run, planning=True)
     hardware = load_hardware(options.hardware) if options.hardware else hardware_without_torch(run.train.device)
     return run, model, hardware
 
@@ -160,9 +156,8 @@ def _adjusted(hardware: Hardware, options: Options, run: RunFile) -> Hardware:
 
 def _fixed(given: Any) -> dict[str, Any]:
     fixed = read_layout(given, "--fix").model_dump(exclude_unset=True, exclude_none=True)
-    if "parameters" in fixed.get("offload", ()):
-        kept = ("activations",) * ("activations" in fixed["offload"])
-        fixed["offload"] = ("parameters", "gradients", "optimizer", *kept)
+    if "offload" in fixed:
+        fixed["offload"] = with_implied_offloads(fixed["offload"])
     return fixed
 
 

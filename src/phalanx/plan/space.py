@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, get_args
 
 from phalanx.plan.hardware import Hardware
-from phalanx.plan.this_machine import SNAPSHOT_MEMORY_SHARE
+from phalanx.plan.this_machine import snapshot_room
 from phalanx.plan.work import Work
 from phalanx.spec.layout import Layout, Offload, Recompute, Schedule
 from phalanx.spec.layout_rules import layout_problem
@@ -51,7 +51,7 @@ class Space:
     @property
     def snapshot_room(self) -> int:
         """A run whose snapshots would take more for a rank goes without them."""
-        return int(self.host_bytes * SNAPSHOT_MEMORY_SHARE / (1 + self.hardware.on_cpu))
+        return snapshot_room(self.host_bytes, self.hardware.on_cpu)
 
     def grids(self) -> Iterator[Layout]:
         """Each way to lay the axes over the ranks."""

@@ -12,7 +12,7 @@ from phalanx.errors import InputError
 from phalanx.plan.hardware import Hardware, Link, load_hardware
 
 SNAPSHOT_MEMORY_SHARE = 0.5
-"""Of the node's memory. On a CPU it is half as much, since the ranks compute there too."""
+
 _NAMES = {
     r"\bA100-SXM": "a100-80gb",
     r"\bH100\b(?! PCIe| NVL)": "h100-sxm",
@@ -97,6 +97,16 @@ def host_memory_bytes() -> int:
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
+
+
+def snapshot_room(host_bytes: int, on_cpu: bool) -> int:
+    """What snapshots may take of this much memory. On a CPU it is half as much, since the ranks compute there too."""
+    return int(host_bytes * SNAPSHOT_MEMORY_SHARE / (1 + on_cpu))
+
+
+def snapshot_copies(has_peers: bool) -> int:
+    """Two generations of a rank's own state, and two of the state that it keeps for a rank on another node."""
+    return 4 if has_peers else 2
 
 
 def cores() -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from phalanx.errors import InputError
 from phalanx.spec.launcher import under_torchrun
-from phalanx.spec.layout import Layout
+from phalanx.spec.layout import Layout, with_implied_offloads
 from phalanx.spec.layout_rules import layout_problem, micro_batch_rounds, nearest_overrides
 from phalanx.spec.model_source import ModelSource, read_model
 from phalanx.spec.run import MOST_RANKS, RunFile
@@ -42,10 +42,7 @@ def resolve_job(
     if run.auto_layout:
         raise ValueError("layout: auto must be settled first, by phalanx.plan.auto.settle_job")
     refuse_unbuilt(run)
-    try:
-        model = model or read_model(run.model.source)
-    except InputError as error:
-        raise InputError(f"{run.origin}: model.source: {error}") from None
+    model = model or read_run_model(run)
     if run.data.separator is not None and run.data.separator >= model.shape.vocab:
         raise InputError(
             f"{run.origin}: data.separator ({run.data.separator}) is past the model's vocabulary. "
@@ -56,6 +53,13 @@ def resolve_job(
     timeline = Timeline(run.train, run.data.seq_len)
     job = Job(run, model, layout, _micro_batch(run, layout, timeline), timeline)
     return replace(job, notices=tuple(_notices(job, ranks_per_node or layout.ranks // run.cluster.nodes)))
+
+
+def read_run_model(run: RunFile, planning: bool = False) -> ModelSource:
+    try:
+        return read_model(run.model.source, planning)
+    except InputError as error:
+        raise InputError(f"{run.origin}: model.source: {error}") from None
 
 
 def _ranks(run: RunFile, ranks: int | None, per_node: int | None) -> tuple[int | None, int | None]:
@@ -90,10 +94,7 @@ def _layout(run: RunFile, shape: ModelShape, ranks: int | None) -> Layout:
         dp = asked.dp or math.lcm(fewest, nodes // math.gcd(nodes, others))
     else:
         dp = asked.dp or max(1, ranks // others)
-    layout = Layout(**{**dict(asked), "dp": dp})
-    if "parameters" in layout.offload:
-        kept = ("activations",) if "activations" in layout.offload else ()
-        layout = replace(layout, offload=("parameters", "gradients", "optimizer", *kept))
+    layout = Layout(**{**dict(asked), "dp": dp, "offload": with_implied_offloads(asked.offload)})
 
     problem = layout_problem(shape, layout)
     if ranks is not None and layout.ranks != ranks:

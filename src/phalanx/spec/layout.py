@@ -117,3 +117,10 @@ def even_split(total: int, parts: int, index: int) -> range:
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))
+
+
+def with_implied_offloads(offload: tuple[Offload, ...]) -> tuple[Offload, ...]:
+    """The parameters take the gradients and the optimizer to the host with them."""
+    if "parameters" not in offload:
+        return offload
+    return ("parameters", "gradients", "optimizer", *(kind for kind in offload if kind == "activations"))

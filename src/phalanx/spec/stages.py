@@ -6,6 +6,11 @@ from itertools import accumulate
 
 from phalanx.spec.shape import ModelShape
 
+SMALLEST_TILE = 64
+TILES_A_SPAN = 4
+CPU_TILES_UP_TO = 512
+"""The CPU's causal kernel skips hidden keys only in blocks of this many, so shorter sequences gain from tiles."""
+
 
 def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
     """Multiply-adds for one token in a layer's forward pass, with only the visible keys counted."""
@@ -69,8 +74,12 @@ def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> 
     return -(-tokens // chunks)
 
 
+def gains_from_cpu_tiles(keys: int) -> bool:
+    return 2 * SMALLEST_TILE <= keys <= CPU_TILES_UP_TO
+
+
 def attention_tiles(spans: tuple[range, ...], window: int | None) -> list[tuple[range, range]]:
     """Where attention needs a mask on a CPU: runs of queries, each with the keys that any of them can see."""
-    size = max(-(-len(spans[0]) // 4), 64)
+    size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
     tiles = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
     return [(tile, range(max(tile.start - window + 1, 0) if window else 0, tile.stop)) for tile in tiles]

@@ -39,7 +39,7 @@ class Checkpoint:
 
     @classmethod
     def expected(cls, run_dir: Path | str, step: int) -> "Checkpoint":
-        return cls(step, checkpoints_folder(run_dir) / f"step-{step:08}")
+        return cls(step, checkpoints_folder(run_dir) / folder_name(step))
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -107,6 +107,10 @@ class Checkpoint:
 
 def checkpoints_folder(run_dir: Path | str) -> Path:
     return Path(run_dir) / "checkpoints"
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
 
 
 def list_checkpoints(run_dir: Path | str) -> list[Checkpoint]:

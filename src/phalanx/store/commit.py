@@ -7,7 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from phalanx.errors import InputError
-from phalanx.store.checkpoints import REPLACED, Checkpoint, DamagedCheckpoint, checkpoints_folder, list_checkpoints
+from phalanx.store.checkpoints import (
+    REPLACED,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoints_folder,
+    folder_name,
+    list_checkpoints,
+)
 from phalanx.store.format import MANIFEST, Manifest, sync_folder, write_durably
 
 _PARTIAL = ".partial-"
@@ -57,7 +64,7 @@ def begin(run_dir: Path, fence: Path | None = None) -> Path:
 def commit(partial: Path, manifest: Manifest, fence: Path | None = None) -> Path:
     write_durably(partial / MANIFEST, [manifest.sealed()])
     sync_folder(partial)
-    final = partial.with_name(f"step-{manifest.step:08}")
+    final = partial.with_name(folder_name(manifest.step))
     replaced = final.with_suffix(REPLACED)
     check_fence(fence)
     if final.exists():

@@ -37,7 +37,7 @@ class Loop:
         self.restored, self.progress, self.recorder, self.snapshots = restored, restored.progress, recorder, snapshots
         remembers = seat.rank == 0 and bool(seat.care and seat.care.fence)
         self.log = StepLog(engine, self.progress.tokens, seat.report, remembers)
-        self.saves = Saves(engine, seat, store, recorder, seat.report, restored.pace)
+        self.saves = Saves(engine, seat, store, recorder, restored.pace)
         fixed = self.job.run.guard.hang_seconds
         self.patience = Patience(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
 

@@ -37,7 +37,7 @@ def restore(engine: Engine, stream: Stream, seat: Seat) -> Restored:
     job = engine.job
     checkpoints = list_checkpoints(job.run.run_dir)
     # Nodes may be late to see a new folder on a shared disk, and all must try the same ones.
-    steps = gather_json([each.step for each in checkpoints] if seat.rank == 0 else None, engine.mesh.device)[0]
+    steps = broadcast_json([each.step for each in checkpoints], engine.mesh.device)
     seen = {each.step: each for each in checkpoints}
     checkpoints = [seen.get(step) or Checkpoint.expected(job.run.run_dir, step) for step in steps]
     snapshots = [_with_holders(each, engine, seat) for each in seat.care.start.snapshots] if seat.care else []

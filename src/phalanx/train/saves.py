@@ -1,7 +1,6 @@
 """When the run goes to disk, and what becomes of each attempt."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -26,16 +25,8 @@ RETRY_SECONDS = 5.0
 
 
 class Saves:
-    def __init__(
-        self,
-        engine: Engine,
-        seat: Seat,
-        store: dist.Store,
-        recorder: Recorder,
-        report: Callable[..., None],
-        pace: dict[str, Any],
-    ) -> None:
-        self._engine, self._seat, self._recorder, self._report = engine, seat, recorder, report
+    def __init__(self, engine: Engine, seat: Seat, store: dist.Store, recorder: Recorder, pace: dict[str, Any]) -> None:
+        self._engine, self._seat, self._recorder, self._report = engine, seat, recorder, seat.report
         run, fence = engine.job.run, seat.care.fence if seat.care else None
         self._saver = Saver(run.run_dir, seat.rank, seat.world_size, store, run.checkpoint.keep, fence=fence)
         self._began = time.monotonic()

@@ -10,6 +10,7 @@ from phalanx.errors import InputError, RunError
 from phalanx.fleet.devices import Devices
 from phalanx.plan.auto import settle_job
 from phalanx.plan.this_machine import hardware_at_hand
+from phalanx.plan.units import counted
 from phalanx.spec.job import Job, resolve_job
 from phalanx.spec.layout import Layout
 from phalanx.spec.run import RunFile
@@ -53,7 +54,7 @@ def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], No
     devices = ranks.devices(run.train.device)
     job = _resolve(run, devices)
     small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
-    say(f"Layout: {job.layout.describe()} on {_count(job.layout.ranks, 'rank')}.")
+    say(f"Layout: {job.layout.describe()} on {counted(job.layout.ranks, 'rank')}.")
     for notice in job.notices:
         say(f"warning: {notice}")
     if findings := check_placements(job):
@@ -65,10 +66,9 @@ def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], No
         say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
         say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in remainders(job))}.")
     device = devices.type if (devices.count or 0) >= small.layout.ranks else "cpu"
-    short = f" (this machine has {_count(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
-    say(
-        f"Running {'the twin' if reason else 'the real size'} on {_count(small.layout.ranks, f'{device} rank')}{short}."
-    )
+    short = f" (this machine has {counted(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
+    where = counted(small.layout.ranks, f"{device} rank")
+    say(f"Running {'the twin' if reason else 'the real size'} on {where}{short}.")
     verdict = Verdict(job, ran=small, device=device)
     with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
         patience = options.timeout or (LONG_PATIENCE if options.as_configured or options.real_size else PATIENCE)
@@ -133,7 +133,3 @@ def _differences(run: RunFile, ran: Readings) -> list[str]:
         "random weights, with norms and biases moved off 1 and 0",
         f"a learning rate of {LEARNING_RATE:g}",
     ]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
