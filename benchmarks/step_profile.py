@@ -41,7 +41,7 @@ def measure(order: tuple[Job, int], seat: Any) -> dict[str, Any]:
     from phalanx.train.stragglers import StragglerWatch
 
     job, pairs = order
-    device, _ = join_ranks(seat, timedelta(minutes=20))
+    device, _ = join_ranks(seat, timedelta(minutes=20), job.run.train)
     mesh, stream = build_mesh(job.layout, device), open_corpus(job).train
     engine = Engine(job, mesh, choose_precision(job.run.train, device), compiled=True)
     steps = prefetched_steps(stream, begin_anew(engine, stream), [], job, mesh)

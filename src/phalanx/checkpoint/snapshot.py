@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from phalanx.checkpoint.plumbing import DTYPE_NAMES
+from phalanx.comm import torch_private
 from phalanx.comm.witness import sum_of_bits
 from phalanx.fleet.protocol import Held, Snapshot
 from phalanx.fleet.seat import Care
@@ -89,7 +90,7 @@ class Snapshots:
         # A CPU's own clock leaves out the time that the machine gave to others.
         clock = time.monotonic if self._devices else time.thread_time
         self._taken_at, began = time.monotonic(), clock()
-        torch._foreach_copy_(self._targets[slot], self._sources, non_blocking=True)
+        torch_private.foreach_copy_(self._targets[slot], self._sources, non_blocking=True)
         text = f"[{json.dumps(meta)},{self._boxes}]".encode()
         slot.body(self.bytes + len(text))[self.bytes :] = text
         for device in self._devices:

@@ -13,6 +13,9 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 AsJsonWithProgress = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to stderr.")]
+ShareGpu = Annotated[
+    bool, typer.Option("--share-gpu", help="Let several ranks run on one GPU, to try a layout on a workstation.")
+]
 
 
 def check_page_path(out: Path | None) -> None:

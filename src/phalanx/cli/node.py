@@ -79,7 +79,8 @@ class _Node:
         for module in self._modules:
             self._server.preload(module)
         refuse_missing_devices(run, devices, needed=1)
-        job = planned_job(run, devices, devices.count and devices.count * cluster.nodes, devices.count)
+        per_node = devices.most_ranks
+        job = planned_job(run, devices, per_node and per_node * cluster.nodes, per_node)
         jobs_by_nodes(job)
         self._name = cluster.node or (allocation and allocation.name) or socket.gethostname()
         self._ranks = job.layout.ranks // cluster.nodes
@@ -149,10 +150,10 @@ class _Node:
 
     def _duty(self, job: Job, devices: Devices) -> Duty:
         on_cpu, guard, fixed = self._on_cpu, job.run.guard, job.run.guard.hang_seconds
-        scanned, limit = (1, CPU_SCAN_SECONDS) if on_cpu else (self._ranks, GPU_SCAN_SECONDS)
+        scanned, limit = (1, CPU_SCAN_SECONDS) if on_cpu else (min(self._ranks, devices.count or 1), GPU_SCAN_SECONDS)
         gauges = None
         if guard.telemetry and (devices.uuids or hwmon_chips()):
-            gauges = Gauges(devices.uuids[: self._ranks])
+            gauges = Gauges(devices.uuids_by_rank(self._ranks))
             self._stack.callback(gauges.close)
         slots = self._ranks * snapshot_copies(self._peers is not None)
         return Duty(

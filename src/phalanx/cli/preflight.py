@@ -1,6 +1,7 @@
 """What is checked and written before any rank starts. Nothing of an existing run changes until every check passes."""
 
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,11 +18,11 @@ from phalanx.data import Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
 from phalanx.events.log import FILE_NAME as LOG
-from phalanx.fleet.devices import Devices
+from phalanx.fleet.devices import Devices, refuse_sharing_without_a_gpu
 from phalanx.plan.auto import settle_job
 from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.faults import refuse_impossible_faults
-from phalanx.spec.job import Job, settings_of
+from phalanx.spec.job import Job, resolve_job, settings_of
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
 from phalanx.spec.weights import find_weights
@@ -38,21 +39,26 @@ LEAST_RANK_BYTES = 2**27
 
 
 def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
-    if devices.count is not None and devices.count < needed:
+    refuse_sharing_without_a_gpu(devices)
+    if devices.most_ranks is not None and devices.most_ranks < needed:
         raise InputError(
             f"{run.origin}: train.device: PyTorch finds {devices.count} {devices.type} devices on this node, and the "
-            f"job needs {needed}. Start no more ranks than there are devices, or set train.device to cpu."
+            f"job needs {needed}. Start no more ranks than there are devices, or set train.device to cpu. "
+            "To try a layout on fewer GPUs, add --share-gpu."
         )
 
 
 def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
     hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
+    if devices.shared and devices.count:
+        ranks_here = ranks_per_node or resolve_job(run.with_layout(run.layout, None)).layout.ranks // run.cluster.nodes
+        hardware = replace(hardware, memory_bytes=hardware.memory_bytes // math.ceil(ranks_here / devices.count))
     job = settle_job(run, ranks, ranks_per_node, hardware)
     # With no devices to count, a cluster's run file would fork thousands of ranks on a login node.
     here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // LEAST_RANK_BYTES
     if ranks is None and here > most:
         raise InputError(
-            f"{run.origin}: the layout would start {here:,} CPU ranks on this node, and its memory holds {most:,}. "
+            f"{run.origin}: the layout would start {here:,} ranks on this node, and its memory holds {most:,}. "
             "Lower layout.dp x cp x tp x pp, or check the layout here with `phalanx verify`."
         )
     return job

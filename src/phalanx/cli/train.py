@@ -7,30 +7,37 @@ from pathlib import Path
 
 import typer
 
-from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath
+from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
 from phalanx.errors import RunError, TooFewNodes
+from phalanx.fleet.gpu_sharing import share_gpus
 from phalanx.fleet.signals import StoppedEarly, StopRequest
 
 EXIT_STATUS = {"finished": 0, "stopped": 75, "killed": 130}
 
 
-def train(run_file: RunPath, overrides: Overrides = None, as_json: AsJsonWithProgress = False) -> None:
+def train(
+    run_file: RunPath, overrides: Overrides = None, as_json: AsJsonWithProgress = False, share_gpu: ShareGpu = False
+) -> None:
     """Start the run, or resume it if run_dir holds one."""
-    _train(run_file, overrides or [], as_json, converts=False)
+    _train(run_file, overrides or [], as_json, share_gpu, converts=False)
 
 
-def convert(run_file: RunPath, overrides: Overrides = None, as_json: AsJsonWithProgress = False) -> None:
+def convert(
+    run_file: RunPath, overrides: Overrides = None, as_json: AsJsonWithProgress = False, share_gpu: ShareGpu = False
+) -> None:
     """Convert a trained model to FarSkip's wiring, by self-distillation.
 
     This is train with moe.distill=true and model.init=pretrained. Unless moe.farskip is above 0, it is 0.75.
     """
-    _train(run_file, overrides or [], as_json, converts=True)
+    _train(run_file, overrides or [], as_json, share_gpu, converts=True)
 
 
-def _train(run_file: Path, overrides: list[str], as_json: bool, converts: bool) -> None:
+def _train(run_file: Path, overrides: list[str], as_json: bool, share_gpu: bool, converts: bool) -> None:
     # Before the slow imports, since SIGUSR1 kills a process that has no handler.
     stop = StopRequest()
     stop.listen()
+    if share_gpu:
+        share_gpus()
     from phalanx.cli import conversion, torchrun
     from phalanx.cli.node import train_as_one_node
     from phalanx.cli.progress import Display

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath
+from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
 from phalanx.cli.text import say
+from phalanx.fleet.gpu_sharing import share_gpus
 from phalanx.fleet.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def verify(
         int | None,
         typer.Option(min=1, max=10**6, metavar="SECONDS", help="Time without progress that counts as a hang."),
     ] = None,
+    share_gpu: ShareGpu = False,
     as_json: AsJsonWithProgress = False,
 ) -> None:
     """Show that the run's layout computes what one device would."""
@@ -41,6 +43,8 @@ def verify(
 
     tell = partial(say, aside=as_json)
     exit_on_sigterm()
+    if share_gpu:
+        share_gpus()
     run = load_run(run_file, overrides or [])
     with closing(Ranks()) as ranks:
         verdict = check.verify(run, check.Options(as_configured, real_size, max_ranks, timeout), ranks, tell)

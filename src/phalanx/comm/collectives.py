@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phalanx.comm.mesh import Axis, group_named
+from phalanx.comm.mesh import Axis
+from phalanx.comm.torch_private import group_named
 from phalanx.comm.transport import all_gather_into, reduce_scatter_into
 from phalanx.comm.witness import received, sent
 

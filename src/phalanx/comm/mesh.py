@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from phalanx.comm.torch_private import group_named
 from phalanx.spec.layout import Layout, Place, Share
 
 
@@ -44,14 +45,17 @@ def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None =
 
     def new_group(size: int, stride: int) -> dist.ProcessGroup:
         members = torch.arange(layout.ranks).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
-        return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+        group = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+        # NCCL starts a communicator at its first call. That needs every member, while a pipeline's sends involve only
+        # two, and it takes time and memory that the first step, with its hang limit, should not be charged.
+        if size > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+        return group
 
     def axis(size: int, stride: int) -> Axis:
         if size == 1:
             return Axis()
         group = new_group(size, stride)
-        # NCCL needs every member in a group's first call, and a pipeline's sends involve only two.
-        dist.all_reduce(torch.zeros(1, device=device), group=group)
         return Axis(size, group.rank(), group.group_name)
 
     def copies_by_shards(share: Share, stride: int) -> DeviceMesh:
@@ -72,10 +76,6 @@ def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None =
         dense=dense,
         experts=dense if layout.tp == layout.ep == 1 else copies_by_shards(place.experts, layout.ep),
     )
-
-
-def group_named(name: str) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def all_ranks() -> dist.ProcessGroup:

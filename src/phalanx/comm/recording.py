@@ -1,11 +1,10 @@
-"""Feeds the flight recorder. It listens at the process groups, and so sees FSDP2's and the pipeline's calls too."""
+"""Feeds the flight recorder. It notes each collective as it is issued, waited for and finished."""
 
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
@@ -13,51 +12,35 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from phalanx.comm.mesh import group_named
+from phalanx.comm.hooks import CollectiveHook, Proceed, add_hook
+from phalanx.comm.torch_private import group_named, on_compile_end, on_compile_start
 from phalanx.fleet.recorder import FINISHED, WAITING, Recorder
 
 PULSE_SECONDS = 0.25
-STACK_FRAMES = 12
-
-# Several have two names, by PyTorch's version.
-OPERATIONS = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "all_gather_single": "all_gather",
-    "_allgather_base": "all_gather",
-    "reduce_scatter_single": "reduce_scatter",
-    "_reduce_scatter_base": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
-    "alltoall_base": "all_to_all",
-    "broadcast": "broadcast",
-    "barrier": "barrier",
-    "send": "send",
-    "recv": "recv",
-}
-_PLUMBING = ("distributed_c10d.py", "c10d_logger.py", "comm/transport.py", "comm/recording.py", "comm/timing.py")
+STACK_FRAMES = 14
+_PLUMBING = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "comm/transport.py",
+    "comm/hooks.py",
+    "comm/recording.py",
+    "comm/timing.py",
+)
 
 
 def record_collectives(recorder: Recorder, device: torch.device) -> None:
-    """For the rest of this process's life."""
-    tap = _Tap(recorder, device)
-    for method, operation in OPERATIONS.items():
-        if original := getattr(dist.ProcessGroup, method, None):
-            setattr(dist.ProcessGroup, method, tap.around_call(original, operation))
-    group, work = dist.ProcessGroup, dist.Work
-    group._start_coalescing = tap.around_batch_start(group._start_coalescing)  # type: ignore[method-assign]
-    group._end_coalescing = tap.around_batch_end(group._end_coalescing)  # type: ignore[method-assign]
-    work.wait = tap.around_wait(work.wait)  # type: ignore[method-assign]
-    threading.Thread(target=tap.keep_pulse, name="pulse", daemon=True).start()
+    """Records every collective for the rest of this process's life."""
+    hook = _RecordingHook(recorder, device)
+    add_hook(hook, device)
+    threading.Thread(target=hook.keep_pulse, name="pulse", daemon=True).start()
 
 
 def record_compilation(recorder: Recorder) -> None:
-    from torch._dynamo import callback
-
-    callback.on_compile_start(lambda _: recorder.set_compiling(True))
-    callback.on_compile_end(lambda _: recorder.set_compiling(False))
+    on_compile_start(lambda _: recorder.set_compiling(True))
+    on_compile_end(lambda _: recorder.set_compiling(False))
 
 
-class _Tap:
+class _RecordingHook(CollectiveHook):
     def __init__(self, recorder: Recorder, device: torch.device) -> None:
         self._recorder, self._device = recorder, device
         self._tickets: dict[int, list[int]] = {}
@@ -66,52 +49,38 @@ class _Tap:
         self._on_device: deque[tuple[torch.Event, list[int]]] = deque()
         self._caller = threading.get_ident()
 
-    def around_call(self, original: Callable[..., Any], operation: str) -> Callable[..., Any]:
-        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            self._caller = threading.get_ident()
-            channel = _channel(group, operation, args[1] if operation in ("send", "recv") else None)
-            tensor = args[0] if args and operation != "barrier" else None
-            while isinstance(tensor, list):
-                tensor = tensor[0]
-            size = tensor.numel() if tensor is not None and operation != "all_to_all" else -1
-            dtype = "nothing" if tensor is None else str(tensor.dtype).removeprefix("torch.")
-            ticket = self._recorder.issue(channel, (operation, dtype), _site(sys._getframe(1)), size)
-            work = original(group, *args, **kwargs)
-            if self._batch is None:
-                self._follow(work, [ticket])
-            else:
-                self._batch.append(ticket)
-            return work
+    def call(self, proceed: Proceed, group: dist.ProcessGroup, operation: str, args: tuple[Any, ...]) -> Any:
+        self._caller = threading.get_ident()
+        channel = _channel(group, operation, args[1] if operation in ("send", "recv") else None)
+        tensor = args[0] if args and operation != "barrier" else None
+        while isinstance(tensor, list):
+            tensor = tensor[0]
+        size = tensor.numel() if tensor is not None and operation != "all_to_all" else -1
+        dtype = "nothing" if tensor is None else str(tensor.dtype).removeprefix("torch.")
+        ticket = self._recorder.issue(channel, (operation, dtype), _site(sys._getframe(1)), size)
+        work = proceed()
+        if self._batch is None:
+            self._follow(work, [ticket])
+        else:
+            self._batch.append(ticket)
+        return work
 
-        return call
+    def begin_batch(self, proceed: Proceed) -> Any:
+        self._batch = []
+        return proceed()
 
-    def around_batch_start(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """NCCL launches a batch of sends and receives at its end, with one Work for all."""
+    def end_batch(self, proceed: Proceed, group: dist.ProcessGroup) -> Any:
+        tickets, self._batch = self._batch or [], None
+        work = proceed()
+        self._follow(work, tickets)
+        return work
 
-        def start(*args: Any, **kwargs: Any) -> Any:
-            self._batch = []
-            return original(*args, **kwargs)
-
-        return start
-
-    def around_batch_end(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def end(*args: Any, **kwargs: Any) -> Any:
-            tickets, self._batch = self._batch or [], None
-            work = original(*args, **kwargs)
-            self._follow(work, tickets)
-            return work
-
-        return end
-
-    def around_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-            tickets = self._tickets.pop(id(work), [])
-            self._mark(tickets, WAITING)
-            result = original(work, *args, **kwargs)
-            self._finish(tickets)
-            return result
-
-        return wait
+    def wait(self, proceed: Proceed, work: dist.Work) -> Any:
+        tickets = self._tickets.pop(id(work), [])
+        self._mark(tickets, WAITING)
+        result = proceed()
+        self._finish(tickets)
+        return result
 
     def keep_pulse(self) -> None:
         if self._device.type != "cpu":

@@ -7,7 +7,7 @@ import threading
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx.comm.hooks import CollectiveHook, Proceed, add_hook, remove_hook
 from phalanx.comm.mesh import Mesh, all_ranks
-from phalanx.comm.recording import OPERATIONS
 
 READING_SECONDS = 0.002
 """The scheduler's clocks cost microseconds to read, so they are read no more often than this."""
@@ -137,8 +137,8 @@ def waiting_for(axis: str) -> Iterator[None]:
         tap.timer.mark(axis)
 
 
-class WaitTap:
-    """Marks each wait on a timer. Between `attach` and `detach` only, so that other steps pay nothing."""
+class WaitTap(CollectiveHook):
+    """Marks each wait on a timer. It listens between `attach` and `detach` only, so that other steps pay nothing."""
 
     def __init__(self, mesh: Mesh, timer: HostTimer | DeviceTimer) -> None:
         self.timer, self._device = timer, mesh.device
@@ -146,56 +146,41 @@ class WaitTap:
         self._axes[all_ranks().group_name] = "all"
         self._axis_of: dict[int, str] = {}
         """By the id of a Work."""
-        self._originals: list[tuple[type, str, Any]] = []
 
     def attach(self) -> None:
-        places: list[tuple[type, str, Any]] = [(dist.Work, "wait", self._around_wait)]
-        places += [(dist.ProcessGroup, method, self._around_call) for method in (*OPERATIONS, "_end_coalescing")]
-        if self._device.type != "cpu":
-            places.append((torch.get_device_module(self._device).Stream, "wait_event", self._around_stream_wait))
-        self.detach()
         global _attached
         _attached = self
-        for owner, name, around in places:
-            # From `vars`: `getattr` gives a bare C function, which would not bind when it is put back.
-            if name in vars(owner):
-                self._originals.append((owner, name, vars(owner)[name]))
-                setattr(owner, name, around(getattr(owner, name)))
+        add_hook(self, self._device)
 
     def detach(self) -> None:
         global _attached
         _attached = None
-        while self._originals:
-            setattr(*self._originals.pop())
+        remove_hook(self)
         self._axis_of.clear()
 
-    def _around_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self, proceed: Proceed, group: dist.ProcessGroup, operation: str, args: tuple[Any, ...]) -> Any:
+        return self._launch(proceed, group)
+
+    def end_batch(self, proceed: Proceed, group: dist.ProcessGroup) -> Any:
+        return self._launch(proceed, group)
+
+    def wait(self, proceed: Proceed, work: dist.Work) -> Any:
+        return self._timed(proceed, self._axis_of.pop(id(work), "dp"), self.timer.holds_up())
+
+    def wait_event(self, proceed: Proceed, stream: Any) -> Any:
+        return self._timed(proceed, "dp", self.timer.holds_up(stream))
+
+    def _launch(self, proceed: Proceed, group: dist.ProcessGroup) -> Any:
+        axis = self._axes.get(group.group_name, "dp")
         # NCCL queues a blocking collective on the current stream, and leaves nothing to wait for.
-        may_block = self._device.type != "cpu"
+        work = self._timed(proceed, axis, self._device.type != "cpu" and self.timer.holds_up())
+        self._axis_of[id(work)] = axis
+        return work
 
-        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            axis = self._axes.get(group.group_name, "dp")
-            work = self._timed(may_block and self.timer.holds_up(), axis, original, group, *args, **kwargs)
-            self._axis_of[id(work)] = axis
-            return work
-
-        return call
-
-    def _around_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-            axis = self._axis_of.pop(id(work), "dp")
-            return self._timed(self.timer.holds_up(), axis, original, work, *args, **kwargs)
-
-        return wait
-
-    def _around_stream_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """FSDP2 communicates on streams of its own, and has the compute stream wait for their events."""
-        return lambda stream, event: self._timed(self.timer.holds_up(stream), "dp", original, stream, event)
-
-    def _timed(self, holds_up: bool, axis: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _timed(self, proceed: Proceed, axis: str, holds_up: bool) -> Any:
         if holds_up:
             self.timer.mark("compute")
-        result = original(*args, **kwargs)
+        result = proceed()
         if holds_up:
             self.timer.mark(axis)
         return result

@@ -17,6 +17,7 @@ from phalanx.doctor.readings import Key, Readings, sustained
 from phalanx.doctor.scan import scan
 from phalanx.fleet.seat import Seat
 from phalanx.parallel.zero import DTYPES
+from phalanx.spec.run import TrainSettings
 from phalanx.train.device import has_fast_bf16, join_ranks
 
 PATIENCE = timedelta(seconds=120)
@@ -34,7 +35,7 @@ Task = tuple[Key, float, Callable[[], object]]
 
 
 def examine(seconds: float, seat: Seat) -> Readings:
-    device, _ = join_ranks(seat, PATIENCE)
+    device, _ = join_ranks(seat, PATIENCE, TrainSettings(compile=False))
     group = all_ranks()
     torch.manual_seed(seat.rank)
     passes = min(max(FEWEST_PASSES, int(seconds / PASS_SECONDS)), MOST_PASSES)

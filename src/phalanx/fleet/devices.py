@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from importlib import import_module, metadata
+from itertools import cycle, islice
 
+from phalanx.errors import InputError
+from phalanx.fleet.gpu_sharing import shares_gpus
 from phalanx.fleet.launch import launch
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.server import ForkServer
+from phalanx.spec.pytorch_version import check_pytorch_version
 
 ACCELERATORS = ("cuda", "xpu")
 
@@ -19,11 +23,23 @@ class Devices:
     memory_bytes: int | None = None
     uuids: tuple[str, ...] = ()
     """As NVML spells them."""
+    shared: bool = False
+    """Whether the user lets several ranks run on one device."""
+
+    @property
+    def most_ranks(self) -> int | None:
+        """How many ranks this node takes, or None if it takes as many as the layout has."""
+        return None if self.shared else self.count
+
+    def uuids_by_rank(self, ranks: int) -> tuple[str, ...]:
+        return tuple(islice(cycle(self.uuids), ranks))
 
 
 def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
     """`wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does."""
-    if wanted == "cpu" or (wanted == "auto" and metadata.version("torch").endswith("+cpu")):
+    version = metadata.version("torch")
+    check_pytorch_version(version)
+    if wanted == "cpu" or (wanted == "auto" and version.endswith("+cpu")):
         return Devices("cpu")
     return launch(1, f"{__name__}:look", wanted, threads=1, server=server)[0] if server else look(wanted)
 
@@ -36,5 +52,13 @@ def look(wanted: str, seat: Seat | None = None) -> Devices:
             count = backend.device_count()
             nvidia = range(count if kind == "cuda" and not torch.version.hip else 0)
             uuids = tuple(f"GPU-{backend.get_device_properties(index).uuid}" for index in nvidia)
-            return Devices(kind, count, first.name, first.total_memory, uuids)
+            return Devices(kind, count, first.name, first.total_memory, uuids, shares_gpus())
     return Devices("cpu") if wanted == "auto" else Devices(wanted, 0)
+
+
+def refuse_sharing_without_a_gpu(devices: Devices) -> None:
+    if shares_gpus() and not devices.count:
+        raise InputError(
+            "--share-gpu (or PHALANX_SHARE_GPU) asks that ranks share a GPU, and this run would use none. Check "
+            "train.device, or leave it out: a CPU takes any number of ranks."
+        )

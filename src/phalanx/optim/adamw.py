@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from phalanx.comm import torch_private
 from phalanx.spec.run import OptimizerSettings
 
 
@@ -64,7 +65,7 @@ class AdamW:
     def _fused(self, rows: Sequence[tuple[Tensor, ...]], lr: float, decay: float, shrink: Tensor, ok: Tensor) -> None:
         weights, grads, exp_avg, exp_avg_sq = map(list, zip(*rows, strict=True))
         beta1, beta2 = self.settings.betas
-        torch._fused_adamw_(
+        torch_private.fused_adamw_(
             weights,
             grads,
             exp_avg,

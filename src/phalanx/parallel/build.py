@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from phalanx.comm import torch_private
 from phalanx.comm.mesh import Mesh
 from phalanx.dispatch.hub import Hub
 from phalanx.model.block import Block
@@ -81,7 +82,7 @@ def on_gathered_weights(stage: Stage, prepare: Callable[[Unit, str, Tensor], Non
 def _compile(stage: Stage) -> None:
     """Blocks are compiled one by one, and share their code, so compile time does not grow with depth."""
     # Dense or not, windowed or not, training or not: past 8 variants the default would warn and go on eagerly.
-    torch._dynamo.config.recompile_limit = MOST_COMPILED_VARIANTS
+    torch_private.set_recompile_limit(MOST_COMPILED_VARIANTS)
     for module, name in _regions(stage):
         if not isinstance(module, SpreadExperts):
             setattr(module, name, torch.compile(getattr(module, name), dynamic=False))

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
+from phalanx.comm import torch_private
 from phalanx.parallel.shard import Shard
 
 
@@ -12,7 +13,7 @@ def activations_on_host() -> AbstractContextManager[object]:
     """Within this context, what the forward pass saves waits in host memory until the backward pass."""
 
     def stow(saved: Tensor) -> tuple[Tensor, torch.device]:
-        if saved.is_cpu or isinstance(saved, nn.Parameter) or isinstance(saved._base, nn.Parameter):
+        if saved.is_cpu or isinstance(saved, nn.Parameter) or isinstance(torch_private.base_of(saved), nn.Parameter):
             return saved.detach(), saved.device
         # A compiled backward pass expects the strides that it saved, so the whole stretch of memory is copied.
         span = 1 + sum((size - 1) * step for size, step in zip(saved.shape, saved.stride(), strict=True))

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from phalanx.comm import torch_private
+from phalanx.comm.device import claim_device
 from phalanx.errors import InputError
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.slot import anonymous_memory
@@ -23,13 +25,14 @@ NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"
 """A harmless warning, from every rank at every start. PyTorch's log level would hide useful ones with it."""
 
 
-def join_ranks(seat: Seat, timeout: timedelta) -> tuple[torch.device, dist.Store]:
+def join_ranks(seat: Seat, timeout: timedelta, settings: TrainSettings) -> tuple[torch.device, dist.Store]:
+    """Takes this rank's device, sets its numerics, and only then starts the default process group."""
+    torch_private.check_pytorch(compiling=bool(settings.compile))
     torch.set_num_threads(seat.threads)
-    device = torch.device("cpu")
-    if seat.device_type != "cpu":
-        device = torch.device(seat.device_type, seat.local_rank)
-        torch.get_device_module(device).set_device(device)
-    elif sys.platform == "linux":
+    device = claim_device(seat.device_type, seat.rank, seat.local_rank)
+    # Each NCCL group reads deterministic mode as it is made, and only then bans the sums in NVSwitch, whose bits vary.
+    apply_numerics(settings, device)
+    if device.type == "cpu" and sys.platform == "linux":
         # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -107,11 +110,4 @@ def _missing_compiler(device: torch.device) -> str | None:
         if find_spec("triton") is None:
             return "the triton package"
         return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "a C compiler"
-    from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InvalidCxxCompiler
-
-    try:
-        get_cpp_compiler()
-    except (InvalidCxxCompiler, OSError):
-        return "a C++ compiler"
-    return None
+    return None if torch_private.has_cpp_compiler() else "a C++ compiler"

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from phalanx.comm import torch_private
 from phalanx.comm.mesh import Mesh
 from phalanx.dispatch.hub import Hub
 from phalanx.model.piece import Piece
@@ -84,7 +85,7 @@ class Engine:
         if self.job.shape.tied and self.mesh.layout.pp > 1:
             copies.sum_tied_embeddings(self.shards, self.mesh)
         if self.grid:
-            torch._foreach_mul_([shard.grad for shard in self.shards], 1 / self.loss_scale)
+            torch_private.foreach_mul_([shard.grad for shard in self.shards], 1 / self.loss_scale)
         return self._measure(sweep, batch)
 
     def apply(self, measures: Measures, lr: float) -> None:
@@ -165,7 +166,7 @@ class Engine:
             terms = 2 * -(-batch.sequences // self.job.micro_batch) * layout.cp * layout.tp
             squares.masked_fill_(self.grid.overflowed(terms), torch.inf)
         elif grads:
-            squares += torch.stack(torch._foreach_norm(grads)).double().square().sum().to(device)
+            squares += torch.stack(torch_private.foreach_norm(grads)).double().square().sum().to(device)
         z_losses = [self._total(sweep.z_losses, (1,))] if sweep.z_weight else []
         routed = torch.cat([sweep.load, sweep.probability[None]])
         sums = torch.cat([self._total(sweep.results, (1,)), squares[None], *z_losses, routed.flatten()])

@@ -18,7 +18,7 @@ from phalanx.spec.job import Job
 from phalanx.store import Checkpoint
 from phalanx.store.rollbacks import read_rollbacks
 from phalanx.train.auto_dispatch import recall_dispatch
-from phalanx.train.device import apply_numerics, choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.guard import Guard, Setback
@@ -38,9 +38,8 @@ def replay(
     Returns each step's figures, and the names of the tensors that ended unlike that last checkpoint's.
     """
     job, origin, rates, result = order
-    device, _ = join_ranks(seat, TIMEOUT)
+    device, _ = join_ranks(seat, TIMEOUT, job.run.train)
     mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
-    apply_numerics(train, device)
     engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
     recall_dispatch(engine)
     stream, rollbacks = open_corpus(job).train, read_rollbacks(job.run.run_dir)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from phalanx.comm import torch_private
 from phalanx.model.piece import Piece
 from phalanx.optim.adamw import AdamW
 from phalanx.optim.spam import Spam
@@ -46,7 +47,7 @@ class TrainState:
             # The sign of mean - load, from whole numbers alone.
             wanting = (layer_load.sum(1, keepdim=True) - layer_load * layer_load.shape[1]).sign() * norm.isfinite()
             moves = (self._bias_rate * wanting).to(biases[0].dtype).unbind()
-            torch._foreach_add_(biases, [moves[layer] for layer in self.router_biases])
+            torch_private.foreach_add_(biases, [moves[layer] for layer in self.router_biases])
 
     def follow_experts(self) -> None:
         """After the shards have come to hold other experts."""

@@ -2,11 +2,9 @@
 
 from contextlib import suppress
 
-import torch._inductor.compile_fx  # noqa: F401
-from torch._inductor import codecache, cpu_vec_isa
-from torch._inductor.exc import InvalidCxxCompiler
+from phalanx.comm.torch_private import check_pytorch, warm_cpu_compiler
+from phalanx.errors import InputError
 
-with suppress(InvalidCxxCompiler):  # The ranks say so themselves.
-    # Both remember their answers: a hash of PyTorch's source, and the vector instructions that compile here.
-    codecache.torch_key()
-    cpu_vec_isa.pick_vec_isa()
+with suppress(InputError):  # The ranks make the same check, and report it.
+    check_pytorch(compiling=True)
+    warm_cpu_compiler()

@@ -23,7 +23,7 @@ from phalanx.spec.job import Job, settings_of
 from phalanx.spec.parameters import parameter_count
 from phalanx.store.commit import shut_out_earlier_saves
 from phalanx.train.auto_dispatch import settle_dispatch
-from phalanx.train.device import apply_numerics, choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.loop import Loop
@@ -43,7 +43,7 @@ def train(job: Job, seat: Seat) -> bool:
         shut_out_earlier_saves(job.run.run_dir, seat.fence)
     recorder = Recorder(care.recorder_fd if care else anonymous_memory("recorder"))
     timeout = _collective_timeout(job, seat)
-    device, store = join_ranks(seat, timeout)
+    device, store = join_ranks(seat, timeout, job.run.train)
     if care:
         record_collectives(recorder, device)
         record_compilation(recorder)
@@ -51,7 +51,6 @@ def train(job: Job, seat: Seat) -> bool:
     joined, seat = time.monotonic(), replace(seat, report=with_peak_memory(seat.report, device))
 
     recorder.enter("loading", STORAGE_SECONDS)
-    apply_numerics(job.run.train, device)
     compiled, notice = choose_compilation(job.run.train, device)
     if notice:
         seat.report("notice", text=notice)

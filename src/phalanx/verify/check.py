@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from phalanx.errors import InputError, RunError
-from phalanx.fleet.devices import Devices
+from phalanx.fleet.devices import Devices, refuse_sharing_without_a_gpu
 from phalanx.plan.auto import settle_job
 from phalanx.plan.this_machine import hardware_at_hand
 from phalanx.plan.units import counted
@@ -53,6 +53,7 @@ class Verdict:
 
 def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], None]) -> Verdict:
     devices = ranks.devices(run.train.device)
+    refuse_sharing_without_a_gpu(devices)
     job = _resolve(run, devices)
     small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
     say(f"Layout: {job.layout.describe()} on {counted(job.layout.ranks, 'rank')}.")
@@ -66,7 +67,7 @@ def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], No
         sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, small).items())
         say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
         say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in remainders(job))}.")
-    device = devices.type if (devices.count or 0) >= small.layout.ranks else "cpu"
+    device = devices.type if devices.shared or (devices.count or 0) >= small.layout.ranks else "cpu"
     short = f" (this machine has {counted(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
     where = counted(small.layout.ranks, f"{device} rank")
     say(f"Running {'the twin' if reason else 'the real size'} on {where}{short}.")
@@ -111,11 +112,11 @@ def _resolve(run: RunFile, devices: Devices) -> Job:
     """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
     if run.auto_layout:
         hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
-        per_node = devices.count or None if run.cluster.ranks_per_node == "auto" else None
+        per_node = devices.most_ranks or None if run.cluster.ranks_per_node == "auto" else None
         return settle_job(run, per_node and run.cluster.nodes * per_node, per_node, hardware)
-    if devices.count and run.layout.dp is None and run.cluster.ranks_per_node == "auto":
+    if devices.most_ranks and run.layout.dp is None and run.cluster.ranks_per_node == "auto":
         with suppress(InputError):
-            return resolve_job(run, run.cluster.nodes * devices.count, devices.count)
+            return resolve_job(run, run.cluster.nodes * devices.most_ranks, devices.most_ranks)
     return resolve_job(run)
 
 

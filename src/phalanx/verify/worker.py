@@ -22,7 +22,7 @@ from phalanx.model.piece import Piece
 from phalanx.spec.job import Job
 from phalanx.spec.parameters import stored_table
 from phalanx.train.batch import Batch, read_batch
-from phalanx.train.device import apply_numerics, choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.verify.trial import LEARNING_RATE, Reading, Readings, Trial
@@ -38,8 +38,7 @@ def examine(trial: Trial, seat: Seat) -> Readings:
     job, watchdog = trial.job, Watchdog(seat, trial.patience)
     # Longer than the watchdog waits, since that can say where every rank is.
     timeout = timedelta(seconds=2 * trial.patience + 60)
-    device, _ = join_ranks(seat, timeout)
-    apply_numerics(job.run.train, device)
+    device, _ = join_ranks(seat, timeout, job.run.train)
     compiled, _ = choose_compilation(job.run.train, device)
     # A teacher with the student's random weights would leave a KL and a gradient that are mostly rounding.
     mesh, fill = build_mesh(job.layout, device, timeout), partial(_randomise, job, job.run.seed + 1)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from phalanx.comm.torch_private import check_pytorch
 from phalanx.errors import InputError
 from phalanx.parallel.own_loop.arguments import check_arguments
 from phalanx.parallel.own_loop.ranks import build_mesh, check_ranks_agree, join_ranks
@@ -40,6 +41,7 @@ def shard(
         offload: keep the shards, and so the gradients and the optimizer, in host memory.
         device: where this rank computes. The default is its accelerator if there is one.
     """
+    check_pytorch()
     check_arguments(model, zero, replicas, bf16, offload)
     modules = choose_units(model, units, bf16)
     device = join_ranks(model, device)

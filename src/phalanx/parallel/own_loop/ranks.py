@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from phalanx.comm.device import claim_device
 from phalanx.comm.values import gather_json
 from phalanx.parallel.own_loop.arguments import refusal
 from phalanx.spec.launcher import is_numbered
@@ -31,7 +32,7 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
             raise refusal(f"there is no {device.type} device here. Leave device out")
         if device.index is None:
             local_rank = os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index())
-            device = torch.device(device.type, int(local_rank))
+            device = claim_device(device.type, int(os.environ.get("RANK", 0)), int(local_rank))
         torch.accelerator.set_device_index(device)
         # Offloaded gradients are clipped on the host.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"

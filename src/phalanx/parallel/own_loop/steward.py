@@ -9,9 +9,9 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.utils import _apply_to_tensors
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from phalanx.comm import torch_private
 from phalanx.parallel.own_loop.arguments import refusal
 from phalanx.parallel.own_loop.weights import Weight
 from phalanx.parallel.zero import expect_backward, release_gathered
@@ -79,7 +79,7 @@ class Steward:
 
     def _after_unit(self, index: int, module: nn.Module, inputs: Any, output: Any) -> None:
         outputs: list[Tensor] = []
-        _apply_to_tensors(lambda tensor: outputs.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
+        torch_private.apply_to_tensors(lambda tensor: outputs.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
         if torch.is_grad_enabled() and (outputs := [tensor for tensor in outputs if tensor.requires_grad]):
             torch.autograd.graph.register_multi_grad_hook(outputs, partial(self._before_backward, index), mode="any")
 
@@ -91,7 +91,7 @@ class Steward:
     def _before_backward(self, index: int, _: Tensor) -> None:
         self._meet(2 * index + 1)
         if not self.in_this_backward:
-            _when_backward_ends(self._before_last_reductions)
+            torch_private.after_backward(self._before_last_reductions)
         self.in_this_backward.add(index)
         self._start_from_zeros(index)
 
@@ -111,7 +111,7 @@ class Steward:
         for index in self.unsynced - ran:
             self._start_from_zeros(index)
         self.unsynced.clear()
-        _when_backward_ends(self._drop_unused_grads)
+        torch_private.after_backward(self._drop_unused_grads)
 
     def _drop_unused_grads(self) -> None:
         """As on one device, a parameter that no rank used has no gradient, and so no weight decay."""
@@ -139,10 +139,6 @@ class Steward:
 
 
 _STEWARDS: WeakSet[Steward] = WeakSet()
-
-
-def _when_backward_ends(callback: Any) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 @cache

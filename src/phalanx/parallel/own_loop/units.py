@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from phalanx.comm import torch_private
 from phalanx.parallel.own_loop.arguments import has_forward, refusal
 
 Units = type[nn.Module] | nn.Module | Iterable[type[nn.Module] | nn.Module]
@@ -61,4 +62,4 @@ def _named_units(model: nn.Module, units: Any) -> set[nn.Module]:
 
 def needs_fp32(module: nn.Module) -> bool:
     """Batch norm's kernels want weights of the dtype of their running statistics."""
-    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    return torch_private.keeps_running_statistics(module)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from phalanx.comm import torch_private
 from phalanx.parallel.own_loop.arguments import is_shard
 from phalanx.parallel.own_loop.units import needs_fp32
 from phalanx.parallel.zero import use_direct_transport
@@ -30,7 +31,7 @@ def present_as_scalar(owner: nn.Module, name: str) -> None:
     """FSDP2 cuts rows, so a 0-dim parameter is kept as one row. The module's own code still sees a scalar."""
 
     def read(module: Any) -> Tensor:
-        weight = module._parameters[name]
+        weight = torch_private.registered_parameter(module, name)
         return weight if is_shard(weight) else weight.view(())
 
     kind = type(owner)

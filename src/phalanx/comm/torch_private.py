@@ -1,0 +1,147 @@
+"""Every use of PyTorch's private interfaces.
+
+A release of PyTorch may drop or rename any of these. Each is declared through `_function` or `_name`, so that
+`check_pytorch` can look for all of them when a rank starts, and not when a rare path first needs one in mid-run.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from phalanx.errors import InputError
+from phalanx.spec.pytorch_version import SUPPORTED, check_pytorch_version
+
+_REQUIRED: list[str] = []
+_REQUIRED_TO_COMPILE: list[str] = []
+"""These are kept apart because importing the compiler takes seconds, which an eager run need not pay."""
+
+
+def _name(name: str, required: list[str] = _REQUIRED) -> str:
+    """Declares a private name, spelt `module:attribute`."""
+    required.append(name)
+    return name
+
+
+def _function(name: str, required: list[str] = _REQUIRED) -> Callable[..., Any]:
+    """Declares a private function, which is looked up when it is first called."""
+    _name(name, required)
+    return lambda *args, **kwargs: _find(name)(*args, **kwargs)
+
+
+@cache
+def _find(name: str) -> Any:
+    return pkgutil.resolve_name(name)
+
+
+def check_pytorch(compiling: bool = False) -> None:
+    """Refuses a PyTorch that is outside the supported range, or that lacks anything that Phalanx uses."""
+    check_pytorch_version(torch.__version__)
+    missing = [
+        name.replace(":", ".") for name in _REQUIRED + (_REQUIRED_TO_COMPILE if compiling else []) if _lacks(name)
+    ]
+    for names in COLLECTIVE_METHODS.values():
+        if not any(hasattr(dist.ProcessGroup, name) for name in names):
+            missing.append(f"torch.distributed.ProcessGroup.{names[0]}")
+    if missing:
+        raise InputError(
+            f"PyTorch {torch.__version__} lacks {', '.join(missing)}, which Phalanx uses. "
+            f"Install an official release of PyTorch {SUPPORTED}."
+        )
+
+
+def _lacks(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return True
+    return False
+
+
+# Operators on many tensors at once.
+
+foreach_add_ = _function("torch:_foreach_add_")
+foreach_copy_ = _function("torch:_foreach_copy_")
+foreach_mul_ = _function("torch:_foreach_mul_")
+foreach_norm = _function("torch:_foreach_norm")
+fused_adamw_ = _function("torch:_fused_adamw_")
+
+
+# Tensors, modules and autograd.
+
+apply_to_tensors = _function("torch.distributed.utils:_apply_to_tensors")
+after_backward = _function("torch.autograd:Variable._execution_engine.queue_callback")
+"""Has the backward pass that is running call a function when it ends."""
+_NORM_BASE = _name("torch.nn.modules.batchnorm:_NormBase")
+_name("torch:Tensor._base")
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    """Whether the module is a batch or instance norm that tracks a mean and a variance."""
+    return isinstance(module, _find(_NORM_BASE)) and bool(module.track_running_stats)
+
+
+def registered_parameter(module: nn.Module, name: str) -> Any:
+    """Reads a parameter that a property of the same name hides."""
+    return nn.Module.__getattr__(module, name)
+
+
+# Process groups.
+
+group_named: Callable[[str], dist.ProcessGroup] = _function("torch.distributed.distributed_c10d:_resolve_process_group")
+
+COLLECTIVE_METHODS = {
+    "all_reduce": ("allreduce",),
+    "all_gather": ("all_gather_single", "_allgather_base", "allgather"),
+    "reduce_scatter": ("reduce_scatter_single", "_reduce_scatter_base"),
+    "all_to_all": ("all_to_all_single", "alltoall_base"),
+    "broadcast": ("broadcast",),
+    "barrier": ("barrier",),
+    "send": ("send",),
+    "recv": ("recv",),
+}
+"""The methods of `ProcessGroup` behind each operation. Some were renamed in PyTorch 2.13."""
+BEGIN_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
+"""The methods of `ProcessGroup` between which NCCL collects sends and receives, to launch them together."""
+_name(f"torch.distributed:ProcessGroup.{BEGIN_BATCH}")
+_name(f"torch.distributed:ProcessGroup.{END_BATCH}")
+
+
+# The compiler.
+
+on_compile_start = _function("torch._dynamo.callback:on_compile_start")
+on_compile_end = _function("torch._dynamo.callback:on_compile_end")
+_name("torch._dynamo.config:recompile_limit")
+_COMPILE_FX = _name("torch._inductor.compile_fx:compile_fx", _REQUIRED_TO_COMPILE)
+_NO_COMPILER = _name("torch._inductor.exc:InvalidCxxCompiler", _REQUIRED_TO_COMPILE)
+_get_cpp_compiler = _function("torch._inductor.cpp_builder:get_cpp_compiler", _REQUIRED_TO_COMPILE)
+_hash_pytorch_source = _function("torch._inductor.codecache:torch_key", _REQUIRED_TO_COMPILE)
+_pick_vector_instructions = _function("torch._inductor.cpu_vec_isa:pick_vec_isa", _REQUIRED_TO_COMPILE)
+
+
+def set_recompile_limit(variants: int) -> None:
+    _find("torch._dynamo.config").recompile_limit = variants
+
+
+def has_cpp_compiler() -> bool:
+    try:
+        _get_cpp_compiler()
+    except (_find(_NO_COMPILER), OSError):
+        return False
+    return True
+
+
+def warm_cpu_compiler() -> None:
+    """Imports Inductor, and has it work out two things that it remembers, and so hands down to forked processes."""
+    _find(_COMPILE_FX)
+    _hash_pytorch_source()
+    if has_cpp_compiler():
+        _pick_vector_instructions()
