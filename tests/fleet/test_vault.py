@@ -92,6 +92,7 @@ def test_a_copy_that_breaks_off_leaves_the_whole_one_and_can_be_sent_again(nodes
     take_and_copy(first, 1)
     take_and_copy(first, 2)
     with begin_copy(first.partner, take(first, 3).label(), (1, 2)) as channel:
+        channel.send(SIZE)
         channel.socket.sendall(bytes(SIZE // 2))
         eventually(lambda: steps(second) == [2])
     assert read(first.partner, 2) == Random(2).randbytes(SIZE)

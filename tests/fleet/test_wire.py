@@ -5,6 +5,7 @@ from contextlib import suppress
 from random import Random
 
 import pytest
+import xxhash
 
 from phalanx.fleet import wire
 from phalanx.fleet.protocol import Failure, Held, History, Status
@@ -142,18 +143,28 @@ def test_a_frame_counts_once_and_only_on_its_own_connection(port):
     assert port.heard == ["once"]
 
 
-def test_changed_bulk_data_is_refused(port):
+@pytest.mark.parametrize("flipped", [True, False])
+def test_only_unchanged_bulk_data_is_taken(port, flipped):
     def take(channel):
         channel.receive_bulk(memoryview(bytearray(100)))
         port.heard.append("bulk")
 
     port.services["take"] = take
     with call(port, "take") as channel:
-        frame = framed(channel, lambda: channel.send_bulk(memoryview(bytes(100))))
-        frame[50] ^= 1
-        channel.socket.sendall(frame)
+        channel.send(100)
+        channel.socket.sendall(bytes(50) + bytes([flipped]) + bytes(49))
+        channel.send(xxhash.xxh3_128_hexdigest(bytes(100)))
         await_drop(channel.socket)
-    assert port.heard == []
+    assert port.heard == ([] if flipped else ["bulk"])
+
+
+@pytest.mark.parametrize("count", [0, -1, 101])
+def test_a_burst_that_does_not_fit_is_refused(port, count):
+    port.services["take"] = lambda channel: channel.receive_bulk(memoryview(bytearray(100)))
+    with call(port, "take") as channel:
+        channel.send(count)
+        with pytest.raises(ConnectionResetError):
+            channel.receive(float)
 
 
 def test_an_unknown_service_or_the_wrong_kind_of_message_is_dropped(port):

@@ -5,12 +5,15 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from phalanx.fleet.pacing import DutyCycle
 from phalanx.fleet.protocol import Address, Held
 from phalanx.fleet.slot import Label, Slot, anonymous_memory, expendable
 from phalanx.fleet.wire import Channel, Port
 
 RETRY_SECONDS = 0.5
 COMPLAIN_SECONDS = 30.0
+LINK_SHARE = 1 / 3
+"""The most of its link that a node's copies take together. A recovery's reads may take all, since the run waits."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Vault:
         self._copies: list[list[Slot]] = []
         self._secret = b""
         self._floor = 0
+        self._duty_cycle = DutyCycle(LINK_SHARE)
         self._lock = threading.Lock()
         self._filling: dict[int, Channel] = {}
         self._filling_locks = [threading.Lock() for _ in range(ranks)]
@@ -49,6 +53,7 @@ class Vault:
         """From now on nothing from a generation up to `floor` changes a slot, so that `held` stays true."""
         with self._lock:
             self._floor, self.trouble = floor, None
+            self._duty_cycle = DutyCycle(LINK_SHARE)  # A burst to a lost node would hold up the old one.
             for channel in self._filling.values():
                 channel.hang_up()
 
@@ -60,14 +65,14 @@ class Vault:
                 threading.Thread(target=self._send_copy, args=(slot, Copy(label, keep)), daemon=True).start()
 
     def _send_copy(self, slot: Slot, copy: Copy) -> None:
-        began = time.monotonic()
+        began, duty_cycle = time.monotonic(), self._duty_cycle
         while copy.label.held.generation > self._floor:
             try:
                 if partner := self.partner:
                     with Channel.to(partner, self._secret) as channel:
                         channel.send("copy")
                         channel.send(copy)
-                        channel.send_bulk(slot.body(copy.label.size))
+                        channel.send_bulk(slot.body(copy.label.size), duty_cycle)
                         channel.receive(bool)
             except OSError as error:
                 if time.monotonic() - began > COMPLAIN_SECONDS:

@@ -7,19 +7,21 @@ import secrets
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any, Self, TypeVar
 
 import xxhash
 from pydantic import TypeAdapter
 
+from phalanx.fleet.pacing import BurstSize, DutyCycle
 from phalanx.fleet.protocol import Address
 
 T = TypeVar("T")
 
-GREETING = b"phalanx1"
+GREETING = b"phalanx2"
 """Carries the protocol's version."""
 NONCE_BYTES = 16
 SIGNATURE_BYTES = 32
@@ -37,6 +39,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, secret: bytes, calling: bool) -> None:
         self.socket = connection
+        self._burst_size = BurstSize()
         connection.settimeout(HANDSHAKE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ours = GREETING + secrets.token_bytes(NONCE_BYTES)
@@ -73,19 +76,29 @@ class Channel:
         except (ValueError, RecursionError) as error:
             raise ConnectionError(f"the peer sent no {kind.__name__}") from error
 
-    def send_bulk(self, data: memoryview) -> None:
-        """Gigabytes are too slow to sign, so a signed checksum follows them."""
+    def send_bulk(self, data: memoryview, duty_cycle: DutyCycle | None = None) -> None:
+        """Sends in acknowledged bursts. Gigabytes are too slow to sign, so a signed checksum follows them."""
         digest = xxhash.xxh3_128()
-        for start in range(0, len(data), BULK_BYTES):
-            self.socket.sendall(block := data[start : start + BULK_BYTES])
-            digest.update(block)
+        while data:
+            burst, data = data[: self._burst_size.bytes], data[self._burst_size.bytes :]
+            with duty_cycle.burst() if duty_cycle else nullcontext():
+                began = time.monotonic()
+                self.send(len(burst))
+                self.socket.sendall(burst)
+                digest.update(burst)
+                arrival_seconds = self.receive(float)
+                self._burst_size.learn(len(burst), time.monotonic() - began, arrival_seconds)
         self.send(digest.hexdigest())
 
     def receive_bulk(self, into: memoryview) -> None:
         digest = xxhash.xxh3_128()
-        for start in range(0, len(into), BULK_BYTES):
-            self._fill(block := into[start : start + BULK_BYTES])
-            digest.update(block)
+        while into:
+            if not 0 < (count := self.receive(int)) <= len(into):
+                raise ConnectionError(f"the peer announced {count} bytes, where {len(into)} were left to come")
+            burst, into, began = into[:count], into[count:], time.monotonic()
+            self._fill(burst)
+            self.send(time.monotonic() - began)
+            digest.update(burst)
         if self.receive(str) != digest.hexdigest():
             raise ConnectionError("the data was changed on its way")
 
