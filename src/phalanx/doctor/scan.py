@@ -29,6 +29,9 @@ KERNEL_SETTINGS = (
 )
 """The beginnings of variables that choose kernels, and so bits."""
 CPU_IDENTITY = ("model", "cpu family", "stepping", "cache size", "flags", "Features", "CPU part")
+CPU_MEMORY_WORDS, GPU_MEMORY_WORDS = 2**18, 2**27
+CPU_DIGEST_SIDE, GPU_DIGEST_SIDE = 128, 2048
+CPU_TIMED_SIDE, GPU_TIMED_SIDE = 160, 8192
 
 
 def scan(device_type: str, index: int) -> Scan:
@@ -38,13 +41,13 @@ def scan(device_type: str, index: int) -> Scan:
         torch.get_device_module(device).set_device(device)
     dtypes = [torch.float32, torch.bfloat16] if has_fast_bf16(device) else [torch.float32]
     faults = [fault for dtype in dtypes for fault in answers.check_matmul(dtype, device)]
-    faults += answers.check_memory(2**18 if on_cpu else 2**27, device)
+    faults += answers.check_memory(CPU_MEMORY_WORDS if on_cpu else GPU_MEMORY_WORDS, device)
     return Scan(_make(device), _digest(dtypes, device), _best_flops(dtypes[-1], device), on_cpu, faults)
 
 
 def _digest(dtypes: list[torch.dtype], device: torch.device) -> str:
     """Rounding, exponentials and square roots, which the known answers in whole numbers never call on."""
-    side, digest = 128 if device.type == "cpu" else 2048, xxhash.xxh3_64()
+    side, digest = CPU_DIGEST_SIDE if device.type == "cpu" else GPU_DIGEST_SIDE, xxhash.xxh3_64()
     seeded = torch.from_numpy(np.random.default_rng(0).integers(-(2**20), 2**20, (4, side, side)) / 2**20)
     for dtype in dtypes:
         hidden, query, up, down = seeded.to(device, dtype)
@@ -57,7 +60,7 @@ def _digest(dtypes: list[torch.dtype], device: torch.device) -> str:
 
 def _best_flops(dtype: torch.dtype, device: torch.device) -> float:
     """The best of many short timings, since other work can only make one longer."""
-    side, timings = (160, 50) if device.type == "cpu" else (8192, 30)
+    side, timings = (CPU_TIMED_SIDE, 50) if device.type == "cpu" else (GPU_TIMED_SIDE, 30)
     square, product = torch.ones(2, side, side, dtype=dtype, device=device)
     wait, seconds = torch.get_device_module(device).synchronize, []
     for _ in range(timings):

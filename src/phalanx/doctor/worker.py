@@ -28,6 +28,8 @@ SLICES = 60
 CPU_ROWS, CPU_WIDTHS = (32, 128, 512, 2048), ((64, 128), (128, 384), (256, 768), (512, 1536), (1024, 2048))
 GPU_ROWS, GPU_WIDTHS = (512, 2048, 8192), ((1024, 1024), (2048, 6144), (4096, 4096), (4096, 14336), (8192, 28672))
 CPU_ATTENTION, GPU_ATTENTION = ((64, 256, 1024), (32, 64)), ((2048, 8192), (64, 128))
+CPU_LARGE_WORDS, GPU_LARGE_WORDS = 2**23, 2**27
+CPU_MESSAGE_BYTES, GPU_MESSAGE_BYTES = 2**23, 2**28
 CHAIN = 100
 
 Task = tuple[Key, float, Callable[[], object]]
@@ -124,7 +126,7 @@ def _attention(device: torch.device) -> Iterator[Task]:
 
 def _large(device: torch.device) -> int:
     """Four-byte words in a tensor that no cache holds."""
-    return 2**23 if device.type == "cpu" else 2**27
+    return CPU_LARGE_WORDS if device.type == "cpu" else GPU_LARGE_WORDS
 
 
 def _elementwise(device: torch.device) -> Task:
@@ -147,7 +149,7 @@ def _operators(device: torch.device) -> Task:
 def _time_links(clock: _Clock, group: dist.ProcessGroup) -> None:
     """Around a ring. The number of calls is fixed, since every rank must make the same."""
     after, before = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
-    large = 2**23 if clock.device.type == "cpu" else 2**28
+    large = CPU_MESSAGE_BYTES if clock.device.type == "cpu" else GPU_MESSAGE_BYTES
     for name, size, work, calls in (("latency", 8, 1, 100), ("bandwidth", large, large, 10)):
         sent, received = torch.zeros(2, size, dtype=torch.uint8, device=clock.device)
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CPU_SIDE, GPU_SIDE = 192, 4096
 _INNER = 256
 """Sums of this many terms from -1, 0 and 1 are exact in bf16, in any order."""
 
 
 def wrong_rows(dtype: torch.dtype, device: torch.device, tamper: Callable[[Tensor], Tensor] | None = None) -> int:
     """Freivalds' check: a wrong entry of AB changes (AB)x, and A(Bx) takes only integer arithmetic on the host."""
-    left, right, probe, answer = _problem(192 if device.type == "cpu" else 4096)
+    left, right, probe, answer = _problem(CPU_SIDE if device.type == "cpu" else GPU_SIDE)
     product = torch.from_numpy(left).to(device, dtype) @ torch.from_numpy(right).to(device, dtype)
     product = tamper(product) if tamper else product
     possible = product.round().clamp(-_INNER, _INNER)
