@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from phalanx.cli.arguments import AsJson
+from phalanx.cli.arguments import AsJson, ShareGpu
 from phalanx.errors import InputError, RunError
 from phalanx.events import plain, read_events
 from phalanx.events.lineage import surviving_steps
 from phalanx.events.records import Record
+from phalanx.fleet.gpu_sharing import share_gpus
 from phalanx.store import Checkpoint
 from phalanx.store.rollbacks import surviving_checkpoints
 
@@ -26,9 +27,12 @@ WORKER = "phalanx.train.replay"
 def replay(
     run_dir: Annotated[Path, typer.Argument(help="The run's folder. The run may be live.")],
     step: Annotated[int, typer.Option(min=1, help="The step to recompute.")],
+    share_gpu: ShareGpu = False,
     as_json: AsJson = False,
 ) -> None:
     """Recompute a past step from the nearest checkpoint, and compare it bit for bit."""
+    if share_gpu:
+        share_gpus()
     checkpoints = surviving_checkpoints(run_dir)
     origin = next((each for each in checkpoints if each.step < step), None)
     result = next((each for each in checkpoints if each.step == step), None)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from phalanx.comm import torch_private
 from phalanx.comm.device import claim_device
+from phalanx.comm.numa import bind_to_gpu
 from phalanx.errors import InputError
 from phalanx.fleet.seat import Seat
 from phalanx.fleet.slot import anonymous_memory
@@ -32,7 +33,9 @@ def join_ranks(seat: Seat, timeout: timedelta, settings: TrainSettings) -> tuple
     device = claim_device(seat.device_type, seat.rank, seat.local_rank)
     # Each NCCL group reads deterministic mode as it is made, and only then bans the sums in NVSwitch, whose bits vary.
     apply_numerics(settings, device)
-    if device.type == "cpu" and sys.platform == "linux":
+    if device.type == "cuda":
+        bind_to_gpu(device.index)
+    elif device.type == "cpu" and sys.platform == "linux":
         # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -57,7 +57,7 @@ def shard(
     for module in modules:
         keep_gathered = zero < 3 or module is model
         weights.append(shard_unit(module, mesh, device, keep_gathered, bf16, offload))
-    steward = Steward(model, modules, weights, zero, device.type if bf16 else None)
+    steward = Steward(model, modules, weights, zero, device, bf16)
     vars(model).update(no_sync=steward.no_sync, zero_grad=steward.zero_grad, _scalar_names=scalars)
     guard_optimizers()
     return model

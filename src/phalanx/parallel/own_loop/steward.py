@@ -13,26 +13,31 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from phalanx.comm import torch_private
 from phalanx.parallel.own_loop.arguments import refusal
+from phalanx.parallel.own_loop.order import CallOrder
 from phalanx.parallel.own_loop.weights import Weight
 from phalanx.parallel.zero import expect_backward, release_gathered
 
 
 class Steward:
-    """Hooks that close the gaps between FSDP2 and what a DDP loop expects.
-
-    Ranks that disagree on the next collective would hang, so they first compare notes, host to host, which does not
-    make a host wait for its device.
-    """
+    """Hooks that close the gaps between FSDP2 and what a DDP loop expects."""
 
     def __init__(
-        self, model: nn.Module, units: list[nn.Module], weights: list[list[Weight]], zero: int, autocast: str | None
+        self,
+        model: nn.Module,
+        units: list[nn.Module],
+        weights: list[list[Weight]],
+        zero: int,
+        device: torch.device,
+        bf16: bool,
     ) -> None:
-        self.model, self.by_unit, self.zero, self.autocast = model, weights, zero, autocast
+        self.model, self.by_unit, self.zero = model, weights, zero
+        self.autocast = device.type if bf16 else None
         self.weights = [weight for unit in weights for weight in unit]
         self.hosts = dist.new_group(backend="gloo")
         names = {module: name or "the model" for name, module in model.named_modules()}
         self.places = [f"{where} {names[unit]}" for unit in units for where in ("entering", "going back through")]
         self.places += ["ending the forward pass", "ending the backward pass"]
+        self.order = CallOrder(self.places, self.hosts, remember=device.type != "cpu")
         self.wants_sync = self.syncs = True
         self.in_this_backward: set[int] = set()
         self.unsynced: set[int] = set()
@@ -84,12 +89,12 @@ class Steward:
             torch.autograd.graph.register_multi_grad_hook(outputs, partial(self._before_backward, index), mode="any")
 
     def _after_forward(self, *_: Any) -> None:
-        self._meet_in_forward(len(self.places) - 2)
+        self._meet_in_forward(len(self.places) - 2, ends_a_pass=True)
         if not torch.is_grad_enabled():
             release_gathered(self.model)
 
     def _before_backward(self, index: int, _: Tensor) -> None:
-        self._meet(2 * index + 1)
+        self.order.reach(2 * index + 1)
         if not self.in_this_backward:
             torch_private.after_backward(self._before_last_reductions)
         self.in_this_backward.add(index)
@@ -104,7 +109,7 @@ class Steward:
 
     def _before_last_reductions(self) -> None:
         ran, self.in_this_backward = self.in_this_backward, set()
-        self._meet(len(self.places) - 1)
+        self.order.reach(len(self.places) - 1, ends_a_pass=True)
         if not self.syncs:
             self.unsynced |= ran
             return
@@ -122,20 +127,10 @@ class Steward:
                 weight.shard.grad = None
             weight.used = weight.had_no_grad = False
 
-    def _meet_in_forward(self, place: int) -> None:
+    def _meet_in_forward(self, place: int, ends_a_pass: bool = False) -> None:
         # Stage 0 gathers nothing, so one rank may evaluate alone.
         if self.zero or torch.is_grad_enabled():
-            self._meet(place)
-
-    def _meet(self, place: int) -> None:
-        extremes = torch.tensor([place, -place], device="cpu")
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.hosts)
-        last, first = extremes.abs().tolist()
-        if first != last:
-            raise refusal(
-                f"one rank is {self.places[first]} while another is {self.places[last]}. All must run the same units "
-                "in the same order. Leave the modules that only some ranks use out of units; units=[] always works"
-            )
+            self.order.reach(place, ends_a_pass)
 
 
 _STEWARDS: WeakSet[Steward] = WeakSet()
