@@ -115,6 +115,15 @@ _name(f"torch.distributed:ProcessGroup.{BEGIN_BATCH}")
 _name(f"torch.distributed:ProcessGroup.{END_BATCH}")
 
 
+def skip_warm_up_with_self(stage: Any) -> None:
+    """PyTorch 2.11 has a `PipelineStage` greet each neighbour, even one on its own rank, to which gloo cannot send.
+
+    Later releases warm up in another way, so the method need not be there.
+    """
+    if operations := getattr(stage, "_get_init_p2p_neighbors_ops", None):
+        stage._get_init_p2p_neighbors_ops = lambda: [op for op in operations() if op.group_peer != stage.group_rank]
+
+
 # The compiler.
 
 on_compile_start = _function("torch._dynamo.callback:on_compile_start")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
+from phalanx.comm import torch_private
 from phalanx.comm.mesh import Mesh
 from phalanx.comm.transport import exchange
 from phalanx.model.matmul import WeightWork
@@ -88,6 +89,8 @@ class Pipeline:
             )
             for stage in self.stages
         ]
+        for each in stages:
+            torch_private.skip_warm_up_with_self(each)
         one_stage = layout.schedule in ("gpipe", "1f1b")
         return _SCHEDULES[layout.schedule](
             stages[0] if one_stage else stages, len(sweep.batches), loss_fn=lambda loss, _: loss, scale_grads=False
