@@ -1,5 +1,6 @@
 """Shared memory that outlives the ranks: the agent owns it, and it goes when the agent does."""
 
+import ctypes
 import mmap
 import os
 import struct
@@ -16,12 +17,17 @@ _LABEL = struct.Struct("<7Q")
 _COPIED_AT = _LABEL.size
 _BODY_AT = mmap.ALLOCATIONGRANULARITY
 _HASHED_AT_ONCE = 1 << 24
+_MFD_CLOEXEC = 1
 
 
 def anonymous_memory(name: str) -> int:
     """A descriptor for memory that has no name to leave behind."""
     if sys.platform == "linux":
-        return os.memfd_create(f"phalanx-{name}")
+        # A Python that was built against an old glibc, as conda's is, has no `os.memfd_create`.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(f"phalanx-{name}".encode(), _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
