@@ -52,11 +52,11 @@ def outlook(job: Job, device: torch.device, node_ranks: int, precision: Any, com
 
 
 def with_peak_memory(report: Callable[..., None], device: torch.device) -> Callable[..., None]:
-    """Adds this rank's peak to each `checkpoint`. On a CPU that is how far the process has grown since this call."""
+    """Adds this rank's peak to each `checkpoint` and `profile`. On a CPU it is the process's growth since this call."""
     before = _peak_bytes(device)
 
     def reporting(event: str, **fields: Any) -> None:
-        if event == "checkpoint":
+        if event in ("checkpoint", "profile"):
             fields["peak_memory_bytes"] = _peak_bytes(device) - before
         report(event, **fields)
 
