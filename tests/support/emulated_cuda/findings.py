@@ -1,0 +1,67 @@
+"""What the device reports: faults, on standard error, and both faults and host waits in EMULATED_CUDA_REPORT."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+HOST_WAIT = "host wait"
+FAULTS = ("device mismatch", "stream race", "early read")
+# A GPU runs a fused kernel instead of this code, so the waits in it are not the program's.
+UNFUSED_FLEX_ATTENTION = "torch/_higher_order_ops/flex_attention.py"
+
+_printed = set()
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    text: str
+    site: str
+    """The innermost line of Phalanx on the stack, or else the innermost line outside PyTorch."""
+    pid: int
+    background: bool
+    """Whether it came from a thread other than the main one and autograd's, where a wait delays no launch."""
+
+    def __str__(self):
+        return f"{self.kind}: {self.text}, at {self.site}"
+
+
+def report(kind, text):
+    # Autograd's threads were not started by Python. They work for the main thread, whose stack continues theirs.
+    thread, main = threading.current_thread(), threading.main_thread()
+    in_autograd = isinstance(thread, threading._DummyThread)
+    stack = list(traceback.walk_stack(sys._getframe()))
+    if in_autograd:
+        stack += traceback.walk_stack(sys._current_frames()[main.ident])
+    places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack]
+    stack.clear()  # It holds this frame, and that cycle would keep the callers' tensors alive.
+    if kind == HOST_WAIT and any(file.endswith(UNFUSED_FLEX_ATTENTION) for file, _, _ in places):
+        return
+    finding = Finding(kind, text, _site(places), os.getpid(), background=thread is not main and not in_autograd)
+    if kind in FAULTS and finding not in _printed:
+        _printed.add(finding)
+        print(f"emulated CUDA: {finding}", file=sys.stderr, flush=True)
+    if path := os.environ.get("EMULATED_CUDA_REPORT"):
+        with Path(path).open("a") as file:  # Written at once, since the rank may be killed.
+            file.write(json.dumps(asdict(finding)) + "\n")
+
+
+def _site(places):
+    outside = [place for place in places if "/torch/" not in place[0] and "/support/emulated_cuda/" not in place[0]]
+    package = getattr(sys.modules.get("phalanx"), "__path__", [])
+    inside = [place for place in outside if place[0].startswith(tuple(package))]
+    file, line, function = (inside or outside or places)[0]
+    return f"{'/'.join(Path(file).parts[-2:])}:{line} in {function}"
+
+
+def read_findings(path):
+    return [Finding(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def faults(findings):
+    """Each distinct fault, as a line of text."""
+    return sorted({str(finding) for finding in findings if finding.kind in FAULTS})
