@@ -26,6 +26,7 @@ STRIDE = 12
 """One step in this many is timed, since timing a tiny model's step costs a few percent of it."""
 CLOSE_WINDOWS = 4
 """After a window that needs a closer look, every step of this many is timed."""
+CPU_PROBE_SIDE, GPU_PROBE_SIDE = 96, 2048
 PROBE_TRIALS = 5
 
 
@@ -124,7 +125,7 @@ class _Probe:
     def seconds(self) -> float:
         """The quickest trial. An accelerator gives that of the window before, so that the host need not wait."""
         on_cpu = self._device.type == "cpu"
-        size = 96 if on_cpu else 2048
+        size = CPU_PROBE_SIDE if on_cpu else GPU_PROBE_SIDE
         matrix, product = torch.ones(2, size, size, device=self._device, dtype=torch.float32 if on_cpu else self._dtype)
         earlier, self._marks = self._marks, []
         for _ in range(PROBE_TRIALS + 1):

@@ -8,6 +8,7 @@ import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+HERE = str(Path(__file__).parent)
 HOST_WAIT = "host wait"
 FAULTS = ("device mismatch", "stream race", "early read")
 # A GPU runs a fused kernel instead of this code, so the waits in it are not the program's.
@@ -22,6 +23,8 @@ class Finding:
     text: str
     site: str
     """The innermost line of Phalanx on the stack, or else the innermost line outside PyTorch."""
+    callers: tuple[str, ...]
+    """Phalanx's functions on the stack, as in `train/loop.py:run`."""
     pid: int
     background: bool
     """Whether it came from a thread other than the main one and autograd's, where a wait delays no launch."""
@@ -41,21 +44,23 @@ def report(kind, text):
     stack.clear()  # It holds this frame, and that cycle would keep the callers' tensors alive.
     if kind == HOST_WAIT and any(file.endswith(UNFUSED_FLEX_ATTENTION) for file, _, _ in places):
         return
-    finding = Finding(kind, text, _site(places), os.getpid(), background=thread is not main and not in_autograd)
-    if kind in FAULTS and finding not in _printed:
-        _printed.add(finding)
+    package = tuple(getattr(sys.modules.get("phalanx"), "__path__", ()))
+    outside_torch = [place for place in places if "/torch/" not in place[0] and not place[0].startswith(HERE)]
+    in_phalanx = [place for place in outside_torch if place[0].startswith(package)]
+    file, line, function = (in_phalanx or outside_torch or places)[0]
+    site = f"{_short(file)}:{line} in {function}"
+    callers = tuple(f"{_short(file)}:{function}" for file, _, function in in_phalanx)
+    finding = Finding(kind, text, site, callers, os.getpid(), background=thread is not main and not in_autograd)
+    if kind in FAULTS and str(finding) not in _printed:
+        _printed.add(str(finding))
         print(f"emulated CUDA: {finding}", file=sys.stderr, flush=True)
     if path := os.environ.get("EMULATED_CUDA_REPORT"):
         with Path(path).open("a") as file:  # Written at once, since the rank may be killed.
             file.write(json.dumps(asdict(finding)) + "\n")
 
 
-def _site(places):
-    outside = [place for place in places if "/torch/" not in place[0] and "/support/emulated_cuda/" not in place[0]]
-    package = getattr(sys.modules.get("phalanx"), "__path__", [])
-    inside = [place for place in outside if place[0].startswith(tuple(package))]
-    file, line, function = (inside or outside or places)[0]
-    return f"{'/'.join(Path(file).parts[-2:])}:{line} in {function}"
+def _short(file):
+    return "/".join(file.split("/")[-2:])
 
 
 def read_findings(path):

@@ -8,6 +8,7 @@ import os
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import wraps
 from pathlib import Path
 from tempfile import gettempdir
@@ -186,4 +187,6 @@ def install(library):
     group.barrier = nccl.around_barrier(group.barrier)
     dist.Work.wait = lambda work, *args, **kwargs: nccl.wait(work, *args, **kwargs)
     dist.batch_isend_irecv = nccl.around_batch(dist.batch_isend_irecv)
-    dist.distributed_c10d._new_process_group_helper = _on_gloo(dist.distributed_c10d._new_process_group_helper)
+    c10d = dist.distributed_c10d
+    c10d._new_process_group_helper = _on_gloo(c10d._new_process_group_helper)
+    c10d.default_pg_nccl_timeout = timedelta(minutes=10)
