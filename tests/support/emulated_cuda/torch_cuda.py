@@ -85,6 +85,9 @@ def get_device_properties(device=None):
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
         warp_size=32,
+        pci_domain_id=0xFFFF,  # No real device has this address.
+        pci_bus_id=index,
+        pci_device_id=0,
         L2_cache_size=50 * 2**20,
         uuid=uuid.UUID(card.removeprefix("GPU-")) if card.startswith("GPU-") else uuid.UUID(int=int(card)),
     )
