@@ -136,7 +136,7 @@ def install(library):
         "_initialized": True,
         "_cudart": _runtime(library),
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo refuses one function for both.
         "Event": Event,
         "Stream": Stream,
         "device_count": lambda: library.emulated_device_count(),
