@@ -7,8 +7,8 @@ from torch import Tensor
 
 from phalanx.comm.mesh import Axis
 from phalanx.comm.torch_private import group_named
-from phalanx.comm.transport import all_gather_into, reduce_scatter_into
-from phalanx.comm.witness import received, sent
+from phalanx.comm.transport import all_gather_into, reduce_scatter_in_order, reduce_scatter_into
+from phalanx.comm.witness import received, sent, summed, wants_ordered_sums
 
 
 def gather_rows(own: Tensor, axis: Axis) -> Tensor:
@@ -32,8 +32,9 @@ def _gather(own: Tensor, size: int, group_name: str) -> Tensor:
 @torch.library.custom_op("phalanx::sum_and_scatter_rows", mutates_args=())
 def _scatter(partial: Tensor, size: int, group_name: str) -> Tensor:
     own = _scattered_like(partial, size, group_name)
-    reduce_scatter_into(own, sent(partial.contiguous()), group_named(group_name))
-    return received(own)
+    reduce_scatter = reduce_scatter_in_order if wants_ordered_sums() else reduce_scatter_into
+    reduce_scatter(own, sent(partial.contiguous()), group_named(group_name))
+    return summed(own)
 
 
 def _gathered_like(own: Tensor, size: int, group_name: str) -> Tensor:

@@ -27,9 +27,14 @@ def all_gather_into(whole: Tensor, own: Tensor, group: dist.ProcessGroup) -> Non
 
 
 def reduce_scatter_into(own: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
-    if not is_gloo(group):
+    if is_gloo(group):
+        reduce_scatter_in_order(own, whole, group)
+    else:
         _reduce_scatter(own, whole, group=group)
-        return
+
+
+def reduce_scatter_in_order(own: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
+    """The library only moves the terms, and this rank adds them in a fixed order, so the bits always repeat."""
     slices = whole.view(group.size(), *own.shape)
     peers = _peers(group)
     arrivals = [own, *(torch.empty_like(own) for _ in peers[1:])]

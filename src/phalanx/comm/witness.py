@@ -27,9 +27,12 @@ def sum_of_bits(values: Tensor) -> Tensor:
 class Witness:
     """Nothing leaves the device until the marks are asked for."""
 
-    def __init__(self, device: torch.device, thorough: bool, sizes: bool = False) -> None:
-        """`thorough` takes in every exchange within a layer too. `sizes` notes each tensor's norm beside its bits."""
-        self.thorough, self._device, self._with_sizes = thorough, device, sizes
+    def __init__(self, device: torch.device, thorough: bool, sizes: bool = False, ordered_sums: bool = False) -> None:
+        """`thorough` takes in every exchange within a layer too. `sizes` notes each tensor's norm beside its bits.
+
+        With `ordered_sums` the ranks of a layer add their terms themselves, in a fixed order.
+        """
+        self.thorough, self.ordered_sums, self._device, self._with_sizes = thorough, ordered_sums, device, sizes
         self._sites: list[Site] = []
         self._sums = [torch.zeros((), dtype=torch.int64, device=device)]
         self._sizes: list[Tensor] = []
@@ -46,7 +49,7 @@ class Witness:
 
     def total(self) -> Tensor:
         """32 bits for the whole pass, whether or not it was thorough."""
-        sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if not site.detail]
+        sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if site.at_an_edge]
         total = torch.stack([self._sums[0], *sums]).sum()
         return (total ^ (total >> 32)) & (2**32 - 1)
 
@@ -60,6 +63,7 @@ current: Witness | None = None
 
 _SENT = Site("what it sent to the other ranks of a layer", detail=True)
 _RECEIVED = Site("what it received from the other ranks of a layer", received=True, detail=True)
+LAYER_SUM = Site("a sum over the ranks of a layer", received=True, summed="in a layer")
 
 
 @contextmanager
@@ -82,3 +86,14 @@ def received(values: Tensor) -> Tensor:
     if current and current.thorough:
         current.note(values, _RECEIVED)
     return values
+
+
+def summed(values: Tensor) -> Tensor:
+    """Noted in every pass, since a sum's last bit would otherwise be blamed on the rank that computed on with it."""
+    if current:
+        current.note(values, LAYER_SUM)
+    return values
+
+
+def wants_ordered_sums() -> bool:
+    return current is not None and current.ordered_sums

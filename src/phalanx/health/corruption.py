@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 WILDER = 2.0
 """Sound devices of different makes differ in their last bits, and never by this factor."""
@@ -18,6 +18,13 @@ class Site(NamedTuple):
     backward: bool = False
     detail: bool = False
     """Only a thorough pass notes it."""
+    summed: Literal["in a layer", "after the pass"] | None = None
+    """It is a sum over ranks, whose last bits depend on the order in which the library added its terms."""
+
+    @property
+    def at_an_edge(self) -> bool:
+        """It is a layer's or a weight's own result, and no exchange between ranks."""
+        return not (self.detail or self.summed)
 
 
 class Mark(NamedTuple):
@@ -37,6 +44,8 @@ class Blame(NamedTuple):
     ranks: list[int]
     """Several where the checksums cannot tell them apart."""
     site: Site
+    rounding: bool = False
+    """The site is a sum, and the passes' results are so close that another order of its terms explains them."""
 
 
 def first_difference(one: Sequence[Mark], other: Sequence[Mark]) -> Difference | None:
@@ -46,8 +55,8 @@ def first_difference(one: Sequence[Mark], other: Sequence[Mark]) -> Difference |
     for index, (left, right) in enumerate(zip_longest(one, other)):
         site = (left or right).site
         if not (left and right and left[:2] == right[:2]):
-            return Difference(index, site if site.layer is not None or not site.detail else site._replace(layer=layer))
-        if not site.detail:  # An exchange belongs to the layer that the pass has entered since.
+            return Difference(index, site if site.layer is not None or site.at_an_edge else site._replace(layer=layer))
+        if site.at_an_edge:  # An exchange belongs to the layer that the pass has entered since.
             layer = 0 if site.layer is None else site.layer + (not (site.backward or site.received))
     return None
 
@@ -62,21 +71,35 @@ def blame(differences: Sequence[Difference | None], stage_ranks: int) -> Blame |
         found = {rank: each for rank in range(first, first + stage_ranks) if (each := differences[rank])}
         index = min((each.index for each in found.values()), default=0)
         earliest += [(rank, each.site) for rank, each in found.items() if each.index == index]
-    # Routing is summed over all ranks, so a fault in a forward pass can reach any other rank's backward pass.
-    earliest.sort(key=lambda each: (each[1].received, each[1].backward))
     if not earliest:
         return None
-    site = earliest[0][1]
-    alike = [rank for rank, each in earliest if (each.received, each.backward) == (site.received, site.backward)]
-    return Blame(alike, site)
+    site = min((site for _, site in earliest), key=_precedence)
+    return Blame([rank for rank, each in earliest if _precedence(each) == _precedence(site)], site)
+
+
+def _precedence(site: Site) -> int:
+    """A difference can be the result of one with a lower number.
+
+    Routing is summed over all ranks, so a difference in a forward pass can reach any other rank's backward pass.
+    """
+    if site.summed:
+        return 1 if site.summed == "in a layer" else 5
+    if site.received:
+        return 4 if site.backward else 3
+    return 2 if site.backward else 0
+
+
+def far_apart(one: float, other: float) -> bool:
+    """Whether two norms differ by more than any rounding explains."""
+    smaller, larger = sorted(size if math.isfinite(size) else math.inf for size in (one, other))
+    return larger > WILDER * smaller > 0
 
 
 def first_wilder(own: Sequence[Mark], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
     """Where another device first got results of another size from the same work, and whether ours were the larger."""
     for index, (mark, other) in enumerate(zip(own, sizes_elsewhere, strict=True)):
-        ours, theirs = (size if math.isfinite(size) else math.inf for size in (mark.size, other))
-        if max(ours, theirs) > WILDER * min(ours, theirs) > 0:
-            return Difference(index, mark.site), ours > theirs
+        if far_apart(mark.size, other):
+            return Difference(index, mark.site), mark.size > other or not math.isfinite(mark.size)
     return None
 
 

@@ -10,12 +10,23 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from phalanx.comm.collectives import sum_and_scatter_rows
 from phalanx.comm.mesh import all_ranks
 from phalanx.comm.transport import exchange
 from phalanx.comm.values import gather_json
-from phalanx.comm.witness import Witness, sum_of_bits, witnessed_by
+from phalanx.comm.witness import LAYER_SUM, Witness, sum_of_bits, witnessed_by
 from phalanx.fleet.seat import Seat
-from phalanx.health.corruption import Blame, Difference, Mark, Site, blame, first_difference, first_wilder, odd_copies
+from phalanx.health.corruption import (
+    Blame,
+    Difference,
+    Mark,
+    Site,
+    blame,
+    far_apart,
+    first_difference,
+    first_wilder,
+    odd_copies,
+)
 from phalanx.model.known_answer import wrong_rows
 from phalanx.store.format import checksum
 from phalanx.train.batch import Batch
@@ -24,7 +35,9 @@ from phalanx.train.faults import Faults
 from phalanx.train.taps import Taps
 
 MOST_PASSES = 4
-REDUCED = Site("the gradient after its sum over ranks", received=True, backward=True, detail=True)
+TRIAL_SUMS = 64
+REDUCED = Site("the gradient after its sum over ranks", received=True, detail=True, summed="after the pass")
+NORM = REDUCED._replace(detail=False)
 
 
 @dataclass(frozen=True)
@@ -37,10 +50,19 @@ class Pass:
         assert self.witness
         return self.witness.marks()
 
+    @property
+    def thorough(self) -> bool:
+        return self.witness is not None and self.witness.thorough
+
+    def far_from(self, other: "Pass") -> bool:
+        assert self.witness and other.witness
+        norms = float(self.measures.grad_norm), float(other.measures.grad_norm)
+        return far_apart(*norms) or bool(self.witness.saw_enormous != other.witness.saw_enormous)
+
 
 class Finding(NamedTuple):
     kind: str
-    """`transient`, `persistent`, `replicas`, or `unrepeatable` when no rank stands out."""
+    """`transient`, `persistent`, `replicas`, `unrepeatable` when no rank stands out, or `sums`, which is no fault."""
     ranks: list[int]
     """The rank at fault, or those between which nothing decides."""
     evidence: str
@@ -56,18 +78,37 @@ class Auditor:
         self.faults = Faults(engine, seat) if run.faults else None
         self.checksums = run.guard.checksums and run.train.numerics != "fast"
         self._taps = Taps(engine.stages) if self.checksums or self.faults else None
+        self._ordered_sums = False
+
+    def try_sums(self) -> Finding | None:
+        """Repeats a sum of a layer's size, so that not even the first audit is blind to what follows such a sum."""
+        job, mesh = self._engine.job, self._engine.mesh
+        axes = [axis for axis in (mesh.tp, mesh.cp) if axis.size > 1]
+        if not (self.checksums and axes):
+            return None
+        differs = torch.zeros((), dtype=torch.int64, device=self._device)
+        for axis in axes:
+            rows = axis.size * math.ceil(job.micro_batch * job.run.data.seq_len / mesh.cp.size / axis.size)
+            terms = torch.arange(rows * job.shape.hidden, dtype=torch.float32, device=self._device)
+            terms = terms.add_(axis.index).sin_().to(self._engine.precision.compute).view(rows, -1)
+            bits = torch.stack([sum_of_bits(sum_and_scatter_rows(terms, axis)) for _ in range(TRIAL_SUMS)])
+            differs += (bits != bits[0]).sum()
+        dist.all_reduce(differs)
+        self._ordered_sums = bool(differs)
+        return _sums_vary(LAYER_SUM) if self._ordered_sums else None
 
     def compute(self, batch: Batch, thorough: bool = False, sizes: bool = False, shift: int = 0) -> Pass:
-        witness = Witness(self._device, thorough, sizes) if self.checksums else None
+        witness = Witness(self._device, thorough, sizes, self._ordered_sums) if self.checksums else None
         if self._taps and self.faults:
             self._taps.tamper = self.faults.for_pass(shift)
         with witnessed_by(witness):
             measures = self._engine.gradients(batch)
         if self._taps:
             self._taps.tamper = None
-        if witness and thorough:
-            for shard in self._engine.shards:
+        if witness:
+            for shard in self._engine.shards if thorough else ():
                 witness.note(shard.grad, REDUCED)
+            witness.note(measures.grad_norm, NORM)
         return Pass(measures, witness)
 
     def repeat(self, batch: Batch, first: Pass, batch_of: Callable[[int], Batch] | None) -> tuple[Pass, list[Finding]]:
@@ -81,21 +122,28 @@ class Auditor:
         passes = [first]
         blames: list[Blame] = []
         while len(passes) < MOST_PASSES:
-            passes.append(latest := self.compute(batch, thorough=True, sizes=elsewhere is not None))
-            compared = [self._compare(earlier, latest) for earlier in passes[:-1]]
-            blames += filter(None, compared)
-            if None in compared:
-                findings = [self._transient(each) for each in compared if each]
+            latest = self.compute(batch, thorough=True, sizes=elsewhere is not None)
+            compared = [self._compare(earlier, latest) for earlier in passes]
+            passes.append(latest)
+            if compared[0] and compared[0].rounding and compared[0].site.summed == "in a layer" and not first.thorough:
+                del compared[0]  # That pass did not note the sum's terms, so a kernel may have differed as well.
+            faults = [each for each in compared if each and not each.rounding]
+            sums = [each.site for each in compared if each and each.rounding]
+            blames += faults
+            if not self._ordered_sums and any(site.summed == "in a layer" for site in sums):
+                # Nothing that follows such a sum can be compared, so the audit starts again with sums that repeat.
+                self._ordered_sums = True
+                latest, findings = self.repeat(batch, self.compute(batch, thorough=True), batch_of)
+                if all(each.kind == "sums" for each in findings):  # The kernels repeat, so those faults were flips.
+                    findings += map(_transient, faults)
+                return latest, [_sums_vary(LAYER_SUM), *findings]
+            # Where only sums differ, a third pass may still outvote a flip in one of them.
+            if None in compared or (sums and len(passes) > 2):
+                findings = [_transient(each) for each in faults]
                 if elsewhere and not findings:
                     findings = self._second_opinion(latest, elsewhere, shift)
-                return latest, findings
-        evidence = f"no two of {MOST_PASSES} passes over the same batch gave the same bits, first in "
-        layout, in_a_layer = self._engine.mesh.layout, blames[0].site.layer is not None
-        # One rank stands out only if others ran the same kernels, and repeated their bits.
-        has_peers = layout.ranks > layout.pp or (layout.pp > 1 and in_a_layer)
-        if has_peers and len({rank for each in blames for rank in each.ranks}) == 1:
-            return latest, [Finding("persistent", blames[0].ranks, evidence + blames[0].site.what)]
-        return latest, [Finding("unrepeatable", [], evidence + blames[0].site.what)]
+                return latest, [*map(_sums_vary, sums[:1]), *findings]
+        return latest, [self._never_agreed(blames)]
 
     def inspect(self) -> Finding | None:
         """Gives every device a product with a known answer, and compares every copy of each weight."""
@@ -110,10 +158,23 @@ class Auditor:
         evidence = "its weights differ from their other copies" if outvoted else "their copies of the weights differ"
         return Finding("replicas", ranks, evidence) if ranks else None
 
+    def _never_agreed(self, blames: list[Blame]) -> Finding:
+        """Kernels are called into question only if the passes all differed in them, and not in sums."""
+        evidence = f"no two of {MOST_PASSES} passes over the same batch gave the same bits, first in "
+        if summed := [each.site for each in blames if each.site.summed]:
+            return Finding("transient", [], evidence + summed[0].what)
+        layout, (ranks, site, _) = self._engine.mesh.layout, blames[0]
+        # One rank stands out only if others ran the same kernels, and repeated their bits.
+        has_peers = layout.ranks > layout.pp or (layout.pp > 1 and site.layer is not None)
+        if has_peers and len({rank for each in blames for rank in each.ranks}) == 1:
+            return Finding("persistent", ranks, evidence + site.what)
+        return Finding("unrepeatable", [], evidence + site.what)
+
     def _compare(self, one: Pass, other: Pass) -> Blame | None:
         found = self._blame(first_difference(one.marks, other.marks))
-        same_norm = torch.equal(*(sum_of_bits(each.measures.grad_norm) for each in (one, other)))
-        return found or (None if same_norm else Blame([], REDUCED))
+        if found and found.site.summed:
+            return found._replace(rounding=not any(gather_json(one.far_from(other), self._device)))
+        return found
 
     def _blame(self, own: Difference | None) -> Blame | None:
         anywhere = torch.tensor(int(own is not None), device=self._device)
@@ -122,10 +183,6 @@ class Auditor:
             return None
         layout = self._engine.mesh.layout
         return blame([_difference(each) for each in gather_json(own, self._device)], layout.stage_ranks)
-
-    def _transient(self, found: Blame) -> Finding:
-        evidence = f"{found.site.what} had other bits in one pass than in two more over the same batch"
-        return Finding("transient", found.ranks, evidence, found.site.layer)
 
     def _shift(self) -> int:
         """How many data ranks on the nearest devices are that hold the same weights. 0 if there are none."""
@@ -140,8 +197,9 @@ class Auditor:
         def along(rank: int, turns: int) -> int:
             return rank - rank % stage_ranks + (rank + turns * shift * layout.cp * layout.tp) % stage_ranks
 
-        own = [mark for mark in here.marks if not mark.site.detail]
-        lent = torch.tensor([mark.size for mark in elsewhere.marks], dtype=torch.float64, device=self._device)
+        own = [mark for mark in here.marks if mark.site.at_an_edge]
+        sizes = [mark.size for mark in elsewhere.marks if mark.site.at_an_edge]
+        lent = torch.tensor(sizes, dtype=torch.float64, device=self._device)
         theirs = torch.empty_like(lent)
         exchange([(along(rank, 1), lent)], [(along(rank, -1), theirs)], all_ranks())
         results = gather_json(first_wilder(own, theirs.tolist()), self._device)
@@ -168,6 +226,23 @@ class Auditor:
                 total = torch.stack([sum_of_bits(shard.weight) for shard in shards]).sum()
                 digests[checksum(repr(boxes).encode())] = int(total)
         return digests
+
+
+def _transient(found: Blame) -> Finding:
+    """What a rank received may have been changed by the sender, on the way or by that rank, so it accuses nobody."""
+    site, ranks = found.site, found.ranks
+    what = f"{site.what}, as it reached rank {ranks[0]}," if site.received else site.what
+    evidence = f"{what} had other bits in one pass than in two more over the same batch"
+    return Finding("transient", [] if site.received else ranks, evidence, site.layer)
+
+
+def _sums_vary(site: Site) -> Finding:
+    if site.summed == "in a layer":
+        what, remedy = "the ranks of a layer", "From now on the ranks add those terms themselves, in a fixed order."
+    else:
+        what, remedy = "ranks, of the gradient or its norm,", "A resume or a replay may not give the same bits."
+    evidence = f"A sum over {what} did not repeat its last bits. No device is to blame, and audits go on. {remedy}"
+    return Finding("sums", [], evidence)
 
 
 def _difference(sent: Any) -> Difference | None:

@@ -45,7 +45,10 @@ class Guard:
         self._settings = engine.job.run.guard
         self._auditor = Auditor(engine, seat)
         self._watchful_until = 0
+        self._notices: set[str] = set()
         self.resume(0, {}, [])
+        if finding := self._auditor.try_sums():
+            self._answer(finding, 0)
 
     def resume(self, step: int, meta: dict[str, Any], rollbacks: Sequence[Rollback]) -> None:
         self._trend, self.rollbacks = Trend(meta.get("trend")), rollbacks
@@ -76,9 +79,8 @@ class Guard:
             for finding in findings:
                 self._answer(finding, number)
             self.inspect(step.before, number)
-            if findings:
-                readout = read_out(computed, votes)
-                concern = self._trend.judge(readout.loss, readout.grad_norm, step.batch.tokens)
+            readout = read_out(computed, votes)
+            concern = self._trend.judge(readout.loss, readout.grad_norm, step.batch.tokens)
             audit_seconds = time.monotonic() - began
 
         outlier = concern if concern and concern.outlier else None
@@ -100,6 +102,11 @@ class Guard:
         self._sound_step = progress.step
 
     def _answer(self, finding: Finding, step: int) -> None:
+        if finding.kind == "sums":
+            if finding.evidence not in self._notices:
+                self._notices.add(finding.evidence)
+                self._report("notice", text=finding.evidence)
+            return
         ranks = finding.ranks
         who = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {', '.join(map(str, ranks[:8]))}"
         incident = {"cause": "corruption", "kind": finding.kind, "step": step}
