@@ -245,3 +245,38 @@ def test_a_second_node_of_one_name_is_refused_until_the_first_is_lost():
     assert not coordinator.hear(second, 1)
     coordinator.tick(LOST_SECONDS + 1)
     assert coordinator.hear(second, LOST_SECONDS + 1)
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_spare_replaces_the_node_of_a_stuck_device_at_once(place):
+    fleet = training(3, spares=1)
+    bad = fleet.members[place]
+    bad.crew.stuck, bad.crew.in_a_kernel = bad.crew.ranks[-1], True
+    assert next_start(fleet)["restored_from"] == "memory"
+    [incident] = fleet.events("incident")
+    assert (incident["kind"], incident["rank"], incident["node"]) == ("device", (place + 1) * RANKS - 1, bad.name)
+    assert bad not in fleet.members and len(fleet.members) == 3
+    assert not any(machine.member.scan_after for machine in fleet.machines.values())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_hang_with_no_suspect_has_the_members_scanned_before_they_run_again(seed):
+    fleet = training(3, spares=1, seed=seed, noise=0.1)
+    members, hung = fleet.members, fleet.ranks.number
+    members[0].crew.stuck = -1  # The job stands, and every rank waits in the same call.
+    assert fleet.run(60, lambda: fleet.ranks.number > hung)
+    assert [(each["kind"], each.get("node")) for each in fleet.events("incident")] == [("link", None)]
+    assert {machine for machine in fleet.machines.values() if machine.member.scan_after == hung} == set(members)
+
+
+@pytest.mark.parametrize("kind", ["device memory", "host memory"])
+def test_running_out_of_memory_blames_no_node_is_not_tried_again_and_loses_no_snapshot(kind):
+    fleet = training(2, spares=1)
+    step, crew = fleet.ranks.step, fleet.members[1].crew
+    crew.fail(crew.ranks[0], kind)
+    assert fleet.run(60, lambda: fleet.outcomes)
+    [outcome], [incident] = fleet.outcomes, fleet.events("incident")
+    assert (outcome.status, outcome.out_of_memory, outcome.nodes) == ("failed", kind, 2)
+    assert "node" not in incident and len(fleet.events("start")) == 1
+    assert fleet.saved_step > step - 10
+    assert not any(each.member.history.strikes for each in fleet.machines.values() if each.member.history)

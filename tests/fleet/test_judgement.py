@@ -121,3 +121,16 @@ def test_two_broken_nodes_in_a_row_are_both_left_out_and_not_taken_for_a_bug():
         assert judge.note_faults([Fault("crash", "error", "", rank, node)], 0) is None
     assert judge.suspects("abc", 0) == {"a", "b"}
     assert judge.note_faults([Fault("crash", "error", "", 16, "c")], 0) == 5
+
+
+def test_what_nccl_does_to_a_healthy_rank_never_outranks_another_nodes_cuda_error():
+    def blamed(*failures):
+        members = [node(f"n{rank}", failures=[Failure(rank, *each)]) for rank, each in enumerate(failures)]
+        return [each.node for each in find_faults(members, {}, 1, hung=False)]
+
+    cuda = "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered", "error"
+    nccl = "torch.distributed.DistBackendError: NCCL error, ncclSystemError", "error"
+    abort, segfault = (("Rank 0 (pid 7) was killed by " + name, "death") for name in ("SIGABRT.", "SIGSEGV."))
+    assert blamed(abort, cuda) == blamed(nccl, cuda) == blamed(nccl, abort) == ["n1"]
+    assert blamed(abort, nccl, cuda, abort) == ["n2"]
+    assert blamed(segfault, cuda) == ["n0"]

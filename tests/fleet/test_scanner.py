@@ -68,3 +68,14 @@ def test_a_scan_that_raises_or_hangs_is_survived(server):
         scanner.tend(server, False, now)
     assert scanner.admitted and "hung" in scanner.result.trouble
     until(lambda: not psutil.pid_exists(list(server.exit_codes)[-1]))
+
+
+def test_an_order_to_scan_after_a_hang_is_carried_out_once(server):
+    scanner = admitted(server, f"{SCAN}:scan")
+    scanner.note_hang(0)
+    assert not scanner.doubted
+    before = len(server.exit_codes)
+    for _ in range(2):
+        scanner.note_hang(4)
+        until(lambda: scanner.tend(server, False, 1) or not scanner.doubted)
+    assert len(server.exit_codes) == before + 1

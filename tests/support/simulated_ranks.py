@@ -34,6 +34,8 @@ class Crew:
     alive: bool = True
     asked_to_stop: bool = False
     stuck: int | None = None
+    in_a_kernel: bool = False
+    """It is the stuck rank's device that stands, and its host has gone on."""
     result: str | None = None
     failures: list = field(default_factory=list)
     flights: list = field(default_factory=list)
@@ -58,8 +60,8 @@ class Crew:
             waiting = Call("world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True)
             self.flights = [
                 Flight(rank, "training", False, "stuck", {}, ())
-                if rank == self.stuck
-                else Flight(rank, "training", False, "waiting", {"world": 1}, (waiting,))
+                if rank == self.stuck and not self.in_a_kernel
+                else Flight(rank, "training", False, "waiting", {"world": 1}, (waiting,), rank == self.stuck)
                 for rank in self.ranks
             ]
 

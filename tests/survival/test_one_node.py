@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import threading
@@ -141,3 +142,17 @@ def test_a_killed_fork_server_is_replaced(tmp_path):
         drill.finish()
     assert [incident["cause"] for incident in drill.events("incident")] == ["crash"]
     assert drill.events("start")[-1]["restored_from"] == "memory"
+
+
+def test_running_out_of_memory_ends_the_run_once_with_its_steps_saved_and_a_layout_to_paste(tmp_path):
+    settings = ("train.steps=8", "checkpoint.every=100", "train.global_batch=32", "data.seq_len=128")
+    with Drill(tmp_path, *settings, plan=[("backward", 6, 1, "allocate")]) as drill:
+        output = drill.start().ends_with(1)
+        [incident], [saved] = drill.events("incident"), list_checkpoints(drill.run_dir)
+        assert (incident["kind"], incident["rank"], "node" in incident) == ("host memory", 1, False)
+        assert len(drill.events("start")) == 1 and saved.step >= 1
+        message = output[output.index("error: Rank 1 ran out of host memory") :]
+        assert f"Step {saved.step} is saved" in message and "Traceback" not in output
+        drill.start("a", *shlex.split(message.splitlines()[-1])).ends_with(0)
+        first, second = drill.events("start")
+        assert second["step"] == saved.step and second["plan"]["memory_bytes"] < first["plan"]["memory_bytes"]

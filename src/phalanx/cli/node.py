@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from phalanx.cli.out_of_memory import explain_out_of_memory
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
 from phalanx.errors import InputError, RunError, TooFewNodes
@@ -95,7 +96,14 @@ class _Node:
             return Outcome("finished")
         self._stack.callback(lambda: self._server.close())  # The ranks die before the baton and the folder are let go.
         self._stop.patient = True
-        return Agent(self._duty(job, devices), link, vault, self._live_server, self._stop, self._clock).run()
+        outcome = Agent(self._duty(job, devices), link, vault, self._live_server, self._stop, self._clock).run()
+        if kind := outcome.out_of_memory:
+            # The other nodes must not wait for the planner's search before they hear that the job has ended.
+            agreed = self._agreed_job()
+            self._stack.close()
+            message = explain_out_of_memory(outcome.message, kind, agreed, devices, self._ranks, outcome.nodes)
+            return replace(outcome, message=message)
+        return outcome
 
     def _join_peers(self, job: Job, allocation: Allocation | None, vault: Vault) -> Peers:
         cluster = job.run.cluster

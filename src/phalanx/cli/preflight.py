@@ -20,6 +20,7 @@ from phalanx.errors import InputError
 from phalanx.events.log import FILE_NAME as LOG
 from phalanx.fleet.devices import Devices, refuse_sharing_without_a_gpu
 from phalanx.plan.auto import settle_job
+from phalanx.plan.hardware import Hardware
 from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.faults import refuse_impossible_faults
 from phalanx.spec.job import Job, resolve_job, settings_of
@@ -48,12 +49,17 @@ def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
         )
 
 
-def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
+def hardware_for(run: RunFile, devices: Devices, ranks_per_node: int | None) -> Hardware:
+    """This node as the planner sees it. Ranks that share a device share its memory."""
     hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
     if devices.shared and devices.count:
         ranks_here = ranks_per_node or resolve_job(run.with_layout(run.layout, None)).layout.ranks // run.cluster.nodes
         hardware = replace(hardware, memory_bytes=hardware.memory_bytes // math.ceil(ranks_here / devices.count))
-    job = settle_job(run, ranks, ranks_per_node, hardware)
+    return hardware
+
+
+def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
+    job = settle_job(run, ranks, ranks_per_node, hardware_for(run, devices, ranks_per_node))
     # With no devices to count, a cluster's run file would fork thousands of ranks on a login node.
     here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // LEAST_RANK_BYTES
     if ranks is None and here > most:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import typer
 
+from phalanx.cli.out_of_memory import explain_out_of_memory
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
 from phalanx.errors import InputError, RunError
@@ -21,6 +22,7 @@ from phalanx.fleet.address import gloo_environment, own_address
 from phalanx.fleet.devices import find_devices
 from phalanx.fleet.environment import choose_threads, rank_environment, use_threads
 from phalanx.fleet.judgement import PERSISTENT
+from phalanx.fleet.protocol import OUT_OF_MEMORY
 from phalanx.fleet.rank import failure_of
 from phalanx.fleet.scheduler import step_of_ranks
 from phalanx.fleet.seat import Seat
@@ -98,6 +100,10 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
         seat.report("incident", **what, **blame, evidence=failure.message, action=ENDED_THE_JOB)
         if failure.kind == "bad device":
             gate.wait_for_the_log()
+        if failure.kind in OUT_OF_MEMORY:
+            devices, here = find_devices(seat.device_type), world.local_world_size
+            message = explain_out_of_memory(failure.message, failure.kind, job, devices, here, world.world_size // here)
+            raise RunError(message) from None
         raise (InputError if failure.kind == "input" else RunError)(failure.message) from None
 
 

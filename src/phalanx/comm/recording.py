@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx.comm.device_progress import DeviceProgress
 from phalanx.comm.hooks import CollectiveHook, Proceed, add_hook
-from phalanx.comm.torch_private import group_named, on_compile_end, on_compile_start
+from phalanx.comm.torch_private import group_named, nccl_backend, on_compile_end, on_compile_start
 from phalanx.fleet.recorder import FINISHED, WAITING, Recorder
 
 PULSE_SECONDS = 0.25
@@ -46,7 +47,8 @@ class _RecordingHook(CollectiveHook):
         self._tickets: dict[int, list[int]] = {}
         """By the id of a Work: holding the Work itself would keep its tensors alive."""
         self._batch: list[int] | None = None
-        self._on_device: deque[tuple[torch.Event, list[int]]] = deque()
+        self._progress = None if device.type == "cpu" else DeviceProgress(recorder, torch.get_device_module(device))
+        self._nccl_backends: dict[str, Any] = {}
         self._caller = threading.get_ident()
 
     def call(self, proceed: Proceed, group: dist.ProcessGroup, operation: str, args: tuple[Any, ...]) -> Any:
@@ -58,12 +60,12 @@ class _RecordingHook(CollectiveHook):
         size = tensor.numel() if tensor is not None and operation != "all_to_all" else -1
         dtype = "nothing" if tensor is None else str(tensor.dtype).removeprefix("torch.")
         ticket = self._recorder.issue(channel, (operation, dtype), _site(sys._getframe(1)), size)
-        work = proceed()
+        if group.group_name not in self._nccl_backends:
+            self._nccl_backends[group.group_name] = nccl_backend(group, self._device)
         if self._batch is None:
-            self._follow(work, [ticket])
-        else:
-            self._batch.append(ticket)
-        return work
+            return self._launch(proceed, [ticket])
+        self._batch.append(ticket)
+        return proceed()
 
     def begin_batch(self, proceed: Proceed) -> Any:
         self._batch = []
@@ -71,15 +73,14 @@ class _RecordingHook(CollectiveHook):
 
     def end_batch(self, proceed: Proceed, group: dist.ProcessGroup) -> Any:
         tickets, self._batch = self._batch or [], None
-        work = proceed()
-        self._follow(work, tickets)
-        return work
+        return self._launch(proceed, tickets)
 
     def wait(self, proceed: Proceed, work: dist.Work) -> Any:
         tickets = self._tickets.pop(id(work), [])
         self._mark(tickets, WAITING)
-        result = proceed()
-        self._finish(tickets)
+        with self._entering(tickets):
+            result = proceed()
+            self._finish(tickets)
         return result
 
     def keep_pulse(self) -> None:
@@ -87,27 +88,38 @@ class _RecordingHook(CollectiveHook):
             torch.accelerator.set_device_index(self._device)
         moves = None
         while True:
-            while self._on_device and self._on_device[0][0].query():
-                self._mark(self._on_device.popleft()[1], FINISHED)
+            self._poll_device()
             self._recorder.pulse(self._stacks(with_source=moves == self._recorder.moves))
             moves = self._recorder.moves
             time.sleep(PULSE_SECONDS)
 
-    def _follow(self, work: dist.Work | None, tickets: list[int]) -> None:
-        if work is None:  # NCCL has queued it on the current stream.
-            self._mark(tickets, WAITING)
-            self._finish(tickets)
-        else:
-            self._tickets[id(work)] = tickets
+    def _poll_device(self) -> None:
+        # After a CUDA error every query raises. The rank's own thread reports that error, and the pulse must go on.
+        with suppress(RuntimeError):
+            if self._progress:
+                self._progress.poll()
+            # NCCL's asynchronous errors reach only its watchdog, and never the thread that made the call.
+            if any(each.get_error().name != "SUCCESS" for each in list(self._nccl_backends.values()) if each):
+                self._recorder.note_link_error()
+
+    def _launch(self, proceed: Proceed, tickets: list[int]) -> Any:
+        with self._entering(tickets):
+            work = proceed()
+            if work is None:  # NCCL has queued it on the current stream.
+                self._mark(tickets, WAITING)
+                self._finish(tickets)
+            else:
+                self._tickets[id(work)] = tickets
+        return work
+
+    def _entering(self, tickets: list[int]) -> AbstractContextManager[None]:
+        return self._progress.entering(tickets) if self._progress else nullcontext()
 
     def _finish(self, tickets: list[int]) -> None:
-        """On an accelerator a wait only orders the stream, so the call ends when the device gets this far."""
-        if self._device.type == "cpu":
+        if self._progress:
+            self._progress.waited_for(tickets)
+        else:
             self._mark(tickets, FINISHED)
-        elif tickets:
-            event = torch.get_device_module(self._device).Event()
-            event.record()
-            self._on_device.append((event, tickets))
 
     def _mark(self, tickets: list[int], state: int) -> None:
         for ticket in tickets:

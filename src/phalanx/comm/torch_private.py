@@ -113,6 +113,15 @@ BEGIN_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 """The methods of `ProcessGroup` between which NCCL collects sends and receives, to launch them together."""
 _name(f"torch.distributed:ProcessGroup.{BEGIN_BATCH}")
 _name(f"torch.distributed:ProcessGroup.{END_BATCH}")
+_name("torch.distributed:ProcessGroup._get_backend")
+
+
+def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any | None:
+    """The group's `ProcessGroupNCCL`, whose `get_error` tells what its watchdog has seen. None for other backends."""
+    if device.type != "cuda" or not hasattr(dist, "ProcessGroupNCCL"):
+        return None
+    backend = group._get_backend(device)
+    return backend if isinstance(backend, dist.ProcessGroupNCCL) else None
 
 
 def skip_warm_up_with_self(stage: Any) -> None:

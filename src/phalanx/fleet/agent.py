@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from phalanx.errors import RunError
 from phalanx.fleet.crew import Crew
+from phalanx.fleet.environment import agent_environment
 from phalanx.fleet.gauges import Gauges
 from phalanx.fleet.links import Probe
 from phalanx.fleet.member import Member
@@ -151,6 +152,7 @@ class Agent:
 
     def _obey(self, order: Order) -> None:
         self._vault.partner, self._standing_by = order.partner, order.standing_by
+        self._scanner.note_hang(order.scan_after)
         self._mind_ranks()
         if order.start and not self._running() and self._member.begin(order.start, self._clock()):
             self._begin(order.start)
@@ -174,7 +176,7 @@ class Agent:
             address=link.address,
             secret=link.secret,
             room=duty.snapshot_room,
-            environment=link.environment,
+            environment=link.environment | agent_environment(duty.name),
         )
         first = Seat(
             rank=start.place * duty.ranks,

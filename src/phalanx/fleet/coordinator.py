@@ -14,7 +14,7 @@ from phalanx.fleet.judgement import PERSISTENT, Fault, Judge
 from phalanx.fleet.lineup import largest_size, line_up, parts_are_missing, whole_snapshots
 from phalanx.fleet.minutes import Log, Minutes, describe_restart
 from phalanx.fleet.muster import Muster, Rules
-from phalanx.fleet.protocol import LOST_SECONDS, History, Order, Outcome, Snapshot, Start, Status
+from phalanx.fleet.protocol import LOST_SECONDS, OUT_OF_MEMORY, History, Order, Outcome, Snapshot, Start, Status
 from phalanx.fleet.roster import Node, all_back, have_begun, inherited_history, lost_coordinator
 
 MOST_RESCUES = 2
@@ -48,6 +48,8 @@ class Coordinator:
         self._usurped, self._new_in_office = usurped, True
         self._failures, self._saved_step, self._rescues = rules.failures, rules.saved_step, 0
         self._rolled_back_in = 0
+        self._to_scan: set[Node] = set()
+        """The members of a generation that hung with no suspect, until the next one begins."""
         self._ending: Outcome | None = None
         """The outcome, once what memory holds is on disk."""
         self._born = self._holders_due = self._retry_at = now
@@ -94,6 +96,7 @@ class Coordinator:
             end=self._end_for(node),
             pause=(0.1 if running else 0.02) + len(self.nodes) / 2000,
             barred=[] if node.status.running or len(node.status.barred) == len(barred) else list(barred),
+            scan_after=self.number if node in self._to_scan else 0,
         )
 
     def tick(self, now: float) -> list[Command]:
@@ -212,9 +215,9 @@ class Coordinator:
         elif generation.stopped_unasked:
             self.outcome = Outcome("stopped")
         elif faults := generation.faults():
-            self._sentence(faults, now)
+            self._sentence(generation, faults, now)
 
-    def _sentence(self, faults: list[Fault], now: float) -> None:
+    def _sentence(self, generation: Generation, faults: list[Fault], now: float) -> None:
         tries, first = self._judge.note_faults(faults, now), faults[0]
         if first.kind == PERSISTENT:
             self._fitness.bar(first)
@@ -222,12 +225,16 @@ class Coordinator:
         if any(fault.kind == "lost" for fault in faults):
             self._holders_due = now + LOST_SECONDS
         if tries is None:
+            if first.cause == "hang" and first.node is None:
+                self._to_scan = set(generation.members)
             self._minutes.unanswered += faults
             self._failures, self._retry_at = self._failures + 1, now + self._judge.pause() * (first.kind == "link")
             return
         self._minutes.incident(first, ENDED_THE_JOB)
         again = f"The run failed {tries} times without passing step {self._judge.furthest_step}. " * (tries > 1)
         self._ending = Outcome("refused" if first.kind == "input" else "failed", again + first.evidence)
+        if first.kind in OUT_OF_MEMORY:
+            self._ending = replace(self._ending, out_of_memory=first.kind, nodes=len(generation.members))
         if first.kind == "run":  # It has diverged or cannot write, so there is nothing to gain from saving.
             self.outcome = self._ending
 
@@ -251,10 +258,13 @@ class Coordinator:
                 self._part(now)
         elif able < min(self.rules.sizes):
             self.outcome = self._muster.wait_with_too_few(able, now)
-        elif any(status.scanning for status in statuses):
+        elif any(map(self._is_scanning, nodes)):
             return
         elif now >= self._retry_at and not self._muster.awaits_more(nodes, now) and (members := self._line_up(now)):
             self._launch(members, snapshots, now)
+
+    def _is_scanning(self, node: Node) -> bool:
+        return node.status.scanning or (node in self._to_scan and node.status.scan_after < self.number)
 
     def _without_stale_parts(self, status: Status) -> Status:
         return replace(status, held=[part for part in status.held if part.generation >= self._rolled_back_in])
@@ -322,7 +332,7 @@ class Coordinator:
         newest = max([each.generation for each in snapshots] + [each.status.generation for each in self.nodes.values()])
         suspects -= self._fitness.barred.keys()
         self._minutes.answer_faults(describe_restart(statuses, suspects, newest, max(self.rules.sizes)))
-        self.number += 1
+        self.number, self._to_scan = self.number + 1, set()
         start = Start(
             generation=self.number,
             nodes=len(members),

@@ -25,6 +25,7 @@ from phalanx.health.patience import joining_seconds
 PULSELESS_SECONDS = 2.0
 BLAME_SECONDS = 1.0
 """How long a complaint of a lost peer waits for that peer's own story."""
+LINK_ERROR = "NCCL reported an asynchronous error. Its watchdog has written the details to standard error."
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Crew:
         self.overdue, self.frozen = True, False
         for rank, pid in self.team.running().items():
             recorder, moves, pulses = self._watched[rank]
+            if recorder.link_error:
+                self.team.failures.setdefault(rank, Failure(rank, f"Rank {rank}: {LINK_ERROR}", "lost peer"))
             self.overdue &= moves.age(recorder.moves, now) > recorder.allowance
             self.frozen |= pulses.age(recorder.pulses, now) > self._frozen_seconds and _is_suspended(pid)
         return self.team.failure_to_blame(now, BLAME_SECONDS) is not None

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from phalanx.fleet.protocol import History, Status
+from phalanx.fleet.protocol import OUT_OF_MEMORY, Failure, History, Status
 from phalanx.health.hangs import diagnose, find_mismatch
 
 STRIKES = 3
 STRIKE_SECONDS = 3600.0
 MOST_BLAMED = 2
 """When more nodes than this fail at once, the fault lies with something that they share."""
-MOST_TRIES = {"input": 1, "run": 1, "error": 5}
+MOST_TRIES = {"input": 1, "run": 1, "error": 5} | dict.fromkeys(OUT_OF_MEMORY, 1)
 """Failures of each kind that end the run when no new step was reached between them."""
 MOST_ALIKE = 5
 """The same for failures of any one kind on one rank, such as being killed for memory."""
@@ -21,6 +21,8 @@ MOST_FRUITLESS = 12
 LINK_PAUSES = (0.0, 0.0, 5.0, 20.0, 80.0)
 """Seconds to wait, by the number of times in a row that a link broke. An outage must not use up every try at once."""
 LIKE_A_DEAD_LINK = ("link", "stuck")
+PROVEN = ("link", "device")
+"""Faults of these kinds name a node only on proof, and one is then enough to leave that node out."""
 PERSISTENT = "persistent"
 """The kind of a corruption that the ranks have proven to be a device's."""
 
@@ -52,20 +54,35 @@ def find_faults(members: Sequence[Status], lost: dict[str, str], ranks_per_node:
     if verdict := next((failure for failure in failures if failure.kind == "bad device"), None):
         return [on_rank("corruption", PERSISTENT, verdict.message, verdict.rank), *faults]
     if hung and not faults:
-        found = diagnose(flights)
+        found = diagnose(flights, ranks_per_node)
         return [on_rank("hang", found.kind, found.evidence, found.rank)]
+    cause = _first_cause(failures)
+    # NCCL's watchdog aborts a rank whose peer has failed, so an abort counts only if no rank has an error of its own.
+    if cause and not _is_nccls(cause):
+        deaths = [death for death in deaths if "SIGABRT" not in death.message]
     # Gloo answers a mismatched collective by aborting one of the ranks in it, and not always the one that is wrong.
     if deaths and not faults and (mismatch := find_mismatch(flights)):
         return [on_rank("crash", mismatch.kind, f"{deaths[0].message} {mismatch.evidence}", mismatch.rank)]
     if faults := faults + [on_rank("crash", death.kind, death.message, death.rank) for death in deaths]:
         return faults
-    for kind in ("input", "run", "error"):
-        for failure in failures:
-            if failure.kind == kind:
-                return [on_rank("crash", kind, failure.message, failure.rank)]
+    if cause and cause.kind in OUT_OF_MEMORY:  # The run asked for too much, and any node would have refused.
+        return [Fault("crash", cause.kind, cause.message, cause.rank)]
+    if cause:
+        return [on_rank("crash", cause.kind, cause.message, cause.rank)]
     if failures:
         return [Fault("crash", "link", f"A link between ranks broke. {failures[0].message}")]
     return []
+
+
+def _first_cause(failures: Sequence[Failure]) -> Failure | None:
+    kinds = ("input", "run", *OUT_OF_MEMORY, "error")
+    causes = [failure for failure in failures if failure.kind in kinds]
+    return min(causes, key=lambda failure: (kinds.index(failure.kind), _is_nccls(failure)), default=None)
+
+
+def _is_nccls(failure: Failure) -> bool:
+    """Whether it is an error of communication, which may be the mere result of another rank's."""
+    return failure.kind == "error" and "DistBackendError" in failure.message and "Cuda failure" not in failure.message
 
 
 class Judge:
@@ -92,7 +109,7 @@ class Judge:
         first = faults[0]
         # An error that comes straight back is tried on another node, before it is put down to the run.
         again = first.kind == "error" and (first.kind, first.rank) in self._fruitless
-        strikes = STRIKES if first.kind == "link" else 1 + again  # A link has a node's name only once it is proven.
+        strikes = STRIKES if first.kind in PROVEN else 1 + again
         blamed = {fault.node for fault in faults if fault.node}
         for name in blamed if len(blamed) <= MOST_BLAMED else ():
             self._strikes[name] = self._recent(name, now) + [now] * strikes

@@ -14,6 +14,7 @@ class Member:
     place: int = 0
     nodes: int = 0
     judged: int = 0
+    scan_after: int = 0
     coordinator: str | None = None
     roster: int = 0
     history: History | None = None
@@ -27,6 +28,7 @@ class Member:
         self._answered = order.answers
         self.floor, self.judged = max(self.floor, order.floor), max(self.judged, order.judged)
         self.coordinator, self.roster = order.coordinator, order.roster
+        self.scan_after = max(self.scan_after, order.scan_after)
         self.barred.update(order.barred)
         return True
 
@@ -48,7 +50,7 @@ class Member:
 
     def fields(self, running: bool) -> dict[str, Any]:
         """Its part of a `Status`."""
-        names = ("floor", "generation", "place", "nodes", "coordinator", "roster")
+        names = ("floor", "generation", "place", "nodes", "coordinator", "roster", "scan_after")
         return {name: getattr(self, name) for name in names} | {
             "running": running,
             "history": None if running else self.history,

@@ -23,9 +23,12 @@ LOST_SECONDS = 10.0
 class Failure:
     rank: int
     message: str
-    kind: Literal["input", "run", "death", "error", "lost peer", "bad device"]
+    kind: Literal["input", "run", "death", "error", "lost peer", "bad device", "device memory", "host memory"]
     """Phalanx's own two errors; a signal or a bare exit; any other exception; the mere absence of another rank; the
-    ranks' verdict that `rank` computes wrongly, whichever of them tells of it."""
+    ranks' verdict that `rank` computes wrongly, whichever of them tells of it; an allocation that failed."""
+
+
+OUT_OF_MEMORY = ("device memory", "host memory")
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ class Outcome:
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
+    out_of_memory: str | None = None
+    """One of `OUT_OF_MEMORY`, if that ended the run."""
+    nodes: int = 0
+    """On how many nodes it ran out of memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +117,8 @@ class Order:
     """How soon to report again if nothing changes."""
     barred: list[str] = field(default_factory=list)
     """Told only to a node without ranks that lacks some of it. Agents carry it to the next coordinator."""
+    scan_after: int = 0
+    """This generation hung with no suspect, so the node must scan its devices before the next."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,4 +155,6 @@ class Status:
     scan: Scan | None = None
     scanning: bool = False
     """The next generation should wait for the result."""
+    scan_after: int = 0
+    """The last such order that it has heard."""
     vitals: Vitals | None = None

@@ -16,11 +16,11 @@ LATEST_CALLS = 16
 NAMES = 8192
 ISSUED, WAITING, FINISHED = 0, 1, 2
 
-_MOVES, _PULSE, _COMPILING, _WRITTEN = range(4)
+_MOVES, _PULSE, _COMPILING, _WRITTEN, _DEVICE_COMPUTES, _DEVICE_NEXT, _LINK_ERROR = range(7)
 _PHASE = struct.Struct("<d24s")
 _CALL = struct.Struct("<B3xIIIqq")
 """State; the names of the channel, the operation and the site; the call's number on its channel; its size."""
-_PHASE_AT = 32
+_PHASE_AT = 8 * 7
 _COUNTS_AT = _PHASE_AT + _PHASE.size
 _CALLS_AT = _COUNTS_AT + 8 * NAMES
 _STACK_AT = _CALLS_AT + CALLS * _CALL.size
@@ -71,6 +71,17 @@ class Recorder:
         self._counters[_COMPILING] = compiling
         self._counters[_MOVES] += 1
 
+    def note_move(self) -> None:
+        self._counters[_MOVES] += 1
+
+    def note_device(self, computing: bool, next_ticket: int | None) -> None:
+        """Whether the device is busy with work of its own, and the call that it will reach or finish next."""
+        self._counters[_DEVICE_COMPUTES] = computing
+        self._counters[_DEVICE_NEXT] = -1 if next_ticket is None else next_ticket
+
+    def note_link_error(self) -> None:
+        self._counters[_LINK_ERROR] = True
+
     def pulse(self, stack: str) -> None:
         """Shows that the process still runs, and where."""
         text = stack.encode(errors="replace")[-(_NAMES_AT - _STACK_AT - 1) :] + b"\0"
@@ -86,6 +97,10 @@ class Recorder:
         return self._counters[_PULSE]
 
     @property
+    def link_error(self) -> bool:
+        return bool(self._counters[_LINK_ERROR])
+
+    @property
     def allowance(self) -> float:
         return max(self._phase()[1], COMPILING_SECONDS * self._counters[_COMPILING])
 
@@ -95,15 +110,17 @@ class Recorder:
         rows = [_CALL.unpack_from(self._memory, _CALLS_AT + ticket % CALLS * _CALL.size) for ticket in tickets]
         # Read after the calls, so that each name that they use is there.
         names = [json.loads(line) for line in self._text(_NAMES_AT).split("\n")[:-1]]
-        calls = []
+        calls, computing, unreached = [], bool(self._counters[_DEVICE_COMPUTES]), None
         for age, (state, channel, operation, site, number, size) in enumerate(reversed(rows)):
-            if (state == WAITING or age < LATEST_CALLS) and max(channel, operation, site) < len(names):
+            is_next = computing and written - 1 - age == self._counters[_DEVICE_NEXT]
+            if (state == WAITING or age < LATEST_CALLS or is_next) and max(channel, operation, site) < len(names):
                 (name, *members), (verb, dtype) = names[channel], names[operation]
                 payload = dtype if size < 0 else f"{size} x {dtype}"
                 calls.append(Call(name, tuple(members), number, verb, payload, names[site], state == WAITING))
+                unreached = calls[-1] if is_next else unreached
         issued = {name[0]: self._counts[index] for index, name in enumerate(names) if self._counts[index]}
         phase = "compiling" if self._counters[_COMPILING] else self._phase()[0]
-        return Flight(rank, phase, frozen, self._text(_STACK_AT), issued, tuple(reversed(calls)))
+        return Flight(rank, phase, frozen, self._text(_STACK_AT), issued, tuple(reversed(calls)), computing, unreached)
 
     def _phase(self) -> tuple[str, float]:
         seconds, name = _PHASE.unpack_from(self._memory, _PHASE_AT)

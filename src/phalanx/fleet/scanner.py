@@ -33,10 +33,11 @@ class Scanner:
         self.result: Scan | None = None
         self.admitted = routine is None
         self.doubted = False
-        """Its ranks keep crashing, and the next ones should wait for a scan."""
+        """Its ranks keep crashing, or hung with no suspect, and the next ones should wait for a scan."""
         self._routine = routine
         self._team: Team | None = None
         self._began = self._due = self._crashed = float("-inf")
+        self._hung_generation = 0
 
     @property
     def lines(self) -> list[Connection]:
@@ -47,6 +48,11 @@ class Scanner:
         if any(each.kind in ("error", "death") and "SIGKILL" not in each.message for each in failures):
             self.doubted = self._routine is not None and now - self._crashed < STRIKE_SECONDS
             self._crashed = now
+
+    def note_hang(self, generation: int) -> None:
+        """Takes the coordinator's order to scan after that generation, which is repeated until it has been heard."""
+        if generation > self._hung_generation:
+            self._hung_generation, self.doubted = generation, self._routine is not None
 
     def tend(self, server: ForkServer, standing_by: bool, now: float) -> None:
         """Call only while no rank runs. Never waits for a scan."""

@@ -30,6 +30,10 @@ class Flight:
     issued: dict[str, int]
     calls: tuple[Call, ...]
     """The latest calls and any that are still waited for, oldest first."""
+    device_computing: bool = False
+    """Its accelerator has finished every wait for another rank that it has reached, and is busy with a kernel."""
+    unreached: Call | None = None
+    """The first call that is queued behind that kernel, if the host got so far."""
 
     @property
     def blocked_in(self) -> list[Call]:

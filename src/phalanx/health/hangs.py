@@ -12,7 +12,7 @@ _MESSAGES = ("send", "recv")
 
 @dataclass(frozen=True)
 class Diagnosis:
-    kind: Literal["frozen", "stuck", "mismatch", "link"]
+    kind: Literal["frozen", "stuck", "device", "mismatch", "link"]
     rank: int | None
     evidence: str
 
@@ -27,7 +27,7 @@ class _Wait:
     """Members that have not reached it."""
 
 
-def diagnose(flights: Sequence[Flight]) -> Diagnosis:
+def diagnose(flights: Sequence[Flight], ranks_per_node: int = 1) -> Diagnosis:
     waits = _waits(flights)
     awaited = {rank: wait for wait in reversed(waits) for rank in wait.absent}
 
@@ -44,8 +44,11 @@ def diagnose(flights: Sequence[Flight]) -> Diagnosis:
     if mismatch := find_mismatch(flights):
         return mismatch
     for flight in flights:
-        if not flight.blocked_in and (flight.rank in awaited or (len(flights) == 1 and not waits)):
+        idle = not (flight.blocked_in or flight.device_computing)
+        if idle and (flight.rank in awaited or (len(flights) == 1 and not waits)):
             return blame("stuck", flight.rank, f"is stuck while {flight.phase}, and waits for no other rank.", flight)
+    if computing := [flight for flight in flights if flight.device_computing]:
+        return _stuck_in_a_kernel(computing, len(flights), ranks_per_node)
     if gone := awaited.keys() - {flight.rank for flight in flights}:
         return blame("stuck", min(gone), "left no flight record: it has ended, or never began.", None)
     for wait in waits:
@@ -102,6 +105,17 @@ def _reached(flight: Flight) -> dict[str, int]:
     standing = _stands_in(flight)
     queued = {call.channel: call.number - 1 for call in flight.blocked_in if call not in standing}
     return flight.issued | queued | {call.channel: call.number for call in standing}
+
+
+def _stuck_in_a_kernel(stuck: Sequence[Flight], ranks: int, ranks_per_node: int) -> Diagnosis:
+    """Devices of several nodes, or all of a job's, do not fail at once. They share a kernel that never ends."""
+    first, numbers = stuck[0], [flight.rank for flight in stuck]
+    where = f"It never reached {first.unreached}." if first.unreached else "No collective is queued behind it."
+    words = f"The device of rank {first.rank} is stuck in a kernel while {first.phase}. {where}"
+    if len(stuck) > 1:
+        words += f" So are those of ranks {_listed(numbers[1:])}."
+    stands_out = len({rank // ranks_per_node for rank in numbers}) == 1 and (ranks == 1 or len(stuck) < ranks)
+    return Diagnosis("device", first.rank if stands_out else None, f"{words} Its host's stack:\n{first.stack}")
 
 
 def _stuck_together(flights: Sequence[Flight]) -> Diagnosis:

@@ -26,15 +26,18 @@ def settle_job(run: RunFile, ranks: int | None, ranks_per_node: int | None, hard
     job = resolve_job(run.with_layout(run.layout, run.train.micro_batch), ranks, ranks_per_node)
     asked = run.cluster.ranks_per_node
     per_node = asked if isinstance(asked, int) else ranks_per_node or job.layout.ranks // run.cluster.nodes
-    if hardware.on_cpu:  # The ranks share the memory of all their nodes.
-        hardware = replace(hardware, memory_bytes=hardware.memory_bytes * job.layout.ranks // per_node)
-    else:
-        hardware = replace(hardware, devices_per_node=per_node)
+    hardware = as_the_job_uses(hardware, job, per_node)
     if run.auto_layout:
         choice, notice = _choose(job, hardware)
         job = resolve_job(run_with(job, *choice), ranks, ranks_per_node, job.model)
         job = replace(job, notices=(f"layout: auto {notice}.", *job.notices))
     return replace(job, notices=(*job.notices, *_memory_warnings(job, hardware)))
+
+
+def as_the_job_uses(hardware: Hardware, job: Job, ranks_per_node: int) -> Hardware:
+    if hardware.on_cpu:  # The ranks share the memory of all their nodes.
+        return replace(hardware, memory_bytes=hardware.memory_bytes * job.layout.ranks // ranks_per_node)
+    return replace(hardware, devices_per_node=ranks_per_node)
 
 
 def _choose(job: Job, hardware: Hardware) -> tuple[Choice, str]:

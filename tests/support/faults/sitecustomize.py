@@ -36,6 +36,7 @@ def _install():
         "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
         "hang": dawdle_for_ever,
         "raise": fail,
+        "allocate": lambda: torch.empty(2**60, dtype=torch.uint8),
         "wrong collective": lambda: dist.broadcast(torch.zeros(1), 1),
     }
 
