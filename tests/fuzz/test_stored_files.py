@@ -11,6 +11,7 @@ from fuzz.mutations import changed_bytes, changed_tree, seeds, within_memory, wr
 
 from phalanx.errors import InputError
 from phalanx.store import Checkpoint, DamagedCheckpoint
+from phalanx.store.attention_choices import read_attention_choices
 from phalanx.store.dispatch_choices import read_choices
 from phalanx.store.rollbacks import Rollback, is_void, read_rollbacks
 
@@ -97,12 +98,21 @@ def test_an_index_that_is_changed_and_sealed_again_stays_inside_its_tensor_and_i
 
 ROLLBACK = {"cause": "spike", "found_at": 40, "sound_step": 20, "skip_from": 640, "skip_to": 1280}
 CHOICE = {"key": {"ep": 4, "device": "cpu"}, "choice": "two-hop", "node_ranks": 2, "text": "It was fastest."}
+KERNEL = {
+    "key": {"device": "sm_90", "deterministic": True, "seq_len": 8192},
+    "kernel": "fa3",
+    "text": "It was fastest.",
+}
 
 
 @pytest.mark.parametrize(
     ("name", "key", "entry", "read"),
-    [("rollbacks.json", "rollbacks", ROLLBACK, read_rollbacks), ("dispatch.json", "choices", CHOICE, read_choices)],
-    ids=["rollbacks", "dispatch"],
+    [
+        ("rollbacks.json", "rollbacks", ROLLBACK, read_rollbacks),
+        ("dispatch.json", "choices", CHOICE, read_choices),
+        ("attention.json", "choices", KERNEL, read_attention_choices),
+    ],
+    ids=["rollbacks", "dispatch", "attention"],
 )
 def test_a_changed_ledger_is_read_as_it_stands_or_refused(tmp_path, name, key, entry, read):
     whole, outcomes = {"version": 1, key: [entry, entry]}, Counter()

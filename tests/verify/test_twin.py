@@ -98,6 +98,22 @@ def test_twins_are_valid_and_keep_every_axis_and_remainder(tmp_path_factory, dat
     assert set(remainders(with_little_data(job))) >= set(remainders(job))
 
 
+@settings(max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_a_twin_for_a_gpu_has_the_sizes_by_which_kernels_are_chosen(tmp_path_factory, data):
+    job = draw_job(data, tmp_path_factory.mktemp("model"))
+    twin = twin_of(job, 8, same_kernels=True)
+
+    def by_kernel(shape):
+        widths = (shape.hidden, shape.experts.width) if shape.experts else ()
+        return shape.head_dim, shape.value_dim, shape.rotary_dim, [width % 8 == 0 for width in widths]
+
+    assert by_kernel(twin.shape) == by_kernel(job.shape)
+    for small in (twin, with_little_data(job, same_kernels=True)):
+        assert small.run.data.seq_len >= min(256 * small.layout.cp, job.run.data.seq_len)
+    assert layout_problem(twin.shape, twin.layout) is None and check_placements(twin) == []
+
+
 def test_the_remainders_are_those_worked_out_by_hand(tmp_path):
     model = write_config(tmp_path, "qwen2", intermediate_size=36)
     assert set(remainders(make_job(model, {"tp": 4, "dp": 2}))) == {

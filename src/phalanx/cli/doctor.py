@@ -100,8 +100,12 @@ def _lines(found: "Diagnosis", files: list[str]) -> list[str]:
         flops = [matmul.flops for matmul in hardware.matmuls if matmul.precision == precision]
         span = f"{rate(min(flops), 'FLOP')} to {rate(max(flops), 'FLOP')}"
         lines.append(f"  {precision} matmul  {span} over {counted(len(flops), 'shape')}")
-    flops = [attention.flops for attention in hardware.attention]
-    lines.append(f"  attention    {rate(min(flops), 'FLOP')} to {rate(max(flops), 'FLOP')}")
+    for kernel, deterministic in dict.fromkeys((each.kernel, each.deterministic) for each in hardware.attention):
+        flops = [
+            each.flops for each in hardware.attention if (each.kernel, each.deterministic) == (kernel, deterministic)
+        ]
+        how = "" if hardware.on_cpu else f" on {kernel}, numerics: {'repeatable' if deterministic else 'fast'}"
+        lines.append(f"  attention    {rate(min(flops), 'FLOP')} to {rate(max(flops), 'FLOP')}{how}")
     lines.append(f"  memory       {size(hardware.memory_bytes)} at {rate(hardware.memory_bandwidth, 'B')}")
     lines.append(f"  an operator  {duration(hardware.op_seconds or 0)}")
     if found.ranks > 1:

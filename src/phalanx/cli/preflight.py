@@ -29,6 +29,7 @@ from phalanx.spec.saved_shape import shape_differences
 from phalanx.spec.weights import find_weights
 from phalanx.spec.wiring import share_of
 from phalanx.store import Checkpoint, DamagedCheckpoint, claim_run_dir, list_checkpoints
+from phalanx.store.attention_choices import read_attention_choices
 from phalanx.store.dispatch_choices import read_choices
 from phalanx.store.lock import LOCK
 from phalanx.store.retention import looks_whole
@@ -131,6 +132,7 @@ def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Token
     refuse_impossible_faults(job)
     read_rollbacks(job.run.run_dir)
     read_choices(job.run.run_dir)
+    read_attention_choices(job.run.run_dir)
     corpus = open_corpus(job, show)
     display.end_bar()
     if newest:

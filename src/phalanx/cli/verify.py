@@ -58,11 +58,15 @@ def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
     lines, findings = [], verdict.findings
     if comparison := verdict.comparison:
         lines.append(f"Unlike the run file, the check used: {'; '.join(verdict.differences)}.")
-        if not as_configured and any("train." in difference for difference in verdict.differences):
+        if verdict.attention:
+            lines.append(f"Attention ran on {verdict.attention}, as it does in training.")
+        elif not as_configured and any("train." in difference for difference in verdict.differences):
             lines.append("  --as-configured keeps the run's precision and compilation.")
         rounding = ", plus what train.numerics: exact rounds off" * (verdict.job.run.train.numerics == "exact")
         lines.append(f"Largest relative errors (gradients are held to {comparison.tolerance:g}{rounding}):")
         lines += [f"  {quantity:<16} {error:.1e}" for quantity, error in comparison.worst.items()]
+        if first := verdict.in_fp64 and verdict.in_fp64.comparison:
+            lines.append(f"In fp64 the largest was {max(first.worst.values()):.1e}, held to {first.tolerance:g}.")
         if not findings:
             counts = f"{comparison.tensors:,} tensors match one device, and {comparison.copies:,} copies agree"
             return [*lines, f"PASSED: {counts} in every bit."]
@@ -74,14 +78,13 @@ def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
 
 
 def _summary(verdict: "Verdict") -> dict[str, Any]:
-    from phalanx.verify.remainders import remainders
     from phalanx.verify.twin import shrunk
 
     job, ran, comparison = verdict.job, verdict.ran, verdict.comparison
     twin = None
     if ran is not None and ran is not job:
         sizes = {name: {"real": real, "twin": small} for name, (real, small) in shrunk(job, ran).items()}
-        twin = {"layout": asdict(ran.layout), "ranks": ran.layout.ranks, "shrunk": sizes, "kept": remainders(job)}
+        twin = {"layout": asdict(ran.layout), "ranks": ran.layout.ranks, "shrunk": sizes, "kept": verdict.kept}
     return {
         "status": "failed" if verdict.findings else "passed",
         "layout": asdict(job.layout),
@@ -97,4 +100,6 @@ def _summary(verdict: "Verdict") -> dict[str, Any]:
         "axis": verdict.axis,
         "diagnosis": verdict.diagnosis,
         "findings": [asdict(finding) for finding in verdict.findings],
+        "attention": verdict.attention,
+        "fp64": verdict.in_fp64 and _summary(verdict.in_fp64),
     }

@@ -65,6 +65,7 @@ def diagnose(devices: Devices, by_rank: list[Readings]) -> Diagnosis:
         for rank, speed in enumerate(speeds)
         if speed < SLOW
     ]
+    notes += dict.fromkeys(note for readings in by_rank for note in readings.notes)
     if len(by_rank) == 1:
         notes.append("One rank has no link to measure, so node_link is an assumption.")
     if devices.type != "cpu":
@@ -76,7 +77,11 @@ def diagnose(devices: Devices, by_rank: list[Readings]) -> Diagnosis:
 def _measured(guess: Hardware, exact_rates: dict[Key, float]) -> Hardware:
     rates = {key: _rounded(rate) for key, rate in exact_rates.items()}
     matmuls = tuple(MatmulRate(*key[1:], rate) for key, rate in rates.items() if key[0] == "matmul")  # type: ignore[arg-type,call-arg]
-    attention = tuple(AttentionRate(*key[1:], rate) for key, rate in rates.items() if key[0] == "attention")  # type: ignore[arg-type,call-arg]
+    attention = tuple(
+        AttentionRate(*key[1:4], rate, *key[4:])  # type: ignore[arg-type,call-arg]
+        for key, rate in rates.items()
+        if key[0] == "attention"
+    )
     best = {rate.precision: rate.flops for rate in sorted(matmuls, key=lambda rate: rate.flops)}
     link = guess.node_link
     if ("latency",) in rates:

@@ -1,5 +1,6 @@
 """What the launcher asks of each rank, and what comes back. Neither side of it needs PyTorch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import harmonic_mean, median
 
@@ -7,6 +8,8 @@ from phalanx.health.scans import Scan
 
 Key = tuple[str | int, ...]
 """What was timed and its sizes, such as ("matmul", "bf16", rows, inner, columns) or ("latency",)."""
+Task = tuple[Key, float, Callable[[], object]]
+"""What is timed, the work in one call, and the call."""
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Readings:
     """Work a second: FLOPs, bytes, operators or messages."""
     faults: list[str] = field(default_factory=list)
     scan: Scan = field(default_factory=Scan)
+    notes: list[str] = field(default_factory=list)
 
 
 def sustained(rates: list[float]) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import product
 
@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from phalanx.comm import transport
 from phalanx.comm.mesh import all_ranks
 from phalanx.doctor import answers
-from phalanx.doctor.readings import Key, Readings, sustained
+from phalanx.doctor.attention import attention_tasks
+from phalanx.doctor.readings import Key, Readings, Task, sustained
 from phalanx.doctor.scan import scan
 from phalanx.fleet.seat import Seat
 from phalanx.parallel.zero import DTYPES
@@ -27,13 +28,9 @@ SLICES = 60
 """About how many timings share a pass."""
 CPU_ROWS, CPU_WIDTHS = (32, 128, 512, 2048), ((64, 128), (128, 384), (256, 768), (512, 1536), (1024, 2048))
 GPU_ROWS, GPU_WIDTHS = (512, 2048, 8192), ((1024, 1024), (2048, 6144), (4096, 4096), (4096, 14336), (8192, 28672))
-CPU_ATTENTION, GPU_ATTENTION = ((64, 256, 1024), (32, 64)), ((2048, 8192), (64, 128))
 CPU_LARGE_WORDS, GPU_LARGE_WORDS = 2**23, 2**27
 CPU_MESSAGE_BYTES, GPU_MESSAGE_BYTES = 2**23, 2**28
 CHAIN = 100
-
-Task = tuple[Key, float, Callable[[], object]]
-"""What is timed, the work in one call, and the call."""
 
 
 def examine(seconds: float, seat: Seat) -> Readings:
@@ -43,13 +40,14 @@ def examine(seconds: float, seat: Seat) -> Readings:
     passes = min(max(FEWEST_PASSES, int(seconds / PASS_SECONDS)), MOST_PASSES)
     clock = _Clock(device, seconds / passes / SLICES)
     faults: list[str] = []
+    attention, notes = attention_tasks(_precisions(device)[0], device)
     for _ in range(passes):
         dist.barrier()
         for precision in _precisions(device):
             _time_matmuls(clock, precision)
             faults += answers.check_matmul(DTYPES[precision], device)
             clock.time(*_operators(device))  # One figure carries all the host's work, so it is timed most often.
-        for task in (*_attention(device), _elementwise(device), _operators(device)):
+        for task in (*attention, _elementwise(device), _operators(device)):
             clock.time(*task)
         faults += answers.check_memory(_large(device), device)
         if group.size() > 1:
@@ -58,7 +56,7 @@ def examine(seconds: float, seat: Seat) -> Readings:
     dist.barrier()
     dist.destroy_process_group()
     rates = {key: sustained(each) for key, each in clock.rates.items()}
-    return Readings(rates, list(dict.fromkeys(faults)), scan(device.type, seat.local_rank))
+    return Readings(rates, list(dict.fromkeys(faults)), scan(device.type, seat.local_rank), notes)
 
 
 class _Clock:
@@ -107,21 +105,6 @@ def _matmul(shape: list[int], dtype: torch.dtype, device: torch.device) -> Calla
     sizes = ((rows, inner), (columns, inner), (rows, columns))
     inputs, weight, grad = (torch.empty(size, dtype=dtype, device=device).uniform_(-1, 1) for size in sizes)
     return lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs)
-
-
-def _attention(device: torch.device) -> Iterator[Task]:
-    precision = _precisions(device)[0]
-    lengths, head_dims = CPU_ATTENTION if device.type == "cpu" else GPU_ATTENTION
-    heads = 4 if device.type == "cpu" else 16
-    for seq_len, head_dim in product(lengths, head_dims):
-        size = (lengths[-1] // seq_len, heads, seq_len, head_dim)
-        qkv = [torch.randn(size, dtype=DTYPES[precision], device=device, requires_grad=True) for _ in range(3)]
-
-        def attend(qkv: list[torch.Tensor] = qkv) -> object:
-            attended = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
-            return torch.autograd.grad(attended, qkv, qkv[0].detach())
-
-        yield ("attention", precision, seq_len, head_dim), 6 * size[0] * heads * seq_len**2 * head_dim, attend
 
 
 def _large(device: torch.device) -> int:

@@ -25,6 +25,7 @@ from phalanx.report.ledger import ledger_of
 from phalanx.spec.job import resolve_job
 from phalanx.spec.load import load_run
 from phalanx.spec.run import RunFile
+from phalanx.store.attention_choices import FILE_NAME as ATTENTION_CHOICES
 from phalanx.store.dispatch_choices import FILE_NAME as DISPATCH_CHOICES
 
 VERSION = 1
@@ -169,12 +170,13 @@ def _sizes(records: list[Record]) -> list[int]:
 
 
 def _pass_on(twin_dir: Path, run_dir: Path) -> None:
-    """The tokenised text, and the dispatchers that the twin chose by timing them."""
+    """The tokenised text, and the dispatchers and attention kernels that the twin chose by timing them."""
     run_dir.mkdir()
     if (twin_dir / "data").exists():
         (run_dir / "data").symlink_to(Path("..", twin_dir.name, "data"))
-    if (twin_dir / DISPATCH_CHOICES).exists():
-        shutil.copy(twin_dir / DISPATCH_CHOICES, run_dir)
+    for name in (DISPATCH_CHOICES, ATTENTION_CHOICES):
+        if (twin_dir / name).exists():
+            shutil.copy(twin_dir / name, run_dir)
 
 
 def _problems(rows: list[dict[str, Any]], bits: dict[str, Any], leaked: list[int]) -> Iterator[str]:

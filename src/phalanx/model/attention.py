@@ -5,19 +5,23 @@ Causality, sliding windows, document masks and context parallelism all reduce to
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from phalanx.comm.collectives import gather_rows
 from phalanx.comm.mesh import Axis
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.stages import attention_tiles, gains_from_cpu_tiles
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
+FLEX_OPTIONS = {"BACKEND": "TRITON"}
+"""Below 128 queries the compiler would take its decoding kernel, which has no tile for many shapes of grouped heads."""
 
 
 class Tile(NamedTuple):
@@ -28,24 +32,32 @@ class Tile(NamedTuple):
     mask: Tensor
 
 
-Visibility = tuple[Tile, ...] | BlockMask | None
-"""None is plain causal attention, for which every device has a fused kernel that needs no mask."""
+Visibility = tuple[Tile, ...] | BlockMask | Literal["fa3", "cudnn"] | None
+"""Plain causal attention needs no mask. It is given by its kernel's name, or by None for PyTorch's own choice."""
 
 
 def visibility(
-    spans: tuple[range, ...], positions: Tensor, document_start: Tensor | None, window: int | None, like: Tensor
+    spans: tuple[range, ...],
+    positions: Tensor,
+    document_start: Tensor | None,
+    window: int | None,
+    like: Tensor,
+    kernel: AttentionKernel = "sdpa",
 ) -> Visibility:
-    """Who sees whom, for queries at the positions of `spans`. `like` gives the dtype and the size of a head."""
+    """Who sees whom, for queries at the positions of `spans`. `like` gives the dtype and the size of a head.
+
+    `kernel` is the one for plain causal attention.
+    """
     keys = spans[-1].stop + spans[0].start
     if window is not None and window >= keys:
         window = None
     gains_from_tiles = like.is_cpu and gains_from_cpu_tiles(keys)
-    if len(spans) == 1 and window is None and document_start is None and not gains_from_tiles:
-        return None
+    if len(spans) == 1 and window is None and document_start is None and not gains_from_tiles and kernel != "flex":
+        return None if kernel == "sdpa" else kernel
     first = (positions - ((window or keys) - 1)).clamp(min=0)[None]
     if document_start is not None:
         first = torch.maximum(first, document_start)
-    if like.device.type != "cpu" and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD:
+    if suits_flex(like):
         return block_mask(first, positions, keys)
     runs = attention_tiles(spans, window)
     tiles, sizes = [], [len(span) for span, _ in runs]
@@ -54,6 +66,10 @@ def visibility(
         hidden = (key < starts[:, None, :, None]) | (key > ends[:, None])
         tiles.append(Tile(len(span), seen.start, like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)))
     return tuple(tiles)
+
+
+def suits_flex(like: Tensor) -> bool:
+    return not like.is_cpu and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD
 
 
 def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
@@ -83,9 +99,11 @@ def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float | None = None) -> Tensor:
     """Takes and returns [rows, positions, heads, size]. Values may have a size of their own."""
+    if isinstance(visible, str) and visible == "fa3":
+        return _flash_attention_3(query, key, value, scale)
     size, value_size = query.shape[-1], value.shape[-1]
-    if size != value_size and not isinstance(visible, BlockMask):
-        # Flash kernels take one size, and the fallback holds every score. Zeros change no result.
+    if size != value_size and not isinstance(visible, (BlockMask, str)):
+        # PyTorch's flash kernels take one size, and its fallback holds every score. Zeros change no result.
         widest = max(size, value_size)
         query, key, value = (
             each if each.shape[-1] == widest else F.pad(each, (0, widest - each.shape[-1]))
@@ -101,11 +119,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale
             key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
             options["enable_gqa"] = False
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options).transpose(1, 2)
+    if isinstance(visible, str):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options).transpose(1, 2)
     if isinstance(visible, BlockMask):
         flex: Callable[..., Any] = flex_attention
         if not torch.compiler.is_compiling():
             flex = _fused_flex()
-        return flex(query, key, value, block_mask=visible, **options).transpose(1, 2)
+        return flex(query, key, value, block_mask=visible, kernel_options=FLEX_OPTIONS, **options).transpose(1, 2)
     outputs = []
     for tile, queries in zip(visible, query.split([tile.queries for tile in visible], dim=2), strict=True):
         keys, values = (each.narrow(2, tile.first_key, tile.mask.shape[-1]) for each in (key, value))
@@ -126,6 +147,15 @@ def gather_context(own: Tensor, cp: Axis) -> Tensor:
     """The whole sequence in its natural order, from each context rank's [rows, positions, ...]."""
     early, late = gather_rows(own[None], cp).chunk(2, dim=2)
     return torch.cat([*early.unbind(), *reversed(late.unbind())], dim=1)
+
+
+def _flash_attention_3(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Called directly: PyTorch's switch for it replaces the flash kernel of the whole process, and is a prototype."""
+    from flash_attn_interface import flash_attn_func  # type: ignore[import-not-found]
+
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    output: Tensor = flash_attn_func(query, key, value, softmax_scale=scale, causal=True, deterministic=deterministic)
+    return output
 
 
 @cache

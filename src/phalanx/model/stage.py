@@ -16,6 +16,7 @@ from phalanx.model.sliced_experts import SlicedExperts
 from phalanx.model.sweep import MicroBatch, Sweep
 from phalanx.model.unit import UnitModule
 from phalanx.model.vocabulary import Embedding, Head
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.holdings import stage_units
 from phalanx.spec.shape import ModelShape
 from phalanx.spec.stages import streams_into
@@ -30,6 +31,7 @@ class Stage(nn.Module):
         # Not a buffer, which would be left empty when the module comes off the meta device.
         self.turns = frequencies(shape.rope, shape.rotary_dim, dtype).to(mesh.device)
         self.streams = streams_into(shape, mesh.layout.stages, seq_len)
+        self.attention: AttentionKernel = "sdpa"
         self.embedding: Embedding | None = None
         self.blocks = nn.ModuleList()
         self.head: Head | None = None
@@ -78,8 +80,11 @@ class Stage(nn.Module):
         counted = batch.counted.flatten().chunk(self.tp.size)[self.tp.index].clone()
         windows = {layer: self.shape.window_of(layer) for layer in self.layers()}
         head = hidden.new_empty(0, min(self.shape.head_dim, self.shape.value_dim))
+        # A sample's length changes with every token, and the kernel was tried at the run's length only.
+        kernel = "sdpa" if sweep.goal == "logits" else self.attention
         visible = {
-            size: visibility(batch.spans, positions, batch.document_start, size, head) for size in set(windows.values())
+            size: visibility(batch.spans, positions, batch.document_start, size, head, kernel)
+            for size in set(windows.values())
         }
         probabilities, owed = [], None
         if self.streams[self.index] == 2:

@@ -38,6 +38,8 @@ def build_stages(
         for index in layout.stages_of(mesh.place.pp)
     ]
     for stage in stages:
+        if job.run.train.attention != "auto":
+            stage.attention = job.run.train.attention
         if compiled:
             _compile(stage)
         _add_recomputation(stage, mesh)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from phalanx.plan.constants import Constants
 from phalanx.plan.expert_routes import SLOT_BYTES, gathered_elements, held_experts, legs, node_ranks
 from phalanx.plan.hardware import Hardware
-from phalanx.plan.kernels import kernels
+from phalanx.plan.kernels import AttentionCall, kernels
 from phalanx.plan.network import Group, group
 from phalanx.plan.schedules import StageSeconds
 from phalanx.plan.trainer import Trainer
 from phalanx.plan.work import Work
+from phalanx.spec.attention import AttentionKernel, candidates
 from phalanx.spec.holdings import Holding, layer_units, tensor_ranges
 from phalanx.spec.layout import Layout
 from phalanx.spec.shape import Experts, ModelShape
@@ -246,16 +247,17 @@ def _attention(tally: Tally, layer: int) -> None:
     if trainer.flash_attention:
         window = min(shape.window_of(layer) or tally.length, tally.length)
         seen = window * (1 - window / (2 * tally.length))
-        head_dim = (shape.head_dim + shape.value_dim) / 2
         if tally.kernels.on_cpu and (tiles := _cpu_tiles(tally, window)):
             # Each tile's gradient for the keys and values is padded to their whole size, and added.
             tally.elementwise(tiles * (keys + values) * setting.cp, (0, 2), (0, 4), 4 * tiles)
             if tally.length <= CPU_TILES_UP_TO:
                 # The kernel that `doctor` times visits every key of so short a sequence, and tiles do not.
                 seen *= (1 + 1 / (tiles * setting.cp)) / 2
-        forward, backward = tally.kernels.attention(
-            tally.tokens * heads, seen, head_dim, tally.length, trainer.attention_kernel
+        work, kernels = setting.work, _attention_kernels(tally, window)
+        call = AttentionCall(
+            tally.tokens * heads, seen, shape.head_dim, shape.value_dim, tally.length, kernels, work.deterministic
         )
+        forward, backward = tally.kernels.attention(call, trainer.attention_kernel)
     else:
         count, rows = setting.micro_batch * heads, tally.length // setting.cp
         products = [tally.kernels.linear(rows, *sizes, count) for sizes in _score_shapes(shape, tally.length)]
@@ -274,6 +276,15 @@ def _attention(tally: Tally, layer: int) -> None:
             own = 2 * queries + keys + values
             seconds = tally.cp.all_to_all(own * element) + tally.kernels.passes(4 * own)
         tally.add("cp", seconds, seconds, ops=20 if tally.kernels.on_cpu else 10)
+
+
+def _attention_kernels(tally: Tally, window: int) -> list[AttentionKernel]:
+    work = tally.setting.work
+    if work.attention is None:
+        return []
+    if work.document_mask or tally.setting.cp > 1 or window < tally.length:
+        return ["flex"]
+    return candidates(tally.length, work.exact) if work.attention == "auto" else [work.attention]
 
 
 def _cpu_tiles(tally: Tally, window: int) -> int:

@@ -13,6 +13,7 @@ import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from phalanx.errors import InputError
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.messages import explain, key_of, nearest, shown
 from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.text_file import read_small_text
@@ -56,6 +57,9 @@ class AttentionRate:
     seq_len: Count
     head_dim: Count
     flops: Positive
+    kernel: Annotated[AttentionKernel, ANY_CASE] = "sdpa"
+    deterministic: Switch = False
+    """Whether it was timed in PyTorch's deterministic mode, and repeated its bits."""
 
 
 @with_config(_STRICT)

@@ -93,6 +93,8 @@ def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
         precision=precision,
         compiled=bool(train.compile),
         exact=train.numerics == "exact",
+        deterministic=train.numerics != "fast",
+        attention=train.attention,
         document_mask=data.document_mask,
         balance=moe.balance,
         dispatch="plain" if moe.dispatch == "auto" else moe.dispatch,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.shape import ModelShape
 
 
@@ -24,6 +25,10 @@ class Work:
     """How many consecutive ranks share fast links. 0 if all do."""
     clustering: float = 0.0
     """The share of tokens whose experts lie on as few devices as can hold them. Only a run can learn it."""
+    deterministic: bool = False
+    """Whether kernels must repeat their bits, as they must unless `train.numerics` is `fast`."""
+    attention: Literal["auto", AttentionKernel] | None = None
+    """As `train.attention`. None is for another trainer's run, whose kernel is a fact about that trainer."""
 
     @property
     def step_tokens(self) -> int:

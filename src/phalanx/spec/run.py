@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.layout import Offload, Recompute, Schedule
 from phalanx.spec.moe import MoeSettings
 from phalanx.spec.values import (
@@ -142,6 +143,7 @@ class TrainSettings(Settings):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp64"], ANY_CASE] = "auto"
     compile: Annotated[Literal["auto"] | bool, switch(auto=True)] = "auto"
     numerics: Annotated[Literal["repeatable", "exact", "fast"], ANY_CASE] = "repeatable"
+    attention: Annotated[Literal["auto", AttentionKernel], ANY_CASE] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda", "xpu"], ANY_CASE] = "auto"
     threads: Annotated[Literal["auto"] | int, whole(1, 4096, auto=True)] = "auto"
     eval_every: CountOrZero = 500
@@ -159,6 +161,14 @@ class TrainSettings(Settings):
     def _one_length(self) -> Self:
         if self.steps is not None and self.tokens is not None:
             raise ValueError("train.steps and train.tokens are both set. Keep one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _kernel_keeps_the_promise(self) -> Self:
+        if self.attention == "cudnn" and self.numerics != "fast":
+            raise ValueError(
+                "train.attention: cudnn does not repeat its bits. Set train.numerics=fast, or train.attention=auto"
+            )
         return self
 
 

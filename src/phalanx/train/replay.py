@@ -17,6 +17,7 @@ from phalanx.fleet.seat import Seat, tell_nobody
 from phalanx.spec.job import Job
 from phalanx.store import Checkpoint
 from phalanx.store.rollbacks import read_rollbacks
+from phalanx.train.auto_attention import require_attention
 from phalanx.train.auto_dispatch import recall_dispatch
 from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
@@ -40,6 +41,7 @@ def replay(
     job, origin, rates, result = order
     device, _ = join_ranks(seat, TIMEOUT, job.run.train)
     mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
+    require_attention(job, device)
     engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
     recall_dispatch(engine)
     stream, rollbacks = open_corpus(job).train, read_rollbacks(job.run.run_dir)

@@ -22,6 +22,7 @@ from phalanx.health.patience import STORAGE_SECONDS, UNLEARNT_SECONDS
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.parameters import parameter_count
 from phalanx.store.commit import shut_out_earlier_saves
+from phalanx.train.auto_attention import settle_attention
 from phalanx.train.auto_dispatch import settle_dispatch
 from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
@@ -55,6 +56,8 @@ def train(job: Job, seat: Seat) -> bool:
     if notice:
         seat.report("notice", text=notice)
     corpus = open_corpus(job)
+    if not (care and care.start.save_only):
+        job = settle_attention(job, device, compiled, seat)
     engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled)
     restored = restore(engine, corpus.train, seat)
     snapshots = None

@@ -49,35 +49,56 @@ class Verdict:
     differences: list[str] = field(default_factory=list)
     """How the check departed from the run file, apart from sizes."""
     comparison: Comparison | None = None
+    attention: str | None = None
+    """The kernel, where the check took the ones that training takes on an accelerator."""
+    in_fp64: "Verdict | None" = None
+    """The check that passed before this one."""
+
+    @property
+    def kept(self) -> list[str]:
+        """The job's remainders that were met."""
+        met = remainders(self.ran or self.job)
+        return [case for case in remainders(self.job) if case in met]
 
 
 def verify(run: RunFile, options: Options, ranks: Ranks, say: Callable[[str], None]) -> Verdict:
     devices = ranks.devices(run.train.device)
     refuse_sharing_without_a_gpu(devices)
     job = _resolve(run, devices)
-    small, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size)
+    small, _ = fit(job, options.max_ranks, devices.count or 0, options.real_size)
     say(f"Layout: {job.layout.describe()} on {counted(job.layout.ranks, 'rank')}.")
     for notice in job.notices:
         say(f"warning: {notice}")
     if findings := check_placements(job):
         return Verdict(job, findings, findings[0].axis, f"{findings[0]}.")
     say("Placements: gradient integrity and state consistency hold at full scale.")
-    if reason:
-        say(f"Using a twin, because {reason}.")
-        sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, small).items())
-        say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
-        say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in remainders(job))}.")
     device = devices.type if devices.shared or (devices.count or 0) >= small.layout.ranks else "cpu"
     short = f" (this machine has {counted(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
-    where = counted(small.layout.ranks, f"{device} rank")
-    say(f"Running {'the twin' if reason else 'the real size'} on {where}{short}.")
-    verdict = Verdict(job, ran=small, device=device)
-    with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
-        patience = options.timeout or (LONG_PATIENCE if options.as_configured or options.real_size else PATIENCE)
-        checked = small if options.as_configured else _with_train(small, precision="fp64", compile=False)
-        checked = _hastened(checked)
-        _against_one_device(verdict, Trial(checked, tuple(step_batches(small)), Path(folder), patience), ranks, say)
-    return verdict
+
+    def check(as_configured: bool) -> Verdict:
+        same_kernels = as_configured and device != "cpu"
+        ran, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size, same_kernels)
+        verdict = Verdict(job, ran=ran, device=device)
+        if reason:
+            say(f"Using a twin, because {reason}.")
+            sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, ran).items())
+            say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
+            say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in verdict.kept)}.")
+        where = counted(ran.layout.ranks, f"{device} rank")
+        say(f"Running {'the twin' if reason else 'the real size'} on {where}{short}.")
+        checked = _hastened(ran if as_configured else _with_train(ran, precision="fp64", compile=False))
+        patience = options.timeout or (LONG_PATIENCE if as_configured or options.real_size else PATIENCE)
+        with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
+            trial = Trial(_with_train(checked, attention="auto"), tuple(step_batches(ran)), Path(folder), patience)
+            _against_one_device(verdict, replace(trial, real=job if same_kernels else None), ranks, say)
+        return verdict
+
+    verdict = check(options.as_configured)
+    trains_otherwise = run.train.precision != "fp64" or run.train.compile
+    if device == "cpu" or options.as_configured or verdict.findings or not trains_otherwise:
+        return verdict
+    say("The layout is right in fp64, which takes no fused kernel. Now with the kernels that training takes.")
+    return replace(check(as_configured=True), in_fp64=verdict)
 
 
 def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Callable[[str], None]) -> None:
@@ -86,13 +107,16 @@ def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Calla
     one_device = replace(_on(plain, Layout()), micro_batch=one_device_rows(job))
     running = "one device"
     try:
-        reference = ranks.run(replace(trial, job=one_device, is_reference=True), device)[0]
+        reference = ranks.run(replace(trial, job=one_device, is_reference=True, real=None), device)[0]
         running = "the layout"
         by_rank = ranks.run(trial, device)
     except RunError as error:
         verdict.findings = [Finding("run", running, str(error))]
         verdict.diagnosis = str(verdict.findings[0])
         return
+    if trial.real:
+        verdict.attention = by_rank[0].attention
+        job, trial = _with_train(job, attention=verdict.attention), replace(trial, real=None)
     verdict.differences = _differences(verdict.job, by_rank[0])
     verdict.comparison = compare(job, reference, by_rank)
     verdict.findings = verdict.comparison.findings
@@ -141,6 +165,8 @@ def _differences(job: Job, ran: Readings) -> list[str]:
         differences.append(f"{ran.precision} for train.precision: {run.train.precision}")
     if run.train.compile and not ran.compiled:
         differences.append(f"no compilation for train.compile: {str(run.train.compile).lower()}")
+    if run.train.attention not in ("auto", ran.attention):
+        differences.append(f"PyTorch's own kernel for train.attention: {run.train.attention}")
     if run.moe.dispatch == "auto" and job.layout.ep > 1:
         differences.append("plain for moe.dispatch: auto")
     if run.moe.placement != "fixed" and job.layout.ep > 1:

@@ -23,7 +23,9 @@ PIECE_BYTES = 2**31
 """The activations that one device may hold at a time."""
 
 
-def fit(job: Job, most_ranks: int | None, accelerators: int, real_size: bool) -> tuple[Job, str | None]:
+def fit(
+    job: Job, most_ranks: int | None, accelerators: int, real_size: bool, same_kernels: bool = False
+) -> tuple[Job, str | None]:
     """The job to run and, if that is not the real one, the reason."""
     fewest = small_layout(job, 1).ranks
     needed = job.layout.ranks if real_size else fewest
@@ -39,11 +41,11 @@ def fit(job: Job, most_ranks: int | None, accelerators: int, real_size: bool) ->
             accelerators if accelerators >= fewest else min(USUAL_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
         )
     if job.layout.ranks > max(most_ranks, fewest):
-        return twin_of(job, most_ranks), f"the job has {job.layout.ranks:,} ranks"
+        return twin_of(job, most_ranks, same_kernels), f"the job has {job.layout.ranks:,} ranks"
     if (reason := _too_slow(job) or _too_big(job)) is None:
         return job, None
-    brief = with_little_data(job)
-    return twin_of(job, most_ranks) if _too_slow(brief) or _too_big(brief) else brief, reason
+    brief = with_little_data(job, same_kernels)
+    return twin_of(job, most_ranks, same_kernels) if _too_slow(brief) or _too_big(brief) else brief, reason
 
 
 def one_device_rows(job: Job) -> int:

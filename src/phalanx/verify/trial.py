@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+from phalanx.spec.attention import AttentionKernel
 from phalanx.spec.job import Job
 
 LEARNING_RATE = 1e-3
@@ -19,6 +21,8 @@ class Trial:
     patience: float
     """Seconds that a rank may spend on one part of a step."""
     is_reference: bool = False
+    real: Job | None = None
+    """If given, attention runs on the kernel that this job would train with."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,4 @@ class Readings:
     pieces: list[Reading] = field(default_factory=list)
     shapes: dict[tuple[int, str], tuple[int, ...]] = field(default_factory=dict)
     """From one device only: what it wrote, by step and name."""
+    attention: Literal["auto", AttentionKernel] = "auto"

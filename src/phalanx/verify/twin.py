@@ -37,6 +37,10 @@ HEAD_DIM = 16
 """The smallest that a GPU's fused attention takes."""
 QUERY_RANK, KV_RANK, ROPE_DIM = 20, 12, 8
 HIDDEN, MLP_WIDTH, VOCAB, SEQ_LEN = 32, 24, 64, 24
+KERNEL_POSITIONS = 256
+"""Two of the blocks in which a GPU's attention works, so that whole, partial and skipped blocks all occur."""
+KERNEL_WIDTH_MULTIPLE = 8
+"""The grouped kernel of the experts takes only widths that divide by it."""
 
 _SIZES = {
     **{axis: f"layout.{axis}" for axis in ("dp", "replicas", "tp", "pp", "cp", "ep")},
@@ -49,20 +53,26 @@ _SIZES = {
 }
 
 
-def twin_of(job: Job, most_ranks: int) -> Job:
-    """It takes more than `most_ranks` only where fewer cannot keep every axis."""
+def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
+    """It takes more than `most_ranks` only where fewer cannot keep every axis.
+
+    With `same_kernels` it keeps the sizes by which a GPU's kernels are chosen, even where that loses a remainder.
+    """
     layout = small_layout(job, most_ranks)
-    twin = _with_little_data(job, layout, _small_shape(job, layout))
+    shape = _small_shape(job, layout)
+    if same_kernels:
+        shape = _with_same_kernels(shape, job, layout)
+    twin = _with_little_data(job, layout, shape, same_kernels)
     while _hands_on_late_terms(job) and not _hands_on_late_terms(twin) and not twin.shape.farskips(0):
         twin = _with_little_data(
-            job, layout, replace(_small_shape(job, layout), farskip_layers=twin.shape.farskip_layers + 1)
+            job, layout, replace(shape, farskip_layers=twin.shape.farskip_layers + 1), same_kernels
         )
     return twin
 
 
-def with_little_data(job: Job) -> Job:
+def with_little_data(job: Job, same_kernels: bool = False) -> Job:
     """The real model on the real layout, with few and short sequences."""
-    return _with_little_data(job, job.layout, job.shape)
+    return _with_little_data(job, job.layout, job.shape, same_kernels)
 
 
 def shrunk(job: Job, twin: Job) -> dict[str, tuple[object, object]]:
@@ -180,6 +190,32 @@ def _small_shape(job: Job, layout: Layout) -> ModelShape:
     )
 
 
+def _with_same_kernels(small: ModelShape, job: Job, layout: Layout) -> ModelShape:
+    """The real sizes of a head, and widths that the grouped kernel takes exactly if it takes the real ones."""
+
+    def alike(size: int, real: int, step: int = 1) -> int:
+        is_taken = real % KERNEL_WIDTH_MULTIPLE == 0
+        if (size % KERNEL_WIDTH_MULTIPLE == 0) == is_taken:
+            return size
+        return _first(size, lambda n: n % math.lcm(KERNEL_WIDTH_MULTIPLE, step) == 0) if is_taken else size + 1
+
+    real, experts, latent = job.shape, small.experts, small.latent
+    hidden = alike(small.hidden, real.hidden, 1 if uneven_shards(job) else layout.dense_shards)
+    if experts and real.experts:
+        experts = replace(experts, width=alike(experts.width, real.experts.width))
+    if latent and real.latent:
+        latent = replace(latent, rope_dim=real.latent.rope_dim, value_dim=real.latent.value_dim)
+    return replace(
+        small,
+        hidden=hidden,
+        init_std=hidden**-0.5,
+        head_dim=real.head_dim,
+        rope=real.rope,
+        experts=experts,
+        latent=latent,
+    )
+
+
 def _with_small_heads(shape: ModelShape) -> ModelShape:
     if (real := shape.latent) is None:
         head_dim = min(shape.head_dim, HEAD_DIM)
@@ -239,10 +275,11 @@ def _small_experts(experts: Experts, real: Layout, layout: Layout, uneven_rows: 
     return replace(small, groups=groups, top_groups=max(1, min(experts.top_groups, groups - 1, 2)))
 
 
-def _with_little_data(job: Job, layout: Layout, shape: ModelShape) -> Job:
+def _with_little_data(job: Job, layout: Layout, shape: ModelShape, same_kernels: bool) -> Job:
     run, real_len, multiple = job.run, job.run.data.seq_len, sequence_multiple(layout)
     alike = _leaves_alike(real_len, sequence_multiple(job.layout), multiple)
-    seq_len = _first(min(max(SEQ_LEN, 2 * multiple), real_len), alike)
+    least = KERNEL_POSITIONS * layout.cp if same_kernels else SEQ_LEN
+    seq_len = _first(min(max(least, 2 * multiple), real_len), alike)
     if shape.window is not None:
         shape = replace(shape, window=min(shape.window, -(-seq_len // 3)) if shape.window < real_len else seq_len)
     micro_batch = min(job.micro_batch, 2)

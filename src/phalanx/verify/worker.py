@@ -21,6 +21,7 @@ from phalanx.model.initial import initialise
 from phalanx.model.piece import Piece
 from phalanx.spec.job import Job
 from phalanx.spec.parameters import stored_table
+from phalanx.train.auto_attention import select_attention, with_attention
 from phalanx.train.batch import Batch, read_batch
 from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
@@ -40,11 +41,13 @@ def examine(trial: Trial, seat: Seat) -> Readings:
     timeout = timedelta(seconds=2 * trial.patience + 60)
     device, _ = join_ranks(seat, timeout, job.run.train)
     compiled, _ = choose_compilation(job.run.train, device)
+    if trial.real:
+        job = with_attention(job, select_attention(trial.real, device, compiled).kernel)
     # A teacher with the student's random weights would leave a KL and a gradient that are mostly rounding.
     mesh, fill = build_mesh(job.layout, device, timeout), partial(_randomise, job, job.run.seed + 1)
     engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled, fill)
     _randomise(job, job.run.seed, engine.state.weights())
-    readings = Readings(engine.precision.name, compiled)
+    readings = Readings(engine.precision.name, compiled, attention=job.run.train.attention)
 
     def meet(step: int, part: str, pieces: list[Piece], adopt: bool = False) -> None:
         file = str(trial.folder / f"{step}-{part}.safetensors")
