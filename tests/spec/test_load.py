@@ -164,3 +164,44 @@ def test_a_bad_file_gets_one_message(load, words):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"absent\.yaml cannot be read"):
         load_run(tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize(
+    ("typed", "tokens"),
+    [("15T", 15 * 10**12), ("1.5B", 15 * 10**8), ("300 m", 3 * 10**8), ("50k", 50_000), ("2,000,000", 2 * 10**6)],
+)
+def test_amounts_are_read_as_people_write_them(load, typed, tokens):
+    run = load(f"train.global_batch=[{{from_tokens: 0, batch: 2}}, {{from_tokens: '{typed}', batch: 4}}]")
+    assert run.train.global_batch[1].from_tokens == load(f"train.steps={typed}").train.steps == tokens
+    assert load(text=BASE.replace("steps: 10", f"tokens: {typed}")).train.tokens == tokens
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["train.tokens=1,5B", "train.tokens=0,500", "train.tokens=1.2345k", "train.tokens=T", "data.seq_len=4k"],
+)
+def test_an_ambiguous_amount_is_refused(load, override):
+    assert f"{override.partition('=')[0]} must be a whole number" in refusal(load, override)
+
+
+@pytest.mark.parametrize(
+    ("typed", "share"),
+    [
+        ("1%", 0.01),
+        ("1 %", 0.01),
+        ("0.7%", 0.007),
+        *((off, None) for off in ("0%", "none", "None", "null", "off", "NO")),
+    ],
+)
+def test_validation_is_a_percentage_or_is_turned_off(load, typed, share):
+    in_the_file = load(text=BASE.replace("corpus.txt", f"corpus.txt\n  validation: {typed}"))
+    assert in_the_file.data.validation == load(f"data.validation={typed}").data.validation == share
+
+
+def test_other_words_for_data_settings(load, tmp_path):
+    data = load("data.validation=./none", "data.tokenizer=none", "data.separator=off", "data.token_dtype=None").data
+    assert data.validation == (Source(path=str(tmp_path / "here/none")),)
+    assert (data.tokenizer, data.separator, data.token_dtype) == (None, None, None)
+    assert load("data.train=[{path: a, weight: 70%}]").data.train[0].weight == 0.7
+    for typed in ("100%", "-1%", "true"):
+        assert "data.validation must be" in refusal(load, f"data.validation={typed}")

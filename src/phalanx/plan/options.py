@@ -4,24 +4,16 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import ValidationError
 
 from phalanx.errors import InputError
 from phalanx.plan.hardware import Precision
 from phalanx.spec.messages import explain, nearest, shown
 from phalanx.spec.moe import Dispatch, ExpertPlacement, LayerShare
 from phalanx.spec.run import Degree, LayoutSettings, Name, Size
-from phalanx.spec.values import Count, Settings, Switch, as_number, as_word, real, whole
+from phalanx.spec.values import Amount, Settings, Switch, real, whole
 
-_POWERS = {"k": 3, "m": 6, "b": 9, "t": 12}
 _ELSEWHERE_CALLED = {"vpp": "chunks", "zero_stage": "zero", "fsdp": "zero", "mbs": "micro_batch"}
-
-
-def _with_suffix(value: Any) -> Any:
-    """15T, 300B or 1.5M."""
-    if isinstance(word := as_word(value), str) and word[-1:] in _POWERS and as_number(word[:-1]) is not None:
-        return f"{word[:-1]}e{_POWERS[word[-1]]}"
-    return value
 
 
 class Options(Settings):
@@ -32,7 +24,7 @@ class Options(Settings):
     micro_batch: Size | None = None
     layout: Any = None
     fix: Any = None
-    tokens: Annotated[Count, BeforeValidator(_with_suffix)] | None = None
+    tokens: Amount | None = None
     precision: Precision | None = None
     compile: Switch | None = None
     gpus_per_node: Degree | None = None

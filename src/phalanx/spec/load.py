@@ -15,7 +15,7 @@ from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
 from phalanx.spec.run_paths import anchor_paths
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
-from phalanx.spec.values import TRUTHS, Settings, as_word
+from phalanx.spec.values import TRUTHS, Settings, as_word, is_off
 
 _SECTIONS = {
     name: field.annotation
@@ -34,7 +34,7 @@ _NESTED: dict[str, type[Settings]] = {
     "faults": FaultSettings,
 }
 _HEADINGS = ("optimizer.adagc", "optimizer.spam", "moe.rail", "moe.rail.anchors")
-_OPTIONAL = ("moe.limit", "guard.on_incident", "log.wandb")
+_OPTIONAL = ("data.tokenizer", "data.separator", "data.token_dtype", "moe.limit", "guard.on_incident", "log.wandb")
 _KEYS = [*RunFile.model_fields, *(f"{name}.{key}" for name, model in _SECTIONS.items() for key in model.model_fields)]
 _OTHER_LENGTH = {"steps": "tokens", "tokens": "steps"}
 # What other trainers call a setting, where spelling alone would suggest the wrong key.
@@ -120,10 +120,9 @@ def _drop_unset(tree: dict[str, Any], prefix: str = "") -> None:
     """A heading with nothing under it takes its defaults, and `wandb: off` does not name a project."""
     for key, value in list(tree.items()):
         dotted, word = prefix + key, as_word(value) if isinstance(value, str) else ""
-        is_off = word == "none" or TRUTHS.get(word) is False
         if isinstance(value, dict):
             _drop_unset(value, f"{dotted}.")
-        elif (value is None and dotted in _HEADINGS) or (dotted in _OPTIONAL and is_off):
+        elif (value is None and dotted in _HEADINGS) or (dotted in _OPTIONAL and is_off(word)):
             del tree[key]
         elif dotted == "log.wandb" and word in TRUTHS:
             raise InputError(f"log.wandb must name a project, such as my-team/my-project, but is {shown(value)}.")

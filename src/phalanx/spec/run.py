@@ -23,14 +23,19 @@ from phalanx.spec.layout import Offload, Recompute, Schedule
 from phalanx.spec.moe import MoeSettings
 from phalanx.spec.values import (
     ANY_CASE,
+    Amount,
+    AmountOrZero,
     Count,
     CountOrZero,
     Positive,
     PositiveOrZero,
     Settings,
+    Share,
     Switch,
-    as_number,
+    as_share,
     as_word,
+    is_off,
+    names_files,
     real,
     switch,
     whole,
@@ -55,6 +60,7 @@ Name = Annotated[str, BeforeValidator(_name)]
 Degree = Annotated[int, whole(1, MOST_RANKS)]
 Beta = Annotated[float, real(below=1)]
 Size = Annotated[int, whole(1, 2**30)]
+TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
 
 
 class ModelSettings(Settings):
@@ -66,7 +72,7 @@ class Source(Settings):
     """A file, a glob or a token-file prefix, and its weight in a blend."""
 
     path: Name
-    weight: PositiveOrZero | None = None
+    weight: Annotated[float, real(percent=True)] | None = None
 
 
 def _as_sources(value: Any) -> list[Any]:
@@ -90,10 +96,7 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), AfterValid
 class DataSettings(Settings):
     train: Sources
     validation: (
-        Annotated[
-            Annotated[Sources, Tag("<list>")] | Annotated[float, real(below=1), Tag("<one>")], Discriminator(_form)
-        ]
-        | None
+        Annotated[Annotated[Sources, Tag("<list>")] | Annotated[Share, Tag("<one>")], Discriminator(_form)] | None
     ) = None
     """Sources of its own, or the fraction to hold back from the end of the training data."""
     tokenizer: Name | None = None
@@ -102,16 +105,15 @@ class DataSettings(Settings):
     document_mask: Switch = False
     separator: CountOrZero | None = None
     """The token that ends a document."""
-    token_dtype: Annotated[Literal["uint8", "uint16", "uint32"], ANY_CASE] | None = None
+    token_dtype: Annotated[TokenType, ANY_CASE] | None = None
     """The type of the tokens in files that have no header."""
 
     @field_validator("validation", mode="before")
     @classmethod
     def _fraction_or_sources(cls, value: Any) -> Any:
-        fraction = as_number(value)
-        if value is None or fraction == 0:
-            return None
-        return _as_sources(value) if fraction is None else value
+        if names_files(value):
+            return _as_sources(value)
+        return None if is_off(value) or as_share(value) == 0 else value
 
     @field_validator("tokenizer")
     @classmethod
@@ -120,7 +122,7 @@ class DataSettings(Settings):
 
 
 class RampStage(Settings):
-    from_tokens: CountOrZero
+    from_tokens: AmountOrZero
     batch: Size
 
 
@@ -136,8 +138,8 @@ Ramp = Annotated[tuple[RampStage, ...], AfterValidator(_check_ramp)]
 
 
 class TrainSettings(Settings):
-    steps: Count | None = None
-    tokens: Count | None = None
+    steps: Amount | None = None
+    tokens: Amount | None = None
     global_batch: Annotated[Annotated[Size, Tag("<one>")] | Annotated[Ramp, Tag("<list>")], Discriminator(_form)] = 16
     micro_batch: Size | None = None
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp64"], ANY_CASE] = "auto"
@@ -146,7 +148,7 @@ class TrainSettings(Settings):
     attention: Annotated[Literal["auto", AttentionKernel], ANY_CASE] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda", "xpu"], ANY_CASE] = "auto"
     threads: Annotated[Literal["auto"] | int, whole(1, 4096, auto=True)] = "auto"
-    eval_every: CountOrZero = 500
+    eval_every: AmountOrZero = 500
     """0 evaluates only at the end."""
     eval_samples: Count = 2048
     """The most validation samples that one evaluation reads. A smaller set is read whole."""
@@ -210,14 +212,14 @@ class OptimizerSettings(Settings):
     eps: Positive = 1e-8
     weight_decay: PositiveOrZero = 0.1
     schedule: Annotated[Literal["cosine", "constant", "linear", "wsd"], ANY_CASE] = "cosine"
-    warmup_steps: CountOrZero = 20
+    warmup_steps: AmountOrZero = 20
     min_lr: PositiveOrZero = Field(default=None, validate_default=True)
     clip: Annotated[Literal["global", "adagc", "none"], ANY_CASE] = "global"
     max_grad_norm: Positive = 1.0
     adagc: AdaGCSettings = AdaGCSettings()
     spam: SpamSettings = SpamSettings()
     z_loss: PositiveOrZero = 0.0
-    anneal: Annotated[float, real(below=1)] = 0.0
+    anneal: Share = 0.0
     """The share of the run, at its end, over which the rate falls to zero."""
 
     @field_validator("betas", mode="before")
@@ -291,7 +293,7 @@ class GuardSettings(Settings):
 
 
 class CheckpointSettings(Settings):
-    every: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
+    every: Annotated[Literal["auto"] | int, whole(1, auto=True, suffixes=True)] = "auto"
     keep: Count = 3
     snapshots: Switch = True
     anneal_keep: Count = 5

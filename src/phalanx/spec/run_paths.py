@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.spec.hub import is_hub_name, is_tokenizer_name
-from phalanx.spec.values import as_number, as_word
+from phalanx.spec.values import as_word, names_files
 
 
 def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
@@ -37,7 +37,7 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     _change(tree.get("cluster"), "hardware", lambda value: path(value) if Path(str(value)).suffix else value)
     data = tree.get("data")
     _change(data, "train", sources)
-    _change(data, "validation", lambda value: value if as_number(value) is not None else sources(value))
+    _change(data, "validation", lambda value: sources(value) if names_files(value) else value)
     _change(data, "tokenizer", tokenizer)
 
 

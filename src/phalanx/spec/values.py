@@ -1,6 +1,7 @@
 """The kinds of value that settings take. Each accepts the Python value, or the text that a person would type."""
 
 import math
+import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 LARGEST_WHOLE = 2**63 - 1
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_POWERS = {"k": 3, "m": 6, "b": 9, "t": 12}
 
 
 class Settings(BaseModel):
@@ -29,11 +31,41 @@ def as_number(value: Any) -> Decimal | None:
     return number if number.is_finite() else None
 
 
-def whole(least: int, most: int = LARGEST_WHOLE, *, auto: bool = False) -> BeforeValidator:
+def as_amount(value: Any) -> Decimal | None:
+    """A number, or one that is written as 15T, 1.5B, 300M, 50k or 2,000,000."""
+    if isinstance(word := as_word(value), str):
+        if word[-1:] in _POWERS:
+            return as_number(f"{word[:-1].strip()}e{_POWERS[word[-1]]}")
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", word):
+            return as_number(word.replace(",", ""))
+    return as_number(value)
+
+
+def as_share(value: Any) -> Decimal | None:
+    """A number, or a percentage."""
+    if isinstance(word := as_word(value), str) and word.endswith("%"):
+        return as_number(f"{word[:-1].strip()}e-2")
+    return as_number(value)
+
+
+def is_off(value: Any) -> bool:
+    """Whether `value` is one of the words by which people leave an optional setting out."""
+    word = as_word(str(value))
+    return word in ("none", "null") or TRUTHS.get(word) is False
+
+
+def names_files(value: Any) -> bool:
+    """For a setting that takes paths, a share, or a word that turns it off."""
+    return as_share(value) is None and not is_off(value) and as_word(str(value)) not in TRUTHS
+
+
+def whole(least: int, most: int = LARGEST_WHOLE, *, auto: bool = False, suffixes: bool = False) -> BeforeValidator:
+    """`suffixes` is for amounts of tokens and steps. In a size, 4k may mean 4,000 or 4,096."""
+
     def check(value: Any) -> int | str:
         if auto and as_word(value) == "auto":
             return "auto"
-        number = as_number(value)
+        number = as_amount(value) if suffixes else as_number(value)
         if number is not None and least <= number <= most and number == number.to_integral_value():
             return int(number)
         too_large = number is not None and number > most
@@ -43,11 +75,13 @@ def whole(least: int, most: int = LARGEST_WHOLE, *, auto: bool = False) -> Befor
     return BeforeValidator(check)
 
 
-def real(*, positive: bool = False, below: float = math.inf, auto: bool = False) -> BeforeValidator:
+def real(
+    *, positive: bool = False, below: float = math.inf, auto: bool = False, percent: bool = False
+) -> BeforeValidator:
     def check(value: Any) -> float | str:
         if auto and as_word(value) == "auto":
             return "auto"
-        exact = as_number(value)
+        exact = as_share(value) if percent else as_number(value)
         number = math.nan if exact is None else float(exact)
         if (number > 0 if positive else number >= 0) and number < below:
             return number
@@ -72,6 +106,9 @@ def switch(*, auto: bool = False) -> BeforeValidator:
 ANY_CASE = BeforeValidator(as_word)
 Count = Annotated[int, whole(1)]
 CountOrZero = Annotated[int, whole(0)]
+Amount = Annotated[int, whole(1, suffixes=True)]
+AmountOrZero = Annotated[int, whole(0, suffixes=True)]
+Share = Annotated[float, real(below=1, percent=True)]
 Positive = Annotated[float, real(positive=True)]
 PositiveOrZero = Annotated[float, real()]
 Switch = Annotated[bool, switch()]
