@@ -155,13 +155,57 @@ def test_several_tasks_on_a_node_are_ranks_unless_torchrun_started_them(given):
         rank_variables(read_step())
 
 
-def test_a_task_that_is_bound_to_a_gpu_takes_the_one_it_sees(given, monkeypatch, tmp_path):
+def in_enroot(slurm):
+    """What enroot's PyTorch hook adds to a container's environment."""
+    copies = {"WORLD_SIZE": "SLURM_NTASKS", "RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID"}
+    hook = {name: slurm[source] for name, source in copies.items()}
+    return slurm | {"PYTORCH_VERSION": "2.13.0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "61175"} | hook
+
+
+ONE_TASK = {"SLURM_JOB_NUM_NODES": "1", "SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_NODEID": "0"}
+
+
+@pytest.mark.parametrize(
+    "slurm",
+    [STEP, STEP | ONE_TASK, BATCH, BATCH | ONE_TASK, STEP | {"SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": "1"}],
+    ids=["a task a node", "one node", "batch script", "batch script on one node", "srun --pty"],
+)
+def test_copies_of_slurms_variables_leave_a_task_a_node(given, slurm):
+    given(slurm)
+    expected = read_allocation()
+    given(in_enroot(slurm))
+    assert torchrun.read_world() is None
+    assert read_allocation() == expected
+
+
+def test_launchers_that_start_a_process_for_each_gpu_are_believed_under_slurm(given):
+    given(in_enroot(TASK_A_GPU))
+    assert torchrun.read_world() == (3, 8, 1, 2)
+    given(in_enroot(STEP) | {"TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": "1"})
+    assert torchrun.read_world() == (3, 4, 0, 1)
+    given(in_enroot(STEP) | {"RANK": "24", "WORLD_SIZE": "32"})
+    assert torchrun.read_world()[:3] == (24, 32, 0)
+    first_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for launcher in (BATCH, in_enroot(BATCH) | {"LOCAL_SIZE": "4"}, STEP | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}):
+        given(launcher | first_rank)
+        assert torchrun.read_world()[:3] == (0, 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("bound", "unbound"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1"}, {}),
+        ({"SLURMD_TRES_BIND": "gpu:per_task:1"}, {"SLURMD_TRES_BIND": "gpu:none", "SLURM_GPUS_PER_TASK": "1"}),
+        ({"SLURMD_TRES_BIND": "gres/gpu:verbose,single:1"}, {"SLURMD_TRES_BIND": "gres/gpu:single:2"}),
+    ],
+)
+def test_a_task_that_is_bound_to_a_gpu_takes_the_one_it_sees(given, monkeypatch, tmp_path, bound, unbound):
     monkeypatch.setattr(torchrun, "find_devices", lambda wanted: Devices("cuda", 1))
     arguments = write_tiny_run(tmp_path), ["layout.dp=8"]
-    given(TASK_A_GPU | {"SLURM_GPUS_PER_TASK": "1"})
+    given(TASK_A_GPU | bound)
     _, seat = torchrun._take_seat(*arguments, torchrun.read_world())
     assert (seat.rank, seat.local_rank) == (3, 0)
-    given(TASK_A_GPU)
+    given(TASK_A_GPU | unbound)
     with pytest.raises(InputError, match="finds 1 cuda devices"):
         torchrun._take_seat(*arguments, torchrun.read_world())
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from phalanx.errors import InputError
 from phalanx.fleet.slurm import Step, allocated_nodes, read_step, whole_number
-from phalanx.spec.launcher import is_numbered, under_torchrun
+from phalanx.spec.launcher import copied_from_slurm, is_numbered, under_torchrun
 from phalanx.spec.run import MOST_RANKS, ClusterSettings, RunFile
 
 
@@ -96,7 +96,7 @@ def _rank_count(cluster: ClusterSettings, allocation: Allocation) -> dict[str, i
 
 
 def _in_pod() -> bool:
-    return is_numbered() or "PET_NNODES" in os.environ
+    return (is_numbered() and not copied_from_slurm()) or "PET_NNODES" in os.environ
 
 
 def _ruling_step() -> Step | None:

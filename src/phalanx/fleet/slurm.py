@@ -106,9 +106,16 @@ def rank_variables(step: Step) -> dict[str, str]:
 
 
 def binds_gpus_to_tasks() -> bool:
-    """Each task then sees its own GPU as device 0."""
-    asked = any(os.environ.get(name) for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
-    return asked or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    """Whether a task that sees one GPU, as device 0, has it to itself.
+
+    Each of srun's options for binding reaches the task as SLURMD_TRES_BIND, such as `gres/gpu:per_task:1`. The other
+    variables are set only where the option was given to sbatch or salloc.
+    """
+    bindings = (os.environ.get(name) for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"))
+    if binding := next(filter(None, bindings), None):
+        shared = re.search(r"\bsingle:([0-9]+)", binding)
+        return "none" not in binding and (not shared or int(shared[1]) == 1)
+    return bool(os.environ.get("SLURM_GPUS_PER_TASK")) or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
 
 
 def _in_lone_shell() -> bool:

@@ -2,6 +2,9 @@
 
 import os
 
+_PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+"""As torchrun, DeepSpeed, Open MPI and MPICH count them."""
+
 
 def is_numbered() -> bool:
     """Alone, these two may number ranks or whole nodes: Kubeflow's Training Operator numbers pods with them."""
@@ -9,4 +12,23 @@ def is_numbered() -> bool:
 
 
 def under_torchrun() -> bool:
-    return is_numbered() and "LOCAL_RANK" in os.environ
+    """Whether torchrun, or a launcher that works like it, has made this process one rank."""
+    return is_numbered() and "LOCAL_RANK" in os.environ and not copied_from_slurm()
+
+
+def copied_from_slurm() -> bool:
+    """Whether `WORLD_SIZE` and its companions only repeat Slurm's variables, and so say nothing of their own.
+
+    enroot's PyTorch hook copies them into every container, as many job scripts do by hand. A rank's own number plays
+    no part here, since all processes of a job must come to the same answer.
+    """
+    variables, size = os.environ, os.environ.get("WORLD_SIZE")
+    if "TORCHELASTIC_RUN_ID" in variables or any(variables.get(name, "1") != "1" for name in _PROCESSES_ON_THIS_NODE):
+        return False
+    if not size or size not in (variables.get("SLURM_NTASKS"), variables.get("SLURM_STEP_NUM_TASKS")):
+        return False
+    if "SLURM_PROCID" in variables and ("SLURM_STEP_ID" in variables or variables.get("ENVIRONMENT") != "BATCH"):
+        return True
+    # Without srun, a script may have started a process for each task by itself. The hook acts only in images that set
+    # PYTORCH_VERSION.
+    return size == "1" or "PYTORCH_VERSION" in variables
