@@ -76,14 +76,17 @@ def test_a_node_is_held_against_peers_of_its_own_make():
 def test_nvml_is_asked_by_uuid_and_what_it_lacks_is_unknown(monkeypatch):
     """The real bindings run, over a fake of the C library."""
     watts = {b"GPU-a": 300_000, b"GPU-b": 650_500}
-    asked = []
+    parents, asked = {b"MIG-m": b"GPU-a"}, []
 
     def function(name):
         def call(*arguments):
             if name == "nvmlDeviceGetHandleByUUID":
                 asked.append(arguments[0].value)
-                return 0 if asked[-1] in watts else pynvml.NVML_ERROR_NOT_FOUND
-            if "Fan" in name or "EventReasons" in name or name.endswith("TemperatureV"):
+                return 0 if asked[-1] in watts | parents else pynvml.NVML_ERROR_NOT_FOUND
+            if name == "nvmlDeviceGetDeviceHandleFromMigDeviceHandle":
+                asked.append(parents[asked[-1]])
+                return 0
+            if asked[-1] in parents or "Fan" in name or "EventReasons" in name or name.endswith("TemperatureV"):
                 return pynvml.NVML_ERROR_NOT_SUPPORTED
             arguments[-1]._obj.value = watts[asked[-1]] if "Power" in name else 4
             return 0
@@ -96,6 +99,7 @@ def test_nvml_is_asked_by_uuid_and_what_it_lacks_is_unknown(monkeypatch):
     assert (first["watts"], second["watts"], first["throttle"], first["celsius"]) == (650.5, 300, 4, 4)
     assert [name for name, value in first.items() if value is None] == ["fan_percent", "rpm"]
     assert set(gone.values()) == {None}
+    assert read_nvml(["GPU-m"]) == {"GPU 0": second}, "a MIG instance reads the sensors of its GPU"
     monkeypatch.setitem(sys.modules, "pynvml", SimpleNamespace())
     assert read_nvml(["GPU-a"]) == {"GPU 0": gone}
 

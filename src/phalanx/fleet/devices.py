@@ -22,7 +22,7 @@ class Devices:
     name: str | None = None
     memory_bytes: int | None = None
     uuids: tuple[str, ...] = ()
-    """As NVML spells them."""
+    """As NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
     shared: bool = False
     """Whether the user lets several ranks run on one device."""
 

@@ -59,9 +59,18 @@ def read_nvml(uuids: Sequence[str]) -> Sample:
     return sample
 
 
+def _gpu_handle(nvml: Any, uuid: str) -> Any:
+    """PyTorch does not say whether an id is a MIG instance's. An instance has no sensors, so its GPU's are read."""
+    try:
+        return nvml.nvmlDeviceGetHandleByUUID(uuid)
+    except nvml.NVMLError:
+        instance = nvml.nvmlDeviceGetHandleByUUID("MIG-" + uuid.removeprefix("GPU-"))
+        return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
+
+
 def _read_gpu(nvml: Any, uuid: str) -> dict[str, float | None]:
     def get(name: str, *arguments: int) -> Any:
-        return getattr(nvml, f"nvmlDeviceGet{name}")(nvml.nvmlDeviceGetHandleByUUID(uuid), *arguments)
+        return getattr(nvml, f"nvmlDeviceGet{name}")(_gpu_handle(nvml, uuid), *arguments)
 
     def errors(kind: int) -> int:
         return get("TotalEccErrors", kind, nvml.NVML_VOLATILE_ECC)
