@@ -2,6 +2,7 @@ import json
 import signal
 import sys
 import threading
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
@@ -65,6 +66,23 @@ def test_wandb_gets_one_run_across_writers(tmp_path, monkeypatch):
     assert len({(each.run.run_id, each.run.entity, each.run.project) for each in records if each.HasField("run")}) == 1
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in records]
     assert [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row] == [(n, 1.5) for n in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("release", "offline", "second"),
+    [("0.31.3", True, [1, 2, 3, 4]), ("0.31.3", False, [3, 4]), ("0.32.0", True, [3, 4])],
+)
+def test_a_wandb_that_cannot_resume_gets_every_step_again(tmp_path, monkeypatch, release, offline, second):
+    wandb, dismissed = MagicMock(__version__=release), threading.Event()
+    run = wandb.init.return_value
+    run.offline = offline
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    dismissed.set()
+    for after, expected in ((0, [1, 2]), (2, second)):
+        run.log.reset_mock()
+        write_steps(tmp_path, "start", after, after + 2, 1.5)
+        follow("wandb", tmp_path, "trial", dismissed)
+        assert [call.args[0]["step"] for call in run.log.call_args_list if "train/loss" in call.args[0]] == expected
 
 
 def sent(note):

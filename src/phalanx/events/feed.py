@@ -21,11 +21,14 @@ from phalanx.events.sinks import LAST_SECONDS
 VERSION = 1
 POLL_SECONDS, RETRY_SECONDS = 1.0, 60.0
 RECORDS_AT_ONCE = 1000
+FIRST_WANDB_TO_RESUME_OFFLINE = (0, 32)
 _PREFIXES = {"step": "train", "eval": "eval", "checkpoint": "checkpoint", "telemetry": "telemetry"}
 _NO_FIGURES = ("time", "step", "version")
 
 
 class TensorBoard:
+    resumes = True
+
     def __init__(self, run_dir: Path) -> None:
         self._protos = import_module("tensorboard.compat.proto.event_pb2")
         folder = run_dir / "tensorboard"
@@ -74,6 +77,9 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off", quiet=True, **unwatched),
         )
         self._run.define_metric("*", step_metric="step")
+        release = tuple(int(part) for part in wandb.__version__.split(".")[:2])
+        self.resumes = not (self._run.offline and release < FIRST_WANDB_TO_RESUME_OFFLINE)
+        """Otherwise `wandb sync` may not append this start's folder to the run, so it must hold every step."""
 
     def send(self, record: Record, step: int) -> None:
         if record["event"] == "start":
@@ -111,7 +117,11 @@ def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -
             end = log.path.stat().st_size
         records = list(islice(log.news(), RECORDS_AT_ONCE))
         for record in (each for each in records if each["event"] in (*_PREFIXES, "start", "rollback")):
-            sink = sink or (TensorBoard(run_dir) if name == "tensorboard" else WeightsAndBiases(run_dir, setting))
+            if sink is None:
+                sink = TensorBoard(run_dir) if name == "tensorboard" else WeightsAndBiases(run_dir, setting)
+                if not sink.resumes:
+                    log.offset = step = 0
+                    break
             # A save ends some steps after the one that it holds.
             own: int = record.get("step", step)
             step = step if record["event"] == "checkpoint" else own
