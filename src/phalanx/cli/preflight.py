@@ -171,9 +171,13 @@ def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> Non
 
 
 def save_settings(job: Job) -> None:
-    text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings_of(job), sort_keys=False)
+    settings = settings_of(job)
+    settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
+    text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
     partial = job.run.run_dir / f".{SETTINGS}.partial"
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if secret else 0o666)
         partial.write_text(text, encoding="utf-8")
         partial.replace(job.run.run_dir / SETTINGS)
     finally:

@@ -3,19 +3,24 @@
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
 import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
-from http.client import HTTPException
+from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError, URLError
 
 ALERT_SECONDS = 30
 LAST_ALERTS_SECONDS = 10
 MOST_WAITING = 100
+MOST_OUTPUT_BYTES = 2**16
 
 
 def is_webhook(target: str) -> bool:
@@ -53,16 +58,47 @@ class Alerts:
                 else:
                     _run(self._target, body + b"\n")
             except (OSError, ValueError, HTTPException, subprocess.SubprocessError) as error:
-                self._on_trouble(f"guard.on_incident failed: {error}")
+                self._on_trouble(f"guard.on_incident failed: {_reason(error)}.")
+
+
+def _reason(error: BaseException) -> str:
+    """An error's own text quotes the command or the URL, and those often hold a token."""
+    match error:
+        case subprocess.CalledProcessError():
+            return f"the command ended with status {error.returncode}"
+        case subprocess.TimeoutExpired() | TimeoutError():
+            return f"it timed out after {ALERT_SECONDS:g} s"
+        case HTTPError():
+            return f"the server answered with status {error.code}"
+        case URLError(reason=OSError() as cause):
+            return _reason(cause)
+        case OSError(strerror=str(text)):
+            return text.rstrip(".")
+        case URLError() | InvalidURL() | ValueError():
+            return "it is not a valid URL or command"
+    return type(error).__name__
 
 
 def _run(command: str, body: bytes) -> None:
     """In a process group of its own, so that Ctrl-C spares it and the time limit ends all that it started."""
-    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=2, process_group=0) as shell:
-        try:
-            shell.communicate(body, ALERT_SECONDS)
-        except subprocess.TimeoutExpired:
-            os.killpg(shell.pid, signal.SIGKILL)
-            raise
+    with tempfile.TemporaryFile() as output:
+        with subprocess.Popen(
+            command, shell=True, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
+        ) as shell:
+            try:
+                shell.communicate(body, ALERT_SECONDS)
+            except subprocess.TimeoutExpired:
+                os.killpg(shell.pid, signal.SIGKILL)
+                raise
+        output.seek(0)
+        said = output.read(MOST_OUTPUT_BYTES).decode(errors="replace")
+    sys.stderr.write(_without_words_of(command, said) if shell.returncode else said)
     if shell.returncode:
         raise subprocess.CalledProcessError(shell.returncode, command)
+
+
+def _without_words_of(command: str, text: str) -> str:
+    """A shell or a program that fails tends to quote its arguments."""
+    for word in sorted(re.findall(r"\w{4,}", command), key=len, reverse=True):
+        text = text.replace(word, "***")
+    return text

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from phalanx.errors import InputError
-from phalanx.spec.messages import explain, key_of, nearest, shown
+from phalanx.spec.messages import SECRET, explain, key_of, nearest, shown
 from phalanx.spec.moe import Anchor, LimitSettings, RailSettings
 from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
@@ -94,7 +94,7 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
         try:
             patch: Any = text if text.startswith("*") else parse_yaml(text)  # a glob, not an alias
         except InputError as error:
-            raise InputError(f"in the override {shown(override)}, {error}") from None
+            raise InputError(f"in the override {SECRET if dotted == SECRET else shown(override)}, {error}") from None
         for key in reversed(keys):
             patch = {key: patch}
         anchor_paths(patch, starts)

@@ -10,6 +10,8 @@ _brief = reprlib.Repr()
 _brief.maxstring = 80
 _brief.maxlevel = 2
 
+SECRET = "guard.on_incident"
+"""No message quotes this setting's value, which often holds a token."""
 _NEEDS = {
     "model_type": "must hold keys and values",
     "dict_type": "must hold keys and values",
@@ -42,4 +44,6 @@ def explain(error: ErrorDetails) -> str:
     need = _NEEDS.get(error["type"], error["msg"].removeprefix("Value error, ").replace("Input should", "must"))
     if not need.startswith("must"):  # a rule across keys, which names them itself
         return f"{need}."
+    if key == SECRET:
+        return f"{key} {need}. Put the whole command or URL in quotes."
     return f"{key} {need}, but is {shown(error['input'])}."

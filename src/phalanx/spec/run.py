@@ -1,5 +1,6 @@
 """The run file, as frozen settings. `phalanx.spec.load` reads one from disk."""
 
+import hashlib
 import os
 import re
 from itertools import pairwise
@@ -11,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    PlainSerializer,
     PrivateAttr,
     Tag,
     ValidationInfo,
@@ -276,10 +278,15 @@ class LayoutSettings(Settings):
         return tuple(kind for kind in get_args(Offload) if kind in value)
 
 
+def _fingerprint(secret: str) -> str:
+    """Enough to tell whether two nodes, or two starts, have the same secret."""
+    return f"(hidden {hashlib.sha256(os.fsencode(secret)).hexdigest()[:8]})"
+
+
 class GuardSettings(Settings):
     hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
-    on_incident: Name | None = None
-    """A shell command or a webhook's URL."""
+    on_incident: Annotated[Name, PlainSerializer(_fingerprint)] | None = Field(None, repr=False)
+    """A shell command or a webhook's URL. It often holds a token, so dumped settings have only a fingerprint."""
     checksums: Switch = True
     """Without them no step is recomputed, since nothing could be compared."""
     audit_every: CountOrZero = 200
