@@ -1,0 +1,97 @@
+"""Cases of choosing and using an attention kernel, all on one pair of CUDA ranks, since ranks are slow to start.
+
+`python -m support.attention_cases FOLDER` prints each rank's results as JSON.
+"""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from support import flash_attn_3
+from support.engines import batch_of, make_job
+from support.models import write_config
+
+from phalanx.comm.mesh import build_mesh
+from phalanx.doctor import attention as doctor
+from phalanx.errors import InputError
+from phalanx.fleet.launch import launch
+from phalanx.model.initial import initialise
+from phalanx.spec.run import TrainSettings
+from phalanx.train.auto_attention import settle_attention
+from phalanx.train.device import choose_precision, join_ranks
+from phalanx.train.engine import Engine
+
+LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_hidden_layers": 1}
+
+
+def run_cases(folder, seat):
+    device, _ = join_ranks(seat, timedelta(seconds=200), TrainSettings(compile=False))
+    model = write_config(folder / f"model-{seat.rank}", "deepseek_v3", **LATENT, num_attention_heads=2)
+
+    def job_in(run, layout=None, data=None, **train):
+        job = make_job(model, layout or {"dp": 2}, data=data or {}, train={"precision": "bf16", **train})
+        (folder / run).mkdir(exist_ok=True)
+        return replace(job, run=job.run.model_copy(update={"run_dir": folder / run}))
+
+    def settle(run, fault="none", installed=True, compiled=False, **settings):
+        """Only rank 1 has the fault, or lacks FlashAttention-3."""
+        events, before = {}, flash_attn_3.calls["forward"]
+        module = flash_attn_3 if installed or seat.rank == 0 else None
+        noting = replace(seat, report=lambda event, **fields: events.update({event: fields}))
+        sys.modules["flash_attn_interface"] = module
+        os.environ.update(FA3_FAULT=fault, FA3_FAULT_RANK="1")
+        try:
+            kernel = settle_attention(job_in(run, **settings), device, compiled, noting).run.train.attention
+        except InputError as error:
+            return {"refused": str(error)}
+        return {**events["attention"], "kernel": kernel, "calls": flash_attn_3.calls["forward"] - before}
+
+    def gradient(kernel, recompute="none", compiled=False):
+        job, before = job_in("engine", {"dp": 2, "recompute": recompute}, attention=kernel), dict(flash_attn_3.calls)
+        engine = Engine(job, build_mesh(job.layout, device), choose_precision(job.run.train, device), compiled)
+        initialise(job.shape, 0, engine.state.weights())
+        engine.gradients(batch_of(engine, 0))
+        calls = [flash_attn_3.calls[name] - before[name] for name in ("forward", "backward")]
+        return torch.cat([piece.data.flatten().cpu() for piece in engine.gradient_pieces()]), calls
+
+    # Exact numerics ignore times, so that these choices do not depend on the machine's load.
+    results = {
+        "new": settle("a", numerics="exact"),
+        "resumed": settle("a", layout={"tp": 2}),
+        "lost": settle("a", installed=False),
+        "renamed": settle("a", installed=False, attention="sdpa"),
+        "after renaming": settle("a"),
+        "not everywhere": settle("b", installed=False),
+        "unrepeatable": settle("c", "unrepeatable"),
+        "slow": settle("d", "slow"),
+        "named and wrong": settle("e", "gradient", attention="fa3"),
+        "named in fp32": settle("e", attention="fa3", precision="fp32"),
+        "named under a mask": settle("e", attention="fa3", data={"document_mask": True}),
+        "masked": settle("f", data={"document_mask": True}),
+        "named flex": settle("g", attention="flex"),
+    }
+    with patch("phalanx.train.auto_attention.list_checkpoints", return_value=["a checkpoint"]):
+        results["older"] = settle("h")
+
+    torch.use_deterministic_algorithms(False)
+    results["fast"] = settle("i", "unrepeatable", compiled=True, numerics="fast")
+    torch.use_deterministic_algorithms(True)
+
+    expected, _ = gradient("sdpa")
+    for name, arguments in {"flex": ("flex",), "fa3": ("fa3", "full", True)}.items():
+        found, calls = gradient(*arguments)
+        results[f"gradient on {name}"] = {"error": float((found - expected).norm() / expected.norm()), "calls": calls}
+
+    with patch.object(doctor, "GPU_SIZES", ((13,), (16,), 2)):
+        tasks, notes = doctor.attention_tasks("bf16", device)
+    repeats = {f"{key[4]} {key[5]}": all(map(torch.equal, call(), call())) for key, _, call in tasks}
+    return results | {"doctor": {"repeats": repeats, "notes": notes}}
+
+
+if __name__ == "__main__":
+    print(json.dumps(launch(2, "support.attention_cases:run_cases", Path(sys.argv[1]), device_type="cuda")))
