@@ -110,15 +110,50 @@ def test_the_clock_outranks_a_rate_that_disagrees_with_it(rate):
     assert ledger.lost == pytest.approx({"checkpoints": 2})
 
 
+def paced(*spells):
+    """Each spell is a count of steps, the seconds of each, and the tokens in each."""
+    step = tokens = 0
+    for count, seconds, batch in spells:
+        for _ in range(count):
+            step, tokens = step + 1, tokens + batch
+            yield seconds, "step", {"step": step, "seconds": seconds, "tokens": tokens}
+
+
+@pytest.mark.parametrize(
+    ("spells", "accusation", "delay"),
+    [
+        ([(20, 1, 8), (30, 1.5, 8), (20, 1, 8)], {"step": 30, "lost_share": 0.3}, 15),
+        ([(10, 1, 8), (60, 1.5, 8)], {}, 30),
+        ([(40, 1.5, 8), (20, 1, 8)], {"step": 30, "lost_share": 0.4}, 19.5),
+        ([(41, 2, 8)], {"step": 30, "lost_share": 0.25}, 20),
+        ([(20, 1, 8), (1, 16, 8), (20, 1, 8)], None, 15),
+        ([(40, 1, 8), (10, 4, 32)], None, 0),
+        ([(20, 1, 8), (5, 1.3, 8), (20, 1, 8)], None, 0),
+    ],
+    ids=["a spell", "no figures", "from the start", "throughout", "a stall", "a larger batch", "noise"],
+)
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_stragglers_delay_is_lost_time(spells, accusation, delay, restarts):
+    entries = list(paced(*spells))
+    last, elapsed = len(entries), sum(entry[0] for entry in entries)
+    if accusation is not None:
+        entries.insert(30, (0, "incident", {"cause": "straggler", **accusation}))
+    ledger = ledger_of(script(start(0, 0), *entries, *([start(0, last)] if restarts else [])))
+    assert ledger.lost == pytest.approx({"stragglers": delay} if delay else {})
+    assert ledger.useful == pytest.approx(elapsed - delay)
+
+
 EVENTS = ["launch", "start", "step", "step", "eval", "checkpoint", "incident", "rollback", "stopped", "ramp", "notice"]
 KEYS = ["step", "seconds", "tokens", "tokens_per_s", "audit_seconds", "stall_seconds", "loading_seconds", "skipped"]
 VALUES = st.one_of(st.integers(-1, 9), st.floats(0, 9), st.none(), st.text(max_size=1))
-FIELDS = st.dictionaries(st.sampled_from([*KEYS, "since_noticed"]), VALUES)
-FIELDS = st.builds(dict, FIELDS, cause=st.sampled_from(["hang", "spike", "preempted"]))
+FIELDS = st.dictionaries(st.sampled_from([*KEYS, "since_noticed", "lost_share"]), VALUES)
+FIELDS = st.builds(dict, FIELDS, cause=st.sampled_from(["hang", "spike", "preempted", "straggler"]))
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(st.tuples(st.floats(-1, 9), st.sampled_from(EVENTS), FIELDS), max_size=20))
+@given(
+    st.lists(st.tuples(st.floats(-1, 9) | st.sampled_from([-100, 100]), st.sampled_from(EVENTS), FIELDS), max_size=20)
+)
 def test_any_log_adds_up(entries):
     ledger = ledger_of(script(*entries))
     assert ledger.useful + sum(ledger.lost.values()) == pytest.approx(ledger.elapsed, abs=1e-6)

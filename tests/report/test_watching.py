@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 
 import pytest
 from support.command import phalanx, refusal
@@ -75,6 +76,26 @@ def test_the_lock_tells_a_live_run_and_only_new_lines_are_read(tmp_path):
     history.catch_up()
     found = status_of(history)
     assert (found["state"], [each["cause"] for each in found["incidents"]]) == ("finished", ["crash"])
+
+
+@pytest.mark.parametrize("error", [86400 * 365.0, 86400 * 365.0 * 500, -1e9])
+@pytest.mark.parametrize("wrong", [slice(0, 1), slice(9, 10), slice(21, 22), slice(40, 50), slice(-1, None)], ids=str)
+def test_wrong_times_do_not_spoil_the_ledger(tmp_path, wrong, error):
+    began = time.time() - 100
+    records = [record | {"time": began + record["time"]} for record in bare_records()]
+    right = ledger_of(records)
+    if wrong.start == 0 and error < 0:  # A first time that is too early cannot be told from a real wait.
+        error = -error
+    for record in records[wrong]:
+        record["time"] += error
+    write_log(tmp_path, records[:10])
+    watched = History(tmp_path)
+    write_log(tmp_path, records)
+    watched.catch_up()
+    for ledger in (ledger_of(records), History(tmp_path).keeper.ledger(), watched.keeper.ledger()):
+        assert (ledger.elapsed, ledger.useful) == pytest.approx((right.elapsed, right.useful), abs=2.1)
+        assert [(each.time, each.steps_redone) for each in ledger.restarts] == [(pytest.approx(began + 40, abs=2), 10)]
+    assert status_of(watched)["quiet_seconds"] >= 29
 
 
 def test_reading_by_columns_agrees_with_reading_by_lines(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from phalanx.drill.script import Blow
 from phalanx.events.records import Record
 from phalanx.report.ledger import Bookkeeper
 
-ROUTINE = ("checkpoints", "snapshots", "evaluation", "data", "other")
+ROUTINE = ("checkpoints", "snapshots", "evaluation", "data", "stragglers", "other")
 """Time that an undisturbed run loses too."""
 
 
@@ -29,7 +29,7 @@ def score(blows: Sequence[Blow], records: Sequence[Record], usual: float) -> tup
             right = (each for each in fitting if _blames(each, blow))
             if incident := next(right, fitting[0] if fitting else None):
                 incidents.remove(incident)
-        if blow.kind == "slow" and blow.time is not None:  # To the ledger a slow step is a useful one.
+        if blow.kind == "slow" and blow.time is not None:  # The twin tells the usual pace better than the ledger can.
             slowed = range(blow.step, blow.step + blow.steps)
             taken = {each["step"]: each["seconds"] for each in records if each["event"] == "step"}
             lost["slowness"] = max(0.0, sum(taken.get(step, usual) - usual for step in slowed))

@@ -1,9 +1,8 @@
 """What status and the page need of a log, gathered in one pass and little memory."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from phalanx.events.follower import Follower
 from phalanx.events.lineage import standing
 from phalanx.events.log import FILE_NAME
 from phalanx.events.records import ENDED_THE_JOB, Record
+from phalanx.report.clock import Clock
 from phalanx.report.fields import moment, positive, text, whole
 from phalanx.report.ledger import Bookkeeper
 from phalanx.report.steps import NO_STEPS, SAMPLED, SECONDS, STEP, records_and_steps
@@ -60,12 +60,19 @@ class Sample:
         self._seen += 1
 
 
+class Listener(Protocol):
+    def add(self, record: Record) -> None: ...
+
+    def reset(self) -> None:
+        """The log is about to be read from its start."""
+
+
 class History:
-    def __init__(self, run_dir: Path, listener: Callable[[Record], None] | None = None) -> None:
+    def __init__(self, run_dir: Path, listener: Listener | None = None) -> None:
         """`run_dir` may be the log itself. `listener` gets the records too, with one for each run of steps."""
         self.run_dir = run_dir.parent if run_dir.name == FILE_NAME else run_dir
         self._path, self._listener = self.run_dir / FILE_NAME, listener
-        self._forget()
+        self._forget(Clock())
         self.catch_up()
         if not (self.latest or self._count):
             raise InputError(
@@ -75,11 +82,11 @@ class History:
     def catch_up(self) -> None:
         try:
             if self._path.stat().st_size < self._log.offset:  # Another run has taken the folder.
-                self._forget()
-            for item in records_and_steps(self._log.blocks(), self._path):
-                record = self._add(item) if isinstance(item, dict) else self._add_steps(item)
-                if self._listener:
-                    self._listener(record)
+                self._forget(Clock())
+            self._read()
+            if (corrections := self._clock.corrections()) != self._clock.applied:
+                self._forget(Clock(corrections))
+                self._read()
         except OSError as error:
             raise InputError(
                 f"{self._path}: {error.strerror}. Give the folder that the run file names as run_dir."
@@ -103,8 +110,16 @@ class History:
     def now(self) -> float:
         return self.keeper.now
 
-    def _forget(self) -> None:
-        self._log, self._count = Follower(self.run_dir), 0
+    def _read(self) -> None:
+        for item in records_and_steps(self._log.blocks(), self._path, self._clock):
+            record = self._add(item) if isinstance(item, dict) else self._add_steps(item)
+            if self._listener:
+                self._listener.add(record)
+
+    def _forget(self, clock: Clock) -> None:
+        self._log, self._count, self._clock = Follower(self.run_dir), 0, clock
+        if self._listener:
+            self._listener.reset()
         self.keeper = Bookkeeper()
         self.latest: dict[str, Record] = {}
         self.samples: defaultdict[str, Sample] = defaultdict(Sample)

@@ -11,6 +11,8 @@ from statistics import median
 import numpy as np
 
 from phalanx.events.records import FAILURES, Record
+from phalanx.report.clock import Clock
+from phalanx.report.delays import Straggler, delays
 from phalanx.report.fields import moment, number, text
 from phalanx.report.steps import AUDIT, DATA, RATE, SECONDS, SKIPPED, SNAPSHOT, STEP, TIME, TOKENS, rows_of
 
@@ -28,6 +30,7 @@ CAUSES = {
     "snapshots": "copying the state to memory",
     "evaluation": "measuring the validation loss, and sampling text",
     "data": "waiting for a batch",
+    "stragglers": "what steps took beyond the usual, with a slow or stalled rank",
     "ramps": "raising and lowering the power slowly",
     "profiling": "starting and writing traces",
     "shrunk": "the missing nodes' share of the time with fewer",
@@ -67,9 +70,10 @@ class Ledger:
 
 
 def ledger_of(records: Iterable[Record]) -> Ledger:
-    keeper = Bookkeeper()
-    for record in records:
-        keeper.add(record)
+    records, keeper, trial = list(records), Bookkeeper(), Clock()
+    trial.read(times := np.array([moment(record) for record in records], dtype=float))
+    for record, time in zip(records, Clock(trial.corrections()).read(times).tolist(), strict=True):
+        keeper.add(record | {"time": time})
     return keeper.ledger()
 
 
@@ -84,18 +88,23 @@ class Bookkeeper:
     def __init__(self) -> None:
         self._lost: defaultdict[str, float] = defaultdict(float)
         self._restarts: list[Restart] = []
-        self._steps, self._useful = array("d"), array("d")
-        """Of the steps that still count."""
+        self._steps, self._useful, self._batches = array("d"), array("d"), array("d")
+        """Of the steps that still count: their numbers, their seconds, and the tokens in each."""
+        self._stragglers: list[Straggler] = []
         self.first: float | None = None
         self.now = self._progress_at = 0.0
-        self._bank = self._saved_at = self._busy_until = self._last_step = 0.0
+        self._bank = self._saved_at = self._save_seconds = self._busy_until = self._last_step = 0.0
         self._owed = dict.fromkeys(_BETWEEN_STEPS, 0.0)
+        self._booked = rows_of([{}])[0]
+        """The last step to be booked."""
         self._unbooked: list[np.ndarray] = []
         self._unread: list[Record] = []
         """Steps are booked many at once, when something else needs them to be."""
         self._tokens, self._ranks, self._most_ranks = math.nan, 0, 0
         self._warming: int | None = None
         """Where in `_useful` the first step of these ranks is, until there is a usual step to hold it against."""
+        self._judged = 0
+        """How many of `_useful` have had their delays taken out."""
         self._state = "startup"
         """`training`, or what the time is lost to."""
         self._failure: tuple[str, float] | None = None
@@ -126,7 +135,7 @@ class Bookkeeper:
                 self._spend("ramps", min(number(record, "seconds"), self._unexplained()))
             case "checkpoint" if "stall_seconds" in record:
                 self._owed["checkpoints"] += number(record, "stall_seconds")
-                self._saved_at = self.now
+                self._saved_at, self._save_seconds = self.now, number(record, "seconds", math.inf)
             case "checkpoint":
                 self._spend("checkpoints", self.now - before)
             case "incident" if not self._ranks_ended:
@@ -136,6 +145,7 @@ class Bookkeeper:
                     self._failure = text(record, "cause"), self.now - number(record, "since_noticed")
                 else:
                     self._incident = text(record, "cause"), self.now
+                self._note_straggler(record)
             case "rollback":
                 self._rollback(record)
             case "start":
@@ -144,7 +154,8 @@ class Bookkeeper:
                 self._launch()
             case "sample" | "done" | "stopped":
                 self._owed["evaluation"] += self._unexplained() * (event == "sample")
-                self._owed["checkpoints"] += max(0.0, self._saved_at - self._progress_at)  # The last is waited for.
+                # The last save is waited for, but no longer than it took.
+                self._owed["checkpoints"] += min(self._save_seconds, max(0.0, self._saved_at - self._progress_at))
                 self._deposit()
                 self._close_bank()
                 self._enter("stopped")
@@ -165,8 +176,9 @@ class Bookkeeper:
         lost["detection"] += (detection := self._detection(waited))
         lost["regrouping" if self._failure else self._state] += waited - detection
         lost["compiling"] += (excess := self._first_step_excess())
+        lost["stragglers"] += (delay := float(self._delays().sum()))
         named = {cause: lost[cause] for cause in CAUSES if lost[cause] > 1e-9}
-        return Ledger(self.now - (self.first or 0.0), useful - excess, named, list(self._restarts))
+        return Ledger(self.now - (self.first or 0.0), useful - excess - delay, named, list(self._restarts))
 
     def _keep_time(self, time: float | None) -> None:
         """Nodes' clocks differ, and the writer can change."""
@@ -193,6 +205,20 @@ class Bookkeeper:
         self._owed[cause] += seconds
         self._busy_until = self._busy_until if self._ranks_ended else self.now
 
+    def _note_straggler(self, incident: Record) -> None:
+        counted_as_data = incident.get("kind") == "data" and not incident.get("rank")  # Steps state rank 0's wait.
+        if incident.get("cause") == "straggler" and not counted_as_data:
+            # A share says nothing without the step up to which it was measured.
+            share = min(number(incident, "lost_share"), 1.0) if "step" in incident else 0.0
+            self._stragglers.append(Straggler(number(incident, "step", self._last_step), share))
+
+    def _delays(self) -> np.ndarray:
+        """Of the steps since the run last started or went back, but the first."""
+        steps, seconds, batches = (
+            np.array(each[self._judged :]) for each in (self._steps, self._useful, self._batches)
+        )
+        return delays(steps, seconds, batches, self._stragglers)
+
     def _unexplained(self) -> float:
         return self.now - max(self._progress_at, self._saved_at, self._busy_until)
 
@@ -202,6 +228,8 @@ class Bookkeeper:
         rows = np.concatenate(self._unbooked or [rows_of(self._unread)])
         self._unbooked, self._unread = [], []
         seconds = self._draw_for(rows)
+        batches = _batch_sizes(rows, self._booked)
+        self._booked = rows[-1].copy()
         for column, cause in _PARTS_OF_A_STEP.items():
             part = np.minimum(seconds, np.fmax(rows[:, column], 0))
             self._lost[cause] += float(part.sum())
@@ -211,7 +239,7 @@ class Bookkeeper:
             seconds *= self._ranks / self._most_ranks
         skipped = rows[:, SKIPPED] > 0
         self._lost["skipped"] += float(seconds[skipped].sum())
-        steps, seconds = rows[~skipped, STEP], seconds[~skipped]
+        steps, seconds, batches = rows[~skipped, STEP], seconds[~skipped], batches[~skipped]
         # Where the numbers go back, the record of the restart itself never reached the log.
         edges = [0, *(np.flatnonzero(steps[1:] <= steps[:-1]) + 1).tolist(), len(steps)]
         for first, end in pairwise(edges if len(steps) else []):
@@ -219,6 +247,7 @@ class Bookkeeper:
                 self._lost["redone"] += self._undo(steps[first] - 1)[0]
             self._steps.frombytes(steps[first:end].tobytes())
             self._useful.frombytes(seconds[first:end].tobytes())
+            self._batches.frombytes(batches[first:end].tobytes())
 
     @np.errstate(all="ignore")
     def _draw_for(self, rows: np.ndarray) -> np.ndarray:
@@ -307,13 +336,19 @@ class Bookkeeper:
 
     def _undo(self, step: float) -> tuple[float, int]:
         """Takes back all that came after `step`. Returns its seconds, and its steps."""
-        if excess := self._first_step_excess():
+        excess, delayed = self._first_step_excess(), self._delays()
+        if excess:
             self._useful[self._warming or 0] -= excess
             self._lost["compiling"] += excess
+        for at in np.flatnonzero(delayed).tolist():
+            self._useful[self._judged + 1 + at] -= delayed[at]
+        self._lost["stragglers"] += float(delayed.sum())
         self._warming, self._last_step, seconds, steps = None, step, 0.0, 0
         while self._steps and self._steps[-1] > step:
             self._steps.pop()
+            self._batches.pop()
             seconds, steps = seconds + self._useful.pop(), steps + 1
+        self._judged, self._stragglers = len(self._steps), []
         return seconds, steps
 
     def _first_step_excess(self) -> float:
@@ -324,6 +359,13 @@ class Bookkeeper:
             self._useful[first + 1 : first + 1 + _USUAL_STEPS] or self._useful[max(0, first - _USUAL_STEPS) : first]
         )
         return max(0.0, self._useful[first] - median(others)) if others else 0.0
+
+
+@np.errstate(all="ignore")
+def _batch_sizes(rows: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """The tokens in each step, or zero where the log does not say."""
+    tokens, steps = (np.diff(rows[:, column], prepend=before[column]) for column in (TOKENS, STEP))
+    return np.nan_to_num(tokens / steps)
 
 
 def _implied_seconds(by_rate: np.ndarray, passed: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ _Row = TypeVar("_Row")
 def write_page(run_dir: Path, out: Path | None = None) -> Record:
     """Returns the run's status, with the page's path as `out`."""
     meter = PowerMeter()
-    history = History(run_dir, meter.add)
+    history = History(run_dir, meter)
     status, out = status_of(history), out or history.run_dir / "report.html"
     save_page(_page(history, status, meter.power()), out)
     return status | {"out": str(out)}

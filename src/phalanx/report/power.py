@@ -23,6 +23,9 @@ class PowerMeter:
     """Takes records in order. The figures are for the last ranks that took a step."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._starting: Record = {}
         self._start: Record = {}
         self._pace: Record = {}

@@ -10,7 +10,8 @@ import numpy as np
 
 from phalanx.events.log import parse_line
 from phalanx.events.records import Record
-from phalanx.report.fields import LATEST_TIME
+from phalanx.report.clock import Clock
+from phalanx.report.fields import LATEST_TIME, moment
 
 _PARTS = ("audit_seconds", "data_seconds", "snapshot_seconds")
 _KEYS = ("step", "time", "loss", "grad_norm", "tokens", "tokens_per_s", "seconds", *_PARTS, "skipped")
@@ -34,27 +35,44 @@ def rows_of(steps: list[Record]) -> np.ndarray:
     return _cleaned(np.array(cells, dtype=float).reshape(-1, len(_KEYS)))
 
 
-def records_and_steps(blocks: Iterable[bytes], path: Path) -> Iterator[Record | np.ndarray]:
+def records_and_steps(blocks: Iterable[bytes], path: Path, clock: Clock) -> Iterator[Record | np.ndarray]:
     """In order, with each run of steps as one array. Its times never go back, and are NaN until there is one."""
-    ahead: deque[Future[list[Record | np.ndarray]]] = deque()
+    ahead: deque[Future[list[_Parsed]]] = deque()
+
+    def oldest() -> Iterator[Record | np.ndarray]:
+        for rows, others in ahead.popleft().result():
+            _correct_times(rows, others, clock)
+            yield from _split(rows, others)
+
     with ThreadPoolExecutor(THREADS) as pool:  # Arrow lets go of the GIL.
         for lines in blocks:
-            ahead.append(pool.submit(list, _split(lines, path)))
+            ahead.append(pool.submit(list, _parse(lines, path)))
             if len(ahead) > THREADS:
-                yield from ahead.popleft().result()
-        for rest in ahead:
-            yield from rest.result()
+                yield from oldest()
+        while ahead:
+            yield from oldest()
 
 
-def _split(lines: bytes, path: Path) -> Iterator[Record | np.ndarray]:
+def _parse(lines: bytes, path: Path) -> Iterator[_Parsed]:
     parsed = _by_arrow(lines, path) if len(lines) >= LEAST_FOR_ARROW else _by_line(lines, path)
     if parsed is None:  # Some line is garbled, and most of the others can still be read quickly.
         middle = lines.rfind(b"\n", 0, len(lines) // 2) + 1 or lines.find(b"\n") + 1
         if 0 < middle < len(lines):
-            yield from _split(lines[:middle], path)
-            yield from _split(lines[middle:], path)
+            yield from _parse(lines[:middle], path)
+            yield from _parse(lines[middle:], path)
             return
-    rows, others = parsed or _by_line(lines, path)
+    yield parsed or _by_line(lines, path)
+
+
+def _correct_times(rows: np.ndarray, others: dict[int, Record], clock: Clock) -> None:
+    rows[list(others), TIME] = np.array([moment(record) for record in others.values()], dtype=float)
+    rows[:, TIME] = clock.read(rows[:, TIME])
+    if clock.applied:
+        for line, record in others.items():
+            record["time"] = rows.item(line, TIME)
+
+
+def _split(rows: np.ndarray, others: dict[int, Record]) -> Iterator[Record | np.ndarray]:
     is_step, first = rows[:, STEP] >= 0, 0
     steps = rows[is_step]
     steps[:, TIME] = np.fmax.accumulate(steps[:, TIME])
