@@ -8,6 +8,8 @@ import tokenizers
 from phalanx.data import open_corpus
 from phalanx.spec.job import resolve_job
 from phalanx.spec.load import load_run
+from phalanx.store import Checkpoint
+from phalanx.store.format import MANIFEST, Manifest
 
 
 @pytest.fixture
@@ -26,6 +28,25 @@ def job(tmp_path):
 @pytest.fixture
 def corpus(job):
     return lambda *args, **settings: open_corpus(job(*args, **settings))
+
+
+@pytest.fixture
+def save_position(tmp_path):
+    """Gives the run a checkpoint that holds a data position and no tensors."""
+
+    def save(position):
+        folder = Checkpoint.expected(tmp_path / "runs/run", 1).path
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MANIFEST).write_bytes(Manifest(step=1, meta={"data": position}, ranks={}, groups=[]).sealed())
+
+    return save
+
+
+@pytest.fixture
+def held_out(corpus, megatron, tmp_path):
+    """A source as validation data, which is read in order, beside training data of its own."""
+    megatron(".other", [[range(9)], [range(9, 20)]])
+    return lambda name, **settings: corpus(str(tmp_path / ".other"), validation=name, **settings).validation
 
 
 @pytest.fixture

@@ -18,11 +18,11 @@ def llmc(tokens, magic=20240520, version=1, dtype="<u2"):
 
 
 @pytest.fixture
-def whole(corpus):
+def whole(held_out):
     """Every sample of a source, in order."""
 
     def read(name, **settings):
-        held = corpus(name, validation=name, **settings).validation
+        held = held_out(name, **settings)
         return held.read(range(len(held)))
 
     return read
@@ -183,9 +183,9 @@ def test_a_truncated_file_is_named(corpus, megatron, tmp_path, name, keep):
         corpus(name)
 
 
-def test_damage_after_the_start_is_found_when_it_is_read(corpus, tmp_path):
+def test_damage_after_the_start_is_found_when_it_is_read(held_out, tmp_path):
     TOKENS.astype("<u2").tofile(tmp_path / "a.bin")
-    held = corpus("a.bin", validation="a.bin").validation
+    held = held_out("a.bin")
     np.array([1, 2, 65_000, 3, 4], "<u2").tofile(tmp_path / "a.bin")
     with pytest.raises(InputError, match=r"a\.bin has token 65000 at position 2"):
         held.read([0])

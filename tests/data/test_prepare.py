@@ -52,6 +52,7 @@ def test_the_command_writes_megatrons_bytes_and_keeps_token_70000(words, megatro
     megatron("expected", [[[10, 11, 70_000, 0]], [[300, 0]]], "<i4", 4)
     assert pair(tmp_path / "new/a.v1") == pair(tmp_path / "expected")
 
+    arguments.append("--overwrite")
     refused = command(*arguments, cwd=tmp_path)
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "a.jsonl, line 1" in refused.stderr and "--text-key" in refused.stderr
@@ -89,7 +90,7 @@ def test_compressed_text(tmp_path):
         ("a.jsonl", b'\n{"text": "a"}\n{"text": "b', "line 3: not valid JSON"),
         ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
         ("a.jsonl", b'["a"]', "line 1: not a JSON object"),
-        ("a.jsonl", b'{"text": null}', "line 1: 'text' is null"),
+        ("a.jsonl", b'{"text": 1}', "line 1: 'text' is int"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: .*surrogate"),
         ("a.jsonl", b'\n{"text": "\xe9"}', "line 2: this is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "cannot be read"),
@@ -140,7 +141,7 @@ def test_a_text_read_in_pieces_gets_the_tokens_of_the_whole(tmp_path, monkeypatc
 
     (tmp_path / "a.txt").write_text("a" * 7000)
     with pytest.raises(InputError, match="6,000 characters in a row"):
-        prepare_tokens([tmp_path / "a.txt"], load_tokenizer(folder), tmp_path / "out")
+        prepare_tokens([tmp_path / "a.txt"], load_tokenizer(folder), tmp_path / "other")
 
 
 def test_memory_does_not_grow_with_a_text(tmp_path):

@@ -95,6 +95,7 @@ def test_other_files_are_not_taken_for_tokens(tmp_path):
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 123\n"
     assert tokens_of(tmp_path / "a.npy", archive.getvalue()) is None
     assert tokens_of(tmp_path / "a.bin", pointer) is None
+    written(tmp_path / "a.bin", TOKENS.tobytes())
     (tmp_path / "a.idx").symlink_to("not downloaded")
     with pytest.raises(InputError, match=r"a\.idx cannot be read"):
         open_shard(Reader(), tmp_path / "a.bin", VOCAB, None)

@@ -23,7 +23,7 @@ TEXT = argparse.__doc__
 RUN = """\
 run_dir: run
 model: {source: HuggingFaceTB/SmolLM2-135M, init: pretrained}
-data: {train: text.txt, validation: text.txt, seq_len: 24}
+data: {train: text.txt, validation: held.txt, seq_len: 24}
 train: {steps: 2, global_batch: 4, precision: fp32, compile: false, device: cpu, sample_tokens: 0}
 optimizer: {lr: 2e-4, warmup_steps: 0}
 layout: {dp: 2, zero: 1}
@@ -36,6 +36,11 @@ def loss_of(model, tokens):
     return F.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
+def validation_tokens(folder, *overrides):
+    validation = open_corpus(resolve_job(load_run(folder / "run.yaml", overrides))).validation
+    return validation.read(range(len(validation))).tokens
+
+
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
     """A folder with a run file whose whole data is one batch; that batch; and its loss and gradient norm."""
@@ -43,8 +48,8 @@ def sample(tmp_path_factory):
     tokenizer = AutoTokenizer.from_pretrained(weights)
     (folder / "text.txt").write_text(tokenizer.decode(tokenizer.encode(TEXT)[:108]))
     (folder / "run.yaml").write_text(RUN)
-    validation = open_corpus(resolve_job(load_run(folder / "run.yaml", []))).validation
-    tokens = validation.read(range(len(validation))).tokens
+    (folder / "held.txt").write_text(tokenizer.decode(tokenizer.encode(TEXT)[200:308]))
+    tokens = validation_tokens(folder, "data.train=held.txt", "data.validation=text.txt")
     assert tokens.shape == (4, 25) and tokens[0].tolist() == tokenizer.encode(TEXT)[:25]
 
     model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
@@ -78,7 +83,7 @@ def test_it_trains_on_from_that_loss_and_exports(sample):
 
     (evaluated,) = events(folder / "run", "eval")
     assert events(folder / "run", "step")[0]["loss"] == pytest.approx(expected, rel=1e-5)
-    assert evaluated["loss"] < 0.9 * expected
     exported = AutoModelForCausalLM.from_pretrained(folder / "out")
-    assert loss_of(exported, tokens).item() == pytest.approx(evaluated["loss"], rel=1e-4)
+    assert loss_of(exported, tokens).item() < 0.9 * expected
+    assert loss_of(exported, validation_tokens(folder)).item() == pytest.approx(evaluated["loss"], rel=1e-4)
     assert AutoTokenizer.from_pretrained(folder / "out").encode(TEXT)[:25] == tokens[0].tolist()

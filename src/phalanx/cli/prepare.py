@@ -1,6 +1,7 @@
 """`phalanx prepare`: text to token files."""
 
 import json
+import re
 import sys
 import time
 from dataclasses import asdict
@@ -18,19 +19,22 @@ from phalanx.fleet.signals import exit_on_sigterm
 def prepare(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet files, or globs. .gz and .zst are unpacked."),
+        typer.Argument(
+            metavar="INPUT...", help="Text, JSONL, Parquet or Arrow files, or globs. They may be compressed."
+        ),
     ],
     tokenizer: Annotated[str, typer.Option(help="bytes, a tokenizer.json, a folder that holds one, or a hub name.")],
     out: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
-    text_key: Annotated[str, typer.Option(help="The JSON field or Parquet column that holds the text.")] = "text",
+    text_key: Annotated[str, typer.Option(help="The JSON field or the column that holds the text.")] = "text",
     eos: Annotated[bool, typer.Option(help="End each document with the tokenizer's EOS, if it has one.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace PREFIX.bin and PREFIX.idx.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenise text, JSONL or Parquet into token files for training."""
+    """Tokenise text, JSONL, Parquet or Arrow into token files for training."""
     from phalanx.data import load_tokenizer, prepare_tokens
     from phalanx.data.files import find_files
 
-    prefix = Path(out.removesuffix(".bin")).expanduser()
+    prefix = Path(re.sub(r"\.(bin|idx)$", "", out)).expanduser()
     if out.endswith("/") or prefix.name in ("", ".."):
         raise InputError(f"--out {out} names a folder; give a prefix inside it, such as {prefix / 'train'}")
     files = [file for name in inputs for file in find_files(name)]
@@ -38,16 +42,23 @@ def prepare(
     exit_on_sigterm()
     meter = _Meter()
     try:
-        done = prepare_tokens(files, loaded, prefix, text_key=text_key, append_eos=eos, on_progress=meter.show)
+        done = prepare_tokens(
+            files, loaded, prefix, text_key=text_key, append_eos=eos, overwrite=overwrite, on_progress=meter.show
+        )
     finally:
         meter.clear()
     print(f"Tokenised {meter.total / 1e6:,.1f} MB in {meter.seconds:,.1f} s.", file=sys.stderr)
     if as_json:
-        print(json.dumps({"prefix": str(prefix), **asdict(done), "vocab_size": loaded.vocab_size}))
+        totals = {key: value for key, value in asdict(done).items() if key != "file_tokens"}
+        print(json.dumps({"prefix": str(prefix), **totals, "vocab_size": loaded.vocab_size}))
     else:
         ending = "no EOS token" if done.eos is None else f"EOS token {done.eos}"
+        if done.bos is not None:
+            ending = f"BOS token {done.bos} and {ending}"
         counts = f"{done.tokens:,} {done.dtype} tokens in {done.documents:,} documents, with {ending}"
         say(f"Wrote {prefix}.bin and {prefix}.idx: {counts}.")
+        if done.skipped:
+            say(f"Rows skipped because their text is null: {done.skipped:,}.")
 
 
 class _Meter:

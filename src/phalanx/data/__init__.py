@@ -1,6 +1,6 @@
 """Text and token files as one stream of samples."""
 
-from phalanx.data.corpus import Corpus, open_corpus
+from phalanx.data.corpus import Corpus, open_corpus, trained_tokenizer
 from phalanx.data.position import Position
 from phalanx.data.prepare import Prepared, prepare_tokens
 from phalanx.data.stream import Samples, Stream, Validation
@@ -17,4 +17,5 @@ __all__ = [
     "load_tokenizer",
     "open_corpus",
     "prepare_tokens",
+    "trained_tokenizer",
 ]

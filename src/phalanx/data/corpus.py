@@ -1,20 +1,21 @@
 """A run's data settings, turned into streams. All that can be wrong with the data at the start is found here."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 
-from filelock import FileLock
-from xxhash import xxh3_128
-
-from phalanx.data.documents import is_plain_text
-from phalanx.data.files import Reader, find_files, holds_tokens, unreadable
-from phalanx.data.prepare import Progress, prepare_tokens
-from phalanx.data.shard import Shard, open_shard
-from phalanx.data.source import Separators, TokenSource
+from phalanx.data.cache import Cache
+from phalanx.data.files import Reader, find_files, holds_tokens
+from phalanx.data.formats import find_format, format_by_suffix, is_compressed
+from phalanx.data.overlap import Cut, is_compared, shared_documents, shared_files, without
+from phalanx.data.position import LEGACY_READING, Position, saved_position
+from phalanx.data.prepare import Progress
+from phalanx.data.shard import open_shard
+from phalanx.data.source import Separators, Span, TokenSource
 from phalanx.data.stream import Part, Stream, Validation
 from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES, ByteTokenizer, Tokenizer, load_tokenizer
 from phalanx.errors import InputError
@@ -24,7 +25,7 @@ from phalanx.spec.run import Source
 FULL_SCAN_TOKENS = 2**26
 # Below this, checking again on every rank costs about as much as remembering the verdict.
 _QUICK_SCAN_TOKENS = 2**22
-_CACHE_VERSION = 1
+_GOES_ON = "The run goes on as it began; a new run_dir would not."
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,16 @@ class Corpus:
     validation: Validation | None
     tokenizer: Tokenizer | None
     """None where all the data is token files, and neither the run nor the model has a tokenizer."""
+    notices: tuple[str, ...] = ()
 
 
 def open_corpus(job: Job, on_progress: Progress | None = None) -> Corpus:
     """Opens and checks the job's data. Text is tokenised on the first call, while other processes wait."""
-    data, opener = job.run.data, _Opener(job, on_progress)
+    data, saved = job.run.data, saved_position(job.run.run_dir)
+    legacy = _is_legacy(saved)
+    opener = _Opener(job, legacy, on_progress)
     with _setting(job, "data.tokenizer"):
-        tokenizer = _named_tokenizer(job)
+        tokenizer = _named_tokenizer(job, legacy)
     with _setting(job, "data.train"):
         train = opener.parts(data.train, tokenizer)
     with _setting(job, "data.validation"):
@@ -47,17 +51,34 @@ def open_corpus(job: Job, on_progress: Progress | None = None) -> Corpus:
             train, held = _hold_back(train, data.validation)
         else:
             held = opener.parts(data.validation or (), tokenizer)
+            if saved and not legacy:
+                _refuse_trained_sources(held, saved)
         _require_a_sample(held, data.seq_len)
         validation = Validation(held, data.seq_len, data.document_mask) if held else None
     with _setting(job, "data.train"):
         _require_a_sample(train, data.seq_len)
-        stream = Stream(train, data.seq_len, data.document_mask, job.run.seed, Path(job.run.run_dir))
+        if held:
+            train = opener.without_validation(train, held)
+        stream = Stream(train, data.seq_len, data.document_mask, job.run.seed, Path(job.run.run_dir), legacy)
         if stream.epoch_samples < (batch := job.timeline.batch_at(0)):
             raise InputError(
                 f"too little data: {_names(train)} gives {stream.epoch_samples} samples of {data.seq_len} tokens, and "
                 f"one step takes {batch}; add data, or lower data.seq_len or train.global_batch"
             )
-    return Corpus(stream, validation, tokenizer or (ByteTokenizer() if opener.read_text else None))
+    tokenizer = tokenizer or (ByteTokenizer() if opener.read_text else None)
+    return Corpus(stream, validation, tokenizer, tuple(dict.fromkeys(opener.notices)))
+
+
+def trained_tokenizer(run_dir: Path) -> Tokenizer | None:
+    """The tokenizer that the run keeps, as training applied it: its `bos` and `eos` are the ones in its documents."""
+    folder = run_dir / "tokenizer"
+    if not (folder / "tokenizer.json").is_file():
+        return None
+    return load_tokenizer(folder.absolute(), _is_legacy(saved_position(run_dir)))
+
+
+def _is_legacy(saved: Position | None) -> bool:
+    return saved is not None and saved.reading == LEGACY_READING
 
 
 @contextlib.contextmanager
@@ -68,11 +89,11 @@ def _setting(job: Job, key: str) -> Iterator[None]:
         raise InputError(f"{job.run.origin}: {key}: {error}") from None
 
 
-def _named_tokenizer(job: Job) -> Tokenizer | None:
+def _named_tokenizer(job: Job, legacy: bool) -> Tokenizer | None:
     if job.run.data.tokenizer is not None:
-        return load_tokenizer(job.run.data.tokenizer)
+        return load_tokenizer(job.run.data.tokenizer, legacy)
     folder = job.model.folder(MAIN_FILES, EXTRA_FILES)
-    return load_tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
+    return load_tokenizer(folder, legacy) if (folder / "tokenizer.json").is_file() else None
 
 
 def _hold_back(parts: Sequence[Part], fraction: float) -> tuple[list[Part], list[Part]]:
@@ -80,6 +101,13 @@ def _hold_back(parts: Sequence[Part], fraction: float) -> tuple[list[Part], list
     train = [replace(part, stop=cut) for part, cut in cuts]
     # A blend's weights do not apply, so that every held-back sample counts and reweighting leaves the loss comparable.
     return train, [replace(part, start=cut, weight=None) for part, cut in cuts]
+
+
+def _refuse_trained_sources(held: Sequence[Part], saved: Position) -> None:
+    trained = {cursor.fingerprint for cursor in saved.cursors if cursor.taken or (cursor.weight and saved.drawn)}
+    for part in held:
+        if part.source.fingerprint() in trained:
+            raise InputError(f"this run has already trained on {part.source.name}; validate on other data")
 
 
 def _require_a_sample(parts: Sequence[Part], seq_len: int) -> None:
@@ -97,25 +125,56 @@ def _names(parts: Sequence[Part]) -> str:
 
 
 class _Opener:
-    def __init__(self, job: Job, on_progress: Progress | None) -> None:
+    def __init__(self, job: Job, legacy: bool, on_progress: Progress | None) -> None:
         self._job = job
+        self._legacy = legacy
         self._on_progress = on_progress
         self._reader = Reader()
+        self._cache = Cache(job.run.run_dir, self._reader)
+        self._cache.clear_debris()
         self.read_text = False
+        self.notices: list[str] = []
 
     def parts(self, entries: Sequence[Source], tokenizer: Tokenizer | None) -> list[Part]:
         data = self._job.run.data
         separators = Separators(data.separator, self._eos(tokenizer)) if data.document_mask else None
-        sources = [TokenSource(entry.path, self._shards(entry.path, tokenizer), separators) for entry in entries]
+        sources = [TokenSource(entry.path, self._spans(entry.path, tokenizer), separators) for entry in entries]
         self._check(sources)
         return [Part(source, 0, len(source), entry.weight) for source, entry in zip(sources, entries, strict=True)]
+
+    def without_validation(self, train: list[Part], held: list[Part]) -> list[Part]:
+        cut = without(train, [*shared_files(train, held), *self._shared_documents(train, held)])
+        changed = [(before, after) for before, after in zip(train, cut, strict=True) if after.stop < before.stop]
+        for before, after in changed:
+            shared = f"{before.stop - after.stop:,} tokens of {before.source.name} are also validation data"
+            outcome = f"and are trained on. {_GOES_ON}" if self._legacy else "so training leaves them out."
+            self.notices.append(f"{shared}, {outcome}")
+        if self._legacy:
+            return train
+        # Dropping a source that has a weight would change the blend that the user asked for.
+        kept = [part for part in cut if part.stop > self._job.run.data.seq_len]
+        for before, after in changed:
+            if after.stop <= self._job.run.data.seq_len and (after.weight or not kept):
+                raise InputError(
+                    f"{before.source.name} has no sample left once the tokens that it shares with data.validation are "
+                    "left out; validate on other data, or set data.validation to a fraction such as 1%"
+                )
+        return kept
+
+    def _shared_documents(self, train: list[Part], held: list[Part]) -> list[Cut]:
+        parts = [*train, *held]
+        if sum(part.stop - part.start for part in parts if is_compared(part)) <= _QUICK_SCAN_TOKENS:
+            return list(shared_documents(train, held))
+        files = [shard.tokens.path for part in parts for shard in part.source.shards]
+        settings = f"{len(train)} {[(part.source.fingerprint(), part.start, part.stop) for part in parts]}"
+        return self._cache.cuts(files, settings, lambda: shared_documents(train, held))
 
     def _eos(self, tokenizer: Tokenizer | None) -> tuple[int, ...]:
         """The model's end tokens, unless the tokenizer contradicts them, as it does a config left at its defaults."""
         ends = self._job.shape.eos_tokens
         return ends if tokenizer is None or tokenizer.eos is None or tokenizer.eos in ends else (tokenizer.eos,)
 
-    def _shards(self, name: str, tokenizer: Tokenizer | None) -> list[Shard]:
+    def _spans(self, name: str, tokenizer: Tokenizer | None) -> list[Span]:
         files, vocab = find_files(name), self._job.shape.vocab
         if texts := [file for file in files if not holds_tokens(file)]:
             if len(texts) < len(files):
@@ -124,10 +183,25 @@ class _Opener:
                 )
             self.read_text = True
             tokenizer = tokenizer or self._fallback_tokenizer
-            if not (isinstance(tokenizer, ByteTokenizer) and all(map(is_plain_text, files))):
-                shard = open_shard(self._reader, self._tokenised(files, tokenizer), vocab, None)
-                return [replace(shard, origin=name)]
-        return [open_shard(self._reader, file, vocab, self._job.run.data.token_dtype) for file in files]
+            if self._legacy:
+                self._note_misread(files)
+            if not (isinstance(tokenizer, ByteTokenizer) and all(map(self._is_plain_text, files))):
+                return self._tokenised(name, files, tokenizer)
+        dtype = self._job.run.data.token_dtype
+        shards = [open_shard(self._reader, file, vocab, dtype, self._legacy) for file in files]
+        self.notices += [shard.notice for shard in shards if shard.notice][:1]
+        return [Span(shard, 0, len(shard.tokens)) for shard in shards]
+
+    def _is_plain_text(self, file: Path) -> bool:
+        return not is_compressed(file) and (format_by_suffix if self._legacy else find_format)(file) == "text"
+
+    def _note_misread(self, files: Sequence[Path]) -> None:
+        for file in files:
+            with contextlib.suppress(InputError):
+                if format_by_suffix(file) != "text" or find_format(file) == "text":
+                    continue
+            self.notices.append(f"{file} does not look like plain text, but is read as that. {_GOES_ON}")
+            return
 
     @cached_property
     def _fallback_tokenizer(self) -> Tokenizer:
@@ -135,54 +209,25 @@ class _Opener:
         # A model with a tokenizer in an older format gets the advice to convert it, rather than bytes.
         return load_tokenizer(folder if (folder / "tokenizer_config.json").is_file() else "bytes")
 
-    def _tokenised(self, files: Sequence[Path], tokenizer: Tokenizer) -> Path:
-        tokens = self._cache_path(files, tokenizer.fingerprint).with_suffix(".bin")
-        if not tokens.exists():
-            with self._writing(tokens), FileLock(tokens.with_suffix(".lock")):
-                if not tokens.exists():
-                    prepare_tokens(files, tokenizer, tokens.with_suffix(""), on_progress=self._on_progress)
-        return tokens
+    def _tokenised(self, name: str, files: Sequence[Path], tokenizer: Tokenizer) -> list[Span]:
+        path, counts = self._cache.tokenised(files, tokenizer, self._legacy, self._on_progress)
+        shard = replace(open_shard(self._reader, path, self._job.shape.vocab, None), origin=name)
+        if counts is None:
+            return [Span(shard, 0, len(shard.tokens))]
+        if counts.skipped:
+            self.notices.append(f"Rows of {name} that are skipped because their text is null: {counts.skipped:,}.")
+        return [Span(shard, start, stop) for start, stop in pairwise(accumulate(counts.file_tokens, initial=0))]
 
     def _check(self, sources: Sequence[TokenSource]) -> None:
-        total = sum(map(len, sources))
-        verdict = None
-        if total > _QUICK_SCAN_TOKENS:
+        def scan() -> None:
+            # The smallest sources are scanned whole while the budget lasts, and the others are probed.
+            left = FULL_SCAN_TOKENS
+            for source in sorted(sources, key=len):
+                source.check(left if len(source) <= left else _QUICK_SCAN_TOKENS // len(sources))
+                left = max(0, left - len(source))
+
+        if sum(map(len, sources)) <= _QUICK_SCAN_TOKENS:
+            scan()
+        else:
             files = [shard.tokens.path for source in sources for shard in source.shards]
-            settings = f"{self._job.shape.vocab} {self._job.run.data.token_dtype}"
-            verdict = self._cache_path(files, settings).with_suffix(".checked")
-            if verdict.exists():
-                return
-        # The smallest sources are scanned whole while the budget lasts, and the others are probed.
-        left = FULL_SCAN_TOKENS
-        for source in sorted(sources, key=len):
-            source.check(left if len(source) <= left else _QUICK_SCAN_TOKENS // len(sources))
-            left = max(0, left - len(source))
-        if verdict:
-            with self._writing(verdict):
-                verdict.touch()
-
-    def _cache_path(self, files: Iterable[Path], settings: str) -> Path:
-        """Named for the files as they are now, but not for their folder, so that it survives a move."""
-        digest = xxh3_128(f"{_CACHE_VERSION} {settings}".encode())
-        for file in files:
-            try:
-                status = file.stat()
-            except OSError as error:
-                raise unreadable(file, error) from None
-            digest.update(ascii((file.name, status.st_size, status.st_mtime_ns)).encode())
-            if not holds_tokens(file):
-                # Archives and object stores give different files one time stamp.
-                window = min(status.st_size, 2**16)
-                for offset in (0, status.st_size - window):
-                    digest.update(self._reader.read(file, offset, window))
-        return Path(self._job.run.run_dir, "data", digest.hexdigest())
-
-    @contextlib.contextmanager
-    def _writing(self, path: Path) -> Iterator[None]:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield
-        except OSError as error:
-            raise InputError(
-                f"{path.parent} cannot be written ({error.strerror}); set run_dir to a writable folder with room"
-            ) from None
+            self._cache.check_once(files, f"{self._job.shape.vocab} {self._job.run.data.token_dtype}", scan)

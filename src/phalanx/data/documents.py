@@ -1,62 +1,47 @@
-"""The documents of text, JSONL and Parquet files, streamed."""
+"""The documents of text, JSONL, Parquet and Arrow files, streamed."""
 
 import io
-import json
+import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from phalanx.data.files import unreadable
+from phalanx.data.formats import ARROW_FILE, READ_ERRORS, Format, decompressed
+from phalanx.data.json_lines import LongString, not_text, read_records
 from phalanx.errors import InputError
 
 BLOCK = 2**15
 """A document is handed over in blocks of this many characters."""
-LONGEST_LINE = 2**28
-_COMPRESSION = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_ROWS = 256
 
 
-def is_plain_text(path: Path) -> bool:
-    return path.suffix.lower() not in (*_COMPRESSION, *_JSON_LINES, ".parquet")
+def read_documents(
+    path: Path, kind: Format, text_key: str, on_read: Callable[[int], None]
+) -> Iterator[Iterable[str] | None]:
+    """Each document as its blocks, to be used up before the next, or None for a row whose text is null.
 
-
-def not_text(path: Path, place: str) -> InputError:
-    return InputError(
-        f"{path}, {place}: this is not UTF-8 text; save the file as UTF-8, or end its name in .bin if it holds tokens"
-    )
-
-
-def read_documents(path: Path, text_key: str, on_read: Callable[[int], None]) -> Iterator[Iterable[str]]:
-    """Each document as its blocks, to be used up before the next. `on_read` hears how many bytes of `path` are done."""
+    `on_read` hears how many bytes of `path` are done.
+    """
     try:
         with path.open("rb") as file:
 
             def report() -> None:
                 on_read(file.tell())
 
-            compression = _COMPRESSION.get(path.suffix.lower())
-            suffix = (path.with_suffix("") if compression else path).suffix.lower()
-            stream = _decompressed(file, compression) if compression else file
-            if suffix == ".parquet":
-                texts = _parquet_texts(path, stream, text_key)
-            elif suffix in _JSON_LINES:
-                texts = _json_texts(path, stream, text_key)
-            else:
+            stream = decompressed(path, file)
+            if kind == "text":
                 yield _text_blocks(path, stream, report)
                 return
-            for number, text in enumerate(texts):
+            rows = _json_rows(path, stream, text_key) if kind == "jsonl" else _table_rows(path, kind, stream, text_key)
+            for number, (place, value) in enumerate(rows):
                 if number % 64 == 0:
                     report()
-                yield [text[at : at + BLOCK] for at in range(0, len(text), BLOCK)]
-    except OSError as error:
+                # NaN is what pandas makes of a missing text.
+                is_null = value is None or (isinstance(value, float) and math.isnan(value))
+                yield None if is_null else _field_blocks(place, text_key, value)
+    except READ_ERRORS as error:
         raise unreadable(path, error) from None
-
-
-def _decompressed(file: BinaryIO, compression: str) -> BinaryIO:
-    import pyarrow  # Slow to import, and a run on token files never needs it.
-
-    return io.BufferedReader(pyarrow.CompressedInputStream(file, compression), 2**20)
 
 
 def _text_blocks(path: Path, stream: BinaryIO, report: Callable[[], None]) -> Iterator[str]:
@@ -70,53 +55,53 @@ def _text_blocks(path: Path, stream: BinaryIO, report: Callable[[], None]) -> It
                 yield block
     except UnicodeEncodeError as error:
         line += error.object.count("\n", 0, error.start)
-        raise not_text(path, f"line {line}") from None
-    except OSError as error:
+        raise not_text(f"{path}, line {line}") from None
+    except READ_ERRORS as error:
         raise unreadable(path, error) from None
 
 
-def _json_texts(path: Path, stream: BinaryIO, key: str) -> Iterator[str]:
-    for number, raw in enumerate(iter(lambda: stream.readline(LONGEST_LINE), b""), 1):
-        place = f"{path}, line {number}"
-        if len(raw) == LONGEST_LINE:
-            raise InputError(f"{place}: the line has {LONGEST_LINE:,} bytes or more; save it as a plain text file")
-        try:
-            line = raw.decode("utf-8-sig").strip()
-            if not line:
-                continue
-            record = json.loads(line, strict=False)
-        except UnicodeDecodeError:
-            raise not_text(path, f"line {number}") from None
-        except (ValueError, RecursionError) as error:
-            reason, at = getattr(error, "msg", error), max(0, getattr(error, "pos", 0) - 20)
-            raise InputError(
-                f"{place}: not valid JSON ({reason}, near {line[at : at + 40]!r}); {_json_advice(line, key)}"
-            ) from None
-        if not isinstance(record, dict):
-            raise InputError(f"{place}: not a JSON object; {_json_advice(line, key)}")
-        if key not in record:
+def _json_rows(path: Path, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
+    for place, record in read_records(path, stream):
+        if record is not None and key not in record:
             raise _no_field(place, key, record)
-        yield _checked(place, key, record[key])
+        yield place, None if record is None else record[key]
 
 
-def _json_advice(line: str, key: str) -> str:
-    advice = f'write one object on each line, such as {{"{key}": "..."}}'
-    return f"{advice}; `jq -c '.[]'` converts a list" if line.startswith("[") else advice
-
-
-def _parquet_texts(path: Path, stream: BinaryIO, key: str) -> Iterator[str]:
-    import pyarrow.parquet
+def _table_rows(path: Path, kind: Format, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
+    import pyarrow
 
     try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        if key not in table.schema_arrow.names:
-            raise _no_field(str(path), key, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=256, columns=[key], use_threads=False)
-        values = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-        for number, value in zip(count(1), values):
-            yield _checked(f"{path}, row {number}", key, value)
+        names, batches = _parquet_batches(stream, key) if kind == "parquet" else _arrow_batches(stream)
+        if key not in names:
+            raise _no_field(str(path), key, names)
+        number = 0
+        for batch in batches:
+            column = batch.column(names.index(key) if kind == "arrow" else 0)
+            column.validate(full=True)  # Arrow trusts a file's offsets, and damaged ones would crash the process.
+            for start in range(0, len(column), _ROWS):
+                for value in column.slice(start, _ROWS).to_pylist():
+                    number += 1
+                    yield f"{path}, row {number}", value
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise unreadable(path, error) from None
+
+
+def _parquet_batches(stream: BinaryIO, key: str) -> tuple[list[str], Iterable[Any]]:
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    return table.schema_arrow.names, table.iter_batches(batch_size=_ROWS, columns=[key], use_threads=False)
+
+
+def _arrow_batches(stream: Any) -> tuple[list[str], Iterable[Any]]:
+    """Hugging Face's `datasets` writes Arrow's stream format, and Feather is its file format."""
+    import pyarrow.ipc
+
+    if stream.peek(len(ARROW_FILE)).startswith(ARROW_FILE):
+        table = pyarrow.ipc.open_file(stream)
+        return table.schema.names, map(table.get_batch, range(table.num_record_batches))
+    batches = pyarrow.ipc.open_stream(stream)
+    return batches.schema.names, batches
 
 
 def _no_field(place: str, key: str, names: Iterable[str]) -> InputError:
@@ -124,12 +109,18 @@ def _no_field(place: str, key: str, names: Iterable[str]) -> InputError:
     return InputError(f"{place}: no field {key!r} (it has {found}); name the text with `phalanx prepare --text-key`")
 
 
-def _checked(place: str, key: str, value: object) -> str:
-    if not isinstance(value, str):
-        kind = "null" if value is None else type(value).__name__
-        raise InputError(f"{place}: {key!r} is {kind}, not text; correct or remove the record")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place}: {key!r} holds half of a surrogate pair; correct or remove the record") from None
-    return value
+def _field_blocks(place: str, key: str, value: object) -> Iterator[str]:
+    if not isinstance(value, str | LongString):
+        raise InputError(f"{place}: {key!r} is {type(value).__name__}, not text; correct or remove the record")
+    rest = ""
+    for part in [value] if isinstance(value, str) else value:
+        try:
+            part.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{place}: {key!r} holds half of a surrogate pair; correct or remove the record") from None
+        text = rest + part
+        whole = len(text) - len(text) % BLOCK
+        yield from (text[at : at + BLOCK] for at in range(0, whole, BLOCK))
+        rest = text[whole:]
+    if rest:
+        yield rest

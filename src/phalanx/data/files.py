@@ -12,10 +12,11 @@ import numpy as np
 from phalanx.errors import InputError
 
 _OPEN_FILES = 64
+_DATATROVE_SIDECARS = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
 def holds_tokens(path: Path) -> bool:
-    return path.suffix.lower() in (".bin", ".npy")
+    return path.suffix.lower() in (".bin", ".npy", ".ds")
 
 
 def find_files(name: str) -> list[Path]:
@@ -38,8 +39,10 @@ def find_files(name: str) -> list[Path]:
         raise unreadable(path, error) from None
     if not found:
         raise InputError(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
-    dolma_sidecars = {file.with_suffix(".csv.gz") for file in found if file.suffix == ".npy"}
-    files = {file.with_suffix(".bin") if file.suffix == ".idx" else file for file in found - dolma_sidecars}
+    sidecars = {file.with_suffix(".csv.gz") for file in found if file.suffix == ".npy"}
+    if any(file.suffix == ".ds" for file in found):
+        sidecars |= {file for file in found if file.name.endswith(_DATATROVE_SIDECARS)}
+    files = {file.with_suffix(".bin") if file.suffix == ".idx" else file for file in found - sidecars}
     return sorted(files, key=str)
 
 
@@ -58,6 +61,10 @@ def _matches(pattern: Path) -> set[Path]:
 def unreadable(path: Path, error: Exception) -> InputError:
     reason = getattr(error, "strerror", None) or error
     return InputError(f"{path} cannot be read ({reason}); restore the file or correct the path")
+
+
+def damaged(path: Path, evidence: str) -> InputError:
+    return InputError(f"{path} is damaged or cut short: {evidence}; copy or prepare it again")
 
 
 class _Descriptor:

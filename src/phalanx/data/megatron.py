@@ -7,11 +7,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 
 import numpy as np
 
-from phalanx.data.files import DiskArray, Reader
+from phalanx.data.files import DiskArray, Reader, damaged
+from phalanx.data.formats import refuse_lfs_pointer
+from phalanx.data.staging import index_of
 from phalanx.errors import InputError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -44,13 +46,13 @@ class Index:
     def check_offsets(self, first: int, last: int) -> None:
         offsets, sizes = self.offsets.read(first, last), self.lengths.read(first, last).astype(np.int64) * self.width
         if np.any(offsets[1:] < offsets[:-1]) or np.any(np.diff(offsets) != sizes[:-1]):
-            raise _damaged(self.offsets.path, f"its offsets are not the running sum of its lengths near {first:,}")
+            raise damaged(self.offsets.path, f"its offsets are not the running sum of its lengths near {first:,}")
 
     def _check_boundaries(self, first: int, last: int) -> None:
         # Without the start to compare with, a stretch of zeros would look sorted.
         boundaries = np.concatenate([self.boundaries.read(0, min(first, 64)), self.boundaries.read(first, last)])
         if np.any(boundaries[1:] < boundaries[:-1]):
-            raise _damaged(self.offsets.path, f"its documents are out of order near {first:,}")
+            raise damaged(self.offsets.path, f"its documents are out of order near {first:,}")
 
 
 def _search(array: DiskArray, low: int, high: int, check: Callable[[int, int], None]) -> tuple[int, int]:
@@ -67,17 +69,19 @@ def _search(array: DiskArray, low: int, high: int, check: Callable[[int, int], N
 
 def open_pair(reader: Reader, path: Path) -> tuple[DiskArray, Index]:
     """Opens `path`, a .bin, with its index. Only the two ends of the index are read."""
-    index_path = path.with_suffix(".idx")
-    magic, version, code, sequences, entries = _HEADER.unpack(reader.read(index_path, 0, _HEADER.size))
+    index_path = index_of(path)
+    header = reader.read(index_path, 0, _HEADER.size)
+    refuse_lfs_pointer(index_path, header)
+    magic, version, code, sequences, entries = _HEADER.unpack(header)
     if magic != _MAGIC:
-        raise _damaged(index_path, "it does not start as a Megatron index does")
+        raise damaged(index_path, "it does not start as a Megatron index does")
     if version != _VERSION:
         raise InputError(f"{index_path} has version {version}, and Phalanx reads version {_VERSION}; prepare it again")
     if code not in _TYPES:
         raise InputError(f"{index_path} has type code {code}, which is not an integer type; give a dataset of tokens")
     size, expected = index_path.stat().st_size, _HEADER.size + 12 * sequences + 8 * entries
     if size not in (expected, expected + sequences):  # A multimodal index has a byte more for each sequence.
-        raise _damaged(index_path, f"it has {size:,} bytes where its header implies {expected:,}")
+        raise damaged(index_path, f"it has {size:,} bytes where its header implies {expected:,}")
 
     dtype = np.dtype(_TYPES[code])
     lengths = DiskArray(reader, index_path, _HEADER.size, np.dtype("<i4"), sequences)
@@ -85,16 +89,12 @@ def open_pair(reader: Reader, path: Path) -> tuple[DiskArray, Index]:
     boundaries = DiskArray(reader, index_path, _HEADER.size + 12 * sequences, np.dtype("<i8"), entries)
     index = Index(lengths, offsets, boundaries, dtype.itemsize)
     if (sequences and offsets[0]) or (entries and (boundaries[0] or not 0 <= boundaries[entries - 1] <= sequences)):
-        raise _damaged(index_path, "its first or last entry is out of range")
+        raise damaged(index_path, "its first or last entry is out of range")
     index.check_offsets(0, min(sequences, 1024))
     end = offsets[sequences - 1] + lengths[sequences - 1] * dtype.itemsize if sequences else 0
     if (size := path.stat().st_size) != end:
-        raise _damaged(path, f"it has {size:,} bytes where {index_path.name} describes {end:,}")
+        raise damaged(path, f"it has {size:,} bytes where {index_path.name} describes {end:,}")
     return DiskArray(reader, path, 0, dtype, end // dtype.itemsize), index
-
-
-def _damaged(path: Path, evidence: str) -> InputError:
-    return InputError(f"{path} is damaged or cut short: {evidence}; copy or prepare it again")
 
 
 def token_type(vocab: int) -> np.dtype:
@@ -102,18 +102,19 @@ def token_type(vocab: int) -> np.dtype:
     return np.dtype("<u2" if vocab < 65_500 else "<i4")
 
 
-def write_pair(prefix: Path, dtype: np.dtype, pieces: Iterable[tuple[np.ndarray, bool]]) -> tuple[int, int]:
+def write_pair(
+    data_path: Path, index_path: Path, dtype: np.dtype, pieces: Iterable[tuple[np.ndarray, bool]]
+) -> tuple[int, int]:
     """Writes `pieces`, each some tokens and whether they end a document. Returns the documents and tokens written.
 
-    Nothing appears under `prefix` until all is on disk. The index is spooled, since it may outgrow memory.
+    The index is spooled, since it may outgrow memory.
     """
     code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
     with (
-        TemporaryDirectory(prefix=f".{prefix.name}.", suffix=".partial", dir=prefix.parent) as scratch,
-        Path(scratch, "bin").open("wb") as data,
-        Path(scratch, "idx").open("wb") as index,
-        TemporaryFile(dir=scratch) as offsets,
-        TemporaryFile(dir=scratch) as boundaries,
+        data_path.open("wb") as data,
+        index_path.open("wb") as index,
+        TemporaryFile(dir=index_path.parent) as offsets,
+        TemporaryFile(dir=index_path.parent) as boundaries,
     ):
         index.seek(_HEADER.size)
         boundaries.write(struct.pack("<q", 0))
@@ -138,7 +139,4 @@ def write_pair(prefix: Path, dtype: np.dtype, pieces: Iterable[tuple[np.ndarray,
         for file in (data, index):
             file.flush()
             os.fsync(file.fileno())
-        # The index goes first: without it, the .bin would pass for a bare array.
-        Path(scratch, "idx").replace(f"{prefix}.idx")
-        Path(scratch, "bin").replace(f"{prefix}.bin")
     return documents, written

@@ -4,14 +4,19 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Final, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from phalanx.data.order import Blend
 from phalanx.errors import InputError
+from phalanx.store import DamagedCheckpoint, list_checkpoints
 
 _VERSION = 1
+LEGACY_READING: Final = 1
+"""Release 0.1 read files by their suffix, tokenised by tokenizer.json's vocabulary alone, and let sources overlap."""
+READING: Final = 2
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,14 @@ class Position:
     """How many of `cursors` are the stream's."""
     drawn: NonNegativeInt = 0
     """Samples read since the present blend began."""
+    reading: Literal[1, 2] = LEGACY_READING
+    """The version of the rules by which the run turns its files into tokens. It never changes within a run."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": _VERSION, **asdict(self), "cursors": [asdict(cursor) for cursor in self.cursors]}
+        fields = {"version": _VERSION, **asdict(self), "cursors": [asdict(cursor) for cursor in self.cursors]}
+        if self.reading == LEGACY_READING:
+            del fields["reading"]
+        return fields
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Position":
@@ -57,6 +67,14 @@ class Position:
             if position.to_json() == saved and len(weights) == position.blended and any(weights):
                 return position
         raise InputError("the checkpoint's data position is not valid; move that checkpoint away to use an older one")
+
+
+def saved_position(run_dir: Path) -> Position | None:
+    """That of the newest checkpoint that has a readable one. Restoring the run reports those that do not."""
+    for checkpoint in list_checkpoints(run_dir):
+        with suppress(DamagedCheckpoint, InputError):
+            return Position.from_json(checkpoint.meta["data"])
+    return None
 
 
 def resume(saved: Position, fresh: Position) -> Position:
@@ -92,7 +110,7 @@ def resume(saved: Position, fresh: Position) -> Position:
         cursors.append(replace(cursor, shuffle=before.shuffle, taken=before.taken))
     kept = set(matches.values())
     cursors += [replace(cursor, weight=0) for number, cursor in enumerate(old) if number not in kept]
-    return Position(fresh.seq_len, tuple(cursors), fresh.blended, saved.drawn if same_blend else 0)
+    return Position(fresh.seq_len, tuple(cursors), fresh.blended, saved.drawn if same_blend else 0, fresh.reading)
 
 
 _IDENTITIES: tuple[Callable[[Cursor], Hashable], ...] = (

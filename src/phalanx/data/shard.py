@@ -8,36 +8,46 @@ import struct
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from phalanx.data.documents import not_text
-from phalanx.data.files import DiskArray, Reader, holds_tokens, unreadable
+from phalanx.data.datatrove import DocumentEnds, describe
+from phalanx.data.files import DiskArray, Reader, damaged, holds_tokens, unreadable
+from phalanx.data.formats import refuse_lfs_pointer
+from phalanx.data.json_lines import not_text
 from phalanx.data.megatron import Index, open_pair
+from phalanx.data.token_width import UTF8_TAIL, other_type
 from phalanx.errors import InputError
+from phalanx.spec.run import TokenType
 
 # By magic number: the version, the token type, and the separator that llm.c puts before each document.
 _LLMC = {20240520: (1, "<u2", 50256), 20240801: (7, "<u4", 128000)}
 _LLMC_EVALUATION = 20240522
 _LLMC_HEADER = 1024
 _NUMPY_HEADER = 2**14
-_NOT_TOKENS = {
-    b"version https://git-lfs": "is a Git LFS pointer; fetch the file itself with `git lfs pull`",
-    b"PK\3\4": "is a zip archive, as torch.save and numpy.savez write; save the tokens with numpy.save",
-}
-_UTF8_TAIL = bytes(range(0x80, 0xC0))
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
     tokens: DiskArray
     vocab: int
-    index: Index | None = None
+    index: Index | DocumentEnds | None = None
     leading_separator: int | None = None
     is_text: bool = False
     origin: str | None = None
     """The text that these tokens were made from, to be named in place of the cache."""
     advice: str = "the model and the data must share a tokenizer: check model.source and data.tokenizer"
+    notice: str | None = None
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        """The same for every name and link of a file."""
+        try:
+            status = self.tokens.path.stat()
+        except OSError as error:
+            raise unreadable(self.tokens.path, error) from None
+        return status.st_dev, status.st_ino
 
     def read(self, start: int, stop: int) -> np.ndarray:
         tokens = self.tokens.read(start, stop)
@@ -52,32 +62,39 @@ class Shard:
     def check(self, start: int, stop: int) -> None:
         if self.is_text:
             # The window may begin and end inside a character.
-            data = self.tokens.read(start, stop).tobytes().lstrip(_UTF8_TAIL if start else b"")
+            data = self.tokens.read(start, stop).tobytes().lstrip(UTF8_TAIL if start else b"")
             try:
                 codecs.getincrementaldecoder("utf-8")().decode(data)
             except UnicodeDecodeError as error:
                 at = self.tokens.offset + stop - len(data) + error.start
-                raise not_text(self.tokens.path, f"byte {at}") from None
+                raise not_text(f"{self.tokens.path}, byte {at}") from None
         self.read(start, stop)
 
 
-def open_shard(reader: Reader, path: Path, vocab: int, token_dtype: str | None) -> Shard:
-    """`token_dtype` is the type of a bare array; the other formats state their own."""
+def open_shard(reader: Reader, path: Path, vocab: int, token_dtype: str | None, legacy: bool = False) -> Shard:
+    """`token_dtype` is the type of a bare array; the other formats state their own.
+
+    A `legacy` run has trained on a bare array as the type that it assumed, and goes on doing so.
+    """
     try:
+        size = path.stat().st_size
+        head = reader.read(path, 0, min(size, 128))
+        if holds_tokens(path):
+            refuse_lfs_pointer(path, head)
         if path.suffix == ".bin" and os.path.lexists(path.with_suffix(".idx")):
             tokens, index = open_pair(reader, path)
             return Shard(tokens, vocab, index)
-        size = path.stat().st_size
-        head = reader.read(path, 0, min(size, 128))
         if not holds_tokens(path):
             skip = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
             return Shard(DiskArray(reader, path, skip, np.dtype("u1"), size - skip), vocab, is_text=True)
+        if path.suffix.lower() == ".ds":
+            return _datatrove_shard(reader, path, size, vocab, token_dtype)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             return Shard(_numpy_array(reader, path, size), vocab)
         if int.from_bytes(head[:4], "little") in (*_LLMC, _LLMC_EVALUATION):
             return _llmc_shard(reader, path, size, vocab)
         _refuse_as_bare(path, size, head)
-        return _bare_shard(reader, path, size, vocab, token_dtype)
+        return _bare_shard(reader, path, size, vocab, token_dtype, legacy)
     except OSError as error:
         raise unreadable(path, error) from None
 
@@ -114,10 +131,7 @@ def _llmc_shard(reader: Reader, path: Path, size: int, vocab: int) -> Shard:
 def _whole(tokens: DiskArray, size: int) -> DiskArray:
     expected = tokens.offset + tokens.count * tokens.dtype.itemsize
     if size != expected:
-        raise InputError(
-            f"{tokens.path} is damaged or cut short: it has {size:,} bytes where its header implies {expected:,}; "
-            "copy or write it again"
-        )
+        raise damaged(tokens.path, f"it has {size:,} bytes where its header implies {expected:,}")
     return tokens
 
 
@@ -127,9 +141,10 @@ def _damaged_header(path: Path, kind: str) -> InputError:
 
 def _refuse_as_bare(path: Path, size: int, head: bytes) -> None:
     """Any bytes can pass for a bare array, so this looks for signs that the file is something else."""
-    for magic, what in _NOT_TOKENS.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} {what}")
+    if head.startswith(b"PK\3\4"):
+        raise InputError(
+            f"{path} is a zip archive, as torch.save and numpy.savez write; save the tokens with numpy.save"
+        )
     if b"'fortran_order': " in head or b", 'shape': (" in head:
         raise _damaged_header(path, "NumPy")
     for version, dtype, _ in _LLMC.values():
@@ -137,15 +152,32 @@ def _refuse_as_bare(path: Path, size: int, head: bytes) -> None:
             raise _damaged_header(path, "llm.c")
 
 
-def _bare_shard(reader: Reader, path: Path, size: int, vocab: int, token_dtype: str | None) -> Shard:
+def _datatrove_shard(reader: Reader, path: Path, size: int, vocab: int, token_dtype: str | None) -> Shard:
+    dtype, index = describe(reader, path, size)
+    if dtype is None:
+        return _bare_shard(reader, path, size, vocab, token_dtype, legacy=False)
+    if size % dtype.itemsize:
+        raise damaged(path, f"its {size:,} bytes are not a whole number of {dtype} tokens")
+    masked = Path(f"{path}.loss").exists()
+    notice = f"{path}.loss is not read: every token counts in the loss." if masked else None
+    return Shard(DiskArray(reader, path, 0, dtype, size // dtype.itemsize), vocab, index, notice=notice)
+
+
+def _bare_shard(reader: Reader, path: Path, size: int, vocab: int, token_dtype: str | None, legacy: bool) -> Shard:
     dtype = np.dtype(token_dtype or ("uint16" if vocab <= 2**16 else "uint32"))
     advice = f"it was read as {dtype}: set data.token_dtype if it has another type"
     if size % dtype.itemsize:
         raise InputError(f"{path} has {size:,} bytes, which is not a whole number of tokens; {advice}, or restore it")
-    tokens = DiskArray(reader, path, 0, dtype, size // dtype.itemsize)
-    if token_dtype is None and dtype == np.uint16 and len(tokens) >= 64:
-        # Wide tokens read as narrow ones stay inside the vocabulary, but every second one is tiny.
-        head = tokens.read(0, min(len(tokens), 2048))
-        if head[1::2].max() <= 2 and np.mean(head[::2] > 2) > 0.5 and np.mean(head[1::2] == 0) > 0.5:
-            raise InputError(f"{path} has no header, and looks like uint32; set data.token_dtype to uint32 or uint16")
-    return Shard(tokens, vocab, advice=f"{advice}, or check that the model and the data share a tokenizer")
+    tokens, notice = DiskArray(reader, path, 0, dtype, size // dtype.itemsize), None
+    if other := other_type(tokens, vocab):
+        if token_dtype is None and not legacy:
+            can_be_read = other in get_args(TokenType)
+            fix = f"set data.token_dtype to {other}" if can_be_read else "save the tokens as little-endian integers"
+            raise InputError(
+                f"{path} has no header, and looks like {other}; {fix}. If it does hold {dtype}, set "
+                f"data.token_dtype to {dtype}"
+            )
+        reason = "as data.token_dtype says" if token_dtype else "as it was when the run began. See data.token_dtype"
+        notice = f"{path} looks like {other}, but is read as {dtype}, {reason}."
+    advice += ", or check that the model and the data share a tokenizer"
+    return Shard(tokens, vocab, advice=advice, notice=notice)

@@ -1,7 +1,8 @@
 """The files of one entry of `data.train` or `data.validation`, as one run of tokens."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -31,21 +32,55 @@ class Separators:
         return self.eos
 
 
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens [start, stop) of a shard. Tokenised text has one shard, with a span for each of its files."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """As int64, and unchecked."""
+        return self.shard.tokens.read(self.start + start, self.start + stop).astype("<i8")
+
+
 class TokenSource:
-    def __init__(self, name: str, shards: Sequence[Shard], separators: Separators | None) -> None:
+    def __init__(self, name: str, spans: Sequence[Span], separators: Separators | None) -> None:
         """Without `separators`, documents are not looked for."""
         self.name = name
-        self.shards = [shard for shard in shards if len(shard.tokens)]
+        self.shards = list({id(span.shard): span.shard for span in spans if len(span)}.values())
         self._separators = separators
-        self._starts = [0, *accumulate(len(shard.tokens) for shard in self.shards)]
+        self._join(spans)
         if separators and not all(self._uses_layout(shard) or separators.of(shard) for shard in self.shards):
             raise InputError(
                 f"data.document_mask is set, but nothing says where the documents of {name} end; "
                 "set data.separator to the token that ends each one"
             )
 
+    def _join(self, spans: Iterable[Span]) -> None:
+        self._joined = [span for span in spans if len(span)]
+        self._starts = [0, *accumulate(map(len, self._joined))]
+
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def placed_spans(self) -> Iterator[tuple[int, Span]]:
+        """Each span with the position of its first token."""
+        return zip(self._starts, self._joined, strict=False)
+
+    def without(self, ranges: Iterable[tuple[int, int]]) -> "TokenSource":
+        """The source less the tokens in `ranges`, which may overlap."""
+        kept, at = [], 0
+        for start, stop in [*sorted(ranges), (len(self), len(self))]:
+            kept += [Span(*span) for span in self._spans(at, start)]
+            at = max(at, stop)
+        source = copy(self)
+        source._join(kept)
+        return source
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return np.concatenate([shard.read(*span).astype(np.int64) for shard, *span in self._spans(start, stop)])
@@ -106,6 +141,7 @@ class TokenSource:
     def _spans(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
         while start < stop:
             number = bisect_right(self._starts, start) - 1
-            first, end = self._starts[number], min(stop, self._starts[number + 1])
-            yield self.shards[number], start - first, end - first
+            span, end = self._joined[number], min(stop, self._starts[number + 1])
+            shift = span.start - self._starts[number]
+            yield span.shard, start + shift, end + shift
             start = end

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phalanx.data.order import Blend, shuffled, whole_weights
-from phalanx.data.position import Cursor, Position, resume
+from phalanx.data.position import LEGACY_READING, READING, Cursor, Position, resume
 from phalanx.data.source import TokenSource
 
 
@@ -59,7 +59,9 @@ class _Sampler:
 class Stream(_Sampler):
     """The endless stream of training samples. It holds no position, so any thread may read any part of it."""
 
-    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool, seed: int, run_dir: Path) -> None:
+    def __init__(
+        self, parts: Sequence[Part], seq_len: int, document_mask: bool, seed: int, run_dir: Path, legacy: bool
+    ) -> None:
         super().__init__(parts, seq_len, document_mask)
         self._seed = seed
         cursors = tuple(
@@ -73,7 +75,9 @@ class Stream(_Sampler):
             )
             for number, (part, weight) in enumerate(zip(parts, self._weights, strict=True))
         )
-        self._beginning = Position(seq_len, cursors, blended=len(cursors))
+        self._beginning = Position(
+            seq_len, cursors, blended=len(cursors), reading=LEGACY_READING if legacy else READING
+        )
 
     @property
     def epoch_samples(self) -> int:

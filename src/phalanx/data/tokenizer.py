@@ -11,11 +11,13 @@ import numpy as np
 import tokenizers
 from xxhash import xxh3_128_hexdigest
 
+from phalanx.data.formats import refuse_lfs_pointer
+from phalanx.data.special_tokens import add_tokens, content_of, merged_settings, template_of
 from phalanx.errors import InputError
 from phalanx.spec.hub import hub_folder, is_tokenizer_name
 
 MAIN_FILES = ("tokenizer.json", "tokenizer_config.json")
-EXTRA_FILES = ("special_tokens_map.json", "chat_template.jinja")
+EXTRA_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 TOKENIZER_FILES = MAIN_FILES + EXTRA_FILES
 _GPT2_EOS = "<|endoftext|>"
 # Any other class may rebuild the pipeline that tokenizer.json describes, and give other tokens than training saw.
@@ -25,8 +27,16 @@ _PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokeniza
 class Tokenizer(ABC):
     vocab_size: int
     eos: int | None = None
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    """What the tokenizer's template puts before and after each text."""
     fingerprint: str
     """Equal for tokenizers that give the same tokens."""
+
+    @property
+    def bos(self) -> int | None:
+        """The token that begins each document, if any does."""
+        return self.before[0] if self.before else None
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with no special token added."""
@@ -69,16 +79,23 @@ class ByteTokenizer(Tokenizer):
 
 
 class _FileTokenizer(Tokenizer):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, legacy: bool) -> None:
         siblings = {name: path.with_name(name) for name in TOKENIZER_FILES} | {"tokenizer.json": path}
         try:
             self._files = {name: file.read_text("utf-8-sig") for name, file in siblings.items() if file.is_file()}
+            for name, text in self._files.items():
+                refuse_lfs_pointer(siblings[name], text[:64].encode())
             self._pipeline = tokenizers.Tokenizer.from_str(self._files["tokenizer.json"])
             self._config = json.loads(self._files.get("tokenizer_config.json", "{}"))
             special = json.loads(self._files.get("special_tokens_map.json", "{}"))
             if self._leaves_eos_to_gpt2(special):
                 self._config["eos_token"] = _GPT2_EOS
-            self.eos = self._id_of(self._config.get("eos_token") or special.get("eos_token"))
+            settings = self._config if legacy else merged_settings(self._config, special)
+            if not legacy:
+                self._follow(settings)
+            self.eos = self._id_of(settings.get("eos_token") or special.get("eos_token"))
+        except InputError:
+            raise
         except Exception as error:  # `tokenizers` raises nothing narrower.
             raise InputError(
                 f"the tokenizer {path}, or a settings file beside it, cannot be read ({error}); "
@@ -87,7 +104,20 @@ class _FileTokenizer(Tokenizer):
         self._pipeline.no_truncation()
         self._pipeline.no_padding()
         self.vocab_size = max(self._pipeline.get_vocab().values(), default=0) + 1
-        self.fingerprint = xxh3_128_hexdigest(f"{self.eos} {self._files['tokenizer.json']}".encode())
+        described = self._files["tokenizer.json"]
+        if not legacy:
+            described = f"{self._pipeline.encode_special_tokens} {self._pipeline.to_str()}"
+        self.fingerprint = xxh3_128_hexdigest(f"{self.eos} {described}".encode())
+
+    def _follow(self, settings: dict[str, Any]) -> None:
+        """Applies the files beside tokenizer.json, and leaves the files that are saved in agreement with the result."""
+        if add_tokens(self._pipeline, settings, json.loads(self._files.get("added_tokens.json", "{}"))):
+            self._files["tokenizer.json"] = self._pipeline.to_str()
+        self._pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self.before, self.after = template_of(self._pipeline)
+        # `transformers` 5 follows the template, where release 4 lets these keys, or a class's defaults, replace it.
+        if self._config:
+            self._config |= {"add_bos_token": bool(self.before), "add_eos_token": bool(self.after)}
 
     def _leaves_eos_to_gpt2(self, special: dict[str, Any]) -> bool:
         """GPT-2's settings name no end token, since its class in `transformers` has one by default."""
@@ -97,7 +127,7 @@ class _FileTokenizer(Tokenizer):
         )
 
     def _id_of(self, token: str | dict[str, Any] | None) -> int | None:
-        text = token["content"] if isinstance(token, dict) else token
+        text = content_of(token)
         return self._pipeline.token_to_id(text) if text else None
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -121,8 +151,11 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         Path(folder, name).write_text(text, encoding="utf-8")
 
 
-def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+def load_tokenizer(name: str | Path, legacy: bool = False) -> Tokenizer:
+    """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub.
+
+    A `legacy` run goes on as it began, with no template and none of the tokens that other files add.
+    """
     if str(name).lower() == "bytes":
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user
@@ -139,4 +172,4 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
             f"the tokenizer {name} has no tokenizer.json; write one with "
             "`transformers.AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and name that folder"
         )
-    return _FileTokenizer(path)
+    return _FileTokenizer(path, legacy)

@@ -56,6 +56,8 @@ def train(job: Job, seat: Seat) -> bool:
     if notice:
         seat.report("notice", text=notice)
     corpus = open_corpus(job)
+    for text in corpus.notices:
+        seat.report("notice", text=text)
     if not (care and care.start.save_only):
         job = settle_attention(job, device, compiled, seat)
     engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled)

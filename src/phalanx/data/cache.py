@@ -1,0 +1,116 @@
+"""`RUN_DIR/data`: tokenised text and the results of long scans. All of it can be made again."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+from xxhash import xxh3_128
+
+from phalanx.data.files import Reader, holds_tokens, unreadable
+from phalanx.data.overlap import Cut
+from phalanx.data.prepare import Progress, prepare_tokens
+from phalanx.data.staging import clear_debris
+from phalanx.data.tokenizer import Tokenizer
+from phalanx.errors import InputError
+from phalanx.store.ledger import Record, read_ledger, write_ledger
+
+_VERSION = 1
+
+
+class TextCounts(Record, frozen=True):
+    version: Literal[1] = 1
+    file_tokens: tuple[int, ...]
+    skipped: int
+
+
+class _Cuts(Record, frozen=True):
+    version: Literal[1] = 1
+    cuts: list[Cut]
+
+
+class Cache:
+    def __init__(self, run_dir: Path, reader: Reader) -> None:
+        self._folder = run_dir / "data"
+        self._reader = reader
+
+    def clear_debris(self) -> None:
+        """A killed job leaves half-written tokens, whose text may have changed since and never be asked for again."""
+        for staging in self._folder.glob(f".{'[0-9a-f]' * 32}.*partial"):
+            prefix = self._folder / staging.name.split(".")[1]
+            # A lock that is held raises an OSError too.
+            with contextlib.suppress(OSError), FileLock(prefix.with_suffix(".lock"), timeout=0):
+                clear_debris(prefix)
+                staging.unlink(missing_ok=True)
+
+    def tokenised(
+        self, files: Sequence[Path], tokenizer: Tokenizer, legacy: bool, on_progress: Progress | None
+    ) -> tuple[Path, TextCounts | None]:
+        """A .bin with the tokens of `files`. The first caller writes it, while others wait."""
+        prefix = self._path(files, tokenizer.fingerprint if legacy else f"by content {tokenizer.fingerprint}")
+        tokens, counts = prefix.with_suffix(".bin"), prefix.with_suffix(".json")
+
+        def is_there() -> bool:
+            return tokens.exists() and (legacy or counts.exists())
+
+        if not is_there():
+            with self._locked(prefix):
+                if not is_there():
+                    done = prepare_tokens(
+                        files,
+                        tokenizer,
+                        prefix,
+                        overwrite=True,
+                        setting="run_dir",
+                        legacy=legacy,
+                        on_progress=on_progress,
+                    )
+                    write_ledger(counts, TextCounts(file_tokens=done.file_tokens, skipped=done.skipped))
+        return tokens, read_ledger(counts, TextCounts, "tokenise the text again")
+
+    def check_once(self, files: Iterable[Path], settings: str, check: Callable[[], None]) -> None:
+        verdict = self._path(files, settings).with_suffix(".checked")
+        if not verdict.exists():
+            check()
+            with self._writing():
+                verdict.touch()
+
+    def cuts(self, files: Iterable[Path], settings: str, find: Callable[[], Iterable[Cut]]) -> list[Cut]:
+        path = self._path(files, settings).with_suffix(".json")
+        if not path.exists():
+            with self._locked(path):
+                if not path.exists():
+                    write_ledger(path, _Cuts(cuts=list(find())))
+        return _Cuts.model_validate_json(path.read_bytes()).cuts
+
+    def _path(self, files: Iterable[Path], settings: str) -> Path:
+        """Named for the files as they are now, but not for their folder, so that it survives a move."""
+        digest = xxh3_128(f"{_VERSION} {settings}".encode())
+        for file in files:
+            try:
+                status = file.stat()
+            except OSError as error:
+                raise unreadable(file, error) from None
+            digest.update(ascii((file.name, status.st_size, status.st_mtime_ns)).encode())
+            if not holds_tokens(file):
+                # Archives and object stores give different files one time stamp.
+                window = min(status.st_size, 2**16)
+                for offset in (0, status.st_size - window):
+                    digest.update(self._reader.read(file, offset, window))
+        return self._folder / digest.hexdigest()
+
+    @contextlib.contextmanager
+    def _locked(self, path: Path) -> Iterator[None]:
+        with self._writing(), FileLock(path.with_suffix(".lock")):
+            yield
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise InputError(
+                f"{self._folder} cannot be written ({error.strerror}); set run_dir to a writable folder with room"
+            ) from None

@@ -1,0 +1,138 @@
+"""Finding validation tokens in the training data. Tokens are compared, so names, links and containers play no part."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from phalanx.data.source import Span
+from phalanx.data.stream import Part
+
+Cut = tuple[int, int, int]
+"""The number of a training source, and the start and the stop of tokens that it must leave out."""
+
+MOST_COMPARED_TOKENS = 2**30
+"""Documents are compared in token files up to this size, and in all text that the run has tokenised."""
+_END_LENGTHS = (32, 128, 1024)
+_WINDOWS, _WINDOW = 16, 256
+_MARGIN = 8
+"""Where a text was cut out of a longer one, this many of its tokens may differ: BOS, EOS, and a word cut in two."""
+_SCAN_WINDOW = 2**22
+
+
+def shared_files(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cut]:
+    """Held-out tokens in training files that equal a validation file, begin or end with one, or begin or end one."""
+    ours = [(number, at, span) for number, part in enumerate(train) for at, span in part.source.placed_spans()]
+    theirs = [each for part in held for each in _held_ranges(part)]
+    for trained, validated, shift in _aligned([span for _, _, span in ours], [span for span, _, _ in theirs]):
+        (number, at, span), (_, start, stop) = ours[trained], theirs[validated]
+        yield number, at + max(0, start + shift), at + min(len(span), stop + shift)
+
+
+def shared_documents(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cut]:
+    """Training documents that equal a held-out document of another source, where an index says what documents are."""
+    if not any(ours.source is not theirs.source for ours in filter(is_compared, train) for theirs in held):
+        return
+    holders = defaultdict(set)
+    for part in filter(is_compared, held):
+        for span, start, _ in _held_ranges(part):
+            for digest, _, _ in _documents(span, start):
+                holders[digest].add(part.source)
+    for number, part in enumerate(train):
+        if holders and is_compared(part):
+            for at, span in part.source.placed_spans():
+                for digest, start, stop in _documents(span, 0):
+                    if digest in holders and holders[digest] != {part.source}:
+                        yield number, at + start, at + stop
+
+
+def is_compared(part: Part) -> bool:
+    shards = part.source.shards
+    is_small = part.stop - part.start <= MOST_COMPARED_TOKENS or all(shard.origin for shard in shards)
+    return is_small and any(shard.index for shard in shards)
+
+
+def without(train: Sequence[Part], cuts: Iterable[Cut]) -> list[Part]:
+    ranges = defaultdict(list)
+    for number, start, stop in cuts:
+        if start < (stop := min(stop, train[number].stop)):
+            ranges[number].append((start, stop))
+    parts = list(train)
+    for number, left_out in ranges.items():
+        part = parts[number]
+        source = part.source.without(left_out)
+        parts[number] = replace(part, source=source, stop=part.stop - (len(part.source) - len(source)))
+    return parts
+
+
+def _held_ranges(part: Part) -> Iterator[tuple[Span, int, int]]:
+    """Each file of `part`, with the start and the stop of its held-out tokens."""
+    for at, span in part.source.placed_spans():
+        if (start := max(0, part.start - at)) < (stop := min(len(span), part.stop - at)):
+            yield span, start, stop
+
+
+def _aligned(first: Sequence[Span], second: Sequence[Span]) -> set[tuple[int, int, int]]:
+    """Each (i, j, shift) for which token t of `second[j]` is token t + shift of `first[i]`, wherever both have one."""
+    ends = cache(_ends)
+    candidates = set()
+    for swapped, (needles, haystacks) in enumerate([(second, first), (first, second)]):
+        # A file is looked for by its longest ends alone, since many files may share a short heading.
+        sought = defaultdict(list)
+        for needle, span in enumerate(needles):
+            for key in ends(span)[-2:]:
+                sought[key].append(needle)
+        for haystack, span in enumerate(haystacks):
+            for key in ends(span):
+                for needle in sought.get(key, ()):
+                    i, j = (needle, haystack) if swapped else (haystack, needle)
+                    candidates.add((i, j, 0 if key[0] == "head" else len(first[i]) - len(second[j])))
+    return {(i, j, shift) for i, j, shift in candidates if _agree(first[i], second[j], shift)}
+
+
+def _ends(span: Span) -> list[tuple[str, Hashable]]:
+    """Digests of the first and the last tokens of a file, from the shortest to the longest."""
+    lengths = [length for length in _END_LENGTHS if length + _MARGIN <= len(span)] or [len(span)]
+    head, tail = span.read(0, lengths[-1]), span.read(len(span) - lengths[-1], len(span))
+    keys: list[tuple[str, Hashable]] = []
+    for length in lengths:
+        for end, tokens in (("head", head[:length]), ("tail", tail[-length:])):
+            if tokens.min() < tokens.max():
+                keys.append((end, xxh3_64_intdigest(tokens.tobytes())))
+            else:  # Padding shows no kinship between two files.
+                keys.append((end, (span.shard.identity, span.start)))
+    return keys
+
+
+def _agree(first: Span, second: Span, shift: int) -> bool:
+    """Compares spaced windows. Files that agree in all of them are too alike to train on one and test on the other."""
+    start, stop = max(0, -shift), min(len(second), len(first) - shift)
+    if stop - start > _END_LENGTHS[0]:
+        start, stop = start + _MARGIN, stop - _MARGIN
+    width = min(_WINDOW, stop - start)
+    starts = {start + (stop - start - width) * number // (_WINDOWS - 1) for number in range(_WINDOWS)}
+    return all(np.array_equal(first.read(at + shift, at + shift + width), second.read(at, at + width)) for at in starts)
+
+
+def _documents(span: Span, start: int) -> Iterator[tuple[int, int, int]]:
+    """The digest, start and stop of each document of `span`, from the one that holds token `start`."""
+    if not (index := span.shard.index):
+        return
+    low = max(0, start - _SCAN_WINDOW)
+    earlier = index.document_starts(span.start + low, span.start + start + 1)
+    start = low + int(earlier[-1]) if len(earlier) else start
+    digest = xxh3_64()
+    for low in range(start, len(span), _SCAN_WINDOW):
+        high = min(low + _SCAN_WINDOW, len(span))
+        tokens, done = span.read(low, high).data, 0
+        for boundary in index.document_starts(span.start + low, span.start + high).tolist():
+            if low + boundary > start:
+                digest.update(tokens[done:boundary])
+                yield digest.intdigest(), start, low + boundary
+                digest.reset()
+                start, done = low + boundary, boundary
+        digest.update(tokens[done:])
+    yield digest.intdigest(), start, len(span)
