@@ -83,6 +83,7 @@ REFUSED = {
     ),
     "train.jsonl.01": (LINES[9:20], "line 1: not valid JSON"),
     "xab": (LINES[9:], "line 1: not valid JSON"),
+    "printed.txt": (b"{'text': 'a'}\n", "line 1: not valid JSON"),
     "other.txt": (LINES.replace(b"text", b"body"), "no field 'text'"),
     "list.txt": (json.dumps([{"text": "a"}], indent=1).encode(), "converts a list"),
     "a.tar.gz": (gzip.compress(tar_of(b"some text")), "tar archive"),

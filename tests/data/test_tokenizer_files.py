@@ -70,6 +70,12 @@ def test_documents_have_the_tokens_that_transformers_gives(tmp_path, monkeypatch
     assert (kept.fingerprint, kept.bos, kept.eos) == (ours.fingerprint, ours.bos, ours.eos)
 
 
+def test_a_key_that_the_template_contradicts_gets_a_notice(corpus, tmp_path):
+    write_tokenizer(tmp_path / "source", *CASES["a key that the template contradicts"])
+    (tmp_path / "a.txt").write_text("some text")
+    assert "add_bos_token" in corpus("a.txt", tokenizer="source").notices[0]
+
+
 def test_no_eos_also_leaves_out_the_templates(tmp_path):
     (tmp_path / "a.txt").write_text("ab")
     tokenizer = load_tokenizer(write_tokenizer(tmp_path / "source", *CASES["a template with both"]))

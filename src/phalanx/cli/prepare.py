@@ -39,6 +39,8 @@ def prepare(
         raise InputError(f"--out {out} names a folder; give a prefix inside it, such as {prefix / 'train'}")
     files = [file for name in inputs for file in find_files(name)]
     loaded = load_tokenizer(tokenizer)
+    if loaded.notice:
+        print(loaded.notice, file=sys.stderr)
     exit_on_sigterm()
     meter = _Meter()
     try:

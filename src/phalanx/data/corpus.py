@@ -212,6 +212,8 @@ class _Opener:
     def _tokenised(self, name: str, files: Sequence[Path], tokenizer: Tokenizer) -> list[Span]:
         path, counts = self._cache.tokenised(files, tokenizer, self._legacy, self._on_progress)
         shard = replace(open_shard(self._reader, path, self._job.shape.vocab, None), origin=name)
+        if tokenizer.notice:
+            self.notices.append(tokenizer.notice)
         if counts is None:
             return [Span(shard, 0, len(shard.tokens))]
         if counts.skipped:

@@ -25,6 +25,8 @@ _BY_SUFFIX: dict[str, Format] = {
 }
 _BY_MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", ARROW_FILE: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _JSONL_IN_A_NAME = re.compile(r"\.(jsonl|ndjson|jsonlines)\b(?!.*\.(txt|md)$)", re.IGNORECASE)
+# Single quotes too, as Python prints a dict, so that such lines are refused as JSON.
+_RECORD_START = rb"""\{\s*("[^"]*"|'[^']*')\s*:"""
 _UNREADABLE = {
     rb"PK\x03\x04": "is a zip archive; unpack it",
     rb".{257}ustar(\x0000|  \x00)": "is a tar archive; unpack it",
@@ -96,5 +98,5 @@ def _looks_like_records(head: bytes) -> bool:
     if len(head) == _HEAD_BYTES:
         text += b"}"  # The last line goes on past the head.
     lines = [line for line in map(bytes.strip, text.splitlines()) if line not in (b"", b"null")]
-    records = sum(line.endswith(b"}") and bool(re.match(rb'\{\s*"[^"]*"\s*:', line)) for line in lines)
+    records = sum(line.endswith(b"}") and bool(re.match(_RECORD_START, line)) for line in lines)
     return records > 0 and 2 * records >= len(lines)

@@ -11,7 +11,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def content_of(token: str | dict[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def merged_settings(config: dict[str, Any], special_map: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,9 @@ def _special_tokens(settings: dict[str, Any]) -> list[AddedToken]:
     others = [value for key, value in settings.items() if key.endswith("_token") and key not in _NAMED]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     tokens = [*map(settings.get, _NAMED), *others, *(extra.values() if isinstance(extra, dict) else extra)]
-    return [_added_token(token, special=True) for token in tokens if isinstance(token, str | dict) and token]
+    return [
+        _added_token(token, special=True) for token in tokens if isinstance(token, str | dict) and content_of(token)
+    ]
 
 
 def _added_token(token: str | dict[str, Any], **forced: bool) -> AddedToken:

@@ -30,6 +30,7 @@ class Tokenizer(ABC):
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     """What the tokenizer's template puts before and after each text."""
+    notice: str | None = None
     fingerprint: str
     """Equal for tokenizers that give the same tokens."""
 
@@ -116,6 +117,11 @@ class _FileTokenizer(Tokenizer):
         self._pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self.before, self.after = template_of(self._pipeline)
         # `transformers` 5 follows the template, where release 4 lets these keys, or a class's defaults, replace it.
+        if settings.get("add_bos_token") and not self.before:
+            self.notice = (
+                "The tokenizer's settings say add_bos_token, but its tokenizer.json adds no BOS. As in transformers 5, "
+                "documents get none. To have one, load the tokenizer there with add_bos_token=True and save it."
+            )
         if self._config:
             self._config |= {"add_bos_token": bool(self.before), "add_eos_token": bool(self.after)}
 
