@@ -29,7 +29,7 @@ def other_type(tokens: DiskArray, vocab: int) -> str | None:
     last = max(0, size - _WINDOW_BYTES)
     for start in sorted({0, last // 16 * 8, last // 8 * 8}):
         data = tokens.reader.read(tokens.path, start, min(size, _WINDOW_BYTES))
-        if not any(data):
+        if data.count(0) == len(data):
             continue
         for name, code in _TYPES.items():
             dtype = np.dtype(code)
@@ -42,12 +42,14 @@ def other_type(tokens: DiskArray, vocab: int) -> str | None:
 
 
 def _are_tokens(values: np.ndarray, vocab: int) -> bool:
+    # Nearly every file fails on a few values, and a corpus may have thousands of files.
+    if not all(0 <= value < _LARGEST_VOCAB and value % 1 == 0 for value in values[:4].tolist()):
+        return False
     if np.count_nonzero(values.view(f"u{values.itemsize}")) < _LEAST_EVIDENCE:
         return False
-    with np.errstate(invalid="ignore"):
-        if values.dtype.kind == "f":
-            are_whole = np.all((values >= 0) & (values < vocab) & (values == np.floor(values)))
-            return bool(are_whole) and len(np.unique(values)) >= _LEAST_EVIDENCE
+    if values.dtype.kind == "f":
+        are_whole = all(0 <= value < vocab and value % 1 == 0 for value in values.tolist())
+        return are_whole and len(np.unique(values)) >= _LEAST_EVIDENCE
     if values.itemsize == 8:
         return bool(values.min() >= 0 and values.max() < _LARGEST_VOCAB)
     # They may come from a larger vocabulary than the model's. Pairs of tiny 16-bit tokens would look the same.
