@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from phalanx.comm.values import broadcast_json, gather_json
 from phalanx.events.profile_request import FOLDER, Inbox, Request
@@ -71,7 +71,8 @@ class Tracer:
             if self._seat.rank in request.ranks:
                 try:
                     activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, self._device.type.upper())}
-                    profiler = profile(activities=activities)
+                    # Asked for kernels that it cannot trace, PyTorch records an event around every operator.
+                    profiler = profile(activities=activities & supported_activities())
                     profiler.start()
                     self._profiler = profiler
                 except Exception as error:
