@@ -31,7 +31,9 @@ class Suite:
 
 BLOCKS = ("blocks",)
 EXACT = {"train.numerics": "exact"}
+FAST = {"train.numerics": "fast"}
 UNGUARDED = {"guard.checksums": False, "guard.audit_every": 0, "guard.stragglers": False, "guard.telemetry": False}
+UNGUARDED |= {"guard.spikes": "report"}
 
 SUITES = {
     "data": Suite(
@@ -75,16 +77,20 @@ SUITES = {
     "guards": Suite(
         ("dense",),
         (
-            Contestant("without", "phalanx", zero=1, overrides=UNGUARDED | {"guard.spikes": "report"}),
+            Contestant("without", "phalanx", zero=1, overrides=UNGUARDED),
             Contestant("with", "phalanx", zero=1, against="without"),
         ),
     ),
     "gpu": Suite(
         ("1b",),
         (
-            Contestant("phalanx-fast", "phalanx", overrides={"train.numerics": "fast"}),
+            Contestant("defaults", "phalanx"),
             Contestant("transformers-compiled", "alone", compiled=("blocks", "loss")),
-            Contestant("phalanx-repeatable", "phalanx"),
+            Contestant("no-guards", "phalanx", overrides=UNGUARDED, against="defaults"),
+            # `fast` turns the checksums off too, so its own gain shows beside a run that has none.
+            Contestant("no-guards-fast", "phalanx", overrides=UNGUARDED | FAST, against="no-guards"),
+            Contestant("no-snapshots", "phalanx", overrides={"checkpoint.snapshots": False}, against="defaults"),
+            Contestant("eager", "phalanx", overrides={"train.compile": False}, against="defaults"),
         ),
     ),
 }

@@ -61,10 +61,7 @@ class Trial:
 
 def run(contestant: Contestant, work: Work, pace: Pace, experts: str | None) -> Trial:
     with ExitStack() as stack:
-        job = _Warm(contestant, work, pace, experts, stack)
-        while len(steps := job.steps()) < pace.warmup + pace.steps:
-            time.sleep(POLL_SECONDS)
-        return job.trial(steps[pace.warmup - 1 : pace.warmup + pace.steps], lambda moment: moment)
+        return Started(contestant, work, pace, experts, stack).measure(pace)
 
 
 def run_in_turns(field: Sequence[tuple[Contestant, str | None]], work: Work, pace: Pace) -> list[Trial]:
@@ -72,7 +69,7 @@ def run_in_turns(field: Sequence[tuple[Contestant, str | None]], work: Work, pac
     with ExitStack() as stack:
         jobs, turns = [], []
         for contestant, experts in field:
-            jobs.append(_Warm(contestant, work, replace(pace, timeout=pace.timeout * len(field)), experts, stack))
+            jobs.append(Started(contestant, work, replace(pace, timeout=pace.timeout * len(field)), experts, stack))
             turns.append(Turns([process.pid for process in jobs[-1].processes]))
         began = time.time()
         while True:
@@ -83,11 +80,12 @@ def run_in_turns(field: Sequence[tuple[Contestant, str | None]], work: Work, pac
                 return [job.trial(own, each.seconds_before) for job, own, each in zip(jobs, timed, turns, strict=True)]
 
 
-class _Warm:
+class Started:
     """A contestant that has taken its first steps, and goes on until `stack` is closed."""
 
     def __init__(self, contestant: Contestant, work: Work, pace: Pace, experts: str | None, stack: ExitStack) -> None:
         self._folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="phalanx-benchmark-")))
+        self.run_dir = folder / "run"
         write_tokens(folder / "tokens.npy", work, pace.warmup + pace.steps)
         if contestant.is_peer:
             launches = _peer(folder, contestant, work, experts)
@@ -99,12 +97,20 @@ class _Warm:
             time.sleep(POLL_SECONDS)
         self._memory.reset(self._pids)
 
-    def steps(self) -> list[dict]:
-        """The `step` events so far."""
-        folder, log = self._folder, self._folder / "run" / "events.jsonl"
+    def measure(self, pace: Pace) -> Trial:
+        while len(steps := self.steps()) < pace.warmup + pace.steps:
+            time.sleep(POLL_SECONDS)
+        return self.trial(steps[pace.warmup - 1 : pace.warmup + pace.steps], lambda moment: moment)
+
+    def events(self, kind: str) -> list[dict]:
+        log = self.run_dir / "events.jsonl"
         # What follows the last newline is still being written.
         events = [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
-        starts, steps = ([event for event in events if event["event"] == kind] for kind in ("start", "step"))
+        return [event for event in events if event["event"] == kind]
+
+    def steps(self) -> list[dict]:
+        """The `step` events so far."""
+        folder, steps, starts = self._folder, self.events("step"), self.events("start")
         for index, process in enumerate(self.processes):
             if process.poll() is not None:
                 output = (folder / f"{index}.log").read_text(errors="replace")
@@ -157,6 +163,7 @@ def write_phalanx_run(folder: Path, contestant: Contestant, work: Work) -> None:
             "micro_batch": work.micro_batch,
             "precision": work.precision,
             "numerics": "repeatable",
+            "device": work.device,
             "sample_tokens": 0,
             "threads": 1,
         },
@@ -181,9 +188,7 @@ def write_phalanx_run(folder: Path, contestant: Contestant, work: Work) -> None:
 def _phalanx(folder: Path, contestant: Contestant, work: Work) -> list[Launch]:
     write_phalanx_run(folder, contestant, work)
     overrides = [f"{key}={value}" for key, value in contestant.overrides.items()]
-    # Phalanx takes a GPU where it finds one.
-    visible = {"CUDA_VISIBLE_DEVICES": ""} if work.device == "cpu" else {}
-    return [([sys.executable, "-m", "phalanx", "train", str(folder / "run.yaml"), *overrides], visible)]
+    return [([sys.executable, "-m", "phalanx", "train", str(folder / "run.yaml"), *overrides], {})]
 
 
 def _peer(folder: Path, contestant: Contestant, work: Work, experts: str | None) -> list[Launch]:
@@ -212,12 +217,12 @@ def _running(launches: list[Launch], folder: Path) -> Iterator[list[subprocess.P
                 )
         yield processes
     finally:
-        _end(processes)
+        end_processes(processes)
         for left_by_deepspeed in Path("/dev/shm").glob(f"*{folder.name}*"):
             left_by_deepspeed.unlink()
 
 
-def _end(processes: list[subprocess.Popen]) -> None:
+def end_processes(processes: list[subprocess.Popen]) -> None:
     """Ends the processes and all that they started, and waits until the cores and the device are free."""
     family = []
     for process in processes:

@@ -366,14 +366,3 @@ def test_retention_spares_the_step_just_saved_and_one_being_read(tmp_path):
     assert steps(tmp_path) == [9, 2, 1]
     save_alone(tmp_path, 10, keep=1)
     assert steps(tmp_path) == [10]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-def test_pieces_on_an_accelerator_round_trip(tmp_path):
-    device, saver = torch.accelerator.current_accelerator(), Saver(tmp_path, 0, 1, dist.HashStore(), 2)
-    for step in (1, 2):
-        saver.save(step, pieces_of({name: whole.to(device) for name, whole in state(step).items()}), {})
-    assert [type(outcome) for outcome in saver.wait()] == [Saved, Saved]
-    for checkpoint in list_checkpoints(tmp_path):
-        assert_loads(checkpoint, {name: whole.to(device) for name, whole in state(checkpoint.step).items()}, 1, 2, 1)

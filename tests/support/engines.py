@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from support.ranks import run_ranks
 
 from phalanx.comm.mesh import build_mesh
@@ -58,7 +57,7 @@ def batch_of(engine, step):
 
 
 def new_engine(job, device="cpu"):
-    device = torch.device("cpu") if device == "cpu" else torch.device(device, dist.get_rank())
+    device = torch.device("cpu") if device == "cpu" else torch.device(device, torch.cuda.current_device())
     apply_numerics(job.run.train, device)
     precision = choose_precision(job.run.train, device)
     engine = Engine(job, build_mesh(job.layout, device), precision, job.run.train.compile is True)

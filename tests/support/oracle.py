@@ -23,8 +23,8 @@ def router_biases(model):
     return {name: bias for name, bias in model.named_buffers() if name.endswith("e_score_correction_bias")}
 
 
-def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+def load_model(folder, dtype=torch.float64):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
 
 
 def logical(model, value_of):
@@ -74,6 +74,14 @@ def oracle_steps(job, counted=None):
         values = logical(model, lambda parameter, kind=kind: optimizer.state[parameter].get(kind, parameter))
         outcome.state |= {f"{kind}/{name}": value for name, value in values.items()}
     return outcome
+
+
+def oracle_gradients(job, dtype):
+    """The first step alone, with weights and activations in `dtype`."""
+    model = load_model(job.model.location, dtype)
+    loss, balance = _losses(model, job, tokens_of(job, 0), None)
+    (loss + balance.nan_to_num() * getattr(model.config, "router_aux_loss_coef", 0)).backward()
+    return Outcome(losses=[loss.item()], gradients=[logical(model, lambda parameter: parameter.grad.double())])
 
 
 def _losses(model, job, tokens, counted):

@@ -13,6 +13,8 @@ import torch
 import torch._dynamo  # FSDP2 imports it on first use, which would take each forked rank a second
 import torch.distributed as dist
 
+from phalanx.comm.device import claim_device
+
 
 def run_ranks(count, work, *args, timeout=240, device="cpu"):
     """Calls `work(rank, *args)` on `count` ranks and returns their results by rank. The first failure is raised.
@@ -21,7 +23,7 @@ def run_ranks(count, work, *args, timeout=240, device="cpu"):
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        context = multiprocessing.get_context("fork" if device == "cpu" else "forkserver")
+        context = multiprocessing.get_context("fork") if device == "cpu" else gpu_context()
         ranks = [context.Process(target=_rank, args=(rank, count, folder, device, work, args)) for rank in range(count)]
         for process in ranks:
             process.start()
@@ -41,11 +43,20 @@ def run_ranks(count, work, *args, timeout=240, device="cpu"):
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
-def show_gpus():
-    """Undoes conftest's hiding of them, in a process that has not yet looked for one."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GPUS_FOR_TESTS"]
-    if os.environ["CUDA_VISIBLE_DEVICES"] == "all":
-        del os.environ["CUDA_VISIBLE_DEVICES"]
+def gpu_context():
+    """A backward pass in this process would stop its children from using a GPU, so they come from a fork server."""
+    # Asked through NVML, whether there is a GPU leaves the server able to fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "phalanx.train.worker"])
+    return multiprocessing.get_context("forkserver")
+
+
+def show_gpus(environment=os.environ):
+    """Undoes conftest's hiding of them, for a process that has not yet looked for one."""
+    environment["CUDA_VISIBLE_DEVICES"] = environment["GPUS_FOR_TESTS"]
+    if environment["CUDA_VISIBLE_DEVICES"] == "all":
+        del environment["CUDA_VISIBLE_DEVICES"]
+    return environment
 
 
 def _rank(rank, count, folder, device, work, args):
@@ -53,7 +64,7 @@ def _rank(rank, count, folder, device, work, args):
     try:
         if device == "cuda":
             show_gpus()
-            torch.cuda.set_device(rank)
+            claim_device(device, rank, rank)
         backend, store = dist.get_default_backend_for_device(device), dist.FileStore(str(folder / "store"), count)
         dist.init_process_group(backend, store=store, rank=rank, world_size=count)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work(rank, *args)))
