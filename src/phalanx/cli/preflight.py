@@ -24,6 +24,7 @@ from phalanx.plan.hardware import Hardware
 from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.faults import refuse_impossible_faults
 from phalanx.spec.job import Job, resolve_job, settings_of
+from phalanx.spec.launcher import under_torchrun
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
 from phalanx.spec.weights import find_weights
@@ -60,7 +61,13 @@ def hardware_for(run: RunFile, devices: Devices, ranks_per_node: int | None) -> 
 
 
 def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_node: int | None) -> Job:
-    job = settle_job(run, ranks, ranks_per_node, hardware_for(run, devices, ranks_per_node))
+    try:
+        job = settle_job(run, ranks, ranks_per_node, hardware_for(run, devices, ranks_per_node))
+    except InputError as error:
+        asked = (run.layout.dp or 1) * run.layout.cp * run.layout.tp * run.layout.pp
+        if devices.most_ranks and ranks and asked > ranks and not under_torchrun():
+            raise InputError(f"{error} (or add --share-gpu, to try this layout on the GPUs at hand)") from None
+        raise
     # With no devices to count, a cluster's run file would fork thousands of ranks on a login node.
     here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // LEAST_RANK_BYTES
     if ranks is None and here > most:

@@ -75,6 +75,9 @@ def apply_numerics(settings: TrainSettings, device: torch.device) -> None:
         torch.set_num_threads(1)
     if device.type != "cpu" and settings.numerics != "fast":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # PyTorch's own ban misses NVLSTree, and lapses where a site has set NCCL_ALGO for another reason.
+        if "NVLS" not in os.environ.get("NCCL_ALGO", "").upper():
+            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
