@@ -101,10 +101,7 @@ class Head(UnitModule):
             if with_grads:
                 self.logit_grad(logits, total, wanted, weights[chunk], boost)
                 torch.mm(logits, output, out=hidden_grad[chunk])
-                if logits.dtype == output_grad.dtype:
-                    output_grad.addmm_(logits.T, hidden[chunk])
-                else:
-                    output_grad += logits.T @ hidden[chunk]
+                _add_product(output_grad, logits.T, hidden[chunk])
         return loss, z_loss, kl, hidden_grad, output_grad.to(output.dtype)
 
     def _normaliser(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,6 +133,16 @@ class _CrossEntropy(torch.autograd.Function):
         if not ctx.head.grads_in_forward:
             grads = ctx.head.cross_entropy(*ctx.saved_tensors, *ctx.goal, with_grads=True)[-2:]
         return grads[0].mul_(grad), grads[1].mul_(grad), None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` may be fp32 where the factors are bf16. Only CUDA can then add inside the product."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 def _log_sum_exp(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -152,10 +152,16 @@ def install(library):
     }
     vars(torch.cuda).update(replacements)
     torch.backends.cuda.is_built = lambda: True
+    torch.library.impl("aten::addmm.dtype_out", "cuda", _addmm_with_out_dtype)
     torch.UntypedStorage.resize_ = _resize_storage
     torch.compile = _without_code_generation(torch.compile)
     threading.Thread.join = _inheriting_waits(threading.Thread.join, library)
     Future.result = _inheriting_waits(Future.result, library)
+
+
+def _addmm_with_out_dtype(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """This overload has a kernel on CUDA alone."""
+    return torch.addmm(total.to(out_dtype), left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
 
 
 def _resize_storage(storage, size):
