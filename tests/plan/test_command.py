@@ -111,7 +111,7 @@ def test_snapshots_are_counted_as_the_run_would_keep_them(model, override, ranks
 
 @pytest.mark.parametrize(("share", "without"), [(0.49, False), (0.51, True)])
 def test_snapshots_may_take_half_of_the_hosts_memory(model, share, without):
-    host = int(2 * 12 * 8_030_261_248 / share)
+    host = int(3 * 12 * 8_030_261_248 / share)  # Two snapshots, and the saver's pinned copy.
     (hardware := model.with_name("host.yaml")).write_text(f"like: h200\nhost_memory_bytes: {host}")
     notes = plan(model, hardware=hardware, layout="dp=8", micro_batch=1)["notes"]
     assert any("will go without" in note for note in notes) == without

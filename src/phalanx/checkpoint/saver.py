@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx.checkpoint.staging import Defer, Staging, at_once
 from phalanx.checkpoint.write import write_pieces
 from phalanx.errors import InputError, RunError
 from phalanx.model.piece import Piece
@@ -65,12 +66,14 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._outcomes: deque[Saved | Failed] = deque()
         self._pinned: dict[str, torch.Tensor] = {}
+        self._staging = Staging([], at_once)
 
-    def save(self, step: int, pieces: Iterable[Piece], meta: dict[str, Any]) -> None:
-        """Waits for the save before, copies the primary pieces and returns. Rank 0's `meta` is the one kept."""
+    def save(self, step: int, pieces: Iterable[Piece], meta: dict[str, Any], defer: Defer = at_once) -> Staging:
+        """Waits for the save before, starts to copy the primary pieces and returns. Rank 0's `meta` is the one kept."""
         self._join()
-        started = time.monotonic()
-        copies = self._copy_to_host([piece for piece in pieces if piece.primary])
+        started, primary = time.monotonic(), [piece for piece in pieces if piece.primary]
+        copies = self._lay_out(primary)
+        self._staging = Staging([(copies[piece.name].data, piece.data.detach()) for piece in primary], defer)
         self._saves += 1
         if self._rank == 0:
             arguments = (step, copies, json.loads(json.dumps(meta)), started)
@@ -78,6 +81,7 @@ class Saver:
         else:
             self._thread = threading.Thread(target=self._follow, args=(copies,), name="checkpoint", daemon=True)
         self._thread.start()
+        return self._staging
 
     @property
     def busy(self) -> bool:
@@ -95,7 +99,7 @@ class Saver:
         if self._thread:
             self._thread.join()
 
-    def _copy_to_host(self, pieces: list[Piece]) -> dict[str, Piece]:
+    def _lay_out(self, pieces: list[Piece]) -> dict[str, Piece]:
         # Only the last save's memory is kept: experts that have moved away leave theirs for those that came.
         copies, pinned, self._pinned = {}, self._pinned, {}
         for piece in pieces:
@@ -107,9 +111,7 @@ class Saver:
                 host = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=not data.is_cpu)
             if not data.is_cpu:
                 self._pinned[piece.name] = host
-            copies[piece.name] = replace(piece, data=host.copy_(data, non_blocking=True))
-        for device in {piece.data.device for piece in pieces if not piece.data.is_cpu}:
-            torch.accelerator.synchronize(device)
+            copies[piece.name] = replace(piece, data=host)
         return copies
 
     def _lead(self, step: int, copies: dict[str, Piece], meta: dict[str, Any], started: float) -> None:
@@ -148,6 +150,7 @@ class Saver:
 
     def _write(self, folder: Path | None, copies: dict[str, Piece]) -> None:
         try:
+            self._staging.finish()
             report = write_pieces(folder, self._rank, copies) if folder else Report()
         except Exception as error:
             report = Report(error=_describe(error))

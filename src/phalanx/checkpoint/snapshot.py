@@ -7,14 +7,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from phalanx.checkpoint.plumbing import DTYPE_NAMES
-from phalanx.comm import torch_private
+from phalanx.checkpoint.staging import Defer, Staging, StagingCost, at_once
 from phalanx.comm.witness import sum_of_bits
 from phalanx.fleet.protocol import Held, Snapshot
 from phalanx.fleet.seat import Care
@@ -27,6 +27,18 @@ TEXT_ROOM = 1 << 20
 ALIGNMENT = 64
 
 
+@dataclass(frozen=True)
+class _Unsealed:
+    slot: Slot
+    held: Held
+    text_bytes: int
+    keep: tuple[int, int] | None
+    staging: Staging
+    source_sums: list[Tensor]
+    """On the host, once the staging has ended. Empty if the snapshot is not to be compared."""
+    compared: threading.Event
+
+
 class Snapshots:
     """All ranks take one at the same step, and only when `free` holds on all of them.
 
@@ -36,7 +48,7 @@ class Snapshots:
     def __init__(self, pieces: Sequence[Piece], care: Care, rank: int, ranks: int, report: Callable[..., None]) -> None:
         self._care, self._rank, self._ranks, self._report = care, rank, ranks, report
         self._sources = [piece.data for piece in pieces]
-        self._devices = {source.device for source in self._sources if not source.is_cpu}
+        self._on_cpu = all(source.is_cpu for source in self._sources)
         self._starts, self.bytes = [], 0
         for piece in pieces:
             self._starts.append(self.bytes)
@@ -49,6 +61,7 @@ class Snapshots:
         self._sealing: threading.Thread | None = None
         self._costs: deque[float] = deque(maxlen=9)
         self._unreported: deque[float] = deque()
+        self._staging_cost = StagingCost()
         self._taken_at = 0.0
 
     def rename(self, pieces: Sequence[Piece]) -> None:
@@ -74,51 +87,68 @@ class Snapshots:
         earned = TIME_SHARE * (time.monotonic() - self._taken_at)
         return self.free() and (not self._costs or statistics.median(self._costs) <= earned)
 
-    def seconds_spent(self) -> float:
-        """Since this was last asked."""
+    def end_step(self) -> float:
+        """Is called as each step's update is queued. Returns the seconds that snapshots have cost since the last."""
+        if (cost := self._staging_cost.end_step(time.monotonic())) is not None:
+            self._count(cost)
         return sum(self._unreported.popleft() for _ in range(len(self._unreported)))
 
-    def take(self, step: int, meta: dict[str, Any], compare: bool = False) -> None:
-        """The checksum only shows that a snapshot is what was written. `compare` shows that this was the state."""
+    def take(self, step: int, meta: dict[str, Any], compare: bool = False, defer: Defer = at_once) -> None:
+        """Starts the copy. A thread publishes the snapshot once that has ended.
+
+        The checksum only shows that a snapshot is what was written. `compare` shows that this was the state.
+        """
         slot = expendable(self._slots, self._keep)
         slot.unseal()
         first_use = slot not in self._targets  # It pays for its pages, which says nothing of the later ones.
         if first_use:
             self._targets[slot] = self._lay_out(slot)
-        for device in self._devices:  # Waiting for the step itself is no cost of the snapshot.
-            torch.accelerator.synchronize(device)
+        sums = [sum_of_bits(source) for source in self._sources] if compare else []
+        sums_on_host = [torch.empty((), dtype=each.dtype, pin_memory=not each.is_cpu) for each in sums]
         # A CPU's own clock leaves out the time that the machine gave to others.
-        clock = time.monotonic if self._devices else time.thread_time
+        clock = time.thread_time if self._on_cpu else time.monotonic
         self._taken_at, began = time.monotonic(), clock()
-        torch_private.foreach_copy_(self._targets[slot], self._sources, non_blocking=True)
+        staging = Staging(list(zip(self._targets[slot] + sums_on_host, self._sources + sums, strict=True)), defer)
         text = f"[{json.dumps(meta)},{self._boxes}]".encode()
         slot.body(self.bytes + len(text))[self.bytes :] = text
-        for device in self._devices:
-            torch.accelerator.synchronize(device)
-        cost = None if first_use else clock() - began
-        if compare:
-            self._mend(self._targets[slot], step)
+        seconds = clock() - began
+        if staging.overlaps:
+            self._staging_cost.follow(staging, seconds)
         held = Held(self._care.start.generation, step, self._ranks, self._rank)
-        arguments = slot, held, len(text), self._keep, cost
+        unsealed = _Unsealed(slot, held, len(text), self._keep, staging, sums_on_host, threading.Event())
+        arguments = unsealed, seconds if self._on_cpu and not first_use else None
         self._newest, self._keep = slot, (held.generation, step)
         self._sealing = threading.Thread(target=self._seal, args=arguments, name="snapshot", daemon=True)
         self._sealing.start()
+        if compare:  # A tensor that differs can be copied again only while the state has not changed.
+            defer(unsealed.compared.wait)
 
-    def _mend(self, targets: list[Tensor], step: int) -> None:
-        for target, source in zip(targets, self._sources, strict=True):
-            if int(sum_of_bits(target)) != int(sum_of_bits(source)):
+    def _seal(self, unsealed: _Unsealed, cpu_seconds: float | None) -> None:
+        slot, held, text_bytes = unsealed.slot, unsealed.held, unsealed.text_bytes
+        try:
+            unsealed.staging.finish()
+            if unsealed.source_sums:
+                self._mend(self._targets[slot], unsealed.source_sums, held.step)
+        finally:
+            unsealed.compared.set()
+        began = time.thread_time()
+        slot.seal(Label(held, self.bytes, text_bytes, slot.checksum(self.bytes + text_bytes)))
+        if self._care.fence:
+            self._report("snapshot", held=asdict(held), keep=unsealed.keep)
+        if cpu_seconds is not None:  # This thread takes its time from the cores that train.
+            self._count(cpu_seconds + time.thread_time() - began)
+
+    def _mend(self, targets: list[Tensor], source_sums: list[Tensor], step: int) -> None:
+        for target, source, source_sum in zip(targets, self._sources, source_sums, strict=True):
+            if int(sum_of_bits(target)) != int(source_sum):
                 target.copy_(source)
                 evidence = f"Rank {self._rank}: a tensor in its snapshot differed from the one that it was copied from."
                 blame = {"cause": "corruption", "kind": "transient", "step": step, "rank": self._rank}
                 self._report("incident", **blame, evidence=evidence, action="copied it again")
 
-    def _seal(self, slot: Slot, held: Held, text_bytes: int, keep: tuple[int, int] | None, cost: float | None) -> None:
-        slot.seal(Label(held, self.bytes, text_bytes, slot.checksum(self.bytes + text_bytes)))
-        if self._care.fence:
-            self._report("snapshot", held=asdict(held), keep=keep)
-        if cost is not None:
-            self._costs.append(cost + time.thread_time() * (not self._devices))
-            self._unreported.append(self._costs[-1])
+    def _count(self, cost: float) -> None:
+        self._costs.append(cost)
+        self._unreported.append(cost)
 
     def _lay_out(self, slot: Slot) -> list[Tensor]:
         memory = torch.frombuffer(slot.body(self.bytes + 2 * len(self._boxes) + TEXT_ROOM), dtype=torch.uint8)

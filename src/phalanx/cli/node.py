@@ -163,7 +163,7 @@ class _Node:
         if guard.telemetry and (devices.uuids or hwmon_chips()):
             gauges = Gauges(devices.uuids_by_rank(self._ranks))
             self._stack.callback(gauges.close)
-        slots = self._ranks * snapshot_copies(self._peers is not None)
+        copies = snapshot_copies(self._peers is not None)
         return Duty(
             name=self._name,
             entry=f"{WORKER}:train",
@@ -172,7 +172,7 @@ class _Node:
             device_type=devices.type,
             # On CPUs the bits depend on the threads, which must then not depend on how the ranks are spread.
             threads=choose_threads(job.run.train.threads, devices.type, job.layout.ranks if on_cpu else self._ranks),
-            snapshot_room=snapshot_room(host_memory_bytes(), on_cpu) // slots,
+            snapshot_room=snapshot_room(host_memory_bytes(), on_cpu, copies) // (self._ranks * copies),
             frozen_seconds=LEAST_SECONDS if fixed == "auto" else fixed,
             say=self._session.display.say,
             scan=Routine(f"{SCAN}:scan", devices.type, scanned, limit) if guard.admission else None,

@@ -65,7 +65,6 @@ def _lacks(name: str) -> bool:
 # Operators on many tensors at once.
 
 foreach_add_ = _function("torch:_foreach_add_")
-foreach_copy_ = _function("torch:_foreach_copy_")
 foreach_mul_ = _function("torch:_foreach_mul_")
 foreach_norm = _function("torch:_foreach_norm")
 fused_adamw_ = _function("torch:_fused_adamw_")

@@ -1,12 +1,16 @@
 """AdamW on plain local tensors, with clipping and the skipping of a bad step decided on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from phalanx.comm import torch_private
+from phalanx.comm.side_stream import SideStreamCopy
 from phalanx.spec.run import OptimizerSettings
+
+Row = tuple[Tensor, Tensor, Tensor, Tensor]
+"""A weight, its gradient and its two moments."""
 
 
 class AdamW:
@@ -36,21 +40,17 @@ class AdamW:
         self.updates += finite
         shrink = self.shrink(norm)
         rows = [row for row in zip(weights, grads, self.exp_avg, self.exp_avg_sq, strict=True) if row[0].numel()]
-        for decay in (True, False):
-            group = [row for row in rows if (row[0].ndim > 1) == decay]
-            rate = self.settings.weight_decay if decay else 0.0
-            if self.fused and group and all(each.device == norm.device for each in group[0]):
-                self._fused(group, lr, rate, shrink, finite)
-                continue
-            # One tensor at a time, so that offloaded state visits the device in small amounts.
-            for weight, *kept in group:
-                grad, exp_avg, exp_avg_sq = (each.to(weight.device, non_blocking=True) for each in kept)
-                if self.fused:
-                    self._fused([(weight, grad, exp_avg, exp_avg_sq)], lr, rate, shrink, finite)
-                else:
-                    self._plain(weight, grad, exp_avg, exp_avg_sq, lr, rate, float(shrink))
-                kept[1].copy_(exp_avg)
-                kept[2].copy_(exp_avg_sq)
+        if self.fused and all(each.device == norm.device for row in rows for each in row):
+            for group in ([row for row in rows if row[0].ndim > 1], [row for row in rows if row[0].ndim <= 1]):
+                if group:
+                    self._fused(group, lr, shrink, finite)
+        elif self.fused:
+            for row in beside_weights(rows):
+                self._fused([row], lr, shrink, finite)
+        else:
+            divisor, updates = float(shrink), float(self.updates)
+            for row in beside_weights(rows):
+                self._plain(row, lr, divisor, updates)
 
     def shrink(self, norm: Tensor) -> Tensor:
         """What global clipping divides the gradient by."""
@@ -62,7 +62,11 @@ class AdamW:
         for values in (*self.exp_avg, *self.exp_avg_sq, self.updates):
             values.zero_()
 
-    def _fused(self, rows: Sequence[tuple[Tensor, ...]], lr: float, decay: float, shrink: Tensor, ok: Tensor) -> None:
+    def _decay(self, weight: Tensor) -> float:
+        return self.settings.weight_decay if weight.ndim > 1 else 0.0
+
+    def _fused(self, rows: Sequence[Row], lr: float, shrink: Tensor, ok: Tensor) -> None:
+        """The rows must all decay alike."""
         weights, grads, exp_avg, exp_avg_sq = map(list, zip(*rows, strict=True))
         beta1, beta2 = self.settings.betas
         torch_private.fused_adamw_(
@@ -75,7 +79,7 @@ class AdamW:
             lr=lr,
             beta1=beta1,
             beta2=beta2,
-            weight_decay=decay,
+            weight_decay=self._decay(weights[0]),
             eps=self.settings.eps,
             amsgrad=False,
             maximize=False,
@@ -83,16 +87,30 @@ class AdamW:
             found_inf=(~ok).float(),
         )
 
-    def _plain(
-        self, weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, decay: float, shrink: float
-    ) -> None:
-        beta1, beta2 = self.settings.betas
-        updates = float(self.updates)
-        for values, slope, first, second in runs_of(weight, grad, exp_avg, exp_avg_sq):
+    def _plain(self, row: Row, lr: float, shrink: float, updates: float) -> None:
+        (beta1, beta2), decay = self.settings.betas, self._decay(row[0])
+        for values, slope, first, second in runs_of(*row):
             first.lerp_(slope.div_(shrink), 1 - beta1)
             second.lerp_(slope.square_(), 1 - beta2)
             spread = torch.div(second, 1 - beta2**updates, out=slope).sqrt_().add_(self.settings.eps)
             values.mul_(1 - lr * decay).addcdiv_(first, spread, value=-lr / (1 - beta1**updates))
+
+
+def beside_weights(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yields each row on its weight's device, so that offloaded state visits the device one tensor at a time.
+
+    A row's moments return on a side stream while the next row's arrive. The host waits once, for the last.
+    """
+    returning = None
+    for weight, *kept in rows:
+        grad, exp_avg, exp_avg_sq = (each.to(weight.device, non_blocking=True) for each in kept)
+        yield weight, grad, exp_avg, exp_avg_sq
+        if kept[1].device != weight.device:
+            if returning:
+                returning.wait()
+            returning = SideStreamCopy([(kept[1], exp_avg), (kept[2], exp_avg_sq)], weight.device, "offload")
+    if returning:
+        returning.synchronize()
 
 
 def runs_of(*alike: Tensor) -> Iterator[tuple[Tensor, ...]]:

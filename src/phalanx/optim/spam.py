@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phalanx.optim.adamw import AdamW, runs_of
+from phalanx.optim.adamw import AdamW, beside_weights, runs_of
 from phalanx.spec.run import OptimizerSettings, SpamSettings
 
 
@@ -70,16 +70,13 @@ class Spam(AdamW):
         dropped = self.updates * (finite & (step % settings.spam.period == 0))
         self.forgotten += dropped
         self.updates += finite.double() - dropped
-        for weight, *kept in zip(weights, grads, self.exp_avg, self.exp_avg_sq, strict=True):
-            grad, first, second = (each.to(weight.device, non_blocking=True) for each in kept)
-            decay = settings.weight_decay if weight.ndim > 1 else 0.0
-            for values, slope, *moments in runs_of(weight, grad, first, second):
+        for row in beside_weights(zip(weights, grads, self.exp_avg, self.exp_avg_sq, strict=True)):
+            decay = self._decay(row[0])
+            for values, slope, *moments in runs_of(*row):
                 slope.div_(shrink)
                 if not norm.is_cpu:  # A rate of zero would not stop a NaN.
                     slope.masked_fill_(~finite, 0)
                 update(values, slope, moments[0], moments[1], rates, settings.eps, decay)
-            kept[1].copy_(first)
-            kept[2].copy_(second)
 
     def reset(self) -> None:
         super().reset()

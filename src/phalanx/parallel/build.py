@@ -18,7 +18,6 @@ from phalanx.model.experts import ExpertBank, SpreadExperts
 from phalanx.model.stage import Stage
 from phalanx.model.unit import UnitModule
 from phalanx.parallel.exact import Grid
-from phalanx.parallel.offload import keep_grad_on_host
 from phalanx.parallel.shard import Shard
 from phalanx.parallel.zero import Precision, shard_module
 from phalanx.spec.holdings import Unit
@@ -53,9 +52,6 @@ def build_stages(
         for module in stage.units()
         for holding in module.unit.holdings
     ]
-    if "gradients" in layout.offload and "parameters" not in layout.offload:
-        for shard in shards:
-            keep_grad_on_host(shard)
     return stages, shards
 
 

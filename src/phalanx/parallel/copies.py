@@ -17,14 +17,16 @@ def sum_over_tensor_ranks(shards: Sequence[Shard], mesh: Mesh) -> None:
     if not sum(sizes):
         return
     # In fp64, where `numerics: exact` leaves nothing to round and so the order of the sum cannot matter.
-    sums = torch.zeros(sum(sizes), dtype=torch.float64, device=mesh.device)
+    sums = torch.zeros(sum(sizes), dtype=torch.float64, device=shared[0][0].device)
     slots = [
         part.view(sharing.versions, *grad.shape)[sharing.version]
         for part, (grad, sharing) in zip(sums.split(sizes), shared, strict=True)
     ]
     for slot, (grad, _) in zip(slots, shared, strict=True):
         slot.copy_(grad)
-    dist.all_reduce(sums, group=mesh.tp.group)
+    on_device = sums.to(mesh.device)  # Offloaded gradients travel together, with one wait each way.
+    dist.all_reduce(on_device, group=mesh.tp.group)
+    sums.copy_(on_device)
     for slot, (grad, _) in zip(slots, shared, strict=True):
         grad.copy_(slot)
 

@@ -41,18 +41,19 @@ class Grid:
 
 def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
     """The norm over all ranks. Squares are scaled by the largest, cut to integers and summed as integers."""
-    extremes = [extreme.to(device) for grad in grads for extreme in grad.aminmax()]
-    largest = torch.stack([torch.zeros((), device=device), *extremes]).double().abs().max()
+    # Offloaded gradients are on the host, and their figures go to the device together.
+    zero = grads[0].new_zeros(()) if grads else torch.zeros((), device=device)
+    extremes = [extreme for grad in grads for extreme in grad.aminmax()]
+    largest = torch.stack([zero, *extremes]).to(device).double().abs().max()
     # A maximum over ranks may lose a NaN, but not an infinity.
     largest = largest.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp(min=1 / LOSS_SCALE)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     scale = 2.0 ** (_SQUARE_BITS // 2) / largest
-    sums = [torch.zeros((), dtype=torch.int64, device=device)]
+    sums, factor = [zero.long()], scale.to(zero)
     for grad in grads:
         runs = grad.flatten().split(_RUN if grad.is_cpu else 16 * _RUN)
-        factor = scale.to(grad)
-        sums += [(run * factor).square_().long().sum().to(device) for run in runs]
-    stacked = torch.stack(sums)
+        sums += [(run * factor).square_().long().sum() for run in runs]
+    stacked = torch.stack(sums).to(device)
     limbs = torch.stack([(stacked >> _LIMB_BITS).sum(), (stacked % 2**_LIMB_BITS).sum()])
     dist.all_reduce(limbs)
     return _joined(limbs[0], limbs[1]).sqrt() / scale

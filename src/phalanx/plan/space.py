@@ -51,7 +51,7 @@ class Space:
     @property
     def snapshot_room(self) -> int:
         """A run whose snapshots would take more for a rank goes without them."""
-        return snapshot_room(self.host_bytes, self.hardware.on_cpu)
+        return snapshot_room(self.host_bytes, self.hardware.on_cpu, self.snapshot_copies)
 
     def grids(self) -> Iterator[Layout]:
         """Each way to lay the axes over the ranks."""

@@ -99,9 +99,14 @@ def host_memory_bytes() -> int:
     return total
 
 
-def snapshot_room(host_bytes: int, on_cpu: bool) -> int:
-    """What snapshots may take of this much memory. On a CPU it is half as much, since the ranks compute there too."""
-    return int(host_bytes * SNAPSHOT_MEMORY_SHARE / (1 + on_cpu))
+def snapshot_room(host_bytes: int, on_cpu: bool, copies: int) -> int:
+    """What `copies` snapshots may take together of this much memory.
+
+    Beside a device the checkpoint saver keeps a pinned copy of its own, which comes out of the same share. On a CPU the
+    share is half as large, since the ranks compute and save there too.
+    """
+    share = SNAPSHOT_MEMORY_SHARE / 2 if on_cpu else SNAPSHOT_MEMORY_SHARE * copies / (copies + 1)
+    return int(host_bytes * share)
 
 
 def snapshot_copies(has_peers: bool) -> int:

@@ -1,7 +1,7 @@
 """One training step under any layout: `gradients` changes no lasting state, and `apply` makes the update."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -16,7 +16,7 @@ from phalanx.model.piece import Piece
 from phalanx.model.sweep import MicroBatch, Sweep
 from phalanx.parallel import copies, exact
 from phalanx.parallel.build import build_stages
-from phalanx.parallel.offload import activations_on_host
+from phalanx.parallel.offload import offloads_of
 from phalanx.parallel.pipeline import Pipeline
 from phalanx.parallel.zero import Precision, expect_backward, release_gathered
 from phalanx.spec.job import Job
@@ -55,6 +55,7 @@ class Engine:
         self.loss_scale = exact.LOSS_SCALE if self.grid else 1.0
         self.hub = Hub(job, mesh)
         self.stages, self.shards = build_stages(job, mesh, self.hub, precision, compiled, self.grid)
+        self._offloads = offloads_of(mesh.layout.offload, self.stages, self.shards, mesh.device)
         self.pipeline = Pipeline(self.stages, mesh, precision.compute)
         self.state = TrainState(job, self.shards, mesh.device)
         for stage in self.stages:
@@ -64,6 +65,7 @@ class Engine:
 
     def load(self, fill: Callable[[list[Piece]], T]) -> T:
         """Takes the whole state from `fill`, with the experts where they were. Uses no collectives of its own."""
+        self.state.wait_for_copies()
         if self.placement.names_pieces:
             fill(self.state.placement_pieces())
             self.placement.adopt()
@@ -79,7 +81,9 @@ class Engine:
         # The only division: every sum over micro-batches and ranks after this is a plain sum.
         sweep = self._sweep(batch.micro_batches, "loss", self.loss_scale / batch.tokens)
         sweep.z_weight = self.job.run.optimizer.z_loss
-        with activations_on_host() if "activations" in self.mesh.layout.offload else nullcontext():
+        with ExitStack() as stack:
+            for offload in self._offloads:
+                stack.enter_context(offload.active())
             self._forward_backward(sweep, batch)
         copies.sum_over_tensor_ranks(self.shards, self.mesh)
         if self.job.shape.tied and self.mesh.layout.pp > 1:

@@ -97,6 +97,7 @@ class Faults:
             layer = self._units(fault)
             held = [each.weight for each in self._engine.shards if any(each.holding in u.holdings for u in layer)]
             weight = max(held, key=Tensor.numel)
+            self._engine.state.wait_for_copies()
             weight.copy_(_flipped(weight, _index(fault), 0 if fault.bit is None else fault.bit))
 
     def _tamper(self, faults: list[FaultSettings], values: Tensor, where: Where, unit: Unit, name: str) -> Tensor:

@@ -26,6 +26,9 @@ from phalanx.train.readout import Votes
 from phalanx.train.restore import Restored, enter_rollback, restore
 from phalanx.train.saves import Saves
 
+SLOWEST_COPY_RATE = 1e9
+"""Bytes a second. An update that waits for a copy of the state at this rate does not count as a hang."""
+
 
 class Loop:
     def __init__(
@@ -49,6 +52,8 @@ class Loop:
         self.evaluator = Evaluator(engine, corpus.validation) if corpus.validation else None
         self._audited = False
         """Since the last snapshot."""
+        self._copy_seconds = sum(piece.data.nbytes for piece in engine.state.pieces()) / SLOWEST_COPY_RATE
+        self._steps_that_may_wait = 0
         self._go_on_from(restored)
 
     def run(self) -> bool:
@@ -107,7 +112,7 @@ class Loop:
         """`began` is when the wait for its batch did."""
         job, after, rounds = self.job, step.after, len(step.batch.micro_batches)
         data_seconds, traced = time.monotonic() - began, self.instruments.tracer.active
-        self.recorder.enter("training", self.patience.limit(rounds) * (3 if traced else 1))
+        self.recorder.enter("training", self.patience.limit(rounds) * (3 if traced else 1) + self._copy_allowance())
         lr = learning_rate(job.run.optimizer, job.timeline, after.step, after.tokens)
         self.instruments.begin_step(step, data_seconds)
 
@@ -116,7 +121,8 @@ class Loop:
         self.progress = after
         self._audited |= bool(outcome.audit_seconds)
 
-        self.instruments.end_step(step, lr, outcome, self.snapshots.seconds_spent() if self.snapshots else 0)
+        self.saves.end_step()
+        self.instruments.end_step(step, lr, outcome, self.snapshots.end_step() if self.snapshots else 0)
         if self.engine.placement.news:
             self._follow_experts()
         if not traced:
@@ -124,6 +130,16 @@ class Loop:
         if after.step == self.restored.progress.step + 1:
             trim_heap()
         return outcome.readout.votes
+
+    def _copy_allowance(self) -> float:
+        if not self._steps_that_may_wait:
+            return 0.0
+        self._steps_that_may_wait -= 1
+        return self._copy_seconds
+
+    def _expect_wait_for_copy(self) -> None:
+        """This rank may wait in the next step's update, and the other ranks for it in the step after that."""
+        self._steps_that_may_wait = 2
 
     def _go_on_from(self, restored: Restored) -> None:
         self.restored, self.progress = restored, restored.progress
@@ -189,13 +205,16 @@ class Loop:
             recent = self.instruments.log.recent()
             pace = self.saves.pace() | {"longest_round": self.patience.longest_round, "recent": recent}
             with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
-                self.snapshots.take(self.progress.step, self._meta() | {"pace": pace}, self._audited)
+                meta = self._meta() | {"pace": pace}
+                self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
+            self._expect_wait_for_copy()
             self._audited = False
 
     def _save(self, spared: bool) -> None:
         self.guard.inspect(self.progress)
         with self.ballast.holding():
             self.saves.save(self.progress.step, self._meta(), spared)
+        self._expect_wait_for_copy()
         self.instruments.log.restart_clock()
 
     def _save_last(self, spared: bool, asked_to_stop: bool) -> None:

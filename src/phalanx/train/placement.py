@@ -196,6 +196,7 @@ class Affinity(Placement):
         return drawn.transpose(0, 1).cpu().numpy()
 
     def _move(self, order: np.ndarray) -> None:
+        self.state.wait_for_copies()
         optimizer = self.state.optimizer
         for layer in self.blocks:
             came_from = self._order[layer].argsort()[order[layer]].tolist()

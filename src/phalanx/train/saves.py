@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from phalanx.checkpoint import Failed, Saved, Saver
+from phalanx.checkpoint.staging import StagingCost
 from phalanx.comm.values import gather_json
 from phalanx.errors import RunError
 from phalanx.fleet.recorder import Recorder
@@ -36,6 +37,7 @@ class Saves:
         self._began = time.monotonic()
         self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
         self._stall: float | None = pace.get("stall")
+        self._staging_cost = StagingCost()
         self._covered = snapshots and run.cluster.can_lose_a_node
 
     def pace(self) -> dict[str, Any]:
@@ -49,14 +51,21 @@ class Saves:
         return time.monotonic() - self._saved_at > self._interval()
 
     def save(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
-        job = self._engine.job
+        job, state = self._engine.job, self._engine.state
         meta = meta | {"config": job.model.config, "shape": shape_to_json(job.shape), SPARED: spared}
         with self._recorder.during("saving", STORAGE_SECONDS):
             self._log(self._saver.wait())
             began = time.monotonic()
-            self._saver.save(step, self._engine.state.pieces(), meta)
+            staging = self._saver.save(step, state.pieces(), meta, state.before_next_change)
         self._saved_at = time.monotonic()
         self._stall = self._saved_at - began
+        if staging.overlaps:
+            self._staging_cost.follow(staging, self._stall)
+
+    def end_step(self) -> None:
+        """On a device, a save's whole stall is known only once its copy has ended and the next update has come."""
+        if (stall := self._staging_cost.end_step(time.monotonic())) is not None:
+            self._stall = stall
 
     def save_last(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
         """Returns once the step is on disk. Only these ranks hold it, so a full disk gets a while to be cleared."""

@@ -1,6 +1,6 @@
 """All the tensors that a run carries from one step to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -36,9 +36,20 @@ class TrainState:
         """By layer. Every rank has all of them, and moves them by the same whole counts."""
         self.placement: dict[str, Tensor] = {}
         """Filled by `train.placement`, which alone changes it."""
+        self._waits: list[Callable[[], object]] = []
+
+    def before_next_change(self, wait: Callable[[], object]) -> None:
+        """Takes the wait for a snapshot or a checkpoint that is still being copied from the state."""
+        self._waits.append(wait)
+
+    def wait_for_copies(self) -> None:
+        """Whatever writes to the state calls this first."""
+        while self._waits:
+            self._waits.pop()()
 
     def update(self, grads: Sequence[Tensor], norm: Tensor, layer_load: Tensor, sequences: int, lr: float) -> None:
         """Every rank calls this together. Changes nothing if `norm` is not finite."""
+        self.wait_for_copies()
         if self.adagc:
             self.adagc.clip(grads, norm, sequences)
         self.optimizer.step([shard.weight for shard in self.shards], grads, norm, lr)
@@ -56,6 +67,7 @@ class TrainState:
 
     def reset_moments(self) -> None:
         """The optimizer starts as new, with its bias correction and SPAM's cycle. AdaGC keeps what it has learnt."""
+        self.wait_for_copies()
         self.optimizer.reset()
 
     def forget_updates(self) -> None:

@@ -1,0 +1,81 @@
+"""Copying the training state to host memory while training goes on, and what that costs the run."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from phalanx.comm.side_stream import SideStreamCopy
+
+Defer = Callable[[Callable[[], object]], None]
+"""Is given a wait, and sees to it that the wait is called before the state next changes."""
+
+
+def at_once(wait: Callable[[], object]) -> None:
+    """For a caller that cannot tell when the state will change."""
+    wait()
+
+
+class Staging:
+    """Copies (target, source) pairs. A source on the host is copied at once, and one on a device on a side stream."""
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], defer: Defer) -> None:
+        self.began_at = time.monotonic()
+        self._copies = [
+            SideStreamCopy([pair for pair in pairs if pair[1].device == device], device, "state")
+            for device in {source.device for _, source in pairs if not source.is_cpu}
+        ]
+        for copy in self._copies:
+            defer(copy.wait)
+        for target, source in pairs:
+            if source.is_cpu:
+                target.copy_(source)
+        self.ended_at: float | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        return bool(self._copies)
+
+    def finish(self) -> None:
+        """Returns once the targets may be read. It is meant for a background thread."""
+        for copy in self._copies:
+            copy.synchronize()
+        self.ended_at = time.monotonic()
+
+
+class StagingCost:
+    """The time that the run loses to a copy on a side stream.
+
+    It loses the host's time in starting the copy, and the next update's wait for it. The step in between can be slower
+    too, since its own transfers share the bus. So that step is compared with those that had no copy beside them.
+    """
+
+    def __init__(self) -> None:
+        self._undisturbed_steps: deque[float] = deque(maxlen=9)
+        self._last_step_at: float | None = None
+        self._staging: Staging | None = None
+        self._host_seconds = 0.0
+        self._needed_at: float | None = None
+
+    def follow(self, staging: Staging, host_seconds: float) -> None:
+        self._staging, self._host_seconds, self._needed_at = staging, host_seconds, None
+
+    def end_step(self, now: float) -> float | None:
+        """Is called as each step's update is queued. Returns a copy's cost once, when it is known."""
+        last_step_at, self._last_step_at = self._last_step_at, now
+        if (staging := self._staging) is None:
+            if last_step_at is not None:
+                self._undisturbed_steps.append(now - last_step_at)
+            return None
+        if self._needed_at is None:
+            self._needed_at = now
+        if staging.ended_at is None:
+            return None
+        self._staging = None
+        usual = statistics.median(self._undisturbed_steps or [0.0])
+        waited = max(0.0, staging.ended_at - self._needed_at)
+        delay = self._needed_at + waited - staging.began_at - usual
+        # A step can be slow for other reasons, but a copy cannot cost more than it lasted.
+        return max(self._host_seconds + waited, min(delay, staging.ended_at - staging.began_at))

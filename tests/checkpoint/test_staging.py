@@ -1,0 +1,60 @@
+"""What a copy beside the computation is taken to cost, from given times, and snapshots that are compared."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from phalanx.checkpoint import snapshot
+from phalanx.checkpoint.recall import Recall
+from phalanx.checkpoint.staging import Staging, StagingCost
+from phalanx.fleet.protocol import Snapshot
+from phalanx.fleet.slot import anonymous_memory
+from phalanx.model.piece import Piece
+from phalanx.plan.this_machine import snapshot_room
+
+
+@pytest.mark.parametrize(
+    ("copy_seconds", "step_seconds", "cost"),
+    [
+        pytest.param(0.5, 1.0, 0.01, id="hidden behind the step"),
+        pytest.param(0.5, 1.2, 0.2, id="the step is slowed"),
+        pytest.param(0.5, 30.0, 0.5, id="the step is slow for another reason"),
+        pytest.param(3.0, 1.01, 2.0, id="the update waits"),
+    ],
+)
+def test_a_copy_costs_what_it_delays_the_run(copy_seconds, step_seconds, cost):
+    meter, staging = StagingCost(), SimpleNamespace(began_at=10.0, ended_at=None)
+    assert [meter.end_step(now) for now in (7.0, 8.0, 9.0, 10.0)] == [None] * 4
+    meter.follow(staging, host_seconds=0.01)
+    costs = []
+    for now in (10 + step_seconds, 40.0, 41.0):
+        staging.ended_at = 10 + copy_seconds if 10 + copy_seconds < now else None
+        costs.append(meter.end_step(now))
+    assert [each for each in costs if each is not None] == [pytest.approx(cost)]
+
+
+def test_a_tensor_that_was_copied_wrongly_is_copied_again_before_the_state_may_change(monkeypatch):
+    def with_a_flipped_bit(pairs, defer):
+        staging = Staging(pairs, defer)
+        pairs[0][0].view(torch.int32)[1] ^= 1
+        return staging
+
+    monkeypatch.setattr(snapshot, "Staging", with_a_flipped_bit)
+    slots = tuple(anonymous_memory("slot") for _ in range(2))
+    care = SimpleNamespace(slot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
+    piece, waits, reports = Piece("weight", (3,), (0,), torch.arange(3.0)), [], []
+    snapshots = snapshot.Snapshots([piece], care, 0, 1, lambda event, **fields: reports.append(fields["action"]))
+    snapshots.take(5, {}, compare=True, defer=waits.append)
+    for wait in waits:
+        wait()
+    piece.data.zero_()
+    snapshots._sealing.join()
+    Recall(Snapshot(generation=1, step=5, ranks=1, holders={0: []}), care).fill([piece], 0, 1)
+    assert (piece.data.tolist(), reports) == ([0, 1, 2], ["copied it again"])
+
+
+@pytest.mark.parametrize("copies", [2, 4])
+def test_the_largest_snapshots_and_the_savers_pinned_copy_take_half_of_the_host(copies):
+    one = snapshot_room(3000, on_cpu=False, copies=copies) / copies
+    assert copies * one + one == pytest.approx(1500, abs=2)

@@ -1,0 +1,154 @@
+"""The cases of tests/emulated/test_side_streams.py, which all run on one pair of ranks on the emulated device.
+
+python -m support.side_stream_cases FOLDER
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from support.emulated_cuda import faults, read_findings
+from support.emulated_cuda.findings import HOST_WAIT
+from support.engines import LR, batch_of, frozen, make_job, new_engine
+from support.ranks import run_ranks
+
+from phalanx.checkpoint import Saver, load
+from phalanx.checkpoint.recall import DamagedSnapshot, Recall
+from phalanx.checkpoint.snapshot import Snapshots
+from phalanx.comm.side_stream import SideStreamCopy
+from phalanx.fleet.protocol import Snapshot
+from phalanx.fleet.slot import anonymous_memory
+from phalanx.model.vocabulary import _add_product
+from phalanx.store import list_checkpoints
+from phalanx.train.state import TrainState
+
+
+def double_the_weights(pieces):
+    for piece in pieces:
+        if piece.name.startswith("weights/"):
+            piece.data.mul_(2)
+
+
+CHANGES = {
+    "update": lambda engine, measures: engine.apply(measures, LR),
+    "migration": lambda engine, _: engine.placement.shuffle(np.random.default_rng(0)),
+    "reset of the moments": lambda engine, _: engine.state.reset_moments(),
+    "restore": lambda engine, _: engine.load(double_the_weights),
+    "fresh start": lambda engine, _: engine.state.forget_updates(),
+}
+OFFLOADS = {
+    "zero 3": ({"dp": 2, "zero": 3}, {"train": {"precision": "bf16"}}),
+    "recompute": ({"dp": 2, "zero": 0, "recompute": "full"}, {"optimizer": {"name": "spam"}}),
+    "tp": ({"tp": 2}, {}),
+    "zero-bubble": ({"pp": 2, "schedule": "zero-bubble"}, {"train": {"precision": "fp32"}}),
+}
+EVERYTHING = ["activations", "gradients", "optimizer"]
+
+
+@contextmanager
+def observed(*planted):
+    """Yields a dict that will hold this process's faults and the host waits that held up its launches."""
+    report, seen = Path(os.environ["EMULATED_CUDA_REPORT"]), {}
+    earlier = len(read_findings(report))
+    with ExitStack() as stack:
+        for owner, method in planted:
+            stack.enter_context(patch.object(owner, method, lambda self: None))
+        yield seen
+    findings = read_findings(report)[earlier:]
+    seen["faults"] = faults(findings)
+    seen["waits"] = [each.site for each in findings if each.kind == HOST_WAIT and not each.background]
+
+
+def same_bits(ours, theirs):
+    return [each[3].tobytes() for each in ours] == [each[3].tobytes() for each in theirs]
+
+
+def copy_then_change(engine, change, folder, *planted, compare=False):
+    """Takes a snapshot and starts a save, computes a step beside them, and changes the state."""
+    rank, state, pieces = dist.get_rank(), engine.state, engine.state.pieces()
+    slots = tuple(anonymous_memory("slot") for _ in range(2))
+    care = SimpleNamespace(slot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
+    reports, before = [], frozen(pieces)
+    snapshots = Snapshots(pieces, care, rank, 2, lambda event, **fields: reports.append(fields))
+    saver = Saver(folder, rank, 2, dist.distributed_c10d._get_default_store(), keep=1)
+    with observed(*planted) as seen:
+        with observed() as starting:
+            snapshots.take(1, {}, compare, state.before_next_change)
+            saver.save(1, pieces, {}, state.before_next_change)
+        change(engine, engine.gradients(batch_of(engine, 0)))
+        snapshots._sealing.join()
+        saver.wait()
+    state.wait_for_copies()
+    dist.barrier()
+    copies = [replace(piece, data=torch.empty_like(piece.data, device="cpu")) for piece in pieces]
+    with suppress(DamagedSnapshot):
+        Recall(Snapshot(1, 1, 2, {rank: []}), care).fill(copies, rank, 2)
+    seen |= {"waits": starting["waits"], "reports": reports, "snapshot": same_bits(frozen(copies), before)}
+    copies = [replace(piece, data=torch.empty_like(piece.data)) for piece in copies]
+    if not planted:
+        load(list_checkpoints(folder)[0], copies)
+    return seen | {"checkpoint": same_bits(frozen(copies), before), "changed": not same_bits(frozen(pieces), before)}
+
+
+def state_copies(folder):
+    """The model has router biases, and its experts migrate."""
+    job = make_job(folder / "experts", {"dp": 2, "ep": 2}, moe={"placement": "affinity"}, optimizer={"clip": "adagc"})
+    engine, update = new_engine(job, "cuda"), CHANGES["update"]
+    update(engine, engine.gradients(batch_of(engine, 0)))
+    results = {"compared": copy_then_change(engine, update, folder / "compared", compare=True)}
+    for name, change in CHANGES.items():
+        results[name] = copy_then_change(engine, change, folder / name)
+    results["no wait"] = copy_then_change(engine, update, folder / "no wait", (TrainState, "wait_for_copies"))
+    return results
+
+
+def train(folder, layout, sections, offload, *planted):
+    """Returns what was observed in the second step, and the gradients and the state that it left."""
+    engine = new_engine(make_job(folder / "dense", layout | {"offload": offload}, **sections), "cuda")
+    for step in range(2):
+        batch = batch_of(engine, step)
+        with observed(*planted) as seen:
+            engine.apply(engine.gradients(batch), LR)
+    return seen, frozen(engine.state.pieces())
+
+
+def offloads(folder):
+    results = {}
+    for name, (layout, sections) in OFFLOADS.items():
+        (_, expected), (seen, state) = (train(folder, layout, sections, each) for each in ([], EVERYTHING))
+        results[name] = seen | {"same bits": same_bits(state, expected)}
+    for offload in ("activations", "optimizer"):
+        results[f"no wait for {offload}"] = train(folder, {"dp": 2}, {}, [offload], (SideStreamCopy, "wait"))[0]
+    return results
+
+
+def weight_gradient_errors():
+    """The loss's sum of bf16 products in fp32, against fp64, on each device."""
+    generator, errors = torch.Generator().manual_seed(0), {}
+    chunks = [[torch.randn(16, 16, generator=generator).bfloat16() for _ in range(2)] for _ in range(3)]
+    expected = sum(left.double() @ right.double() for left, right in chunks)
+    for device in ("cpu", "cuda"):
+        total = torch.zeros(16, 16, device=device)
+        for left, right in chunks:
+            _add_product(total, left.to(device), right.to(device))
+        errors[device] = float((total.cpu() - expected).abs().max())
+    return errors
+
+
+def run_cases(rank, folder):
+    os.environ["EMULATED_CUDA_REPORT"] = str(folder / f"findings-{rank}")
+    return {"loss": weight_gradient_errors(), "copies": state_copies(folder), "offloads": offloads(folder)}
+
+
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["support.engines"])
+    print(json.dumps(run_ranks(2, run_cases, Path(sys.argv[1]), device="cuda")))
