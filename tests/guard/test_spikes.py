@@ -17,7 +17,15 @@ from phalanx.spec.load import load_run
 from phalanx.store import list_checkpoints
 from phalanx.store.format import MANIFEST
 from phalanx.store.retention import within_reach
-from phalanx.store.rollbacks import FILE_NAME, Rollback, offset_before, surviving_checkpoints, write_rollbacks
+from phalanx.store.rollbacks import (
+    FILE_NAME,
+    Rollback,
+    offset_before,
+    read_rollbacks,
+    surviving_checkpoints,
+    tokens_to_skip,
+    write_rollbacks,
+)
 from phalanx.train.restore import restore
 
 ONE = "layout.dp=1", "optimizer.schedule=constant", "optimizer.lr=1e-2"
@@ -93,20 +101,14 @@ def test_a_manifest_without_its_place_in_the_data_is_passed_over_and_a_damaged_l
 
 def test_a_run_that_diverges_again_after_every_rollback_ends(tmp_path):
     ended = train(tmp_path, *ONE, *SHORT_ROLLBACK, "optimizer.lr=1e30", "optimizer.clip=none")
-    assert len(ended.of("rollback")) == 3 and "diverged" in ended.error[1]
+    assert [each["cause"] for each in ended.of("rollback")] == ["spike"] * 3 + ["settings"]
+    assert "diverged" in ended.error[1] and tokens_to_skip(0, read_rollbacks(tmp_path / "run")) == 0
 
 
 def test_going_further_back_counts_only_the_data_that_was_trained_on():
     ledger = [Rollback(cause="spike", found_at=0, sound_step=0, skip_from=a, skip_to=b) for a, b in SKIPS]
     trained = [offset for offset in range(100) if not any(a <= offset < b for a, b in SKIPS)]
     assert [offset_before(100, back, ledger) for back in range(1, len(trained) + 1)] == trained[::-1]
-
-
-def test_a_resume_at_a_wild_rate_never_costs_the_checkpoint_that_it_began_from(tmp_path):
-    settings = *ONE, *SHORT_ROLLBACK
-    train(tmp_path, *settings, "train.steps=20")
-    resumed = train(tmp_path, *settings, "train.steps=24", "optimizer.lr=1e30", "checkpoint.keep=3")
-    assert [record["step"] for record in resumed.of("rollback")] == [20, 20, 20]
 
 
 def test_the_anneal_ends_at_zero_and_its_checkpoints_outlast_retention(tmp_path):

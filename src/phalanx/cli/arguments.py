@@ -1,11 +1,14 @@
 """The arguments that several commands take."""
 
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from phalanx.errors import InputError
+from phalanx.spec.typed_paths import expand_path
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")]
 Overrides = Annotated[
@@ -16,6 +19,23 @@ AsJsonWithProgress = Annotated[bool, typer.Option("--json", help="Print one JSON
 ShareGpu = Annotated[
     bool, typer.Option("--share-gpu", help="Let several ranks run on one GPU, to try a layout on a workstation.")
 ]
+
+
+def expanding_paths(command: Callable[..., None]) -> Callable[..., None]:
+    """Treats a command's paths as a run file's are, since a container or a scheduler may start it with no shell."""
+
+    def expanded(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [expanded(name, each) for each in value]
+        if isinstance(value, Path) or (name == "out" and value):
+            return type(value)(expand_path(str(value), "--out" if name == "out" else name.upper()))
+        return value
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(**{name: expanded(name, value) for name, value in arguments.items()})
+
+    return run
 
 
 def check_page_path(out: Path | None) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from phalanx.cli.arguments import expanding_paths
 from phalanx.cli.doctor import doctor
 from phalanx.cli.drill import drill
 from phalanx.cli.export import export
@@ -22,20 +23,23 @@ from phalanx.cli.verify import verify
 from phalanx.errors import InputError, RunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
-app.command()(init)
-app.command()(prepare)
-app.command()(plan)
-app.command()(verify)
-app.command()(train)
-app.command()(convert)
-app.command()(sbatch)
-app.command()(profile)
-app.command()(status)
-app.command()(report)
-app.command()(export)
-app.command()(replay)
-app.command()(doctor)
-app.command()(drill)
+for command in (
+    init,
+    prepare,
+    plan,
+    verify,
+    train,
+    convert,
+    sbatch,
+    profile,
+    status,
+    report,
+    export,
+    replay,
+    doctor,
+    drill,
+):
+    app.command()(expanding_paths(command))
 
 
 def _show_version(asked: bool) -> None:

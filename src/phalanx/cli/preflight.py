@@ -14,6 +14,7 @@ from pathlib import Path
 import yaml
 
 from phalanx.cli.progress import Display
+from phalanx.cli.resume_checks import refuse_changes_without_effect
 from phalanx.data import Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
@@ -34,7 +35,7 @@ from phalanx.store.attention_choices import read_attention_choices
 from phalanx.store.dispatch_choices import read_choices
 from phalanx.store.lock import LOCK
 from phalanx.store.retention import looks_whole
-from phalanx.store.rollbacks import read_rollbacks
+from phalanx.store.rollbacks import read_rollbacks, surviving_checkpoints
 
 SETTINGS = "resolved.yaml"
 TOKEN_BYTES_WORTH_KEEPING = 2**24
@@ -100,7 +101,7 @@ def claim(run_dir: Path, shared: bool) -> Iterator[None]:
 
 def newest_checkpoint(job: Job) -> Checkpoint | None:
     """The newest whose manifest can be read, once it is known to hold the same model."""
-    for checkpoint in list_checkpoints(job.run.run_dir):
+    for checkpoint in surviving_checkpoints(job.run.run_dir):
         with suppress(DamagedCheckpoint):
             shape, _, _ = (checkpoint.meta[key] for key in ("shape", "tokens", "data"))  # A missing one is damage.
             rewired = shape.get("farskip_layers", 0)
@@ -140,6 +141,8 @@ def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Token
     read_rollbacks(job.run.run_dir)
     read_choices(job.run.run_dir)
     read_attention_choices(job.run.run_dir)
+    if newest:
+        refuse_changes_without_effect(job, newest)
     corpus = open_corpus(job, show)
     display.end_bar()
     if newest:

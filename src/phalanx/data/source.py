@@ -13,6 +13,8 @@ from phalanx.data.shard import Shard
 from phalanx.errors import InputError
 
 _SCAN_WINDOW = 2**22
+_DIGESTED_WHOLE = 2**24
+_MOST_FILES_DIGESTED = 4096
 _PROBES = 256
 _PROBE_WINDOW = 4096
 
@@ -120,6 +122,21 @@ class TokenSource:
         for start, stop in self._windows(5, 256):
             for shard, low, high in self._spans(start, stop):
                 digest.update(shard.tokens.read(low, high).astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def digest(self) -> str:
+        """Tells other contents of the same length. A large source is sampled, in spaced windows and at its files' starts."""
+        if len(self) <= _DIGESTED_WHOLE:
+            windows = [(0, len(self))]
+        else:
+            windows = self._windows(_PROBES, _PROBE_WINDOW)
+            files = list(pairwise(self._starts))
+            files = files[:: -(-len(files) // _MOST_FILES_DIGESTED)]
+            windows += [(start, min(start + _PROBE_WINDOW, stop)) for start, stop in files]
+        digest = xxh3_64()
+        for window in windows:
+            for shard, low, high in self._spans(*window):
+                digest.update(shard.tokens.read(low, high).astype("<u4").tobytes())
         return digest.hexdigest()
 
     def check(self, budget: int) -> None:

@@ -88,6 +88,10 @@ class Stream(_Sampler):
         """The beginning, or the place that `Position.to_json` recorded."""
         return self._beginning if saved is None else resume(Position.from_json(saved), self._beginning)
 
+    def digests(self) -> list[str]:
+        """One for each source, in order."""
+        return [part.source.digest() for part in self._parts]
+
     def advance(self, position: Position, count: int) -> Position:
         return replace(position, drawn=position.drawn + int(count))
 

@@ -21,8 +21,6 @@ GRAVE = 10.0
 """A norm this many times a large batch's limit counts as a spike in the loss would."""
 IMPLAUSIBLE_NORM = 1e4
 LASTING_STEPS = 3
-RATE_JUMP = 2.0
-"""No schedule raises the rate by more than this from one step to the next. A resume with another one may."""
 
 
 class Concern(NamedTuple):
@@ -44,7 +42,7 @@ class Trend:
         self._regime: str = saved.get("regime", "")
         self._rate: float | None = saved.get("rate")
         self.since: int = saved.get("since", 0)
-        """The step after which the batch size, the blend or the schedule last changed. No rollback goes past it."""
+        """The step after which the batch size or the blend last changed. No rollback goes past it."""
         self.outliers: int = saved.get("outliers", 0)
         """In a row, up to now."""
 
@@ -54,9 +52,8 @@ class Trend:
 
     def enter(self, regime: str, rate: float, steps_done: int) -> None:
         """Another batch size or blend of data has other figures, which are learnt afresh."""
-        if regime != self._regime or (self._rate is not None and rate > RATE_JUMP * self._rate):
-            self.since = steps_done
         if regime != self._regime:
+            self.since = steps_done
             self.forget()
         self._regime, self._rate = regime, rate
 

@@ -56,8 +56,8 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
     beside = path.parent.resolve()
     try:
         tree = _tree(text)
-        tree.setdefault("run_dir", f"runs/{path.stem}")
         anchor_paths(tree, [beside])
+        tree.setdefault("run_dir", str(beside / "runs" / path.stem))
         overridden = _override(tree, overrides, [Path.cwd(), beside])
         _drop_unset(tree)
     except InputError as error:

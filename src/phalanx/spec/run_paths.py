@@ -3,11 +3,15 @@
 import glob
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from phalanx.spec.hub import is_hub_name, is_tokenizer_name
+from phalanx.spec.typed_paths import exists, expand_path
 from phalanx.spec.values import as_word, names_files
+
+_PATH_KEYS = ("run_dir", "model.source", "cluster.hardware", "data.train", "data.validation", "data.tokenizer")
 
 
 def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
@@ -17,7 +21,7 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
         if not isinstance(value, str) or not value.strip() or "\0" in value:
             return value
         places = [_join(start, value) for start in starts]
-        return next(filter(_exists, places), places[0]) if len(places) > 1 else places[0]
+        return next(filter(exists, places), places[0]) if len(places) > 1 else places[0]
 
     def path_or_name(value: Any, is_name: Callable[[str, Path], bool] = is_hub_name) -> Any:
         return value if isinstance(value, str) and all(is_name(value, start) for start in starts) else path(value)
@@ -32,6 +36,7 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     def sources(value: Any) -> Any:
         return [source(entry) for entry in value] if isinstance(value, list) else source(value)
 
+    _expand_paths(tree, starts)
     _change(tree, "run_dir", path)
     _change(tree.get("model"), "source", path_or_name)
     _change(tree.get("cluster"), "hardware", lambda value: path(value) if Path(str(value)).suffix else value)
@@ -39,6 +44,20 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     _change(data, "train", sources)
     _change(data, "validation", lambda value: sources(value) if names_files(value) else value)
     _change(data, "tokenizer", tokenizer)
+
+
+def _expand_paths(tree: dict[str, Any], starts: list[Path]) -> None:
+    def expanded(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [expanded(key, entry) for entry in value]
+        if isinstance(value, str) and "\0" not in value:
+            return expand_path(value, key, starts)
+        _change(value, "path", partial(expanded, key))
+        return value
+
+    for key in _PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        _change(tree.get(section) if section else tree, name, partial(expanded, key))
 
 
 def _change(section: Any, key: str, change: Callable[[Any], Any]) -> None:
@@ -53,8 +72,3 @@ def _join(start: Path, value: str) -> str:
         return literal
     # A pattern: brackets in the folder's own name must not become part of it.
     return os.path.normpath(Path(glob.escape(str(start))) / value)
-
-
-def _exists(path: str) -> bool:
-    """As a file, a token-file prefix or a glob."""
-    return any(os.path.lexists(path + end) for end in ("", ".idx", ".bin")) or any(glob.iglob(path))  # noqa: PTH207

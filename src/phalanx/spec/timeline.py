@@ -52,7 +52,16 @@ class Timeline:
 
     def reached(self, step: int, tokens_seen: int) -> int:
         """How far along `total_tokens` a run is. With a length in steps that follows the step, whatever came before."""
-        return self.tokens_after(step) if self._train.tokens is None else tokens_seen
+        if self._train.tokens is None:
+            return self.tokens_after(step)
+        return self.total_tokens if tokens_seen >= self._train.tokens else tokens_seen
+
+    def steps_reached(self, step: int, tokens_seen: int) -> float:
+        """How far along `total_steps` a run is. With a length in tokens that follows the tokens, whatever the batch."""
+        if self._train.tokens is None:
+            return step
+        stretch = self._stretches[bisect_right(self._stretches, tokens_seen, key=lambda stretch: stretch.tokens) - 1]
+        return stretch.step + (tokens_seen - stretch.tokens) / (stretch.batch * self.seq_len)
 
     def tokens_after(self, step: int) -> int:
         stretch = self._stretches[bisect_right(self._stretches, step, key=lambda stretch: stretch.step) - 1]

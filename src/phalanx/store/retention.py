@@ -9,6 +9,7 @@ from phalanx.errors import InputError
 from phalanx.store.checkpoints import Checkpoint, DamagedCheckpoint, list_checkpoints
 from phalanx.store.commit import discard
 from phalanx.store.format import MANIFEST
+from phalanx.store.history import stored_history
 from phalanx.store.rollbacks import Rollback, surviving_checkpoints
 
 SPARED = "spared"
@@ -27,12 +28,13 @@ class Retention:
         """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""
         older = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
         anchors, kept = self._anchors([checkpoint.step for checkpoint in older], step), 1
+        changes = changed_at(Checkpoint.expected(run_dir, step))
         for checkpoint in older:
             # What is pinned, foreign or stuck stays until a later save can deal with it.
             with suppress(OSError, InputError):
                 if kept < self.keep:
                     kept += looks_whole(checkpoint)
-                elif checkpoint.step not in anchors and not is_spared(checkpoint):
+                elif checkpoint.step not in anchors | changes and not is_spared(checkpoint):
                     with (checkpoint.path / MANIFEST).open("r+b") as manifest:
                         fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         discard(checkpoint.path)
@@ -46,11 +48,12 @@ class Retention:
 
 
 def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
-    """Shortens a rollback that would send a long run back to its start, or to an anneal of long ago."""
+    """Shortens a rollback that would send a long run back to its start, past a change, or to an anneal of long ago."""
     whole = [each for each in surviving_checkpoints(run_dir) if each.step <= entry.found_at and looks_whole(each)]
-    older = [each for each in whole if each.step <= entry.sound_step]
+    last_change = max(changed_at(whole[0]), default=0) if whole else 0
+    older = [each for each in whole if last_change <= each.step <= entry.sound_step]
     nearest = next((each for each in reversed(whole) if each.step > entry.sound_step), None)
-    if not nearest or entry.found_at <= 3 * margin:
+    if not nearest or (entry.found_at <= 3 * margin and not last_change):
         return entry
     if older and not (is_spared(older[0]) and nearest.step <= entry.found_at - margin):
         return entry
@@ -58,6 +61,14 @@ def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
     offset = nearest.meta["tokens"] + nearest.meta.get("skipped", 0)
     skip_from = min(max(entry.skip_from, offset), entry.skip_to)
     return entry.model_copy(update={"sound_step": nearest.step, "skip_from": skip_from})
+
+
+def changed_at(checkpoint: Checkpoint) -> set[int]:
+    """The steps up to this checkpoint after which the run's settings or data changed."""
+    with suppress(DamagedCheckpoint):
+        if history := stored_history(checkpoint.meta):
+            return set(history.changed_at)
+    return set()
 
 
 def is_spared(checkpoint: Checkpoint) -> bool:

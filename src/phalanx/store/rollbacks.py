@@ -15,6 +15,8 @@ from phalanx.store.format import Count
 from phalanx.store.ledger import Record, read_ledger, write_ledger
 
 FILE_NAME = "rollbacks.json"
+SETTINGS = "settings"
+"""The cause of a spike that no skipping of data cured."""
 
 
 class Rollback(Record, frozen=True):
@@ -60,6 +62,18 @@ def surviving_checkpoints(run_dir: Path) -> list[Checkpoint]:
             if is_void(checkpoint.step, checkpoint.meta, rollbacks):
                 checkpoints.remove(checkpoint)
     return checkpoints
+
+
+def withdraw_skips(rollbacks: Sequence[Rollback], step: int) -> list[Rollback]:
+    """Gives back the data that was skipped for spikes after `step`, once the settings have proved to be their cause.
+
+    The entries stay, because the states that they gave up remain void.
+    """
+    cleared = {"cause": SETTINGS, "skip_from": 0, "skip_to": 0}
+    return [
+        entry.model_copy(update=cleared) if entry.cause == "spike" and entry.sound_step >= step else entry
+        for entry in rollbacks
+    ]
 
 
 def offset_before(offset: int, tokens: int, rollbacks: Sequence[Rollback]) -> int:

@@ -15,7 +15,8 @@ from phalanx.fleet.environment import trim_heap
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
 from phalanx.health.patience import STORAGE_SECONDS, Patience
-from phalanx.optim.schedule import anneal_mark, learning_rate
+from phalanx.optim.schedule import Schedule
+from phalanx.store.history import KEY as HISTORY
 from phalanx.train.ballast import Ballast
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
@@ -24,6 +25,7 @@ from phalanx.train.instruments import Instruments
 from phalanx.train.prefetch import Step, prefetched_steps
 from phalanx.train.readout import Votes
 from phalanx.train.restore import Restored, enter_rollback, restore
+from phalanx.train.resume import continue_history
 from phalanx.train.saves import Saves
 
 SLOWEST_COPY_RATE = 1e9
@@ -62,6 +64,9 @@ class Loop:
             if self.progress.step > self.restored.saved_step:
                 self.saves.save_last(self.progress.step, self._meta())
             return False
+        if self.changes and self.restored.source == "disk":
+            listed = "; ".join(map(str, self.changes))
+            self.seat.report("notice", text=f"Changed since step {self.progress.step} was saved: {listed}.")
         # Collections would otherwise walk all that the imports made, and stall one rank at a time.
         gc.freeze()
         try:
@@ -96,7 +101,7 @@ class Loop:
                 finished = self.progress.finished(job)
                 if finished or self._due(job.run.train.eval_every):
                     self._evaluate()
-                spared = anneal_mark(job, step.before.step, step.before.tokens, step.after.tokens)
+                spared = self.schedule.anneal_mark(step.before.step, step.before.tokens, step.after.tokens)
                 if finished or votes.stop:
                     self._save_last(spared, votes.stop)
                     return
@@ -110,10 +115,10 @@ class Loop:
 
     def _take(self, step: Step, began: float) -> Votes:
         """`began` is when the wait for its batch did."""
-        job, after, rounds = self.job, step.after, len(step.batch.micro_batches)
+        after, rounds = step.after, len(step.batch.micro_batches)
         data_seconds, traced = time.monotonic() - began, self.instruments.tracer.active
         self.recorder.enter("training", self.patience.limit(rounds) * (3 if traced else 1) + self._copy_allowance())
-        lr = learning_rate(job.run.optimizer, job.timeline, after.step, after.tokens)
+        lr = self.schedule.rate(after.step, after.tokens)
         self.instruments.begin_step(step, data_seconds)
 
         outcome = self.guard.take(step, lr, self._votes())
@@ -143,7 +148,9 @@ class Loop:
 
     def _go_on_from(self, restored: Restored) -> None:
         self.restored, self.progress = restored, restored.progress
-        self.guard.resume(self.progress.step, restored.meta, restored.rollbacks)
+        self.history, self.changes = continue_history(self.engine, self.corpus.train, restored, self.seat)
+        self.schedule = Schedule(self.job, self.history.curve)
+        self.guard.resume(self.progress.step, restored.meta, restored.rollbacks, self.history)
         self._follow_experts()
         self.instruments.go_on_from(self.progress)
 
@@ -163,6 +170,8 @@ class Loop:
         action, skipped = f"rolled back to step {self.progress.step}", entry.skip_to - entry.skip_from
         self.seat.report("incident", **incident, action=action + f" and skipped {skipped:,} tokens" * bool(skipped))
         self.seat.report("rollback", step=self.progress.step, **entry.model_dump())
+        if setback.ends_with:
+            raise RunError(setback.ends_with)
 
     def _make_up_for_the_restart(self) -> None:
         """The failure may have cost a snapshot its second copy, and a checkpoint its commit."""
@@ -172,7 +181,7 @@ class Loop:
         if step > self.restored.saved_step:
             self._snapshot()
             tokens = self.job.timeline.tokens_after(step - 1)
-            spared = anneal_mark(self.job, step - 1, tokens, self.progress.tokens)
+            spared = self.schedule.anneal_mark(step - 1, tokens, self.progress.tokens)
             if spared or (every != "auto" and step - step % every > self.restored.saved_step):
                 self._save(spared)
 
@@ -189,7 +198,7 @@ class Loop:
         return self._due(run.checkpoint.every) or (run.moe.distill and self._due(run.train.eval_every))
 
     def _meta(self) -> dict[str, Any]:
-        return self.progress.to_meta() | self.guard.to_meta()
+        return self.progress.to_meta() | self.guard.to_meta() | {HISTORY: self.history.model_dump(mode="json")}
 
     def _evaluate(self) -> None:
         if self.evaluator is None:

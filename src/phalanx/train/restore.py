@@ -17,7 +17,7 @@ from phalanx.model.initial import initialise
 from phalanx.store import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
 from phalanx.store.commit import check_fence, discard
 from phalanx.store.retention import within_reach
-from phalanx.store.rollbacks import Rollback, is_void, read_rollbacks, write_rollbacks
+from phalanx.store.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
 from phalanx.train.engine import Engine
 from phalanx.train.progress import Progress
 
@@ -93,15 +93,18 @@ def enter_rollback(entry: Rollback, earlier: Sequence[Rollback], engine: Engine,
     run = engine.job.run
 
     def enter() -> list[Rollback]:
-        reachable = within_reach(entry, run.run_dir, run.guard.rollback_steps)
+        if entry.cause == SETTINGS:
+            entries = [*withdraw_skips(earlier, entry.sound_step), entry]
+        else:
+            entries = [*earlier, within_reach(entry, run.run_dir, run.guard.rollback_steps)]
         check_fence(seat.fence)
         try:
-            write_rollbacks(run.run_dir, [*earlier, reachable])
+            write_rollbacks(run.run_dir, entries)
         except OSError as error:
             raise RunError(
-                f"The run must go back to step {reachable.sound_step}, and cannot note that: {error}."
+                f"The run must go back to step {entries[-1].sound_step}, and cannot note that: {error}."
             ) from None
-        return [reachable]
+        return entries[-1:]
 
     return _from_rank_0(enter, engine, seat)[0]
 

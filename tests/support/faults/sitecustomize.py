@@ -51,7 +51,7 @@ def _install():
         original = getattr(owner, name)
         setattr(owner, name, lambda *args, **options: (work(*args), original(*args, **options))[1])
 
-    def begin_step(settings, timeline, step, tokens):
+    def begin_step(schedule, step, tokens):
         now["step"] = step
         time.sleep((0.3 if step < 40 else 1.0 if step < 50 else 3.0) * (folder / "slow").exists())
 
@@ -61,7 +61,7 @@ def _install():
             visit("forward")
 
     torch.nn.modules.module.register_module_forward_hook(watch_backward)
-    before(loop, "learning_rate", begin_step)
+    before(loop.Schedule, "rate", begin_step)
     before(engine.Engine, "_measure", lambda *_: visit("reduction"))
     before(step_log.StepLog, "step", lambda *_: visit("update"))
     before(saver, "write_pieces", lambda *_: visit("save"))

@@ -1,0 +1,60 @@
+"""How one start's settings differ from another's."""
+
+import json
+from typing import Any, NamedTuple
+
+# These decide where and how a run is computed and watched. Every other key, and so any new one, decides what it learns.
+_OPERATIONAL = (
+    "run_dir",
+    "layout",
+    "guard",
+    "checkpoint",
+    "cluster",
+    "power",
+    "log",
+    "faults",
+    *(f"train.{key}" for key in ("micro_batch", "compile", "attention", "device", "threads")),
+    *(f"train.{key}" for key in ("eval_every", "eval_samples", "sample_tokens")),
+    *(f"moe.{key}" for key in ("dispatch", "placement", "slots", "place_every", "node_ranks", "rail", "log_every")),
+    # What these name is compared by its contents, so that files may move.
+    *("model", "data.train", "data.validation", "data.tokenizer", "data.token_dtype"),
+)
+LENGTH_KEYS = ("train.steps", "train.tokens")
+_LONGEST_VALUE = 200
+
+
+class Change(NamedTuple):
+    key: str
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.what}"
+
+
+def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        # The limit on routing is one value, since it may be unset as a whole.
+        if isinstance(value, dict) and prefix + key != "moe.limit":
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[Change]:
+    """Both are by dotted key. A key that only one has comes from another release, and is no change."""
+    return [
+        Change(key, f"was {_shown(before[key])} and is {_shown(value)}")
+        for key, value in now.items()
+        if key in before and before[key] != value
+    ]
+
+
+def affects_training(key: str) -> bool:
+    return not any(key == name or key.startswith(f"{name}.") for name in _OPERATIONAL)
+
+
+def _shown(value: Any) -> str:
+    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
