@@ -1,5 +1,6 @@
 """A resume with other settings or data: it says so, keeps the work before it, and bends no schedule."""
 
+import json
 import math
 import shutil
 from itertools import pairwise
@@ -9,6 +10,7 @@ from support.command import events, write_tiny_run
 from support.training import train
 from support.warm import phalanx
 
+from phalanx.data.tokenizer import ByteTokenizer
 from phalanx.store import list_checkpoints
 from phalanx.store.format import MANIFEST
 from phalanx.store.rollbacks import read_rollbacks
@@ -154,3 +156,20 @@ def test_what_cannot_take_effect_is_refused(tmp_path):
     assert "train.steps is 3, which cannot take effect" in tune(first, pretrained, "train.steps=3", status=2)
     (tmp_path / "model-1").rename(tmp_path / "moved")
     tune(f"model.source={tmp_path / 'moved'}", pretrained)
+
+
+def test_another_tokenizer_of_the_same_vocabulary_is_refused_and_a_new_chat_template_is_exported(tmp_path):
+    run_file, folder = write_tiny_run(tmp_path), tmp_path / "tokenizer"
+    ByteTokenizer().save(folder)
+    original = json.loads((folder / "tokenizer.json").read_text())
+    settings = "layout.dp=1", f"data.tokenizer={folder}"
+    phalanx("train", run_file, *settings, "train.steps=2")
+
+    (folder / "tokenizer.json").write_text(json.dumps(original | {"normalizer": {"type": "Lowercase"}}))
+    assert "data.tokenizer is not the one" in phalanx("train", run_file, *settings, "train.steps=3", status=2).stderr
+
+    (folder / "tokenizer.json").write_text(json.dumps(original, indent=4), newline="\r\n")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert "chat_template.jinja" in phalanx("train", run_file, *settings, "train.steps=3").stdout
+    phalanx("export", tmp_path / "run", "--out", tmp_path / "model")
+    assert (tmp_path / "model/chat_template.jinja").read_text() == "{{ messages }}"

@@ -1,6 +1,5 @@
 """What is checked and written before any rank starts. Nothing of an existing run changes until every check passes."""
 
-import json
 import math
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from phalanx.cli.progress import Display
-from phalanx.cli.resume_checks import refuse_changes_without_effect
+from phalanx.cli.resume_checks import refuse_another_tokenizer, refuse_changes_without_effect
 from phalanx.data import Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
@@ -153,27 +152,30 @@ def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Token
     return corpus.tokenizer
 
 
-def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> None:
-    """Keeps `RUN_DIR/tokenizer` for `export`, changing a file only by renaming a whole one over it."""
+def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> list[str]:
+    """Keeps `RUN_DIR/tokenizer` for `export`, changing a file only by renaming a whole one over it.
+
+    Returns the files that a resume has changed, such as a chat template. One that would change the tokens is refused.
+    """
     folder = job.run.run_dir / "tokenizer"
+    resuming = resuming and (folder / "tokenizer.json").is_file()
+    if resuming and not tokenizer:
+        return []
     try:
         with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=job.run.run_dir) as name:
             fresh = Path(name)
             if tokenizer:
                 tokenizer.save(fresh)
                 folder.mkdir(exist_ok=True)
-            if resuming and (trained_with := _vocabulary(folder)):
-                if tokenizer and _vocabulary(fresh) != trained_with:
-                    raise InputError(
-                        f"{job.run.origin}: data.tokenizer is not the one that {job.run.run_dir} has trained with, "
-                        f"which is kept in {folder}. Restore the setting, or choose another run_dir."
-                    )
-                return
-            for file in TOKENIZER_FILES:
+            if resuming:
+                refuse_another_tokenizer(job, folder, fresh)
+            changed = [file for file in TOKENIZER_FILES if _contents(fresh / file) != _contents(folder / file)]
+            for file in changed:
                 if (fresh / file).exists():
                     (fresh / file).replace(folder / file)
                 else:
-                    (folder / file).unlink(missing_ok=True)
+                    (folder / file).unlink()
+            return changed if resuming else []
     except OSError as error:
         raise InputError(
             f"{job.run.origin}: run_dir: cannot write {folder} ({error.strerror}). Free space, or choose another."
@@ -211,7 +213,5 @@ def _holds_nothing_but(worthless: set[str], run_dir: Path) -> bool:
     return sum(path.stat().st_size for path in run_dir.glob("data/*")) < TOKEN_BYTES_WORTH_KEEPING
 
 
-def _vocabulary(folder: Path) -> object:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-    return None
+def _contents(file: Path) -> bytes | None:
+    return file.read_bytes() if file.exists() else None

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 from phalanx.spec.job import Job
 from phalanx.spec.model_source import read_model
@@ -16,6 +17,22 @@ def refuse_changes_without_effect(job: Job, newest: Checkpoint) -> None:
         if history := history_of(newest.step, newest.meta, job.run.run_dir):
             _refuse_other_weights(job, history, newest.step)
             _refuse_an_end_in_the_past(job, history, newest)
+
+
+def refuse_another_tokenizer(job: Job, kept: Path, fresh: Path) -> None:
+    """Both are folders of tokenizer files. Merges, added tokens, normalisers and special tokens all count."""
+    # The first release kept fewer files, so for its runs tokenizer.json and the end token decide.
+    for legacy in (False, True):
+        try:
+            trained_with = load_tokenizer(kept, legacy)
+        except InputError:
+            return  # The run's copy is damaged, so there is nothing to compare with, and it is replaced.
+        if trained_with.fingerprint == load_tokenizer(fresh, legacy).fingerprint:
+            return
+    raise InputError(
+        f"{job.run.origin}: data.tokenizer is not the one that {job.run.run_dir} has trained with, which is kept in "
+        f"{kept}. Restore the setting, or choose another run_dir."
+    )
 
 
 def _refuse_other_weights(job: Job, history: History, step: int) -> None:

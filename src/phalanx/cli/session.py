@@ -75,8 +75,11 @@ class Session:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
                 stack.callback(self._alerts.close)
             if not taking_over:
-                preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
+                replaced = preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
                 self.report("launch")
+                if replaced:
+                    text = f"The tokenizer gives the same tokens, and exports now get its new {', '.join(replaced)}."
+                    self.report("notice", text=text)
                 for notice in job.notices:
                     self.report("notice", text=notice)
             yield self

@@ -125,7 +125,7 @@ class TokenSource:
         return digest.hexdigest()
 
     def digest(self) -> str:
-        """Tells other contents of the same length. A large source is sampled, in spaced windows and at its files' starts."""
+        """Tells other contents of the same length. A large source is sampled evenly, and at its files' starts."""
         if len(self) <= _DIGESTED_WHOLE:
             windows = [(0, len(self))]
         else:
