@@ -68,7 +68,7 @@ def test_only_a_private_file_holds_the_secret(tmp_path):
     assert "s3cret" not in repr((job, settings_of(job), _shared_settings(job, None)))
     assert _shared_settings(job, None) != _shared_settings(other, None)
     job.run.run_dir.mkdir()
-    (saved := job.run.run_dir / preflight.SETTINGS).touch(0o644)
+    (saved := job.run.run_dir / preflight.RESOLVED).touch(0o644)
     preflight.save_settings(job)
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600 and load_run(saved).guard.on_incident == hook
     for mistyped in ('notify "Token: s3cret"', "s3cret: a: b"):

@@ -5,7 +5,9 @@ removes it, and announces the end. All of this goes through the key-value store,
 thread could interleave with the training step's, and by polling, because a blocking wait would hold the shared client.
 """
 
+import errno
 import json
+import os
 import shutil
 import threading
 import time
@@ -41,6 +43,8 @@ class Saved:
 class Failed:
     step: int
     message: str
+    made_room: bool = False
+    """Whether an anchor was given up, so that another try may succeed."""
 
 
 class Saver:
@@ -119,6 +123,7 @@ class Saver:
         try:
             try:
                 folder = begin(self._run_dir, self._fence)
+                self._retention.make_room(self._run_dir, step)
             finally:
                 self._store.set(self._key("folder"), folder.name if folder else "")
                 self._write(folder, copies)
@@ -128,7 +133,12 @@ class Saver:
         except Exception as error:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
-            self._outcomes.append(Failed(step, f"The checkpoint of step {step} was not saved: {_describe(error)}."))
+            message = f"The checkpoint of step {step} was not saved: {_describe(error)}."
+            # Another rank's error arrives as text.
+            no_room = any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
+            self._outcomes.append(
+                Failed(step, message, no_room and self._retention.give_up_an_anchor(self._run_dir, step))
+            )
         else:
             size = sum(files.data_bytes for files in manifest.ranks.values())
             self._outcomes.append(Saved(step, path, size, time.monotonic() - started))

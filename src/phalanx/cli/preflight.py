@@ -25,6 +25,7 @@ from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.faults import refuse_impossible_faults
 from phalanx.spec.job import Job, resolve_job, settings_of
 from phalanx.spec.launcher import under_torchrun
+from phalanx.spec.load import RESOLVED
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
 from phalanx.spec.weights import find_weights
@@ -36,7 +37,6 @@ from phalanx.store.lock import LOCK
 from phalanx.store.retention import looks_whole
 from phalanx.store.rollbacks import read_rollbacks, surviving_checkpoints
 
-SETTINGS = "resolved.yaml"
 TOKEN_BYTES_WORTH_KEEPING = 2**24
 LEAST_RANK_BYTES = 2**27
 
@@ -186,12 +186,12 @@ def save_settings(job: Job) -> None:
     settings = settings_of(job)
     settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
     text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
-    partial = job.run.run_dir / f".{SETTINGS}.partial"
+    partial = job.run.run_dir / f".{RESOLVED}.partial"
     try:
         partial.unlink(missing_ok=True)
         partial.touch(0o600 if secret else 0o666)
         partial.write_text(text, encoding="utf-8")
-        partial.replace(job.run.run_dir / SETTINGS)
+        partial.replace(job.run.run_dir / RESOLVED)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -199,7 +199,7 @@ def save_settings(job: Job) -> None:
 def _refuse_to_overwrite(job: Job) -> None:
     """`run_dir` may be a folder of the user's own, with a tokenizer where a run keeps its copy."""
     run_dir = job.run.run_dir
-    if not any(lexists(run_dir / name) for name in (LOG, SETTINGS)) and not list_checkpoints(run_dir):
+    if not any(lexists(run_dir / name) for name in (LOG, RESOLVED)) and not list_checkpoints(run_dir):
         for file in filter(lexists, (run_dir / "tokenizer" / name for name in TOKENIZER_FILES)):
             raise InputError(
                 f"{job.run.origin}: run_dir: the run would replace {file}, which no run wrote. Choose another run_dir."

@@ -99,13 +99,12 @@ def _recompute(
 
 def _job_of(run_dir: Path, start: Record) -> "Job":
     """As it was at that start, on this one node, with no audits and with only the faults that lay in its data."""
-    from phalanx.cli.preflight import SETTINGS
     from phalanx.spec.faults import OF_THE_DATA
     from phalanx.spec.job import resolve_job
-    from phalanx.spec.load import load_run
+    from phalanx.spec.load import RESOLVED, load_run
     from phalanx.spec.run import ClusterSettings, RunFile
 
-    run = RunFile.model_validate(start["settings"]) if "settings" in start else load_run(run_dir / SETTINGS, [])
+    run = RunFile.model_validate(start["settings"]) if "settings" in start else load_run(run_dir / RESOLVED, [])
     changes = {
         "run_dir": run_dir.absolute(),
         "cluster": ClusterSettings(),

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from phalanx.cli import preflight
+from phalanx.cli.disk_room import check_disk_room
 from phalanx.cli.progress import Display
 from phalanx.events import EventLog
 from phalanx.events.alerts import Alerts
@@ -15,6 +16,8 @@ from phalanx.events.past import Past
 from phalanx.events.sinks import Sinks, refuse_missing_packages
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job
+from phalanx.spec.load import RESOLVED
+from phalanx.store.copies import original_of
 
 
 class Session:
@@ -66,22 +69,27 @@ class Session:
                 yield None
                 return
         tokenizer = None if taking_over else preflight.check_inputs(job, newest, self.display)
+        about_room = None if taking_over else check_disk_room(job, newest)
+        original = None if taking_over else original_of(run_dir, self.past.latest.get("start"))
         with ExitStack() as stack:
             self._log = EventLog(run_dir, self._warn, self._alert)
             stack.callback(self._sinks.dismiss)
             stack.callback(self._log.close)
-            self._sinks.start(job.run.log.sinks, run_dir)
             if job.run.guard.on_incident:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
                 stack.callback(self._alerts.close)
             if not taking_over:
                 replaced = preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
-                self.report("launch")
+                self.report("launch", **({"copied_from": str(original)} if original else {}))
+                if original:
+                    self.report("notice", text=f"This is a copy of {original}, and goes on as a run of its own.")
                 if replaced:
                     text = f"The tokenizer gives the same tokens, and exports now get its new {', '.join(replaced)}."
                     self.report("notice", text=text)
-                for notice in job.notices:
+                for notice in filter(None, [*job.notices, about_room]):
                     self.report("notice", text=notice)
+            # After the launch is in the log, since that says whether this is a copy, which needs charts of its own.
+            self._sinks.start(job.run.log.sinks, run_dir)
             yield self
 
     def report(self, event: str, **fields: Any) -> None:
@@ -139,7 +147,7 @@ class Session:
         try:
             preflight.save_settings(self.job)
         except OSError as error:
-            self.report("notice", text=f"{preflight.SETTINGS} could not be written: {error.strerror}.")
+            self.report("notice", text=f"{RESOLVED} could not be written: {error.strerror}.")
 
     def _summarise(self, record: dict[str, Any]) -> None:
         match record["event"]:

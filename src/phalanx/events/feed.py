@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from phalanx.events.follower import Follower
+from phalanx.events.follower import Follower, landmarks
 from phalanx.events.log import read_events
 from phalanx.events.records import Record
 from phalanx.events.sinks import LAST_SECONDS
@@ -64,7 +64,8 @@ class WeightsAndBiases:
     def __init__(self, run_dir: Path, project: str) -> None:
         wandb = import_module("wandb")
         entity, _, project = project.rpartition("/")
-        identity = hashlib.sha256(repr(next(read_events(run_dir))).encode()).hexdigest()[:16]
+        beginning = _copied_at(run_dir) or next(read_events(run_dir))
+        identity = hashlib.sha256(repr(beginning).encode()).hexdigest()[:16]
         # Its monitors would describe this process and this node, and not the run.
         unwatched = dict.fromkeys(["x_disable_stats", "x_disable_meta", "x_disable_machine_info"], True)
         self._run = wandb.init(
@@ -103,8 +104,17 @@ def _figures(record: Record) -> Iterator[tuple[str, float]]:
                 yield f"{prefix}/{key}", value
 
 
+def _copied_at(run_dir: Path) -> Record | None:
+    """The launch at which this folder last became a run of its own, if it is a copy."""
+    copies = [record for record in landmarks(run_dir) if record["event"] == "launch" and "copied_from" in record]
+    return copies[-1] if copies else None
+
+
 def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -> None:
     log, note, step = Follower(run_dir), run_dir / f".{name}.sent", 0
+    # A copy brings TensorBoard's files with it, but its run in W&B is new, and has been sent nothing.
+    if name == "wandb" and (copied := _copied_at(run_dir)):
+        note = run_dir / f".wandb-{copied['time']:.3f}.sent"
     sink: TensorBoard | WeightsAndBiases | None = None
     with suppress(OSError, ValueError):
         version, offset, at = map(int, note.read_text().split())

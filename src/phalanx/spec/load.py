@@ -13,10 +13,12 @@ from phalanx.spec.messages import SECRET, explain, key_of, nearest, shown
 from phalanx.spec.moe import Anchor, LimitSettings, RailSettings
 from phalanx.spec.plain_yaml import parse_yaml
 from phalanx.spec.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
-from phalanx.spec.run_paths import anchor_paths
+from phalanx.spec.run_paths import anchor_paths, was_once_at
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
 from phalanx.spec.values import TRUTHS, Settings, as_word, is_off
 
+RESOLVED = "resolved.yaml"
+"""In a run's folder, the settings of its latest start."""
 _SECTIONS = {
     name: field.annotation
     for name, field in RunFile.model_fields.items()
@@ -57,6 +59,8 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
     try:
         tree = _tree(text)
         anchor_paths(tree, [beside])
+        if path.name == RESOLVED and was_once_at(beside, tree.get("run_dir")):
+            tree["run_dir"] = str(beside)
         tree.setdefault("run_dir", str(beside / "runs" / path.stem))
         overridden = _override(tree, overrides, [Path.cwd(), beside])
         _drop_unset(tree)

@@ -1,8 +1,10 @@
 """Makes the paths in a run file absolute, while it is still known where each was written."""
 
 import glob
+import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,13 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     _change(data, "train", sources)
     _change(data, "validation", lambda value: sources(value) if names_files(value) else value)
     _change(data, "tokenizer", tokenizer)
+
+
+def was_once_at(folder: Path, run_dir: Any) -> bool:
+    """Whether the run in `folder` trained at `run_dir` before a move or a copy. If not, someone chose that path."""
+    with suppress(OSError), (folder / "events.jsonl").open("rb") as log:
+        return isinstance(run_dir, str) and any(json.dumps(run_dir).encode() in line for line in log)
+    return (folder / "checkpoints").is_dir()
 
 
 def _expand_paths(tree: dict[str, Any], starts: list[Path]) -> None:

@@ -1,6 +1,7 @@
 """Which checkpoints a run keeps."""
 
 import fcntl
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,9 @@ SPARED = "spared"
 """In a checkpoint's meta: it is one of an anneal's, and is never deleted."""
 DETECTION_STEPS = 3
 """A lasting spike is found this long after it began."""
+MOST_ANCHORS = 2
+"""An anchor is a checkpoint beyond `keep` that is held for a rollback."""
+ROOM_TO_SPARE = 1.05
 
 
 @dataclass(frozen=True)
@@ -26,18 +30,37 @@ class Retention:
 
     def prune(self, run_dir: Path, step: int) -> None:
         """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""
-        older = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
-        anchors, kept = self._anchors([checkpoint.step for checkpoint in older], step), 1
-        changes = changed_at(Checkpoint.expected(run_dir, step))
-        for checkpoint in older:
-            # What is pinned, foreign or stuck stays until a later save can deal with it.
-            with suppress(OSError, InputError):
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step <= step]
+        anchors = self._anchors([checkpoint.step for checkpoint in checkpoints if checkpoint.step < step], step)
+        for checkpoint in self._beyond_keep(checkpoints):
+            if checkpoint.step not in anchors:
+                _delete(checkpoint)
+
+    def make_room(self, run_dir: Path, step: int) -> None:
+        """Gives up anchors, oldest first, until the disk has room to save `step`. New work is worth more."""
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+        for anchor in reversed(self._beyond_keep(checkpoints)):
+            disk = shutil.disk_usage(run_dir)
+            if not disk.total or disk.free >= ROOM_TO_SPARE * bytes_on_disk(checkpoints[0]):
+                return
+            _delete(anchor)
+
+    def give_up_an_anchor(self, run_dir: Path, step: int) -> bool:
+        """For a save that has run out of room all the same, as under a quota. Returns whether there was one."""
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+        return any(map(_delete, reversed(self._beyond_keep(checkpoints))))
+
+    def _beyond_keep(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Those that neither `keep`, an anneal nor a change of settings holds. Both lists are newest first."""
+        changes = changed_at(checkpoints[0]) if checkpoints else set()
+        beyond, kept = [], 0
+        for checkpoint in checkpoints:
+            with suppress(InputError):  # One from a newer release is not ours to judge.
                 if kept < self.keep:
                     kept += looks_whole(checkpoint)
-                elif checkpoint.step not in anchors | changes and not is_spared(checkpoint):
-                    with (checkpoint.path / MANIFEST).open("r+b") as manifest:
-                        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        discard(checkpoint.path)
+                elif checkpoint.step not in changes and not is_spared(checkpoint):
+                    beyond.append(checkpoint)
+        return beyond
 
     def _anchors(self, older: list[int], step: int) -> set[int]:
         """The newest that a rollback could use now, and the one that will take its place. Step 0 needs no file."""
@@ -45,6 +68,21 @@ class Retention:
             return set()
         anchor = max((each for each in older if each <= step - self.margin - DETECTION_STEPS), default=0)
         return {anchor, min((each for each in older if each >= anchor + self.margin), default=0)}
+
+
+def _delete(checkpoint: Checkpoint) -> bool:
+    """What is pinned by a reader, foreign or stuck stays until a later save can deal with it."""
+    with suppress(OSError), (checkpoint.path / MANIFEST).open("r+b") as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        discard(checkpoint.path)
+        return True
+    return False
+
+
+def bytes_on_disk(checkpoint: Checkpoint) -> int:
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in checkpoint.path.iterdir())
+    return 0
 
 
 def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:

@@ -38,6 +38,7 @@ class Saves:
         self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
         self._stall: float | None = pace.get("stall")
         self._staging_cost = StagingCost()
+        self._worth_retrying = False
         self._covered = snapshots and run.cluster.can_lose_a_node
 
     def pace(self) -> dict[str, Any]:
@@ -46,15 +47,18 @@ class Saves:
 
     def overdue(self) -> bool:
         """Rank 0 decides for all, and never while the disk is still busy with the last."""
-        if self._engine.job.run.checkpoint.every != "auto" or self._seat.rank != 0 or self._saver.busy:
+        if self._seat.rank != 0 or self._saver.busy:
             return False
-        return time.monotonic() - self._saved_at > self._interval()
+        if self._worth_retrying:
+            return True
+        return self._engine.job.run.checkpoint.every == "auto" and time.monotonic() - self._saved_at > self._interval()
 
     def save(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
         job, state = self._engine.job, self._engine.state
         meta = meta | {"config": job.model.config, "shape": shape_to_json(job.shape), SPARED: spared}
         with self._recorder.during("saving", STORAGE_SECONDS):
             self._log(self._saver.wait())
+            self._worth_retrying = False
             began = time.monotonic()
             staging = self._saver.save(step, state.pieces(), meta, state.before_next_change)
         self._saved_at = time.monotonic()
@@ -100,7 +104,8 @@ class Saves:
     def _log(self, outcomes: list[Saved | Failed]) -> None:
         for outcome in outcomes:
             if isinstance(outcome, Failed):
-                action = "kept the checkpoint before"
+                self._worth_retrying = outcome.made_room
+                action = "gave up an anchor to try again" if outcome.made_room else "kept the checkpoint before"
                 self._report("incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action)
                 continue
             figures = {"bytes": outcome.bytes, "seconds": outcome.seconds, "stall_seconds": self._stall}
