@@ -15,7 +15,7 @@ import torch.distributed as dist
 from phalanx.comm.device_progress import DeviceProgress
 from phalanx.comm.hooks import CollectiveHook, Proceed, add_hook
 from phalanx.comm.torch_private import group_named, nccl_backend, on_compile_end, on_compile_start
-from phalanx.fleet.recorder import FINISHED, WAITING, Recorder
+from phalanx.fleet.recorder import FINISHED, ISSUED, WAITING, Recorder
 
 PULSE_SECONDS = 0.25
 STACK_FRAMES = 14
@@ -103,12 +103,14 @@ class _RecordingHook(CollectiveHook):
                 self._recorder.note_link_error()
 
     def _launch(self, proceed: Proceed, tickets: list[int]) -> Any:
+        # The launch itself may wait for the other ranks, as when NCCL first connects to them.
+        self._mark(tickets, WAITING)
         with self._entering(tickets):
             work = proceed()
             if work is None:  # NCCL has queued it on the current stream.
-                self._mark(tickets, WAITING)
                 self._finish(tickets)
             else:
+                self._mark(tickets, ISSUED)
                 self._tickets[id(work)] = tickets
         return work
 
