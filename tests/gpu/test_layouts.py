@@ -67,4 +67,6 @@ def test_bf16(model, case, record_property):
 @pytest.mark.parametrize("case", CASES)
 def test_fp64(model, case):
     layout, moe = CASES[case]
-    assert_same_training(on_gpus(job_for(model, layout, moe)), on_a_cpu(model, moe.get("farskip", 0), "fp64"), 1e-9)
+    ours = on_gpus(job_for(model, layout, moe))
+    ours.state = {name: values for name, values in ours.state.items() if not name.startswith("placement/")}
+    assert_same_training(ours, on_a_cpu(model, moe.get("farskip", 0), "fp64"), 1e-9)

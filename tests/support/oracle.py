@@ -24,7 +24,8 @@ def router_biases(model):
 
 
 def load_model(folder, dtype=torch.float64):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    # Kernels from the Hub need a package that stock images lack, and have no place in a reference.
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager", use_kernels=False)
 
 
 def logical(model, value_of):

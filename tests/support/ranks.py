@@ -61,6 +61,7 @@ def show_gpus(environment=os.environ):
 
 def _rank(rank, count, folder, device, work, args):
     gc.freeze()  # A collection would walk, and so copy, all that the parent has imported.
+    torch.set_num_threads(1)  # PyTorch makes its thread pool anew after a fork, and aborts if two threads race to.
     try:
         if device == "cuda":
             show_gpus()
