@@ -21,7 +21,7 @@ def environment(devices=None, memory=None, report=None, stuck=None):
     """This process's variables, changed so that every Python that starts with them has the device.
 
     `devices` is their number and `memory` the bytes of each. Findings are appended to the file `report`. With
-    `stuck=(rank, n)`, that rank's device gets stuck just before its nth collective, each time that the rank starts.
+    `stuck=(rank, n)`, that rank's device sticks in the first kernel after its nth collective, at each of its starts.
     """
     library_path()  # A command that had to wait for the compiler might exceed its own time limits.
     settings = {"DEVICES": devices, "MEMORY": memory, "REPORT": report, "STUCK": stuck and "{}:{}".format(*stuck)}
@@ -33,5 +33,5 @@ def environment(devices=None, memory=None, report=None, stuck=None):
 
 
 def stick_device(pid):
-    """From now on, nothing that this process launches will finish. Its host runs on until it waits for the device."""
+    """The next kernel that this process launches never ends. Its host runs on until it waits for the device."""
     os.kill(pid, signal.SIGRTMIN)

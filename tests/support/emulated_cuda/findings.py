@@ -8,11 +8,13 @@ import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-HERE = str(Path(__file__).parent)
 HOST_WAIT = "host wait"
+STEP = "step"
+"""Not from the device: it marks where a training step begins, so that waits can be counted by step."""
 FAULTS = ("device mismatch", "stream race", "early read")
 # A GPU runs a fused kernel instead of this code, so the waits in it are not the program's.
 UNFUSED_FLEX_ATTENTION = "torch/_higher_order_ops/flex_attention.py"
+NOT_THE_CALLER = ("/torch/", "/support/emulated_cuda/", "/comm/torch_private.py")
 
 _printed = set()
 
@@ -45,7 +47,7 @@ def report(kind, text):
     if kind == HOST_WAIT and any(file.endswith(UNFUSED_FLEX_ATTENTION) for file, _, _ in places):
         return
     package = tuple(getattr(sys.modules.get("phalanx"), "__path__", ()))
-    outside_torch = [place for place in places if "/torch/" not in place[0] and not place[0].startswith(HERE)]
+    outside_torch = [place for place in places if not any(part in place[0] for part in NOT_THE_CALLER)]
     in_phalanx = [place for place in outside_torch if place[0].startswith(package)]
     file, line, function = (in_phalanx or outside_torch or places)[0]
     site = f"{_short(file)}:{line} in {function}"

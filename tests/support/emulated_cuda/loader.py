@@ -35,6 +35,7 @@ def _import_torch(execute, module):
     execute(module)
     import_module(".torch_cuda", __package__).install(library)
     import_module(".nccl", __package__).install(library)
+    import_module(".functional_collectives", __package__).install()
 
 
 def _import_with_cpu_sizes(execute, module):

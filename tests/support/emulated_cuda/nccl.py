@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import findings
 
-BACKEND = "cpu:gloo,cuda:gloo"
+NCCL, NCCL_AND_GLOO = "cpu:gloo,cuda:gloo", "cuda:gloo,cpu:gloo"
+"""What stands in for "nccl" and for "cpu:gloo,cuda:nccl". They differ only in order, which subgroups inherit."""
 MESSAGES = ("send", "recv")
 # Several have two names, by PyTorch's version. Each writes its first argument and reads the others.
 COLLECTIVES = (
@@ -56,9 +57,9 @@ class _Nccl:
 
     def around_call(self, name, gloo_call):
         def call(group, *args, **kwargs):
-            if _is_for_cpus(group):
-                return gloo_call(group, *args, **kwargs)
             tensors = _tensors(args)
+            if _is_gloo(group) or (dist.get_backend(group) == NCCL_AND_GLOO and all(each.is_cpu for each in tensors)):
+                return gloo_call(group, *args, **kwargs)
             _check(name, tensors)
             self._stick_if_due()
             lone_message = name in MESSAGES and not getattr(self._thread, "batching", False)
@@ -91,7 +92,7 @@ class _Nccl:
         """NCCL's barrier is a collective on the device, which the host waits for."""
 
         def barrier(group, *args, **kwargs):
-            if not _is_for_cpus(group):
+            if not _is_gloo(group):
                 torch.cuda.current_stream().synchronize()
             return gloo_barrier(group, *args, **kwargs)
 
@@ -140,7 +141,7 @@ class _Nccl:
             self._library.emulated_stick_device()
 
 
-def _is_for_cpus(group):
+def _is_gloo(group):
     return torch.device("cuda") not in group._device_types or dist.get_backend(group) == "gloo"
 
 
@@ -171,7 +172,9 @@ def _launch(name, group, args, kwargs):
 
 def _on_gloo(new_group):
     def make(size, rank, ranks, backend, *args, **kwargs):
-        group, store = new_group(size, rank, ranks, BACKEND if "nccl" in backend else backend, *args, **kwargs)
+        if "nccl" in backend:
+            backend = NCCL_AND_GLOO if "gloo" in backend else NCCL
+        group, store = new_group(size, rank, ranks, backend, *args, **kwargs)
         if isinstance(group, dist.ProcessGroup):
             group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         return group, store

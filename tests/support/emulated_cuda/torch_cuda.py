@@ -16,6 +16,8 @@ _C = torch._C
 CUDA = int(_C._autograd.DeviceType.CUDA.value)
 SUCCESS = 0
 
+_library = None
+
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
@@ -33,7 +35,11 @@ class Event(torch.Event):
     def elapsed_time(self, end_event):
         if not (self._timer and end_event._timer):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
-        return self._timer.elapsed_time(end_event._timer)
+        lucky_queries = _library.emulated_lucky_queries()
+        milliseconds = self._timer.elapsed_time(end_event._timer)  # This queries both events.
+        if _library.emulated_lucky_queries() > lucky_queries:
+            findings.report("early read", "elapsed_time before any wait for its events")
+        return milliseconds
 
 
 class Stream(torch.Stream):
@@ -118,6 +124,8 @@ def _listener(kind, text):
 
 
 def install(library):
+    global _library
+    _library = library
     library.emulated_start(_listener)
     bindings = {
         "_cuda_getDevice": _C._accelerator_getDeviceIndex,

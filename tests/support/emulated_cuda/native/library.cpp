@@ -58,13 +58,14 @@ void emulated_start(Listener python_listener) {
   own.def("resize_storage", [](int64_t storage, int64_t bytes) {
     resize_storage(reinterpret_cast<c10::StorageImpl*>(storage), bytes);
   });
-  std::signal(SIGRTMIN, [](int) { device_stuck = true; });
+  std::signal(SIGRTMIN, [](int) { next_kernel_sticks = true; });
 }
 
 int emulated_device_count() { return device_count(); }
 void emulated_pin(void* pointer, size_t bytes) { pin(pointer, bytes); }
 void emulated_unpin(void* pointer) { unpin(pointer); }
-void emulated_stick_device() { device_stuck = true; }
+int emulated_lucky_queries() { return lucky_queries; }
+void emulated_stick_device() { next_kernel_sticks = true; }
 
 void emulated_stick_stream() {
   Lock lock(state_mutex);

@@ -21,7 +21,16 @@ inline Event read_event(void* event) {
   return event ? *static_cast<Event*>(event) : Event{};
 }
 
+inline bool was_observed(const Clock& clock) {
+  Lock lock(state_mutex);
+  return observed_clock.follows(clock);
+}
+
+// How often a query has told this thread something new. On a GPU, each of those answers might have been "not yet".
+inline thread_local int lucky_queries = 0;
+
 inline bool has_finished(const Clock& clock) {
+  lucky_queries += !was_observed(clock);
   if (!clock.stuck) observe(clock);
   return !clock.stuck;
 }
@@ -77,9 +86,17 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   bool queryEvent(void* event) const override { return has_finished(read_event(event).clock); }
   bool queryStream(const Stream& stream) const override { return has_finished(clock_of(stream.id())); }
-  void synchronizeEvent(void* event) const override { host_wait(read_event(event).clock, "Event.synchronize"); }
-  void synchronizeStream(const Stream& stream) const override { host_wait(clock_of(stream.id()), "Stream.synchronize"); }
   void synchronizeDevice(DeviceIndex) const override { host_wait(clock_of_device(), "synchronize"); }
+
+  void synchronizeStream(const Stream& stream) const override {
+    host_wait(clock_of(stream.id()), "Stream.synchronize");
+  }
+
+  void synchronizeEvent(void* event) const override {
+    Clock clock = read_event(event).clock;
+    // An event that is known to have finished costs no wait.
+    was_observed(clock) ? observe(clock) : host_wait(clock, "Event.synchronize");
+  }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
     device_allocator.recordStream(data, stream);
@@ -87,14 +104,6 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
   double elapsedTime(void* first, void* second, DeviceIndex) const override {
     Event start = read_event(first), end = read_event(second);
-    {
-      Lock lock(state_mutex);
-      Clock needed = observed_clock;
-      needed.merge(start.clock);
-      needed.merge(end.clock);
-      if (needed.finished != observed_clock.finished) note("early read", "elapsed_time before any wait for its events");
-    }
-    report_notes();
     return std::chrono::duration<double, std::milli>(end.recorded_at - start.recorded_at).count();
   }
 };

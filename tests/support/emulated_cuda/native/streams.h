@@ -26,6 +26,10 @@ struct Clock {
 
   bool follows(Launch launch) const { return finished[launch.stream] >= launch.number; }
 
+  bool follows(const Clock& other) const {
+    return !other.stuck && std::ranges::equal(finished, other.finished, std::greater_equal<>());
+  }
+
   void merge(const Clock& other) {
     for (int stream = 0; stream < kStreams; stream++) {
       finished[stream] = std::max(finished[stream], other.finished[stream]);
@@ -39,7 +43,8 @@ inline std::array<Clock, kStreams> stream_clocks;
 inline Clock host_clock;
 // What any thread has seen finish. A thread that only watches events orders no launch until it is joined.
 inline Clock observed_clock;
-inline std::atomic<bool> device_stuck = false;
+// From the kernel that sticks onwards, nothing finishes on any stream.
+inline std::atomic<bool> next_kernel_sticks = false, device_stuck = false;
 
 inline thread_local int current_device = 0;
 inline thread_local int current_stream = 0;

@@ -23,7 +23,12 @@ struct BelowAutograd {
 inline thread_local int kernels_running = 0;
 
 struct RunningKernel : BelowAutograd {
-  RunningKernel() { kernels_running++, launch(); }
+  RunningKernel() {
+    kernels_running++;
+    if (next_kernel_sticks) device_stuck = true;
+    launch();
+  }
+
   ~RunningKernel() { kernels_running--; }
 };
 

@@ -1,0 +1,50 @@
+"""Each kind of mistake, planted in a real `phalanx train`, fails a test. Only the first would also fail the run."""
+
+import pytest
+import torch
+from support.emulated_cuda.training import train
+
+from phalanx.train.engine import Engine
+
+
+def mixes_devices(engine, measures):
+    measures.loss[None] * torch.ones(1)
+
+
+def reads_on_a_side_stream(engine, measures):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        engine.shards[0].grad.square().sum()
+
+
+def reads_a_copy_at_once(engine, measures):
+    measures.grad_norm.to("cpu", non_blocking=True).isfinite()
+
+
+def fetches_a_figure(engine, measures):
+    measures.grad_norm.item()
+
+
+def train_with(mistake, folder):
+    apply = Engine.apply
+
+    def careless_apply(engine, measures, lr):
+        mistake(engine, measures)
+        apply(engine, measures, lr)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "apply", careless_apply)
+        train(folder, "train.device=cuda", "train.steps=3", "train.micro_batch=8", "guard.admission=false")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (mixes_devices, "device mismatch: aten::mul got other on cpu, at train/guard.py"),
+        (reads_on_a_side_stream, r"stream race: aten::pow reads on stream \d+ what .* writes on stream"),
+        (reads_a_copy_at_once, "early read: .* reads the target of a copy on stream 0"),
+        (fetches_a_figure, r"(?s)2 host waits, over its budget of 1:.*_local_scalar_dense, at train/guard.py"),
+    ],
+)
+def test_a_planted_mistake_is_caught(emulated, tmp_path, mistake, message):
+    with pytest.raises(AssertionError, match=message):
+        emulated(train_with, mistake, tmp_path, devices=1, waits=1)
