@@ -30,7 +30,7 @@ class Steward:
         device: torch.device,
         bf16: bool,
     ) -> None:
-        self.model, self.by_unit, self.zero = model, weights, zero
+        self.model, self.by_unit, self.zero, self.device = model, weights, zero, device
         self.autocast = device.type if bf16 else None
         self.weights = [weight for unit in weights for weight in unit]
         self.hosts = dist.new_group(backend="gloo")
@@ -117,6 +117,9 @@ class Steward:
             self._start_from_zeros(index)
         self.unsynced.clear()
         torch_private.after_backward(self._drop_unused_grads)
+        if self.device.type != "cpu" and any(weight.shard.is_cpu for weight in self.weights):
+            # FSDP2 waits only for the gradients. A prefetch may still be reading shards that the host will now update.
+            torch_private.after_backward(partial(torch.accelerator.synchronize, self.device))
 
     def _drop_unused_grads(self) -> None:
         """As on one device, a parameter that no rank used has no gradient, and so no weight decay."""
