@@ -40,7 +40,7 @@ def train_with(mistake, folder):
     ("mistake", "message"),
     [
         (mixes_devices, "device mismatch: aten::mul got other on cpu, at train/guard.py"),
-        (reads_on_a_side_stream, r"stream race: aten::pow reads on stream \d+ what .* writes on stream"),
+        (reads_on_a_side_stream, "stream race: .* writes on stream 0 what aten::pow reads on stream"),
         (reads_a_copy_at_once, "early read: .* reads the target of a copy on stream 0"),
         (fetches_a_figure, r"(?s)2 host waits, over its budget of 1:.*_local_scalar_dense, at train/guard.py"),
     ],

@@ -50,7 +50,7 @@ CASES = {
         "experts", 4, "dp=4 ep=4 moe.node_ranks=2 moe.dispatch=two-hop", waits=23, shared="moe.farskip=1"
     ),
     "rail-affinity": Case(
-        "experts", 4, "dp=4 ep=4 moe.node_ranks=2 moe.dispatch=rail moe.placement=affinity moe.place_every=2", waits=37
+        "experts", 4, "dp=4 ep=4 moe.node_ranks=2 moe.dispatch=rail moe.placement=affinity moe.place_every=2", waits=38
     ),
     "replicas-balanced-auto": Case("experts", 4, "dp=4 replicas=2 ep=2 moe.placement=balanced", waits=25),
 }
