@@ -33,7 +33,7 @@ CASES = {
         "experts",
         4,
         "pp=2 schedule=1f1b tp=2 ep=2 train.micro_batch=4 offload=gradients+optimizer moe.dispatch=dedup",
-        waits=65,
+        waits=34,
     ),
     "interleaved-cp-zero2": Case(
         "dense", 4, "pp=2 schedule=interleaved cp=2 zero=2 offload=parameters recompute=full", waits=24

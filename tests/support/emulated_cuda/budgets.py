@@ -6,13 +6,11 @@ from .findings import HOST_WAIT, STEP
 
 # Work that only some steps do, by a function that is on the stack, and the waits that it may add to such a step.
 OCCASIONAL = {
-    "checkpoint/snapshot.py:take": 2,
     "train/stragglers.py": 3,
 }
 AUDIT = "train/audit.py:repeat"
 # Work that is rare and slow anyway, whose waits are not counted.
 RARE = (
-    "checkpoint/snapshot.py:_mend",
     "train/guard.py:inspect",
     "train/loop.py:_evaluate",
     "train/loop.py:_save",
