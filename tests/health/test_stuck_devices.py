@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from types import SimpleNamespace
 
@@ -156,6 +157,28 @@ def test_several_stuck_devices_accuse_a_node_only_if_it_stands_out(start, stuck,
             rank.stop()
         rank.all_reduce(ends=False)
     assert verdict(ranks, ranks_per_node) == ("device", blamed)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "suspended", "expected"),
+    [
+        ((0,), False, ("device", 2)),
+        ((0, 3), False, ("device", 2)),
+        ((0, 2), False, ("frozen", None)),
+        ((2,), False, ("frozen", 2)),
+        ((0,), True, ("frozen", 0)),
+    ],
+)
+def test_a_victim_whose_host_froze_in_a_launch_is_not_blamed_for_a_stuck_device(start, frozen, suspended, expected):
+    ranks = start(4)
+    ranks[2].stop()
+    for rank in ranks:
+        rank.all_reduce(ends=False)
+    flights = [rank.flight() for rank in ranks]
+    for number in frozen:  # Its last poll may date from when its device was still at work.
+        flights[number] = replace(flights[number], frozen=True, suspended=suspended, device_computing=True)
+    found = diagnose(flights)
+    assert (found.kind, found.rank) == expected
 
 
 def test_an_error_that_only_nccls_watchdog_saw_reaches_the_recorder(start, monkeypatch):

@@ -92,7 +92,9 @@ class Crew:
             if rank not in self.team.results:
                 pid = self.team.running().get(rank)
                 silent = recorder.pulses > 0 and pulses.age(recorder.pulses, now) > PULSELESS_SECONDS
-                self.flights.append(recorder.read(rank, frozen=pid is not None and (silent or _is_suspended(pid))))
+                suspended = pid is not None and _is_suspended(pid)
+                flight = recorder.read(rank, frozen=suspended or (pid is not None and silent))
+                self.flights.append(replace(flight, suspended=suspended))
         self.team.signal(signal.SIGSTOP, signal.SIGKILL)  # Stopped first, so that none sees another die and complains.
         self.team.server.wake()
 

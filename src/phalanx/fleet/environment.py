@@ -44,6 +44,9 @@ def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int
 def rank_environment(one_node: bool) -> dict[str, str]:
     """Defaults, which the user's own variables override."""
     defaults = {"GLIBC_TUNABLES": KEEP_THE_HEAP} | _compile_cache(socket.gethostname())
+    # Inductor's own launcher holds the GIL while a GPU's queue is full, and Triton's does not. In a hang every queue
+    # fills up, and the thread that tells a stuck GPU from its victims must still run.
+    defaults["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"
     # Tensors whose sizes change at each call, as experts' do, would otherwise fragment the device's memory.
     if not any(name in os.environ for name in ALLOCATOR_VARIABLES):
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"

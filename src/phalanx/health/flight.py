@@ -34,6 +34,8 @@ class Flight:
     """Its accelerator has finished every wait for another rank that it has reached, and is busy with a kernel."""
     unreached: Call | None = None
     """The first call that is queued behind that kernel, if the host got so far."""
+    suspended: bool = False
+    """It is frozen because a signal or a debugger has stopped it."""
 
     @property
     def blocked_in(self) -> list[Call]:

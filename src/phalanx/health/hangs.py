@@ -38,17 +38,27 @@ def diagnose(flights: Sequence[Flight], ranks_per_node: int = 1) -> Diagnosis:
             words += f" Rank {wait.waiters[0]} waits for it to join {wait.call}."
         return Diagnosis(kind, rank, f"Rank {rank} {words}" + (f" Its stack:\n{flight.stack}" if flight else ""))
 
-    for flight in flights:
-        if flight.frozen:
-            return blame("frozen", flight.rank, f"is frozen while {flight.phase}: its process runs no code.", flight)
+    def blame_frozen(flight: Flight) -> Diagnosis:
+        return blame("frozen", flight.rank, f"is frozen while {flight.phase}: its process runs no code.", flight)
+
+    # A victim can freeze too. Its device's queue fills up behind the wait, and a launch then blocks with the GIL held.
+    frozen, running = [each for each in flights if each.frozen], [each for each in flights if not each.frozen]
+    for flight in frozen:
+        if flight.suspended or not flight.blocked_in:
+            return blame_frozen(flight)
     if mismatch := find_mismatch(flights):
         return mismatch
-    for flight in flights:
+    for flight in running:
         idle = not (flight.blocked_in or flight.device_computing)
         if idle and (flight.rank in awaited or (len(flights) == 1 and not waits)):
             return blame("stuck", flight.rank, f"is stuck while {flight.phase}, and waits for no other rank.", flight)
-    if computing := [flight for flight in flights if flight.device_computing]:
+    if computing := [flight for flight in running if flight.device_computing]:
         return _stuck_in_a_kernel(computing, len(flights), ranks_per_node)
+    if len({flight.rank // ranks_per_node for flight in frozen}) > 1:
+        words = f"Ranks {_listed(flight.rank for flight in frozen)} are all frozen behind a collective."
+        return Diagnosis("frozen", None, f"{words} The stack of rank {frozen[0].rank}:\n{frozen[0].stack}")
+    if frozen:
+        return blame_frozen(frozen[0])
     if gone := awaited.keys() - {flight.rank for flight in flights}:
         return blame("stuck", min(gone), "left no flight record: it has ended, or never began.", None)
     for wait in waits:
