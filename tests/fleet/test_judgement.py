@@ -1,7 +1,10 @@
+import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from phalanx.fleet import team
 from phalanx.fleet.judgement import MOST_ALIKE, MOST_FRUITLESS, STRIKE_SECONDS, Fault, Judge, find_faults
 from phalanx.fleet.lineup import line_up, needed_by, partner_place, parts_are_missing, whole_snapshots
 from phalanx.fleet.protocol import Failure, Held, History, Status
@@ -134,3 +137,19 @@ def test_what_nccl_does_to_a_healthy_rank_never_outranks_another_nodes_cuda_erro
     assert blamed(abort, cuda) == blamed(nccl, cuda) == blamed(nccl, abort) == ["n1"]
     assert blamed(abort, nccl, cuda, abort) == ["n2"]
     assert blamed(segfault, cuda) == ["n0"]
+
+
+@pytest.mark.parametrize(("kills", "kind", "blamed", "tries"), [(4, "death", "n0", 5), (5, "oom kill", None, 3)])
+def test_a_rank_that_the_kernel_killed_for_memory_is_not_charged_to_its_node(
+    tmp_path, monkeypatch, kills, kind, blamed, tries
+):
+    monkeypatch.setattr(team, "VMSTAT", tmp_path / "vmstat")
+    team.VMSTAT.write_text("pgfault 9\noom_kill 4\n")
+    ranks = team.Team(SimpleNamespace(collect_all=lambda: None, exit_codes={7: -signal.SIGKILL}), print)
+    ranks.pids[0] = 7
+    team.VMSTAT.write_text(f"pgfault 99\noom_kill {kills}\n")
+    ranks.listen()
+    faults = find_faults([node("n0", failures=list(ranks.failures.values()))], {}, 1, hung=False)
+    assert [(each.kind, each.node) for each in faults] == [(kind, blamed)]
+    judge = Judge(History(), 0)
+    assert [judge.note_faults(faults, 0) for _ in range(tries)] == [None] * (tries - 1) + [tries]

@@ -19,5 +19,5 @@ def explain_out_of_memory(evidence: str, kind: str, job: Job, devices: Devices, 
         )
     else:
         hardware = hardware_for(job.run, devices, ranks_per_node)
-        advice = advise(job, hardware, ranks_per_node, on_host=kind == "host memory")
+        advice = advise(job, hardware, ranks_per_node, on_host=kind != "device memory")
     return f"{evidence}\n{saved}{advice}"

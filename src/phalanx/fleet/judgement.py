@@ -11,10 +11,11 @@ STRIKES = 3
 STRIKE_SECONDS = 3600.0
 MOST_BLAMED = 2
 """When more nodes than this fail at once, the fault lies with something that they share."""
-MOST_TRIES = {"input": 1, "run": 1, "error": 5} | dict.fromkeys(OUT_OF_MEMORY, 1)
-"""Failures of each kind that end the run when no new step was reached between them."""
+MOST_TRIES = {"input": 1, "run": 1, "error": 5, "device memory": 1, "host memory": 1, "oom kill": 3}
+"""Failures of each kind that end the run when no new step was reached between them. The kernel may kill a rank for
+memory that another program took, and so that is tried again."""
 MOST_ALIKE = 5
-"""The same for failures of any one kind on one rank, such as being killed for memory."""
+"""The same for failures of any one kind on one rank, such as a segmentation fault."""
 MOST_ERRORS_ALIKE = 3
 """On one rank, the last of them on another node. Errors on different ranks may be two broken nodes, and no bug."""
 MOST_FRUITLESS = 12

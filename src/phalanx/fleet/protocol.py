@@ -23,12 +23,15 @@ LOST_SECONDS = 10.0
 class Failure:
     rank: int
     message: str
-    kind: Literal["input", "run", "death", "error", "lost peer", "bad device", "device memory", "host memory"]
+    kind: Literal[
+        "input", "run", "death", "error", "lost peer", "bad device", "device memory", "host memory", "oom kill"
+    ]
     """Phalanx's own two errors; a signal or a bare exit; any other exception; the mere absence of another rank; the
-    ranks' verdict that `rank` computes wrongly, whichever of them tells of it; an allocation that failed."""
+    ranks' verdict that `rank` computes wrongly, whichever of them tells of it; an allocation that failed; the
+    kernel's kill for lack of host memory."""
 
 
-OUT_OF_MEMORY = ("device memory", "host memory")
+OUT_OF_MEMORY = ("device memory", "host memory", "oom kill")
 
 
 @dataclass(frozen=True)

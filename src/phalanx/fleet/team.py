@@ -2,15 +2,20 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
+from signal import SIGKILL
 from typing import Any
 
 from phalanx.fleet.protocol import Failure
 from phalanx.fleet.rank import Report, Result
 from phalanx.fleet.server import ForkServer, describe_exit
+
+VMSTAT = Path("/proc/vmstat")
 
 
 class Team:
@@ -23,6 +28,7 @@ class Team:
         self.failures: dict[int, Failure] = {}
         self._killed: set[int] = set()
         self._give_up_at = math.inf
+        self._oom_kills = _count_oom_kills()
 
     def add(self, rank: int, work: Callable[..., None], fds: Sequence[int]) -> None:
         ours, theirs = Pipe()
@@ -39,8 +45,7 @@ class Team:
         for rank, pid in self.pids.items():
             code = self.server.exit_codes[pid]
             if code is not None and rank not in self.results and rank not in self._killed:
-                death = Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
-                self.failures.setdefault(rank, death)
+                self.failures.setdefault(rank, self._death(rank, pid, code))
 
     def failure_to_blame(self, now: float, patience: float) -> Failure | None:
         """A complaint of a lost peer waits `patience` seconds for that peer's own story."""
@@ -70,6 +75,13 @@ class Team:
             line.close()
         self.lines.clear()
 
+    def _death(self, rank: int, pid: int, code: int) -> Failure:
+        if code == -SIGKILL and _count_oom_kills() > self._oom_kills:
+            return Failure(
+                rank, f"Rank {rank} (pid {pid}) got SIGKILL for lack of host memory.", "oom kill"
+            )
+        return Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
+
     def _read(self, line: Connection, rank: int) -> None:
         while line.poll():
             try:
@@ -85,3 +97,11 @@ class Team:
                     self.results[rank] = value
                 case Failure() if rank not in self._killed:
                     self.failures[rank] = message
+
+
+def _count_oom_kills() -> int:
+    """How many processes the kernel has killed for memory on this host, at a control group's limit too."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
