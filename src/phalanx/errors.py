@@ -13,6 +13,10 @@ class TooFewNodes(RunError):
     """The run is sound, and could go on with other nodes."""
 
 
+class UnsoundState(RunError):
+    """The state in memory is known to be corrupt, and no rollback says so. It must not be saved."""
+
+
 class BadDevice(RunError):
     """A device is proven to compute wrongly, and the run must not go on with it. Every rank raises the same one."""
 

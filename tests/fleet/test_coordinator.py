@@ -221,6 +221,27 @@ def test_a_signal_to_a_node_that_the_job_needs_or_to_a_rank_stops_it():
         assert fleet.outcomes[0].status == "stopped" and fleet.saved_step == fleet.ranks.step
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_a_job_that_waits_for_nodes_saves_first_and_goes_on_when_one_comes(place):
+    fleet = training(3)
+    step, lost = fleet.ranks.step, fleet.members[place]
+    lost.die()
+    assert fleet.run(30, lambda: fleet.saved_step > step - 10)
+    fleet.run(5)
+    assert not fleet.outcomes and not fleet.events("stopped")
+    fleet.boot(lost.name)
+    assert next_start(fleet)["step"] == fleet.saved_step
+
+
+def test_a_corrupt_state_that_no_rollback_covers_is_not_saved_and_a_diverged_one_is():
+    for kind in ("unsound", "run"):
+        fleet = training(2)
+        crew = fleet.members[1].crew
+        crew.fail(crew.ranks[0], kind)
+        assert fleet.run(60, lambda: fleet.outcomes)  # noqa: B023
+        assert (fleet.outcomes[0].status, fleet.saved_step > 10) == ("failed", kind == "run")
+
+
 def test_too_few_nodes_are_waited_for_and_then_named():
     fleet = training(3, wait_seconds=40)
     follower(fleet).die()
@@ -228,7 +249,7 @@ def test_too_few_nodes_are_waited_for_and_then_named():
     assert fleet.run(5, lambda: fleet.outcomes)
     assert "Only 2 of the 3 nodes" in fleet.outcomes[0].message
     assert [each["action"] for each in fleet.events("incident")] == ["waiting for nodes"]
-    assert len(fleet.events("notice")) == 1
+    assert [each["text"].split()[0] for each in fleet.events("notice")] == ["Waiting,", "Saved"]
 
 
 def test_the_first_start_waits_a_while_for_the_whole_job():

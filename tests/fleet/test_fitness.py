@@ -64,14 +64,13 @@ def test_a_bar_outlives_the_coordinator_and_the_barred_agent(seed):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_with_no_other_node_the_job_ends_and_saves_only_if_no_accelerator_is_in_the_way(on_cpu, nodes):
-    fleet = training(nodes, on_cpu=on_cpu)
+def test_with_no_other_node_the_job_ends_and_saves(nodes):
+    fleet = training(nodes)
     condemn(fleet, bad := fleet.members[-1])
     assert fleet.run(10, lambda: fleet.outcomes)
     assert fleet.outcomes[0].status == "failed" and f"without node {bad.name}" in fleet.outcomes[0].message
     assert [incident["action"] for incident in fleet.events("incident")] == [ENDED_THE_JOB]
-    assert (fleet.saved_step > 10) == on_cpu and len(fleet.events("start")) == 1
+    assert fleet.saved_step > 10 and len(fleet.events("start")) == 1
 
 
 def test_a_node_that_is_lost_long_after_a_bar_is_still_waited_for():

@@ -32,13 +32,12 @@ class Setting:
     link_seconds: float = LEASE_SECONDS
     """When a silent connection is given up. It is later if the link's thread is held up by the disk."""
     scans: dict = field(default_factory=dict)
-    on_cpu: bool = True
 
 
 class Fleet:
     def __init__(self, setting, seed=0):
         self.setting, self.random, self.now = setting, Random(seed), 0.0
-        self.rules = Rules(setting.sizes, setting.spares, RANKS, setting.wait_seconds, on_cpu=setting.on_cpu)
+        self.rules = Rules(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
         self.baton, self.stranded, self.saved_step, self.log, self.outcomes = Sighting(0, FREE), set(), 0, [], []
         self.machines, self.by_address, self.generations = {}, {}, {}
         self.bug_at = None

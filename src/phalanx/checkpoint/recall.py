@@ -44,12 +44,12 @@ class Recall:
         metas, saved = [], set()
         for part in sorted(self._snapshot.holders, key=lambda part: abs(part - alike)):
             with self._open(part) as (label, read):
-                meta, boxes = json.loads(bytes(bytes_of(read(label.data_bytes, label.size))))
+                meta, boxes = _description(label, read)
                 metas.append(meta)
                 saved |= {name for name, *_ in boxes}
                 by_columns = {
                     (name, *offset[1:], *size[1:]): (offset[0], size[0], dtype, start)
-                    for name, dtype, offset, size, start in boxes
+                    for name, dtype, offset, size, start, *_ in boxes
                 }
                 for piece, rows in missing:
                     if box := by_columns.get((piece.name, *piece.offset[1:], *piece.data.shape[1:])):
@@ -61,6 +61,20 @@ class Recall:
                 raise DamagedSnapshot(f"The snapshot of step {self._snapshot.step} lacks rows of {piece.name}.")
             piece.data.zero_()
         return metas[0]
+
+    def meta(self, part: int) -> dict[str, Any]:
+        with self._open(part) as (label, read):
+            return _description(label, read)[0]
+
+    def primary_pieces(self, part: int) -> dict[str, Piece]:
+        """What the rank that took this part would have put in a checkpoint. This rank's own memory is not copied."""
+        pieces = {}
+        with self._open(part) as (label, read):
+            for name, dtype, offset, size, start, shape, primary in _description(label, read)[1]:
+                if primary and math.prod(size):
+                    data = read(start, start + math.prod(size) * DTYPES[dtype].itemsize)
+                    pieces[name] = Piece(name, tuple(shape), tuple(offset), data.view(DTYPES[dtype]).view(size))
+        return pieces
 
     @contextmanager
     def _open(self, part: int) -> Iterator[tuple[Label, Read]]:
@@ -92,6 +106,12 @@ class Recall:
         if trouble:
             raise PeerUnreachable(f"No node that holds rank {part}'s snapshot can be reached: {trouble}")
         raise DamagedSnapshot(f"Rank {part}'s snapshot of step {snapshot.step} does not match its checksum.")
+
+
+def _description(label: Label, read: Read) -> tuple[dict[str, Any], list[Any]]:
+    """The run's state beside the tensors, and where each of those lies."""
+    meta, boxes = json.loads(bytes(bytes_of(read(label.data_bytes, label.size))))
+    return meta, boxes
 
 
 def _reader(channel: Channel) -> Read:

@@ -68,8 +68,8 @@ class Snapshots:
         """The same memory as ever, in which other experts may now lie."""
         self._boxes = json.dumps(
             [
-                [piece.name, DTYPE_NAMES[piece.data.dtype], piece.offset, piece.data.shape, start]
-                for piece, start in zip(pieces, self._starts, strict=True)
+                [each.name, DTYPE_NAMES[each.data.dtype], each.offset, each.data.shape, start, each.shape, each.primary]
+                for each, start in zip(pieces, self._starts, strict=True)
             ]
         )
 

@@ -145,7 +145,7 @@ class _Node:
         cluster, past = self._session.job.run.cluster, self._session.past
         sizes = tuple(jobs_by_nodes(self._session.job))
         record = past.failures, past.watched_seconds, past.saved_step
-        rules = Rules(sizes, cluster.spares, self._ranks, cluster.wait_seconds, *record, self._on_cpu)
+        rules = Rules(sizes, cluster.spares, self._ranks, cluster.wait_seconds, *record)
         return Coordinator(rules, self._name, number, self._clock(), usurped)
 
     def _agreed_job(self) -> Job:
@@ -183,7 +183,8 @@ class _Node:
         if self._peers and self._peers.coordinator_elsewhere:
             self._session.trained = True
             self._session.display.say(f"Node {self._name} starts its ranks, as one of {nodes}.")
-        return jobs_by_nodes(self._agreed_job())[nodes]
+        job = self._agreed_job()
+        return jobs_by_nodes(job).get(nodes, job)  # Ranks that only save have no use for a layout.
 
     def _live_server(self) -> ForkServer:
         if not self._server.alive:

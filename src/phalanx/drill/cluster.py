@@ -84,7 +84,7 @@ class Cluster:
         """Members that never fail, and are not heard."""
         cluster = jobs[self._full].run.cluster
         sizes = tuple(nodes - self._hidden for nodes in jobs)
-        self._rules = Rules(sizes, cluster.spares, 1, cluster.wait_seconds, on_cpu=False)
+        self._rules = Rules(sizes, cluster.spares, 1, cluster.wait_seconds)
         self._pause = 0.1 + (self._full + cluster.spares) / 2000
         self._names = [f"node{number:05}" for number in range(max(sizes) + cluster.spares)]
         self._agents = {name: Agent(name) for name in self._names}
@@ -230,7 +230,7 @@ class Cluster:
 
     def _train(self, start: Start, step: int, source: str) -> None:
         nodes, costs = start.nodes + self._hidden, self._costs
-        job = self._jobs[nodes]
+        job = self._jobs.get(nodes) or self._jobs[self._full]  # Any number of nodes can save.
         self._stint = stint = Stint(job, costs, self._habits, nodes / self._full, step, self._now)
         if start.save_only:
             self._save_and_stop()

@@ -52,6 +52,8 @@ class Coordinator:
         """The members of a generation that hung with no suspect, until the next one begins."""
         self._ending: Outcome | None = None
         """The outcome, once what memory holds is on disk."""
+        self._unsaved = ""
+        """Why the last rescue failed, until the job trains again."""
         self._born = self._holders_due = self._retry_at = now
 
     def hear(self, status: Status, now: float) -> bool:
@@ -127,7 +129,7 @@ class Coordinator:
 
     def _relay(self, generation: Generation, event: str, fields: dict[str, Any], now: float) -> None:
         if event == "step":
-            self._rescues = 0
+            self._rescues, self._unsaved = 0, ""
             generation.note_step(now)
             self._judge.note_step(fields["step"])
         elif event == "rollback":
@@ -207,11 +209,13 @@ class Coordinator:
         return largest_size(self.rules.sizes, len(able - self._judge.suspects(self.nodes, now) - {without}))
 
     def _close(self, generation: Generation, now: float) -> None:
-        self._generation, self._muster = None, Muster(self.rules, self._minutes, now)
+        self._generation = None
+        if not generation.save_only:
+            self._muster = Muster(self.rules, self._minutes, now)
         if generation.ended == "done":
             self.outcome = Outcome("finished")
-        elif self._ending:
-            self.outcome = self._ending
+        elif generation.save_only:
+            self._review_rescue(generation)
         elif generation.stopped_unasked:
             self.outcome = Outcome("stopped")
         elif faults := generation.faults():
@@ -235,8 +239,18 @@ class Coordinator:
         self._ending = Outcome("refused" if first.kind == "input" else "failed", again + first.evidence)
         if first.kind in OUT_OF_MEMORY:
             self._ending = replace(self._ending, out_of_memory=first.kind, nodes=len(generation.members))
-        if first.kind == "run":  # It has diverged or cannot write, so there is nothing to gain from saving.
+        if first.kind == "unsound":
             self.outcome = self._ending
+
+    def _review_rescue(self, generation: Generation) -> None:
+        """One that lost a node or a rank is tried again. One that the disk refused has used its own tries."""
+        faults = [] if generation.ended else generation.faults()
+        if generation.ended or any(fault.kind == "run" for fault in faults):
+            self._rescues = MOST_RESCUES
+        self._unsaved = faults[0].evidence if faults else ""
+        if faults:
+            fault = replace(faults[0], cause="storage") if faults[0].kind == "run" else faults[0]
+            self._minutes.incident(fault, "kept the snapshot in memory")
 
     # Between generations.
 
@@ -257,11 +271,19 @@ class Coordinator:
             if not self._rescue(snapshots, now):
                 self._part(now)
         elif able < min(self.rules.sizes):
-            self.outcome = self._muster.wait_with_too_few(able, now)
+            self._wait_for_nodes(able, snapshots, now)
         elif any(map(self._is_scanning, nodes)):
             return
         elif now >= self._retry_at and not self._muster.awaits_more(nodes, now) and (members := self._line_up(now)):
             self._launch(members, snapshots, now)
+
+    def _wait_for_nodes(self, able: int, snapshots: list[Snapshot], now: float) -> None:
+        """Saves meanwhile, since a scheduler may end the other nodes at any moment."""
+        self._ending = self._muster.wait_with_too_few(able, now)
+        if self._ending:
+            self._rescues = 0
+        elif self._muster.has_waited(now) and self._rescue(snapshots, now) and self._generation:
+            self._generation.purpose = "wait for more nodes"
 
     def _is_scanning(self, node: Node) -> bool:
         return node.status.scanning or (node in self._to_scan and node.status.scan_after < self.number)
@@ -303,8 +325,9 @@ class Coordinator:
         """Before nodes leave, starts ranks that only write to disk what memory alone holds."""
         if not snapshots or snapshots[0].step <= self._saved_step or self._rescues >= MOST_RESCUES:
             return False
-        # Saving computes nothing. But on its way to disk the state would pass through a bad accelerator's memory.
-        if members := self._line_up(now, barred_too=self.rules.on_cpu):
+        # Saving touches no device, so barred nodes can do it. In a full line-up the nodes keep their places.
+        ready = sorted((node for node in self.nodes.values() if node.ready), key=lambda node: node.status.place)
+        if members := self._line_up(now, barred_too=True) or ready:
             self._rescues += 1
             self._launch(members, snapshots, now, save_only=True)
         return bool(members)
@@ -314,7 +337,9 @@ class Coordinator:
         self._minutes.answer_faults("stopped")
         staying = sum(not node.status.leaving for node in self._unbarred())
         if self._ending or not staying or (have_begun(self.nodes.values()) and staying < min(self.rules.sizes)):
-            self.outcome = self._ending or Outcome("stopped")
+            self.outcome = self._ending or Outcome("failed" if self._unsaved else "stopped")
+            if self._unsaved:
+                self.outcome = replace(self.outcome, message=f"{self.outcome.message} {self._unsaved}".lstrip())
         elif self._muster.settled(True, now):
             for node in self.nodes.values():
                 node.dismissed = bool(node.status.leaving)
@@ -331,7 +356,8 @@ class Coordinator:
         statuses, suspects = [member.status for member in members], self._judge.suspects(self.nodes, now)
         newest = max([each.generation for each in snapshots] + [each.status.generation for each in self.nodes.values()])
         suspects -= self._fitness.barred.keys()
-        self._minutes.answer_faults(describe_restart(statuses, suspects, newest, max(self.rules.sizes)))
+        restart = describe_restart(statuses, suspects, newest, max(self.rules.sizes))
+        self._minutes.answer_faults("saved the snapshot" if save_only else restart)
         self.number, self._to_scan = self.number + 1, set()
         start = Start(
             generation=self.number,
@@ -345,5 +371,7 @@ class Coordinator:
             watched_seconds=self.rules.watched_seconds + now - self._born,
         )
         self._generation = Generation(members, start, self.rules.ranks_per_node, self._judge.doubts_links, now)
-        self._new_in_office, self._muster = False, Muster(self.rules, self._minutes, now)
+        self._new_in_office = False
+        if not save_only:  # A wait for nodes runs on through a rescue.
+            self._muster = Muster(self.rules, self._minutes, now)
         self._commands.append(Fence(self.number))

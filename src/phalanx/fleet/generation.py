@@ -38,6 +38,8 @@ class Generation:
         place, each = self.places[member], self._ranks_per_node
         ranks, world_size = range(place * each, (place + 1) * each), len(self.members) * each
         snapshots = [needed_by(snapshot, ranks, world_size) for snapshot in self._start.snapshots]
+        if self.save_only and place == 0:
+            snapshots = self._start.snapshots
         others = places_to_probe(place, len(self.members), self.number) if self._probing else []
         probe = [self.members[other].status.address for other in others]
         return replace(self._start, place=place, snapshots=snapshots, probe=probe)

@@ -11,7 +11,7 @@ STRIKES = 3
 STRIKE_SECONDS = 3600.0
 MOST_BLAMED = 2
 """When more nodes than this fail at once, the fault lies with something that they share."""
-MOST_TRIES = {"input": 1, "run": 1, "error": 5, "device memory": 1, "host memory": 1, "oom kill": 3}
+MOST_TRIES = {"input": 1, "run": 1, "unsound": 1, "error": 5, "device memory": 1, "host memory": 1, "oom kill": 3}
 """Failures of each kind that end the run when no new step was reached between them. The kernel may kill a rank for
 memory that another program took, and so that is tried again."""
 MOST_ALIKE = 5
@@ -76,7 +76,7 @@ def find_faults(members: Sequence[Status], lost: dict[str, str], ranks_per_node:
 
 
 def _first_cause(failures: Sequence[Failure]) -> Failure | None:
-    kinds = ("input", "run", *OUT_OF_MEMORY, "error")
+    kinds = ("unsound", "input", "run", *OUT_OF_MEMORY, "error")
     causes = [failure for failure in failures if failure.kind in kinds]
     return min(causes, key=lambda failure: (kinds.index(failure.kind), _is_nccls(failure)), default=None)
 

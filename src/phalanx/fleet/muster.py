@@ -24,7 +24,6 @@ class Rules:
     watched_seconds: float = 0.0
     saved_step: int = 0
     """The run's record before this coordinator."""
-    on_cpu: bool = True
 
 
 class Muster:
@@ -49,6 +48,9 @@ class Muster:
             return True
         return now - self._began < FIRST_ROLL_CALL_SECONDS if ready < full else not self.settled(True, now)
 
+    def has_waited(self, now: float) -> bool:
+        return now - self._began > SETTLE_SECONDS
+
     def wait_with_too_few(self, nodes: int, now: float) -> Outcome | None:
         """Gives the job's end once the wait is over."""
         self._minutes.answer_faults("waiting for nodes")
@@ -60,7 +62,7 @@ class Muster:
                 "same command, see the same run_dir and reach the others. That command resumes the run.",
                 too_few_nodes=True,
             )
-        if not self._said_waiting and now - self._began > SETTLE_SECONDS:
+        if not self._said_waiting and self.has_waited(now):
             self._said_waiting = True
             self._minutes.notice(f"Waiting, with {here}.")
         return None

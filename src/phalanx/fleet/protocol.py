@@ -24,9 +24,18 @@ class Failure:
     rank: int
     message: str
     kind: Literal[
-        "input", "run", "death", "error", "lost peer", "bad device", "device memory", "host memory", "oom kill"
+        "input",
+        "run",
+        "unsound",
+        "death",
+        "error",
+        "lost peer",
+        "bad device",
+        "device memory",
+        "host memory",
+        "oom kill",
     ]
-    """Phalanx's own two errors; a signal or a bare exit; any other exception; the mere absence of another rank; the
+    """Phalanx's own three errors; a signal or a bare exit; any other exception; the mere absence of another rank; the
     ranks' verdict that `rank` computes wrongly, whichever of them tells of it; an allocation that failed; the
     kernel's kill for lack of host memory."""
 
@@ -79,6 +88,7 @@ class Start:
     snapshots: list[Snapshot]
     """Best first."""
     save_only: bool
+    """These ranks only write a snapshot to disk, and may be on any number of nodes."""
     history: History
     failures: int
     watched_seconds: float

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from phalanx.errors import BadDevice, InputError, RunError
+from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
 from phalanx.events import plain
 from phalanx.fleet.environment import use_threads
 from phalanx.fleet.protocol import Failure
@@ -48,6 +48,8 @@ class Result:
 def failure_of(rank: int, error: BaseException) -> Failure:
     if isinstance(error, BadDevice):
         return Failure(error.rank, str(error), "bad device")
+    if isinstance(error, UnsoundState):
+        return Failure(rank, str(error), "unsound")
     if isinstance(error, InputError | RunError):
         return Failure(rank, str(error), "input" if isinstance(error, InputError) else "run")
     if out_of_memory := _failed_allocation(rank, error):

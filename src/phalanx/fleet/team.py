@@ -77,9 +77,7 @@ class Team:
 
     def _death(self, rank: int, pid: int, code: int) -> Failure:
         if code == -SIGKILL and _count_oom_kills() > self._oom_kills:
-            return Failure(
-                rank, f"Rank {rank} (pid {pid}) got SIGKILL for lack of host memory.", "oom kill"
-            )
+            return Failure(rank, f"Rank {rank} (pid {pid}) got SIGKILL for lack of host memory.", "oom kill")
         return Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
 
     def _read(self, line: Connection, rank: int) -> None:

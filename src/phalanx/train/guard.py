@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.errors import RunError
+from phalanx.errors import RunError, UnsoundState
 from phalanx.fleet.seat import Seat
 from phalanx.health.spikes import LASTING_STEPS, Concern, Trend
 from phalanx.spec.changes import LENGTH_KEYS
@@ -129,7 +129,9 @@ class Guard:
             self._auditor.checksums = False
             self._report("incident", **incident, action="stopped auditing, since the kernels do not repeat their bits")
         elif finding.kind == "replicas" and self._attempts("replicas", step) >= MOST_ROLLBACKS:
-            raise RunError(f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`.")
+            raise UnsoundState(
+                f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`."
+            )
         else:
             raise Setback(Rollback(cause=finding.kind, found_at=step, sound_step=self._sound_step), incident)
 

@@ -10,13 +10,15 @@ import torch.distributed as dist
 from phalanx.checkpoint.snapshot import Snapshots
 from phalanx.comm.values import gather_json
 from phalanx.data import Corpus
-from phalanx.errors import BadDevice, RunError
+from phalanx.errors import BadDevice, RunError, UnsoundState
 from phalanx.fleet.environment import trim_heap
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
 from phalanx.health.patience import STORAGE_SECONDS, Patience
 from phalanx.optim.schedule import Schedule
 from phalanx.store.history import KEY as HISTORY
+from phalanx.store.retention import SPARED
+from phalanx.store.rollbacks import SETTINGS
 from phalanx.train.ballast import Ballast
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
@@ -60,10 +62,6 @@ class Loop:
 
     def run(self) -> bool:
         """Returns whether the run reached its end. Either way its last step is on disk."""
-        if self.seat.care and self.seat.care.start.save_only:
-            if self.progress.step > self.restored.saved_step:
-                self.saves.save_last(self.progress.step, self._meta())
-            return False
         if self.changes and self.restored.source == "disk":
             listed = "; ".join(map(str, self.changes))
             self.seat.report("notice", text=f"Changed since step {self.progress.step} was saved: {listed}.")
@@ -162,7 +160,12 @@ class Loop:
         self.saves.finish()
         self.recorder.enter("loading", STORAGE_SECONDS)
         incident = setback.incident
-        entry = enter_rollback(setback.rollback, self.guard.rollbacks, self.engine, self.seat)
+        try:
+            entry = enter_rollback(setback.rollback, self.guard.rollbacks, self.engine, self.seat)
+        except RunError as error:
+            if setback.rollback.cause in ("spike", SETTINGS):
+                raise  # The state is saved with the guard's memory, and the next start finds the spike again.
+            raise UnsoundState(f"{incident['evidence']} {error}") from None
         if entry.cause == "persistent":
             raise BadDevice(incident["evidence"], incident["rank"])
         self.instruments.discard_step()
@@ -180,10 +183,14 @@ class Loop:
             self.snapshots.protect(self.restored.snapshot)
         if step > self.restored.saved_step:
             self._snapshot()
-            tokens = self.job.timeline.tokens_after(step - 1)
-            spared = self.schedule.anneal_mark(step - 1, tokens, self.progress.tokens)
+            spared = self._spared()
             if spared or (every != "auto" and step - step % every > self.restored.saved_step):
                 self._save(spared)
+
+    def _spared(self) -> bool:
+        """Whether retention keeps this step's checkpoint, as one of the anneal's."""
+        before = self.progress.step - 1
+        return self.schedule.anneal_mark(before, self.job.timeline.tokens_after(before), self.progress.tokens)
 
     def _votes(self) -> Votes:
         no_snapshot = not (self.snapshots and self.snapshots.ready())
@@ -214,7 +221,7 @@ class Loop:
             recent = self.instruments.log.recent()
             pace = self.saves.pace() | {"longest_round": self.patience.longest_round, "recent": recent}
             with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
-                meta = self._meta() | {"pace": pace}
+                meta = self._meta() | {"pace": pace, SPARED: self._spared()}
                 self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
             self._expect_wait_for_copy()
             self._audited = False

@@ -29,6 +29,7 @@ from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.loop import Loop
 from phalanx.train.outlook import outlook, with_peak_memory
+from phalanx.train.rescue import rescue
 from phalanx.train.restore import Restored, restore
 from phalanx.train.sample import sample_text
 
@@ -43,6 +44,9 @@ def train(job: Job, seat: Seat) -> bool:
     elif seat.fence:
         shut_out_earlier_saves(job.run.run_dir, seat.fence)
     recorder = Recorder(care.recorder_fd if care else anonymous_memory("recorder"))
+    if care and care.start.save_only:
+        rescue(job, seat, care, recorder)
+        return False
     timeout = _collective_timeout(job, seat)
     device, store = join_ranks(seat, timeout, job.run.train)
     if care:
@@ -58,17 +62,15 @@ def train(job: Job, seat: Seat) -> bool:
     corpus = open_corpus(job)
     for text in corpus.notices:
         seat.report("notice", text=text)
-    if not (care and care.start.save_only):
-        job = settle_attention(job, device, compiled, seat)
+    job = settle_attention(job, device, compiled, seat)
     engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled)
     restored = restore(engine, corpus.train, seat)
     snapshots = None
     if care and job.run.checkpoint.snapshots:
         snapshots = Snapshots(engine.state.pieces(), care, seat.rank, seat.world_size, tell_agent)
         snapshots = snapshots if _fit_everywhere(snapshots, seat, device) else None
-    if not (care and care.start.save_only):
-        _report_start(engine, restored, seat, compiled, joined)
-        settle_dispatch(engine, corpus.train, restored.progress, seat)
+    _report_start(engine, restored, seat, compiled, joined)
+    settle_dispatch(engine, corpus.train, restored.progress, seat)
 
     loop = Loop(engine, corpus, restored, seat, store, recorder, snapshots)
     finished = loop.run()

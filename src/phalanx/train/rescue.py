@@ -1,0 +1,143 @@
+"""Writes a checkpoint straight from a snapshot, before the nodes that hold it leave.
+
+Any number of ranks can do it. They build no model, open no device, and read no data, tokenizer or model folder.
+"""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from phalanx.checkpoint.recall import DamagedSnapshot, Recall
+from phalanx.checkpoint.write import write_pieces
+from phalanx.comm.values import broadcast_json, gather_json
+from phalanx.errors import InputError, RunError
+from phalanx.fleet.protocol import Held, Snapshot
+from phalanx.fleet.recorder import Recorder
+from phalanx.fleet.seat import Care, Seat
+from phalanx.fleet.slot import Slot
+from phalanx.health.patience import STORAGE_SECONDS
+from phalanx.spec.job import Job
+from phalanx.spec.saved_shape import shape_to_json
+from phalanx.store.commit import begin, commit
+from phalanx.store.reports import Report, assemble
+from phalanx.store.rollbacks import is_void, read_rollbacks, surviving_checkpoints
+from phalanx.train.device import join_ranks
+from phalanx.train.saves import LAST_SAVE_TRIES, RETRY_SECONDS
+
+CPU = torch.device("cpu")
+
+
+class NotWritten(RunError):
+    """The snapshot is whole, and the destination would not take it. Every rank raises the same one."""
+
+
+def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
+    """Saves the furthest snapshot that is whole, ahead of the disk, and on no branch that a rollback gave up."""
+    join_ranks(replace(seat, device_type="cpu"), timedelta(days=1), job.run.train)
+    recorder.enter("saving", STORAGE_SECONDS)
+    run_dir, rollbacks, saved_step = job.run.run_dir, [], 0
+    if seat.rank == 0:
+        with suppress(InputError):  # The next start judges the checkpoint, once the ledger has been mended.
+            rollbacks = read_rollbacks(run_dir)
+            saved_step = max((each.step for each in surviving_checkpoints(run_dir)), default=0)
+    saved_step = broadcast_json(saved_step, CPU)
+    for offered in care.start.snapshots:
+        if offered.step <= saved_step:
+            break
+        try:
+            writer = SnapshotWriter(offered, job, seat, care)
+            if broadcast_json(is_void(offered.step, writer.meta, rollbacks), CPU):
+                continue
+            _write_with_retries(writer, run_dir, seat.fence)
+        except DamagedSnapshot as error:
+            seat.report("incident", cause="corruption", evidence=str(error), action="left that snapshot unsaved")
+            continue
+        saved_step = offered.step
+    seat.report("stopped", step=saved_step)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _write_with_retries(writer: "SnapshotWriter", run_dir: Path, fence: Path | None) -> None:
+    for _ in range(LAST_SAVE_TRIES - 1):
+        with suppress(NotWritten):
+            writer.write(run_dir, fence)
+            return
+        time.sleep(RETRY_SECONDS)
+    writer.write(run_dir, fence)
+
+
+class SnapshotWriter:
+    """All ranks make one, and call `write` together. Only rank 0 has the `meta`."""
+
+    def __init__(self, offered: Snapshot, job: Job, seat: Seat, care: Care) -> None:
+        holders = broadcast_json(offered.holders, CPU)  # Only rank 0's node was told where all the parts are.
+        snapshot = replace(offered, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
+        self._step, self._seat, self._recall = snapshot.step, seat, Recall(snapshot, care)
+        self._parts = _parts_to_write(snapshot, seat, care)
+        self.meta = self._on_all_ranks(lambda: self._recall.meta(part=0) if seat.rank == 0 else {})[0]
+        # The last records before a failure may never have reached the log.
+        self._records = [json.loads(line) for line in self.meta.pop("pace", {}).get("recent", "").splitlines()]
+        self.meta |= {"config": job.model.config, "shape": shape_to_json(job.shape)}
+
+    def write(self, destination: Path, fence: Path | None) -> Path:
+        """`destination` is a run's folder. Returns the checkpoint in it."""
+        began, leads = time.monotonic(), self._seat.rank == 0
+        folder = Path(self._on_all_ranks(lambda: str(begin(destination, fence)) if leads else None)[0])
+        try:
+            by_rank = self._on_all_ranks(lambda: [[part, self._write_part(folder, part)] for part in self._parts])
+            reports = [Report.model_validate(report) for _, report in sorted(each for own in by_rank for each in own)]
+            path = Path(self._on_all_ranks(lambda: self._commit(folder, reports, fence) if leads else None)[0])
+        except (NotWritten, DamagedSnapshot):
+            if leads:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        size = sum(report.files.data_bytes for report in reports if report.files)
+        seconds = time.monotonic() - began
+        figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
+        self._seat.report("checkpoint", step=self._step, path=str(path), **figures, earlier=self._records)
+        return path
+
+    def _write_part(self, folder: Path, part: int) -> dict[str, Any]:
+        return write_pieces(folder, part, self._recall.primary_pieces(part)).model_dump()
+
+    def _commit(self, folder: Path, reports: list[Report], fence: Path | None) -> str:
+        return str(commit(folder, assemble(folder, self._step, self.meta, reports), fence))
+
+    def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
+        """Every rank's result. If any rank fails, all raise its error."""
+        result, damage, trouble = None, None, None
+        try:
+            result = work()
+        except DamagedSnapshot as error:
+            damage = str(error)
+        except (OSError, RunError) as error:
+            trouble = f"Step {self._step} was only in memory, and could not be saved: {error}."
+        results, damages, troubles = zip(*gather_json([result, damage, trouble], CPU), strict=True)
+        if damage := next(filter(None, damages), None):
+            raise DamagedSnapshot(damage)
+        if trouble := next(filter(None, troubles), None):
+            raise NotWritten(trouble)
+        return results
+
+
+def _parts_to_write(snapshot: Snapshot, seat: Seat, care: Care) -> list[int]:
+    """A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any."""
+    held = [label.held for fd in care.slot_fds if (label := Slot(fd).label())]
+    own = [each.rank for each in held if each == Held(snapshot.generation, snapshot.step, snapshot.ranks, each.rank)]
+    everyone = gather_json([care.address, own], CPU)
+    writers = {part: rank for rank, (_, parts) in enumerate(everyone) for part in parts}
+    first_ranks = {tuple(everyone[rank][0]): rank for rank in range(0, seat.world_size, seat.local_world_size)}
+    for part, holders in snapshot.holders.items():
+        nearby = [first_ranks[each] + part % seat.local_world_size for each in holders if each in first_ranks]
+        writers.setdefault(part, nearby[0] if nearby else part % seat.world_size)
+    return [part for part, rank in writers.items() if rank == seat.rank]
