@@ -52,7 +52,7 @@ class Coordinator:
         """The members of a generation that hung with no suspect, until the next one begins."""
         self._ending: Outcome | None = None
         """The outcome, once what memory holds is on disk."""
-        self._unsaved = ""
+        self._unsaved: Fault | None = None
         """Why the last rescue failed, until the job trains again."""
         self._born = self._holders_due = self._retry_at = now
 
@@ -129,7 +129,7 @@ class Coordinator:
 
     def _relay(self, generation: Generation, event: str, fields: dict[str, Any], now: float) -> None:
         if event == "step":
-            self._rescues, self._unsaved = 0, ""
+            self._rescues, self._unsaved = 0, None
             generation.note_step(now)
             self._judge.note_step(fields["step"])
         elif event == "rollback":
@@ -247,7 +247,7 @@ class Coordinator:
         faults = [] if generation.ended else generation.faults()
         if generation.ended or any(fault.kind == "run" for fault in faults):
             self._rescues = MOST_RESCUES
-        self._unsaved = faults[0].evidence if faults else ""
+        self._unsaved = faults[0] if faults else None
         if faults:
             fault = replace(faults[0], cause="storage") if faults[0].kind == "run" else faults[0]
             self._minutes.incident(fault, "kept the snapshot in memory")
@@ -337,14 +337,22 @@ class Coordinator:
         self._minutes.answer_faults("stopped")
         staying = sum(not node.status.leaving for node in self._unbarred())
         if self._ending or not staying or (have_begun(self.nodes.values()) and staying < min(self.rules.sizes)):
-            self.outcome = self._ending or Outcome("failed" if self._unsaved else "stopped")
-            if self._unsaved:
-                self.outcome = replace(self.outcome, message=f"{self.outcome.message} {self._unsaved}".lstrip())
+            self.outcome = self._with_unsaved(self._ending or Outcome("stopped"))
         elif self._muster.settled(True, now):
             for node in self.nodes.values():
                 node.dismissed = bool(node.status.leaving)
                 if node.dismissed and node.name == self.name:
                     self._commands.append(Resign())
+
+    def _with_unsaved(self, outcome: Outcome) -> Outcome:
+        """A stop that the disk would not take has failed. One whose nodes were taken away meanwhile is still a stop."""
+        if self._unsaved is None:
+            return outcome
+        if self._unsaved.kind != "run":
+            words = f"The steps after {self._saved_step} could not be saved. {self._unsaved.evidence}"
+            return replace(outcome, message=f"{outcome.message} {words}".lstrip())
+        status = "failed" if outcome.status == "stopped" else outcome.status
+        return replace(outcome, status=status, message=f"{outcome.message} {self._unsaved.evidence}".lstrip())
 
     def _line_up(self, now: float, barred_too: bool = False) -> list[Node]:
         ready = [node.status for node in (self.nodes.values() if barred_too else self._unbarred()) if node.ready]
