@@ -47,6 +47,16 @@ def test_each_step_of_sharding_and_recomputation_saves_memory():
     assert totals == sorted(set(totals), reverse=True)
 
 
+@pytest.mark.parametrize("pp", [1, 2])
+def test_offloaded_activations_that_are_fetched_ahead_count_on_the_device(monkeypatch, pp):
+    work = Work(replace(LLAMA_8B, vocab=1024), 32768, 64)  # With few logits, the peak is in a layer's backward pass.
+    totals = []
+    for ahead in (2**28, 2**29):
+        monkeypatch.setattr("phalanx.plan.ledger.PREFETCH_BYTES", ahead)
+        totals.append(memory(work, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
+    assert totals[1] - totals[0] == 2**28
+
+
 def test_the_host_holds_snapshots_of_weights_and_moments_and_all_that_is_offloaded():
     kept = memory(WORK, Layout(dp=8), 1)
     assert (kept.offloaded, kept.snapshot) == (0, 12 * SIZE // 8)

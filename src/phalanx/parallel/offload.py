@@ -14,9 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from phalanx.comm import torch_private
 from phalanx.comm.side_stream import SideStreamCopy
 from phalanx.parallel.shard import Shard
-
-PREFETCH_BYTES = 1 << 29
-"""About 20 ms of a PCIe 4 bus, which is as long as a large layer's backward pass."""
+from phalanx.spec.layout import PREFETCH_BYTES
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from phalanx.plan.activations import Activations
 from phalanx.plan.placement import Mode, Placements
 from phalanx.plan.sizes import Group, Stage, Units, Widths
 from phalanx.plan.tape import Tape
+from phalanx.spec.layout import PREFETCH_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +138,11 @@ class Ledger:
             self._reach(max(made.loss.backward, made.hidden + self._arriving(units.head)))
             self.level += matrix if self.lends else 0
             self._finish(units.head, made.hidden)
+        returning = self._returning()
+        self.level += returning
         for index, (groups, tapes, kept, repeats) in enumerate(layers):
+            if index == len(layers) - 1:
+                self.level -= returning
             before = self.level
             for group, following in zip(
                 groups, [*groups[1:], *(each.groups[0] for each in layers[index + 1 : index + 2]), None], strict=False
@@ -167,6 +172,13 @@ class Ledger:
             self._finish(units.embedding, 0, gathered=self.lends or not self.regathers)
         if rank.late_weights and layers:
             self._reach(max(self._arriving(group) for layer in layers for group in layer.groups))
+
+    def _returning(self) -> int:
+        """The offloaded activations of earlier layers, which are fetched while a layer's backward pass runs."""
+        rank, runs = self.rank, self.stage.runs
+        if rank.placed.activations.at_rest is not Mode.OFFLOADED or not runs:
+            return 0
+        return min(PREFETCH_BYTES, sum(count * rank.kept(sparse) for sparse, count in runs) - rank.kept(runs[-1][0]))
 
     def _arriving(self, group: Group) -> int:
         """A group's largest gradient on its way to be added up. Widening it makes a copy, and so does rounding it."""

@@ -7,6 +7,9 @@ Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe"]
 Recompute = Literal["none", "selective", "full"]
 Offload = Literal["parameters", "gradients", "optimizer", "activations"]
 
+PREFETCH_BYTES = 1 << 29
+"""How far ahead offloaded activations return: about 20 ms of a PCIe 4 bus, or a large layer's backward pass."""
+
 
 @dataclass(frozen=True)
 class Share:
