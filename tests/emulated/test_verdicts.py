@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import emulated_cuda
-from support.command import events, phalanx, running, write_tiny_run
+from support.command import TINY_MODEL, events, phalanx, running, write_tiny_run
 
 from phalanx.store import list_checkpoints
 
@@ -25,7 +25,9 @@ def steps_since_the_start(job, run_dir, starts):
     return job.wait_until(stepping)
 
 
-@pytest.mark.parametrize(("layout", "nodes", "spares"), [("{dp: 1}", 1, 0), ("{dp: 1, pp: 2}", 2, 1)])
+@pytest.mark.parametrize(
+    ("layout", "nodes", "spares"), [("{dp: 1}", 1, 0), ("{dp: 1, pp: 2}", 2, 1), ("{dp: 1, tp: 2, ep: 2}", 2, 1)]
+)
 def test_a_stuck_gpu_is_named_and_a_spare_takes_its_nodes_place(tmp_path, layout, nodes, spares):
     run_dir, cluster = tmp_path / "run", {"nodes": nodes, "spares": spares, "rendezvous": "127.0.0.1:0"}
     words = (
@@ -36,6 +38,9 @@ def test_a_stuck_gpu_is_named_and_a_spare_takes_its_nodes_place(tmp_path, layout
         f"layout={layout}",
         f"cluster={json.dumps(cluster)}",
     )
+    if "ep" in layout:
+        experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+        (tmp_path / "model.json").write_text(json.dumps(TINY_MODEL | experts))
     with ExitStack() as stack:
         environment = emulated_cuda.environment(devices=1)
         agents = [
