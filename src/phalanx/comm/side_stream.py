@@ -30,7 +30,8 @@ class SideStreamCopy:
 
     def wait(self) -> None:
         """Makes the current stream wait for the copy, and not the host. Its later work may change either end."""
-        self._module.current_stream(self._device).wait_event(self._ended)
+        # The step timer would take `Stream.wait_event` for FSDP2's, and a slow bus for a slow link between ranks.
+        self._ended.wait(self._module.current_stream(self._device))
         self._pairs.clear()
 
     def synchronize(self) -> None:
