@@ -72,7 +72,7 @@ def test_a_bug_that_repeats_stops_the_run_with_its_message_and_saves_its_snapsho
         server.shutdown()
     assert "ValueError: the planted bug" in output.partition("error: ")[2]
     assert [incident["action"] for incident in posted] == ["restarted the ranks"] * 2 + ["ended the job"]
-    assert list_checkpoints(drill.run_dir)[0].step in range(10, 27)
+    assert list_checkpoints(drill.run_dir)[0].step == 26
 
 
 def test_a_second_ctrl_c_kills_ranks_that_cannot_save(tmp_path):

@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from phalanx.cli.node_inputs import NodeInputs
 from phalanx.cli.out_of_memory import explain_out_of_memory
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
+from phalanx.data import Corpus
 from phalanx.errors import InputError, RunError, TooFewNodes
 from phalanx.fleet.address import gloo_environment, is_loopback, open_port, own_address
 from phalanx.fleet.agent import Agent, Duty, Link
@@ -24,7 +26,7 @@ from phalanx.fleet.host import Host
 from phalanx.fleet.muster import Rules
 from phalanx.fleet.office import Terms
 from phalanx.fleet.peers import Peers
-from phalanx.fleet.protocol import Outcome
+from phalanx.fleet.protocol import Inputs, Outcome
 from phalanx.fleet.scanner import Routine
 from phalanx.fleet.scheduler import Allocation, fit_to_allocation, read_allocation
 from phalanx.fleet.server import ForkServer
@@ -85,10 +87,11 @@ class _Node:
         jobs_by_nodes(job)
         self._name = cluster.node or (allocation and allocation.name) or socket.gethostname()
         self._ranks = job.layout.ranks // cluster.nodes
-        vault = Vault(self._ranks)
+        vault, self._inputs = Vault(self._ranks), NodeInputs(job, self._name)
         if cluster.nodes + cluster.spares > 1:
             link: Link = self._join_peers(job, allocation, vault)
         elif self._session.open(job, self._stop):
+            self._inputs.adopt(self._session.corpus)
             host = Host(self._coordinator(number=0, usurped=False), self._session, self._clock)
             self._stack.callback(host.close)
             link = Alone(host)
@@ -139,6 +142,10 @@ class _Node:
             # Once ranks have run here, a signal must wait until their snapshots are saved.
             with nullcontext() if self._session.trained else self._stop.at_once():
                 journal = stack.enter_context(self._session.writing(last_may_live, taking_over))
+                if journal and not taking_over:
+                    self._inputs.adopt(self._session.corpus)
+            if self._peers and self._inputs.terms:
+                self._peers.terms.decided["inputs"] = self._inputs.terms
             yield (self._coordinator(number, usurped), journal) if journal else None
 
     def _coordinator(self, number: int, usurped: bool) -> Coordinator:
@@ -166,8 +173,9 @@ class _Node:
         copies = snapshot_copies(self._peers is not None)
         return Duty(
             name=self._name,
-            entry=f"{WORKER}:train",
+            entry=f"{WORKER}:train_for_agent",
             argument_for=self._job_on,
+            inputs=self._verdict_on_inputs,
             ranks=self._ranks,
             device_type=devices.type,
             # On CPUs the bits depend on the threads, which must then not depend on how the ranks are spread.
@@ -179,12 +187,16 @@ class _Node:
             gauges=gauges,
         )
 
-    def _job_on(self, nodes: int) -> Job:
+    def _verdict_on_inputs(self) -> Inputs | None:
+        return self._inputs.verdict(self._peers.terms.decided.get("inputs") if self._peers else None)
+
+    def _job_on(self, nodes: int) -> tuple[Job, Corpus | None]:
         if self._peers and self._peers.coordinator_elsewhere:
             self._session.trained = True
             self._session.display.say(f"Node {self._name} starts its ranks, as one of {nodes}.")
         job = self._agreed_job()
-        return jobs_by_nodes(job).get(nodes, job)  # Ranks that only save have no use for a layout.
+        # Ranks that only save may be on any number of nodes, and have no use for a layout.
+        return jobs_by_nodes(job).get(nodes, job), self._inputs.corpus
 
     def _live_server(self) -> ForkServer:
         if not self._server.alive:

@@ -14,7 +14,7 @@ import yaml
 
 from phalanx.cli.progress import Display
 from phalanx.cli.resume_checks import refuse_another_tokenizer, refuse_changes_without_effect
-from phalanx.data import Tokenizer, open_corpus
+from phalanx.data import Corpus, Tokenizer, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
 from phalanx.events.log import FILE_NAME as LOG
@@ -129,8 +129,8 @@ def ends_the_run(checkpoint: Checkpoint, job: Job) -> bool:
     return looks_whole(checkpoint) and job.timeline.finished(checkpoint.step, checkpoint.meta["tokens"])
 
 
-def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Tokenizer | None:
-    """Opens the data, tokenising it if need be, and the pretrained weights. Returns the corpus's tokenizer."""
+def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Corpus:
+    """Opens the data, tokenising it if need be, and the pretrained weights."""
 
     def show(done: int, total: int) -> None:
         display.advance(f"Tokenising: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done, total)
@@ -149,7 +149,7 @@ def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Token
     # A teacher is read at every start.
     if job.run.moe.distill or (job.run.model.init == "pretrained" and not list_checkpoints(job.run.run_dir)):
         find_weights(job.model)
-    return corpus.tokenizer
+    return corpus
 
 
 def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> list[str]:

@@ -68,7 +68,8 @@ class Session:
             if preflight.ends_the_run(newest, job) and self.past.step_of("done") == newest.step:
                 yield None
                 return
-        tokenizer = None if taking_over else preflight.check_inputs(job, newest, self.display)
+        if not taking_over:
+            self.corpus = preflight.check_inputs(job, newest, self.display)
         about_room = None if taking_over else check_disk_room(job, newest)
         original = None if taking_over else original_of(run_dir, self.past.latest.get("start"))
         with ExitStack() as stack:
@@ -79,7 +80,7 @@ class Session:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
                 stack.callback(self._alerts.close)
             if not taking_over:
-                replaced = preflight.save_tokenizer(job, tokenizer, resuming=newest is not None)
+                replaced = preflight.save_tokenizer(job, self.corpus.tokenizer, resuming=newest is not None)
                 self.report("launch", **({"copied_from": str(original)} if original else {}))
                 if original:
                     self.report("notice", text=f"This is a copy of {original}, and goes on as a run of its own.")

@@ -92,7 +92,7 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
 
     use_threads(seat.threads)
     try:
-        return train(job, replace(seat, stop_requested=stop))
+        return train(job, replace(seat, stop_requested=stop), session.corpus if world.rank == 0 else None)
     except Exception as error:
         failure = failure_of(world.rank, error)
         blame = {} if failure.kind == "lost peer" else {"rank": failure.rank}

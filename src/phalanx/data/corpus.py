@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -35,13 +35,18 @@ class Corpus:
     tokenizer: Tokenizer | None
     """None where all the data is token files, and neither the run nor the model has a tokenizer."""
     notices: tuple[str, ...] = ()
+    files: dict[str, list[str]] = field(default_factory=dict)
+    """What each path or glob of the run file stood for."""
 
 
-def open_corpus(job: Job, on_progress: Progress | None = None) -> Corpus:
-    """Opens and checks the job's data. Text is tokenised on the first call, while other processes wait."""
+def open_corpus(job: Job, on_progress: Progress | None = None, files: dict[str, list[str]] | None = None) -> Corpus:
+    """Opens and checks the job's data. Text is tokenised on the first call, while other processes wait.
+
+    With the `files` of another node's corpus, no glob is looked at.
+    """
     data, saved = job.run.data, saved_position(job.run.run_dir)
     legacy = _is_legacy(saved)
-    opener = _Opener(job, legacy, on_progress)
+    opener = _Opener(job, legacy, on_progress, dict(files or {}))
     with _setting(job, "data.tokenizer"):
         tokenizer = _named_tokenizer(job, legacy)
     with _setting(job, "data.train"):
@@ -66,7 +71,7 @@ def open_corpus(job: Job, on_progress: Progress | None = None) -> Corpus:
                 f"one step takes {batch}; add data, or lower data.seq_len or train.global_batch"
             )
     tokenizer = tokenizer or (ByteTokenizer() if opener.read_text else None)
-    return Corpus(stream, validation, tokenizer, tuple(dict.fromkeys(opener.notices)))
+    return Corpus(stream, validation, tokenizer, tuple(dict.fromkeys(opener.notices)), opener.files)
 
 
 def trained_tokenizer(run_dir: Path) -> Tokenizer | None:
@@ -86,7 +91,7 @@ def _setting(job: Job, key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{job.run.origin}: {key}: {error}") from None
+        raise type(error)(f"{job.run.origin}: {key}: {error}") from None
 
 
 def _named_tokenizer(job: Job, legacy: bool) -> Tokenizer | None:
@@ -125,7 +130,8 @@ def _names(parts: Sequence[Part]) -> str:
 
 
 class _Opener:
-    def __init__(self, job: Job, legacy: bool, on_progress: Progress | None) -> None:
+    def __init__(self, job: Job, legacy: bool, on_progress: Progress | None, files: dict[str, list[str]]) -> None:
+        self.files = files
         self._job = job
         self._legacy = legacy
         self._on_progress = on_progress
@@ -175,7 +181,9 @@ class _Opener:
         return ends if tokenizer is None or tokenizer.eos is None or tokenizer.eos in ends else (tokenizer.eos,)
 
     def _spans(self, name: str, tokenizer: Tokenizer | None) -> list[Span]:
-        files, vocab = find_files(name), self._job.shape.vocab
+        if name not in self.files:
+            self.files[name] = list(map(str, find_files(name)))
+        files, vocab = list(map(Path, self.files[name])), self._job.shape.vocab
         if texts := [file for file in files if not holds_tokens(file)]:
             if len(texts) < len(files):
                 raise InputError(

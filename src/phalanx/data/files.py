@@ -6,13 +6,20 @@ import weakref
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from phalanx.errors import InputError
 
 _OPEN_FILES = 64
+_IDENTITY_BYTES = 512
 _DATATROVE_SIDECARS = (".ds.index", ".ds.metadata", ".ds.loss")
+
+
+class Unavailable(InputError):
+    """A file cannot be read now, and may be again: its folder is away, its server is down, or it is being copied."""
 
 
 def holds_tokens(path: Path) -> bool:
@@ -38,7 +45,7 @@ def find_files(name: str) -> list[Path]:
     except OSError as error:
         raise unreadable(path, error) from None
     if not found:
-        raise InputError(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
+        raise Unavailable(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
     sidecars = {file.with_suffix(".csv.gz") for file in found if file.suffix == ".npy"}
     if any(file.suffix == ".ds" for file in found):
         sidecars |= {file for file in found if file.name.endswith(_DATATROVE_SIDECARS)}
@@ -60,7 +67,9 @@ def _matches(pattern: Path) -> set[Path]:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     reason = getattr(error, "strerror", None) or error
-    return InputError(f"{path} cannot be read ({reason}); restore the file or correct the path")
+    return (Unavailable if isinstance(error, OSError) else InputError)(
+        f"{path} cannot be read ({reason}); restore the file or correct the path"
+    )
 
 
 def damaged(path: Path, evidence: str) -> InputError:
@@ -72,9 +81,22 @@ class _Descriptor:
 
     def __init__(self, path: Path) -> None:
         self.number = os.open(path, os.O_RDONLY)
+        self.is_checked = False
         weakref.finalize(self, os.close, self.number)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def sample(self, size: int) -> int:
+        """A digest of the start, the middle and the end of the file's first `size` bytes."""
+        window = min(size, _IDENTITY_BYTES)
+        offsets = (0, (size - window) // 2, size - window)
+        return xxh3_64_intdigest(b"".join(os.pread(self.number, window, offset) for offset in offsets))
+
+
+class _Version(NamedTuple):
+    size: int
+    modified: int
+    digest: int
 
 
 class Reader:
@@ -86,18 +108,45 @@ class Reader:
 
     def __init__(self) -> None:
         self._open = lru_cache(_OPEN_FILES)(_Descriptor)
+        self._first_seen: dict[Path, _Version] = {}
+
+    def __getstate__(self) -> dict[Path, _Version]:
+        """A rank gets its agent's reader, without the descriptors."""
+        return self._first_seen
+
+    def __setstate__(self, first_seen: dict[Path, _Version]) -> None:
+        self._open, self._first_seen = lru_cache(_OPEN_FILES)(_Descriptor), first_seen
 
     def read(self, path: Path, offset: int, size: int) -> bytes:
         try:
+            return self._read(path, offset, size)
+        except Unavailable:
+            self._open.cache_clear()  # A stale descriptor never mends, so the next try opens the path again.
+            raise
+
+    def _read(self, path: Path, offset: int, size: int) -> bytes:
+        try:
             descriptor = self._open(path)
+            self._refuse_another_file(path, descriptor)
             data = b""
             while len(data) < size and (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
                 data += more
         except OSError as error:
             raise unreadable(path, error) from None
         if len(data) < size:
-            raise InputError(f"{path} ends before byte {offset + size:,}: it was cut short; restore the file")
+            raise Unavailable(f"{path} ends before byte {offset + size:,}: it was cut short; restore the file")
         return data
+
+    def _refuse_another_file(self, path: Path, descriptor: _Descriptor) -> None:
+        """A file may have grown at its end, or come back as a copy, so only the bytes that it first had count."""
+        if descriptor.is_checked:
+            return
+        status, first = os.fstat(descriptor.number), self._first_seen.get(path)
+        if first is None:
+            self._first_seen[path] = _Version(status.st_size, status.st_mtime_ns, descriptor.sample(status.st_size))
+        elif (status.st_size, status.st_mtime_ns) != first[:2] and descriptor.sample(first.size) != first.digest:
+            raise Unavailable(f"{path} was cut short or changed since the job began; restore the file")
+        descriptor.is_checked = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,11 +37,22 @@ class _Sampler:
         self.seq_len = seq_len
         self._parts = parts
         self._document_mask = document_mask
-        self._sizes = [(part.stop - part.start - 1) // seq_len for part in parts]
+        self.sizes = [(part.stop - part.start - 1) // seq_len for part in parts]
         self._weights = whole_weights(
-            [size if part.weight is None else part.weight for part, size in zip(parts, self._sizes, strict=True)]
+            [size if part.weight is None else part.weight for part, size in zip(parts, self.sizes, strict=True)]
         )
         self._blend = Blend(self._weights)
+        self._digests: list[str] = []
+
+    def digests(self) -> list[str]:
+        """One for each source, in order. Only the first call reads."""
+        self._digests = self._digests or [part.source.digest() for part in self._parts]
+        return self._digests
+
+    def placeholders(self, count: int, vocab: int) -> Samples:
+        """Samples that need no read. They are random, so that they load all experts alike."""
+        tokens = np.random.default_rng(0).integers(vocab, size=(count, self.seq_len + 1))
+        return Samples(tokens, np.zeros(tokens.shape, bool) if self._document_mask else None)
 
     def _gather(self, picks: Sequence[tuple[int, int]]) -> Samples:
         """Reads each (part, sample of that part)."""
@@ -82,15 +93,11 @@ class Stream(_Sampler):
     @property
     def epoch_samples(self) -> int:
         """How many different samples there are."""
-        return sum(size for size, weight in zip(self._sizes, self._weights, strict=True) if weight)
+        return sum(size for size, weight in zip(self.sizes, self._weights, strict=True) if weight)
 
     def start(self, saved: dict[str, Any] | None = None) -> Position:
         """The beginning, or the place that `Position.to_json` recorded."""
         return self._beginning if saved is None else resume(Position.from_json(saved), self._beginning)
-
-    def digests(self) -> list[str]:
-        """One for each source, in order."""
-        return [part.source.digest() for part in self._parts]
 
     def advance(self, position: Position, count: int) -> Position:
         return replace(position, drawn=position.drawn + int(count))
@@ -100,7 +107,7 @@ class Stream(_Sampler):
         picks = []
         for offset in samples:
             number, drawn = self._blend.draw(position.drawn + int(offset))
-            cursor, size = position.cursors[number], self._sizes[number]
+            cursor, size = position.cursors[number], self.sizes[number]
             epoch, index = divmod(cursor.taken + drawn, size)
             picks.append((number, shuffled(index, size, f"{self._seed} {cursor.shuffle} {epoch}")))
         return self._gather(picks)
@@ -112,11 +119,11 @@ class Validation(_Sampler):
     def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
         super().__init__(parts, seq_len, document_mask)
         # Without weights this is every sample; with them, it ends where the first source runs out.
-        length = bisect_left(range(sum(self._sizes) + 1), True, key=self._overdraws) - 1
+        length = bisect_left(range(sum(self.sizes) + 1), True, key=self._overdraws) - 1
         self._starts = [0, *accumulate(self._blend.counts(length))]
 
     def _overdraws(self, draws: int) -> bool:
-        return any(count > size for count, size in zip(self._blend.counts(draws), self._sizes, strict=True))
+        return any(count > size for count, size in zip(self._blend.counts(draws), self.sizes, strict=True))
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -15,7 +15,7 @@ from phalanx.fleet.environment import agent_environment
 from phalanx.fleet.gauges import Gauges
 from phalanx.fleet.links import Probe
 from phalanx.fleet.member import Member
-from phalanx.fleet.protocol import Address, Failure, Held, Order, Outcome, Start, Status
+from phalanx.fleet.protocol import Address, Failure, Held, Inputs, Order, Outcome, Start, Status
 from phalanx.fleet.scanner import Routine, Scanner
 from phalanx.fleet.seat import Care, Seat
 from phalanx.fleet.server import POLL_SECONDS, ForkServer
@@ -54,6 +54,8 @@ class Duty:
     entry: str
     argument_for: Callable[[int], Any]
     """Given the number of nodes."""
+    inputs: Callable[[], Inputs | None]
+    """None while they are being opened."""
     ranks: int
     device_type: str
     threads: int
@@ -203,6 +205,7 @@ class Agent:
             address=self._link.address,
             store_port=self._store.getsockname()[1] if self._store.fileno() >= 0 else 0,
             warm=self._warm(),
+            inputs=self._duty.inputs(),
             leaving=self._stop.signal_name,
             overdue=crew.overdue,
             frozen=crew.frozen,
@@ -240,7 +243,8 @@ class Agent:
         self._member.give_up()
 
     def _warm(self) -> bool:
-        return self._crew.team.server.warm and self._scanner.admitted
+        inputs = self._duty.inputs()
+        return self._crew.team.server.warm and self._scanner.admitted and bool(inputs and inputs.digest)
 
     def _running(self) -> bool:
         return bool(self._crew.team.running())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from phalanx.events.records import ENDED_THE_JOB
+from phalanx.fleet.admission import Admission
 from phalanx.fleet.fitness import Fitness
 from phalanx.fleet.generation import Generation
 from phalanx.fleet.judgement import PERSISTENT, Fault, Judge
@@ -44,6 +45,7 @@ class Coordinator:
         self._generation: Generation | None = None
         self._judge, self._minutes = Judge(History(), now), Minutes()
         self._muster, self._fitness = Muster(rules, self._minutes, now), Fitness(self._minutes)
+        self._admission = Admission(self._minutes)
         self._commands: list[Command] = []
         self._usurped, self._new_in_office = usurped, True
         self._failures, self._saved_step, self._rescues = rules.failures, rules.saved_step, 0
@@ -67,6 +69,7 @@ class Coordinator:
             return True
         node.status, node.heard = status, now
         self._fitness.hear(node)
+        self._admission.hear(node)
         if (generation := self._generation) and node in generation.places and status.generation == self.number:
             for event, fields in status.events:
                 self._relay(generation, event, fields, now)
@@ -75,7 +78,7 @@ class Coordinator:
     def lose(self, name: str, why: str) -> None:
         if node := self.nodes.pop(name, None):
             node.lost = why
-            expected = node.status.leaving or self.outcome or name in self._fitness.barred
+            expected = node.status.leaving or self.outcome or name in self._fitness.barred | self._admission.refused
             if not (expected or (self._generation and node in self._generation.places)):
                 fault = Fault("node_lost", "lost", f"Node {name} {why}.", node=name)
                 self._minutes.incident(fault, "went on without it")
@@ -118,6 +121,8 @@ class Coordinator:
 
     def _end_for(self, node: Node) -> Outcome | None:
         """A barred node stays until the job has no more need of its snapshots, or of it as the coordinator."""
+        if refusal := self._admission.refused.get(node.name):
+            return Outcome("refused", refusal)
         evidence, generation = self._fitness.barred.get(node.name), self._generation
         replaced = generation and generation.stepped and node not in generation.places and node.name != self.name
         if evidence and (replaced or (self.outcome and self.outcome.status == "finished")):
@@ -193,7 +198,8 @@ class Coordinator:
         return sorted(name for name in names if self.nodes.get(name) in generation.places)
 
     def _unbarred(self) -> list[Node]:
-        return [node for node in self.nodes.values() if node.name not in self._fitness.barred]
+        unfit = self._fitness.barred | self._admission.refused
+        return [node for node in self.nodes.values() if node.name not in unfit]
 
     def _spares(self, generation: Generation, now: float) -> int:
         """Those that are ready, and have nothing against them."""
@@ -264,9 +270,11 @@ class Coordinator:
         snapshots = whole_snapshots(statuses)
         if now < self._holders_due and parts_are_missing(statuses, snapshots, self._saved_step):
             return  # A network that blinks takes many nodes at once, and the next generation would overwrite the rest.
+        self._admission.compare(nodes, self.name)
         able = len(self._unbarred())
         if able < min(self.rules.sizes) and not self._ending:
             self._give_up_for_a_bar(nodes)
+            self._give_up_for_a_refusal(nodes, able)
         if self._ending or any(status.leaving for status in statuses):
             if not self._rescue(snapshots, now):
                 self._part(now)
@@ -301,6 +309,12 @@ class Coordinator:
                 f"{verdict.evidence} The job cannot go on without node {verdict.node}, and has no spare for it. "
                 "Repair or replace that node; the same command then resumes from the last checkpoint.",
             )
+
+    def _give_up_for_a_refusal(self, nodes: list[Node], able: int) -> None:
+        """At its start, once all its nodes have come. A job that has trained waits for a node to be mended."""
+        refused, everyone = self._admission.refused, max(self.rules.sizes) + self.rules.spares
+        if refused and able + len(refused) >= everyone and not have_begun(nodes):
+            self._ending = Outcome("refused", next(iter(refused.values())))
 
     def _take_over(self, now: float) -> bool:
         """The last coordinator's ranks may live until their leases end, and the nodes with the state may be late."""

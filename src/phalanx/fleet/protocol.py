@@ -80,6 +80,14 @@ class History:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """A node's data, tokenizer and model config: a digest of their contents, or why they will not do."""
+
+    digest: str = ""
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
 class Start:
     generation: int
     nodes: int
@@ -144,6 +152,7 @@ class Status:
     address: Address
     store_port: int = 0
     warm: bool = True
+    inputs: Inputs | None = None
     leaving: str | None = None
     """The signal that asked this node to stop."""
     floor: int = 0

@@ -1,5 +1,6 @@
 """Settles `moe.dispatch: auto`: once for a run and its layout, after which every restart and replay does the same."""
 
+import operator
 import time
 from functools import partial
 from typing import Any
@@ -13,12 +14,14 @@ from phalanx.fleet.seat import Seat
 from phalanx.plan.dispatch_choice import choose
 from phalanx.store.commit import check_fence
 from phalanx.store.dispatch_choices import FILE_NAME, Chosen, read_choices, write_choices
-from phalanx.train.batch import read_batch
+from phalanx.train.batch import Together, read_batch
 from phalanx.train.engine import Engine
 from phalanx.train.progress import Progress
 
 
-def settle_dispatch(engine: Engine, stream: Stream, progress: Progress, seat: Seat) -> None:
+def settle_dispatch(
+    engine: Engine, stream: Stream, progress: Progress, seat: Seat, together: Together = operator.call
+) -> None:
     job = engine.job
     if job.run.moe.dispatch != "auto" or job.layout.ep == 1:
         return
@@ -32,7 +35,7 @@ def settle_dispatch(engine: Engine, stream: Stream, progress: Progress, seat: Se
     else:
         text = "Each ep group lies within one node" + ", and moe.placement=affinity needs it" * by_affinity
         found = {"choice": "dedup" if by_affinity else "plain", "text": f"{text}."}
-        found = _store(engine, _measure(engine, stream, progress) if spans_nodes else found, seat)
+        found = _store(engine, _measure(engine, stream, progress, together) if spans_nodes else found, seat)
         engine.hub.dispatch = str(found["choice"])
     seat.report("dispatch", **found)
     if spans_nodes or by_affinity or found["choice"] != "plain":
@@ -71,11 +74,11 @@ def _key(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _measure(engine: Engine, stream: Stream, progress: Progress) -> dict[str, Any]:
+def _measure(engine: Engine, stream: Stream, progress: Progress, together: Together) -> dict[str, Any]:
     """On the routing of the next micro-batch. All ep groups measure at once, as they will send at once."""
     job, hub, began = engine.job, engine.hub, time.monotonic()
     sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)
-    batch = read_batch(partial(stream.read, progress.position), sequences, job, engine.mesh)
+    batch = together(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))
     hub.routed = []
     # Uncompiled, an accelerator's masked attention would hold every score.
     with torch.compiler.set_stance("force_eager" if engine.mesh.device.type == "cpu" else "default"):

@@ -30,6 +30,10 @@ class Batch:
     """Sequences and counted tokens are those of the whole global batch."""
 
 
+Together = Callable[[Callable[[], Batch]], Batch]
+"""Calls a function that reads a batch, in a way that lets all ranks wait for the data, or stop, together."""
+
+
 def read_batch(read: Reader, sequences: int, job: Job, mesh: Mesh) -> Batch:
     size, layout = job.micro_batch, mesh.layout
     micro_batches = []

@@ -41,6 +41,10 @@ class Setback(Exception):
         self.rollback, self.incident, self.ends_with = rollback, incident, ends_with
 
 
+class NoBatch(Exception):
+    """Some rank could not read its batch. Nothing has changed, and the step can be taken again."""
+
+
 class Guard:
     """It decides from figures that are the same on every rank, so all ranks act together."""
 
@@ -79,6 +83,10 @@ class Guard:
         due = every > 0 and number % every == 0
         computed = auditor.compute(step.batch, thorough=due or number <= self._watchful_until)
         readout = read_out(computed, votes)
+        if readout.votes.no_batch:
+            for shard in self._engine.shards:
+                shard.drop_grad()
+            raise NoBatch
         concern, audit_seconds = self._trend.judge(readout.loss, readout.grad_norm, step.batch.tokens), 0.0
         suspicious = bool(concern) or readout.enormous
         if auditor.checksums and (due or suspicious):

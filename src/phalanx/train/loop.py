@@ -2,7 +2,9 @@
 
 import gc
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -10,8 +12,10 @@ import torch.distributed as dist
 from phalanx.checkpoint.snapshot import Snapshots
 from phalanx.comm.values import gather_json
 from phalanx.data import Corpus
-from phalanx.errors import BadDevice, RunError, UnsoundState
+from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
 from phalanx.fleet.environment import trim_heap
+from phalanx.fleet.protocol import OUT_OF_MEMORY
+from phalanx.fleet.rank import failure_of
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
 from phalanx.health.patience import STORAGE_SECONDS, Patience
@@ -22,14 +26,18 @@ from phalanx.store.rollbacks import SETTINGS
 from phalanx.train.ballast import Ballast
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
-from phalanx.train.guard import Guard, Setback
+from phalanx.train.guard import Guard, NoBatch, Setback
 from phalanx.train.instruments import Instruments
+from phalanx.train.interruptions import Interruptions, Stopped, all_ranks_failed
 from phalanx.train.prefetch import Step, prefetched_steps
 from phalanx.train.readout import Votes
 from phalanx.train.restore import Restored, enter_rollback, restore
 from phalanx.train.resume import continue_history
 from phalanx.train.saves import Saves
 
+EVAL_PENDING = "eval_pending"
+"""In a checkpoint's meta: a stop came before this step's evaluation had ended."""
+SNAPSHOT_WAIT_SECONDS = 10.0
 SLOWEST_COPY_RATE = 1e9
 """Bytes a second. An update that waits for a copy of the state at this rate does not count as a hang."""
 
@@ -46,14 +54,15 @@ class Loop:
         snapshots: Snapshots | None,
     ) -> None:
         self.engine, self.job, self.corpus, self.seat = engine, engine.job, corpus, seat
-        self.recorder, self.snapshots = recorder, snapshots
+        self.store, self.recorder, self.snapshots = store, recorder, snapshots
         self.saves = Saves(engine, seat, store, recorder, restored.pace, snapshots is not None)
         fixed = self.job.run.guard.hang_seconds
         self.patience = Patience(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
         self.guard = Guard(engine, seat)
         self.instruments = Instruments(engine, seat, recorder)
         self.ballast = Ballast(self.job.run, seat, engine.mesh.device, recorder)
-        self.evaluator = Evaluator(engine, corpus.validation) if corpus.validation else None
+        self.interruptions = Interruptions(self.job.run, seat, engine.mesh.device, recorder)
+        self.evaluator = Evaluator(engine, corpus.validation, self.interruptions.read) if corpus.validation else None
         self._audited = False
         """Since the last snapshot."""
         self._copy_seconds = sum(piece.data.nbytes for piece in engine.state.pieces()) / SLOWEST_COPY_RATE
@@ -70,46 +79,74 @@ class Loop:
         try:
             self.ballast.ramp_up()
             self.instruments.log.restart_clock()
-            while True:
-                try:
-                    self._take_steps()
-                    break
-                except Setback as setback:
-                    with self.ballast.holding():
-                        self._go_back(setback)
-        except RunError:
-            self.saves.finish()
+            finished = self._train()
+        except Exception as error:
+            self._save_before_failing(error)
             raise
         finally:
             self.ballast.rest()
             self.instruments.tracer.close()
         self.instruments.finish(self.progress.step)
-        return self.progress.finished(self.job)
+        return finished
 
-    def _take_steps(self) -> None:
-        job, mesh = self.job, self.engine.mesh
+    def _train(self) -> bool:
+        while True:
+            try:
+                try:
+                    self._finish(asked_to_stop=self._take_steps())
+                except Stopped:
+                    self._stop()
+                    return False
+                return True
+            except Setback as setback:
+                with self.ballast.holding():
+                    self._go_back(setback)
+
+    def _take_steps(self) -> bool:
+        """Up to the run's last step. Returns whether a stop was asked for during that one."""
+        job, mesh, rollbacks = self.job, self.engine.mesh, self.guard.rollbacks
         self.recorder.enter("reading data", self.patience.limit(rounds=1))
         self._make_up_for_the_restart()
-        if job.run.moe.distill and self.progress.step == 0:
+        if self.progress.finished(job):
+            return False
+        self.interruptions.check_stop()
+        if self._eval_pending or (job.run.moe.distill and self.progress.step == 0):
             self._evaluate()
-        with closing(prefetched_steps(self.corpus.train, self.progress, self.guard.rollbacks, job, mesh)) as steps:
-            began = time.monotonic()
-            for step in steps:
-                votes = self._take(step, began)
-                finished = self.progress.finished(job)
-                if finished or self._due(job.run.train.eval_every):
+        steps = prefetched_steps(self.corpus.train, self.progress, rollbacks, job, mesh, self.seat.stop_requested)
+        with closing(steps):
+            while True:
+                began = time.monotonic()
+                # A file server that is down may block a read, which is no hang.
+                with self.recorder.during("reading data", self.recorder.allowance + job.run.guard.data_wait_seconds):
+                    step = next(steps)
+                votes = self._take_once_read(step, began)
+                if self.progress.finished(job):
+                    return votes.stop
+                self._eval_pending = self.evaluator is not None and self._due(job.run.train.eval_every)
+                if votes.stop:
+                    raise Stopped
+                if self._eval_pending:
                     self._evaluate()
-                spared = self.schedule.anneal_mark(step.before.step, step.before.tokens, step.after.tokens)
-                if finished or votes.stop:
-                    self._save_last(spared, votes.stop)
-                    return
-                if not votes.no_snapshot:
+                if self._keeps_failing_here():
+                    self._snapshot_now()
+                elif not votes.no_snapshot:
                     self._snapshot()
-                if votes.save or spared or self._save_is_due():
-                    self._save(spared)
+                if votes.save or self._spared or self._save_is_due():
+                    self._save()
                 self.saves.poll()
                 self.instruments.between_steps(self.progress.step, votes.profile)
-                began = time.monotonic()
+
+    def _take_once_read(self, step: Step, began: float) -> Votes:
+        read = step.batch_of
+        step = replace(step, batch_of=lambda shift: self.interruptions.read(partial(read, shift)))
+        try:
+            return self._take(step, began)
+        except NoBatch:
+            self.instruments.discard_step()
+        self.interruptions.check_stop()
+        with self.ballast.holding():
+            batch = self.interruptions.read(partial(read, 0), during_outage=self._save_and_wait)
+        return self._take(replace(step, batch=batch, is_read=True), time.monotonic())
 
     def _take(self, step: Step, began: float) -> Votes:
         """`began` is when the wait for its batch did."""
@@ -119,9 +156,11 @@ class Loop:
         lr = self.schedule.rate(after.step, after.tokens)
         self.instruments.begin_step(step, data_seconds)
 
-        outcome = self.guard.take(step, lr, self._votes())
+        self.engine.state.before_next_change(self._note_change)
+        outcome = self.guard.take(step, lr, self._votes()._replace(no_batch=not step.is_read))
         self.ballast.rest()
-        self.progress = after
+        self.progress, self._can_save = after, True
+        self._spared = self.schedule.anneal_mark(step.before.step, step.before.tokens, after.tokens)
         self._audited |= bool(outcome.audit_seconds)
 
         self.saves.end_step()
@@ -133,6 +172,9 @@ class Loop:
         if after.step == self.restored.progress.step + 1:
             trim_heap()
         return outcome.readout.votes
+
+    def _note_change(self) -> None:
+        self._can_save = False
 
     def _copy_allowance(self) -> float:
         if not self._steps_that_may_wait:
@@ -151,6 +193,11 @@ class Loop:
         self.guard.resume(self.progress.step, restored.meta, restored.rollbacks, self.history)
         self._follow_experts()
         self.instruments.go_on_from(self.progress)
+        self._saved_step, self._eval_pending = restored.saved_step, bool(restored.meta.get(EVAL_PENDING))
+        self._spared = bool(restored.meta.get(SPARED))
+        """Whether retention keeps this step's checkpoint, as one of the anneal's."""
+        self._can_save = True
+        """After an error. It is false while the tensors may not be those of `progress`."""
 
     def _follow_experts(self) -> None:
         if self.snapshots and self.engine.placement.names_pieces:
@@ -162,10 +209,11 @@ class Loop:
         incident = setback.incident
         try:
             entry = enter_rollback(setback.rollback, self.guard.rollbacks, self.engine, self.seat)
-        except RunError as error:
+        except (RunError, InputError) as error:
             if setback.rollback.cause in ("spike", SETTINGS):
                 raise  # The state is saved with the guard's memory, and the next start finds the spike again.
             raise UnsoundState(f"{incident['evidence']} {error}") from None
+        self._can_save = False
         if entry.cause == "persistent":
             raise BadDevice(incident["evidence"], incident["rank"])
         self.instruments.discard_step()
@@ -183,14 +231,13 @@ class Loop:
             self.snapshots.protect(self.restored.snapshot)
         if step > self.restored.saved_step:
             self._snapshot()
-            spared = self._spared()
-            if spared or (every != "auto" and step - step % every > self.restored.saved_step):
-                self._save(spared)
+            if self._spared or (every != "auto" and step - step % every > self.restored.saved_step):
+                self._save()
 
-    def _spared(self) -> bool:
-        """Whether retention keeps this step's checkpoint, as one of the anneal's."""
-        before = self.progress.step - 1
-        return self.schedule.anneal_mark(before, self.job.timeline.tokens_after(before), self.progress.tokens)
+    def _keeps_failing_here(self) -> bool:
+        """The next step has failed twice. If it ends the job, a snapshot of this one is what the rescue saves."""
+        history = self.seat.care and self.seat.care.start.history
+        return bool(history and len(history.fruitless) >= 2 and history.furthest_step == self.progress.step)
 
     def _votes(self) -> Votes:
         no_snapshot = not (self.snapshots and self.snapshots.ready())
@@ -205,7 +252,8 @@ class Loop:
         return self._due(run.checkpoint.every) or (run.moe.distill and self._due(run.train.eval_every))
 
     def _meta(self) -> dict[str, Any]:
-        return self.progress.to_meta() | self.guard.to_meta() | {HISTORY: self.history.model_dump(mode="json")}
+        own = {HISTORY: self.history.model_dump(mode="json"), EVAL_PENDING: self._eval_pending}
+        return self.progress.to_meta() | self.guard.to_meta() | own
 
     def _evaluate(self) -> None:
         if self.evaluator is None:
@@ -213,6 +261,7 @@ class Loop:
         began = time.monotonic()
         with self.recorder.during("evaluating", self.patience.limit(rounds=1) + self.recorder.allowance):
             losses = self.evaluator.losses()
+        self._eval_pending = False
         self.instruments.log.write("eval", step=self.progress.step, **losses, seconds=time.monotonic() - began)
         self.instruments.log.restart_clock()
 
@@ -221,22 +270,85 @@ class Loop:
             recent = self.instruments.log.recent()
             pace = self.saves.pace() | {"longest_round": self.patience.longest_round, "recent": recent}
             with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
-                meta = self._meta() | {"pace": pace, SPARED: self._spared()}
+                meta = self._meta() | {"pace": pace, SPARED: self._spared}
                 self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
             self._expect_wait_for_copy()
             self._audited = False
 
-    def _save(self, spared: bool) -> None:
+    def _snapshot_now(self) -> bool:
+        """Whatever it costs. Returns whether every rank's part is complete, and so outlives the ranks."""
+        if not self._wait_for_snapshots():
+            return False
+        self._snapshot()
+        return self._wait_for_snapshots()
+
+    def _wait_for_snapshots(self) -> bool:
+        if self.snapshots is None:
+            return False
+        deadline = time.monotonic() + SNAPSHOT_WAIT_SECONDS + self.snapshots.bytes / 1e8
+        while True:
+            own = [self.snapshots.free(), time.monotonic() > deadline]
+            free, late = zip(*gather_json(own, self.engine.mesh.device), strict=True)
+            if all(free) or any(late):
+                return all(free)
+            time.sleep(0.01)
+
+    def _save(self) -> None:
         self.guard.inspect(self.progress)
         with self.ballast.holding():
-            self.saves.save(self.progress.step, self._meta(), spared)
+            self.saves.save(self.progress.step, self._meta(), self._spared)
         self._expect_wait_for_copy()
         self.instruments.log.restart_clock()
 
-    def _save_last(self, spared: bool, asked_to_stop: bool) -> None:
+    def _save_and_wait(self) -> None:
+        if self.progress.step > self._saved_step:
+            self._save()
+            self.saves.finish()
+
+    def _finish(self, asked_to_stop: bool) -> None:
+        """A start that finds the last step saved, and no `done` in the log, evaluates it."""
         self.guard.inspect(self.progress)
-        may_regroup = self.seat.fence and not self.progress.finished(self.job)
-        if may_regroup and self.snapshots and all(gather_json(self.snapshots.free(), self.engine.mesh.device)):
-            self._snapshot()  # The next ranks then need not read the disk.
+        if self.evaluator:
+            with self.ballast.holding():
+                self._save_last()
+            self._evaluate()
         with self.ballast.ramping_down(asked_to_stop):
-            self.saves.save_last(self.progress.step, self._meta(), spared)
+            self._save_last()
+
+    def _stop(self) -> None:
+        if self.progress.step > self._saved_step:
+            self.guard.inspect(self.progress)
+            if self.seat.fence and self.snapshots and all(gather_json(self.snapshots.free(), self.engine.mesh.device)):
+                self._snapshot()  # The next ranks then need not read the disk.
+        with self.ballast.ramping_down(asked_to_stop=True):
+            self._save_last()
+
+    def _save_last(self) -> None:
+        if self.progress.step > self._saved_step:
+            try:
+                self.saves.save_last(self.progress.step, self._meta(), self._spared)
+            except RunError:
+                self._can_save = False  # These ranks have used their tries, and leave the state to a rescue.
+                self._snapshot_now()
+                raise
+            self._saved_step = self.progress.step
+
+    def _save_before_failing(self, error: Exception) -> None:
+        """Where every rank fails between the same two updates, the steps since the last snapshot can be kept too."""
+        kind, step = failure_of(self.seat.rank, error).kind, self.progress.step
+        is_own = kind in ("input", "run")
+        ends_the_job = is_own or kind in OUT_OF_MEMORY or (kind == "error" and not self.seat.care)
+        # After any other error a device's stream may be held up for good, by a collective that some rank never began.
+        can_copy = is_own or self.engine.mesh.device.type == "cpu" or self.seat.world_size == 1
+        with suppress(Exception):  # The first error is the one to tell of, and a failed save is in the log.
+            if isinstance(error, RunError | InputError):
+                self.saves.finish()
+            if not (ends_the_job and can_copy and self._can_save and step > self._saved_step):
+                return
+            if not all_ranks_failed(self.store, step, self.seat.world_size):
+                return
+            if not is_own:  # No collective can be trusted, and this makes none.
+                self.saves.save(step, self._meta(), self._spared)
+                self.saves.finish()
+            elif not self._snapshot_now():  # Otherwise the agents rescue it.
+                self._save_last()

@@ -1,7 +1,8 @@
 """Reads the next batch while this one trains."""
 
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,11 +10,15 @@ import torch
 
 from phalanx.comm.mesh import Mesh
 from phalanx.data import Samples, Stream
+from phalanx.errors import InputError
+from phalanx.fleet.seat import never
 from phalanx.spec.job import Job
 from phalanx.store.rollbacks import Rollback
 from phalanx.train.batch import Batch, read_batch
 from phalanx.train.faults import spoil
 from phalanx.train.progress import Progress
+
+BLOCKED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,17 @@ class Step:
     follows_skip: bool
     batch_of: Callable[[int], Batch]
     """Reads what the data rank this many further on has."""
+    is_read: bool = True
+    """If not, `batch` holds placeholders. With those this rank can tell the others so in the step's own collectives."""
 
 
 def prefetched_steps(
-    stream: Stream, progress: Progress, rollbacks: Sequence[Rollback], job: Job, mesh: Mesh
+    stream: Stream,
+    progress: Progress,
+    rollbacks: Sequence[Rollback],
+    job: Job,
+    mesh: Mesh,
+    stop_requested: Callable[[], bool] = never,
 ) -> Generator[Step, None, None]:
     def bind_device() -> None:
         # Each thread has a current device of its own, and pinning memory would start a context on the first.
@@ -41,17 +53,33 @@ def prefetched_steps(
         place = replace(mesh.place, dp=(mesh.place.dp + shift) % mesh.layout.dp)
         return read_batch(read, at.next_batch_size(job), job, replace(mesh, place=place))
 
-    def prepare(last: Progress) -> Step:
-        at = last.past_skipped_data(rollbacks, stream)
-        return Step(batch_of(at, 0), at, at.after_step(job, stream), at is not last, partial(batch_of, at))
+    def plan(last: Progress, read: bool) -> Step:
+        at, batch = last.past_skipped_data(rollbacks, stream), None
+        if read:
+            with suppress(InputError):  # The loop reads it again, together with the other ranks.
+                batch = batch_of(at, 0)
+        stand_in = batch or read_batch(placeholders, at.next_batch_size(job), job, mesh)
+        return Step(stand_in, at, at.after_step(job, stream), at is not last, partial(batch_of, at), bool(batch))
 
-    with ThreadPoolExecutor(1, "prefetch", bind_device) as reader:
+    def placeholders(rows: Sequence[int]) -> Samples:
+        return stream.placeholders(len(rows), job.shape.vocab)
 
-        def fetch(last: Progress) -> Future[Step] | None:
-            return None if last.finished(job) else reader.submit(prepare, last)
+    def fetch(last: Progress) -> Future[Step] | None:
+        return None if last.finished(job) else reader.submit(plan, last, True)
 
+    def collect(coming: Future[Step], last: Progress) -> Step:
+        """A file server that is down may block a read instead of failing it, and a stop must not wait for that."""
+        while wait([coming], BLOCKED_SECONDS).not_done:
+            if stop_requested():
+                return plan(last, read=False)
+        return coming.result()
+
+    reader = ThreadPoolExecutor(1, "prefetch", bind_device)
+    try:
         coming = fetch(progress)
         while coming is not None:
-            step = coming.result()
-            coming = fetch(step.after)
+            step = collect(coming, progress)
+            progress, coming = step.after, fetch(step.after)
             yield step
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)

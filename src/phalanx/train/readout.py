@@ -17,6 +17,8 @@ class Votes(NamedTuple):
     save: bool = False
     no_snapshot: bool = True
     profile: bool = False
+    no_batch: bool = False
+    """This rank could not read its batch, and has computed on placeholders. The step does not count."""
 
 
 @dataclass(frozen=True)

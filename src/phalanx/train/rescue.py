@@ -3,7 +3,9 @@
 Any number of ranks can do it. They build no model, open no device, and read no data, tokenizer or model folder.
 """
 
+import errno
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +31,7 @@ from phalanx.spec.job import Job
 from phalanx.spec.saved_shape import shape_to_json
 from phalanx.store.commit import begin, commit
 from phalanx.store.reports import Report, assemble
+from phalanx.store.retention import Retention
 from phalanx.store.rollbacks import is_void, read_rollbacks, surviving_checkpoints
 from phalanx.train.device import join_ranks
 from phalanx.train.saves import LAST_SAVE_TRIES, RETRY_SECONDS
@@ -57,7 +60,7 @@ def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
             writer = SnapshotWriter(offered, job, seat, care)
             if broadcast_json(is_void(offered.step, writer.meta, rollbacks), CPU):
                 continue
-            _write_with_retries(writer, run_dir, seat.fence)
+            _write_with_retries(writer, job, seat)
         except DamagedSnapshot as error:
             seat.report("incident", cause="corruption", evidence=str(error), action="left that snapshot unsaved")
             continue
@@ -67,13 +70,18 @@ def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
     dist.destroy_process_group()
 
 
-def _write_with_retries(writer: "SnapshotWriter", run_dir: Path, fence: Path | None) -> None:
+def _write_with_retries(writer: "SnapshotWriter", job: Job, seat: Seat) -> None:
+    """A full disk gets a while to be cleared, and checkpoints beyond `checkpoint.keep` give way."""
+    run = job.run
     for _ in range(LAST_SAVE_TRIES - 1):
-        with suppress(NotWritten):
-            writer.write(run_dir, fence)
+        try:
+            writer.write(run.run_dir, seat.fence)
             return
+        except NotWritten as error:
+            if seat.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+                Retention(run.checkpoint.keep).give_up_an_anchor(run.run_dir, writer.step)
         time.sleep(RETRY_SECONDS)
-    writer.write(run_dir, fence)
+    writer.write(run.run_dir, seat.fence)
 
 
 class SnapshotWriter:
@@ -82,7 +90,7 @@ class SnapshotWriter:
     def __init__(self, offered: Snapshot, job: Job, seat: Seat, care: Care) -> None:
         holders = broadcast_json(offered.holders, CPU)  # Only rank 0's node was told where all the parts are.
         snapshot = replace(offered, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
-        self._step, self._seat, self._recall = snapshot.step, seat, Recall(snapshot, care)
+        self.step, self._seat, self._recall = snapshot.step, seat, Recall(snapshot, care)
         self._parts = _parts_to_write(snapshot, seat, care)
         self.meta = self._on_all_ranks(lambda: self._recall.meta(part=0) if seat.rank == 0 else {})[0]
         # The last records before a failure may never have reached the log.
@@ -104,14 +112,14 @@ class SnapshotWriter:
         size = sum(report.files.data_bytes for report in reports if report.files)
         seconds = time.monotonic() - began
         figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
-        self._seat.report("checkpoint", step=self._step, path=str(path), **figures, earlier=self._records)
+        self._seat.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
         return path
 
     def _write_part(self, folder: Path, part: int) -> dict[str, Any]:
         return write_pieces(folder, part, self._recall.primary_pieces(part)).model_dump()
 
     def _commit(self, folder: Path, reports: list[Report], fence: Path | None) -> str:
-        return str(commit(folder, assemble(folder, self._step, self.meta, reports), fence))
+        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence))
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
         """Every rank's result. If any rank fails, all raise its error."""
@@ -121,7 +129,7 @@ class SnapshotWriter:
         except DamagedSnapshot as error:
             damage = str(error)
         except (OSError, RunError) as error:
-            trouble = f"Step {self._step} was only in memory, and could not be saved: {error}."
+            trouble = f"Step {self.step} was only in memory, and could not be saved: {error}."
         results, damages, troubles = zip(*gather_json([result, damage, trouble], CPU), strict=True)
         if damage := next(filter(None, damages), None):
             raise DamagedSnapshot(damage)

@@ -9,6 +9,7 @@ from phalanx.comm.values import gather_json
 from phalanx.data import Corpus, Samples
 from phalanx.train.batch import cut_micro_batch
 from phalanx.train.engine import Engine
+from phalanx.train.interruptions import Interruptions
 from phalanx.train.progress import Progress
 
 PROMPT_TOKENS = 24
@@ -18,15 +19,16 @@ MOST_SECONDS = 3.0
 """Every token is a whole forward pass on every rank, so a large job stops short."""
 
 
-def sample_text(engine: Engine, corpus: Corpus, progress: Progress) -> tuple[str, str]:
+def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruptions: Interruptions) -> tuple[str, str]:
     """Returns a prompt taken from the data and the model's continuation. All ranks call it together."""
     job, tokenizer = engine.job, corpus.tokenizer
     assert tokenizer is not None
-    prompt = corpus.train.read(progress.position, [0]).tokens[0, :PROMPT_TOKENS].tolist()
+    prompt = interruptions.read(lambda: corpus.train.read(progress.position, [0])).tokens[0, :PROMPT_TOKENS].tolist()
     tokens, generator = list(prompt), torch.Generator().manual_seed(job.run.seed)
     deadline = time.monotonic() + MOST_SECONDS
     with torch.compiler.set_stance("force_eager"):
         for _ in range(job.run.train.sample_tokens):
+            interruptions.check_stop()
             logits = next_token_logits(engine, tokens[-min(CONTEXT_TOKENS, job.run.data.seq_len) :])
             chances = (logits[: tokenizer.vocab_size].cpu().nan_to_num() / TEMPERATURE).softmax(0).nan_to_num(1.0)
             choice = int(torch.multinomial(chances, 1, generator=generator))

@@ -34,6 +34,7 @@ def _install():
     actions = {
         "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "stop": lambda: os.kill(os.getpid(), signal.SIGTERM),
         "hang": dawdle_for_ever,
         "raise": fail,
         "allocate": lambda: torch.empty(2**60, dtype=torch.uint8),
@@ -63,6 +64,7 @@ def _install():
     torch.nn.modules.module.register_module_forward_hook(watch_backward)
     before(loop.Schedule, "rate", begin_step)
     before(engine.Engine, "_measure", lambda *_: visit("reduction"))
+    before(engine.Engine, "infer", lambda *_: visit("inference"))
     before(step_log.StepLog, "step", lambda *_: visit("update"))
     before(saver, "write_pieces", lambda *_: visit("save"))
     before(recall.Recall, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))

@@ -1,0 +1,91 @@
+"""How the ranks agree to stop, to wait for data that is away, and to save after an error."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from phalanx.comm.values import gather_json
+from phalanx.data.files import Unavailable
+from phalanx.errors import InputError
+from phalanx.fleet.recorder import Recorder
+from phalanx.fleet.seat import Seat
+from phalanx.spec.run import RunFile
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.25
+OUTAGE_SECONDS = 5.0
+"""Data that is away for this long is an incident, and the run saves while it waits."""
+FAILING_SECONDS = 3.0
+"""How long a rank that has failed waits to see whether all the others have."""
+
+
+class Stopped(Exception):
+    """Some rank was asked to stop. Every rank raises it at the same place, where the state is whole."""
+
+
+class Interruptions:
+    """Every rank makes the same calls."""
+
+    def __init__(self, run: RunFile, seat: Seat, device: torch.device, recorder: Recorder) -> None:
+        self._run, self._seat, self._device, self._recorder = run, seat, device, recorder
+
+    def check_stop(self) -> None:
+        self.read(lambda: None)
+
+    def read(self, work: Callable[[], T], during_outage: Callable[[], None] | None = None) -> T:
+        """Returns once `work` has read its data on every rank. Otherwise all raise `Stopped`, or one `InputError`."""
+        began, limit = time.monotonic(), self._run.guard.data_wait_seconds
+        noticed = is_outage = False
+        while True:
+            error = None
+            with self._recorder.during("reading data", self._recorder.allowance + limit):
+                try:
+                    value = work()
+                except InputError as raised:
+                    error = raised
+                own = [self._seat.stop_requested(), error is not None]
+                votes = torch.tensor(own, dtype=torch.int32, device=self._device)
+                dist.all_reduce(votes)
+                stop, failed = votes.tolist()
+            if stop:
+                raise Stopped
+            if not failed:
+                return value
+            message, waited = self._what_is_away(error, time.monotonic() - began)
+            if waited >= limit:
+                raise InputError(
+                    f"{message}. That was still so after guard.data_wait_seconds ({limit:g}). The same command resumes "
+                    "the run once the data is back."
+                )
+            if not noticed:
+                noticed = True
+                self._seat.report("notice", text=f"Waiting up to {limit:g} s for the data: {message}.")
+            if waited > OUTAGE_SECONDS and not is_outage:
+                is_outage = True
+                self._seat.report("incident", cause="storage", evidence=f"{message}.", action="waited for the data")
+                if during_outage:
+                    during_outage()
+            time.sleep(RETRY_SECONDS)
+
+    def _what_is_away(self, error: InputError | None, waited: float) -> tuple[str, float]:
+        """The first rank's trouble, and rank 0's clock. Raises an error that waiting cannot mend."""
+        where = f"On node {self._seat.node}, " if self._seat.local_world_size < self._seat.world_size else ""
+        by_rank = gather_json([error and f"{where}{error}", isinstance(error, Unavailable), waited], self._device)
+        errors = [(message, may_mend) for message, may_mend, _ in by_rank if message]
+        if lasting := next((message for message, may_mend in errors if not may_mend), None):
+            raise InputError(lasting)
+        return errors[0][0], by_rank[0][2]
+
+
+def all_ranks_failed(store: dist.Store, step: int, ranks: int) -> bool:
+    """Whether every rank calls this with the same step. It makes no collective, since the others may be in one."""
+    key, deadline = f"failed-after/{step}", time.monotonic() + FAILING_SECONDS
+    count = store.add(key, 1)
+    while count < ranks and time.monotonic() < deadline:
+        time.sleep(0.02 + ranks / 5000)
+        count = store.add(key, 0)
+    return count == ranks
