@@ -128,7 +128,7 @@ def test_a_job_whose_nodes_hold_different_files_does_not_start(tmp_path):
         drill.wait_until(lambda: "Waiting" in first.output())
         (tmp_path / "corpus.txt").write_bytes((tmp_path / "corpus.txt").read_bytes().upper())
         for node in (drill.start("b"), first):
-            assert "data.train has other contents on node b than node a" in node.ends_with(2)
+            assert "data.train has other contents on node b than on node a" in node.ends_with(2)
     assert not drill.events("start")
 
 

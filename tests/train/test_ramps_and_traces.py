@@ -49,7 +49,7 @@ def test_a_signal_outranks_the_limit_and_the_log_says_so(tmp_path, monkeypatch):
     stopped = train(tmp_path, *RAMP, "power.max_ramp=0.001", "power.stop_seconds=0.2")
     cut_short, steep = (each["text"] for each in stopped.of("notice"))
     assert "cut the ramp short" in cut_short and "power.stop_seconds allows 0.2 s" in steep
-    assert [each["step"] for each in stopped.of("checkpoint")] == [1]
+    assert not stopped.error and not stopped.of("step") and not stopped.of("checkpoint")
 
 
 def test_a_trace_that_cannot_be_written_costs_only_itself(tmp_path):

@@ -144,8 +144,8 @@ class _Node:
                 journal = stack.enter_context(self._session.writing(last_may_live, taking_over))
                 if journal and not taking_over:
                     self._inputs.adopt(self._session.corpus)
-            if self._peers and self._inputs.terms:
-                self._peers.terms.decided["inputs"] = self._inputs.terms
+            if self._peers and self._inputs.corpus:
+                self._peers.terms.decided["files"] = self._inputs.corpus.files
             yield (self._coordinator(number, usurped), journal) if journal else None
 
     def _coordinator(self, number: int, usurped: bool) -> Coordinator:
@@ -188,7 +188,7 @@ class _Node:
         )
 
     def _verdict_on_inputs(self) -> Inputs | None:
-        return self._inputs.verdict(self._peers.terms.decided.get("inputs") if self._peers else None)
+        return self._inputs.verdict(self._peers.terms.decided.get("files") if self._peers else None)
 
     def _job_on(self, nodes: int) -> tuple[Job, Corpus | None]:
         if self._peers and self._peers.coordinator_elsewhere:

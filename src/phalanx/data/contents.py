@@ -17,12 +17,3 @@ def contents_of(job: Job, corpus: Corpus) -> dict[str, str]:
         "data.validation": corpus.validation and [corpus.validation.sizes, corpus.validation.digests()],
     }
     return {key: xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode()) for key, value in contents.items()}
-
-
-def other_contents(node: str, own: dict[str, str], first_node: str, first: dict[str, str]) -> str | None:
-    """Why `node` cannot train with `first_node`, if it cannot."""
-    key = next((key for key in own if own[key] != first[key]), None)
-    return key and (
-        f"{key} has other contents on node {node} than node {first_node} had when the job began. "
-        "Give every node the same files."
-    )

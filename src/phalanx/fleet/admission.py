@@ -1,37 +1,73 @@
 """The nodes that a coordinator turns away because they lack the job's data, tokenizer or model config."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from phalanx.fleet.judgement import Fault
 from phalanx.fleet.minutes import Minutes
-from phalanx.fleet.roster import Node
+from phalanx.fleet.muster import FIRST_ROLL_CALL_SECONDS, Rules
+from phalanx.fleet.roster import Node, have_begun
+
+NOT_PUT_TO_A_VOTE = ("model.source", "data.tokenizer")
+"""The first coordinator has checked its own against the run's checkpoints, and kept its tokenizer for exports."""
+
+
+def other_contents(node: str, own: dict[str, str], other_node: str, other: dict[str, str]) -> str | None:
+    """Why `node` cannot train with `other_node`, if it cannot."""
+    key = next((key for key in own if own[key] != other[key]), None)
+    return key and f"{key} has other contents on node {node} than on node {other_node}. Give every node the same files."
 
 
 class Admission:
-    def __init__(self, minutes: Minutes) -> None:
+    def __init__(self, rules: Rules, minutes: Minutes, coordinator: str) -> None:
         self.refused: dict[str, str] = {}
         """With the reason, until a node of that name comes again."""
-        self._minutes = minutes
+        self.everyone = max(rules.sizes) + rules.spares
+        self._minutes, self._coordinator = minutes, coordinator
+        self._compared: set[Node] = set()
+        self._news_at: float | None = None
 
-    def hear(self, node: Node) -> None:
-        """Each node compares its own inputs with the terms of the first coordinator that it meets."""
+    def hear(self, node: Node, now: float) -> None:
+        inputs = node.status.inputs
         if node.status is node.greeting:
             self.refused.pop(node.name, None)
-        if node.status.inputs and node.status.inputs.refusal:
-            self._refuse(node.name, node.status.inputs.refusal)
+        if inputs and inputs.refusal:
+            self._refuse(node.name, inputs.refusal)
+        elif inputs and node not in self._compared:
+            self._compared.add(node)
+            self._news_at = now
 
-    def compare(self, nodes: Collection[Node], coordinator: str) -> None:
-        """A newcomer that takes over before it has met anyone opens the files as they are now. The job's come first."""
-        digests = {node: inputs.digest for node in nodes if (inputs := node.status.inputs) and inputs.digest}
-        if len(set(digests.values())) < 2:
-            return
-        eldest = max(
-            digests, key=lambda node: (node.status.generation, len(node.status.held), node.name == coordinator)
-        )
-        for node, digest in digests.items():
-            if digest != digests[eldest]:
-                why = f"Node {node.name} has other data, tokenizer or model config than the job began with."
-                self._refuse(node.name, f"{why} Start it again, and it takes the job's list of files.")
+    def review(self, nodes: Collection[Node], now: float) -> bool:
+        """Refuses the nodes whose inputs are not the job's. Returns False while it is unknown which those are."""
+        if self._news_at is None:
+            return True
+        self._compared &= set(nodes)
+        contents = {node: inputs.contents for node in nodes if (inputs := node.status.inputs) and inputs.contents}
+        if len({tuple(each.values()) for each in contents.values()}) > 1:
+            if have_begun(contents):
+                model: Node | None = max(contents, key=lambda node: (node.status.generation, len(node.status.held)))
+            else:
+                model = self._vote(contents, waited=now - self._news_at)
+            if model is None:
+                return False
+            for node, own in contents.items():
+                if reason := other_contents(node.name, own, model.name, contents[model]):
+                    self._refuse(node.name, reason)
+        self._news_at = None
+        return True
+
+    def _vote(self, contents: dict[Node, dict[str, str]], waited: float) -> Node | None:
+        """Before the first start, most nodes are right about the data. In a tie the coordinator is."""
+        own = next((each for node, each in contents.items() if node.name == self._coordinator), None)
+        if own is None:
+            return None
+        voters = [node for node, each in contents.items() if all(each[key] == own[key] for key in NOT_PUT_TO_A_VOTE)]
+        ballots = {node: tuple(contents[node].values()) for node in voters}
+        votes = Counter(ballots.values())
+        all_heard = len({node.name for node in contents} | self.refused.keys()) >= self.everyone
+        if not (all_heard or 2 * max(votes.values()) > self.everyone or waited > FIRST_ROLL_CALL_SECONDS):
+            return None
+        return max(voters, key=lambda node: (votes[ballots[node]], node.name == self._coordinator))
 
     def _refuse(self, name: str, reason: str) -> None:
         if name not in self.refused:

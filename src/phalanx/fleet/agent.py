@@ -244,7 +244,7 @@ class Agent:
 
     def _warm(self) -> bool:
         inputs = self._duty.inputs()
-        return self._crew.team.server.warm and self._scanner.admitted and bool(inputs and inputs.digest)
+        return self._crew.team.server.warm and self._scanner.admitted and bool(inputs and inputs.contents)
 
     def _running(self) -> bool:
         return bool(self._crew.team.running())

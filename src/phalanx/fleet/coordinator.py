@@ -45,7 +45,7 @@ class Coordinator:
         self._generation: Generation | None = None
         self._judge, self._minutes = Judge(History(), now), Minutes()
         self._muster, self._fitness = Muster(rules, self._minutes, now), Fitness(self._minutes)
-        self._admission = Admission(self._minutes)
+        self._admission = Admission(rules, self._minutes, name)
         self._commands: list[Command] = []
         self._usurped, self._new_in_office = usurped, True
         self._failures, self._saved_step, self._rescues = rules.failures, rules.saved_step, 0
@@ -69,7 +69,7 @@ class Coordinator:
             return True
         node.status, node.heard = status, now
         self._fitness.hear(node)
-        self._admission.hear(node)
+        self._admission.hear(node, now)
         if (generation := self._generation) and node in generation.places and status.generation == self.number:
             for event, fields in status.events:
                 self._relay(generation, event, fields, now)
@@ -170,6 +170,7 @@ class Coordinator:
 
     def _mind(self, generation: Generation, now: float) -> None:
         generation.watch()
+        self._admission.review(self.nodes.values(), now)
         generation.halting |= bool(self._among(generation, self._fitness.barred)) and not generation.save_only
         if generation.halting:
             return
@@ -270,7 +271,8 @@ class Coordinator:
         snapshots = whole_snapshots(statuses)
         if now < self._holders_due and parts_are_missing(statuses, snapshots, self._saved_step):
             return  # A network that blinks takes many nodes at once, and the next generation would overwrite the rest.
-        self._admission.compare(nodes, self.name)
+        if not (self._admission.review(nodes, now) or any(status.leaving for status in statuses)):
+            return
         able = len(self._unbarred())
         if able < min(self.rules.sizes) and not self._ending:
             self._give_up_for_a_bar(nodes)
@@ -312,7 +314,7 @@ class Coordinator:
 
     def _give_up_for_a_refusal(self, nodes: list[Node], able: int) -> None:
         """At its start, once all its nodes have come. A job that has trained waits for a node to be mended."""
-        refused, everyone = self._admission.refused, max(self.rules.sizes) + self.rules.spares
+        refused, everyone = self._admission.refused, self._admission.everyone
         if refused and able + len(refused) >= everyone and not have_begun(nodes):
             self._ending = Outcome("refused", next(iter(refused.values())))
 

@@ -81,9 +81,9 @@ class History:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A node's data, tokenizer and model config: a digest of their contents, or why they will not do."""
+    """A node's data, tokenizer and model config: a digest of each, or why it cannot open them."""
 
-    digest: str = ""
+    contents: dict[str, str] = field(default_factory=dict)
     refusal: str = ""
 
 

@@ -71,6 +71,15 @@ class Interruptions:
                     during_outage()
             time.sleep(RETRY_SECONDS)
 
+    def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+        """Returns whether it came to hold on every rank in that time."""
+        deadline = time.monotonic() + seconds
+        while True:
+            holds, late = zip(*gather_json([condition(), time.monotonic() > deadline], self._device), strict=True)
+            if all(holds) or any(late):
+                return all(holds)
+            time.sleep(0.01)
+
     def _what_is_away(self, error: InputError | None, waited: float) -> tuple[str, float]:
         """The first rank's trouble, and rank 0's clock. Raises an error that waiting cannot mend."""
         where = f"On node {self._seat.node}, " if self._seat.local_world_size < self._seat.world_size else ""

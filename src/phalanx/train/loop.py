@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 
 from phalanx.checkpoint.snapshot import Snapshots
-from phalanx.comm.values import gather_json
 from phalanx.data import Corpus
 from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
 from phalanx.fleet.environment import trim_heap
@@ -277,21 +276,13 @@ class Loop:
 
     def _snapshot_now(self) -> bool:
         """Whatever it costs. Returns whether every rank's part is complete, and so outlives the ranks."""
-        if not self._wait_for_snapshots():
-            return False
-        self._snapshot()
-        return self._wait_for_snapshots()
-
-    def _wait_for_snapshots(self) -> bool:
         if self.snapshots is None:
             return False
-        deadline = time.monotonic() + SNAPSHOT_WAIT_SECONDS + self.snapshots.bytes / 1e8
-        while True:
-            own = [self.snapshots.free(), time.monotonic() > deadline]
-            free, late = zip(*gather_json(own, self.engine.mesh.device), strict=True)
-            if all(free) or any(late):
-                return all(free)
-            time.sleep(0.01)
+        seconds = SNAPSHOT_WAIT_SECONDS + self.snapshots.bytes / 1e8
+        if not self.interruptions.wait_until(self.snapshots.free, seconds):
+            return False
+        self._snapshot()
+        return self.interruptions.wait_until(self.snapshots.free, seconds)
 
     def _save(self) -> None:
         self.guard.inspect(self.progress)
@@ -318,7 +309,7 @@ class Loop:
     def _stop(self) -> None:
         if self.progress.step > self._saved_step:
             self.guard.inspect(self.progress)
-            if self.seat.fence and self.snapshots and all(gather_json(self.snapshots.free(), self.engine.mesh.device)):
+            if self.seat.fence and self.snapshots and self.interruptions.wait_until(self.snapshots.free, 0):
                 self._snapshot()  # The next ranks then need not read the disk.
         with self.ballast.ramping_down(asked_to_stop=True):
             self._save_last()

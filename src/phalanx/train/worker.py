@@ -16,8 +16,9 @@ from phalanx.comm.mesh import build_mesh
 from phalanx.comm.recording import record_collectives, record_compilation
 from phalanx.comm.values import broadcast_json, gather_json
 from phalanx.data import Corpus, open_corpus
-from phalanx.data.contents import contents_of, other_contents
+from phalanx.data.contents import contents_of
 from phalanx.errors import InputError
+from phalanx.fleet.admission import other_contents
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat, tell_nobody
 from phalanx.fleet.slot import anonymous_memory
