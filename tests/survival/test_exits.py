@@ -14,6 +14,7 @@ from phalanx.events import read_events
 from phalanx.store import list_checkpoints
 
 RUN = ("train.steps=24", "train.numerics=exact", "train.micro_batch=1", "train.threads=1", "checkpoint.every=1000")
+RUN += ("data.validation=0.05", "train.eval_samples=18")
 TWO_NODES = ("cluster.rendezvous=127.0.0.1:0", "cluster.nodes=2")
 
 
@@ -119,7 +120,8 @@ def test_a_spare_takes_the_jobs_list_of_files_and_is_refused_if_their_contents_d
         drill.kill(drill.coordinator())
         assert drill.finish().result() == twin
     assert [each["action"] for each in drill.events("incident")][:3] == ["refused node d"] * 3
-    assert [record["event"] for record in read_events(drill.run_dir)][-3:] == ["checkpoint", "eval", "done"]
+    order = [record["event"] for record in read_events(drill.run_dir)]
+    assert [event for event in order if event in ("checkpoint", "eval", "done")][-3:] == ["checkpoint", "eval", "done"]
 
 
 def test_a_job_whose_nodes_hold_different_files_does_not_start(tmp_path):
@@ -164,9 +166,9 @@ def test_a_spike_on_a_full_disk_is_saved_once_there_is_room_and_then_rolled_back
             with pytest.raises(OSError), (disk / "filler").open("wb") as filler:
                 filler.write(bytes(5 << 20))
             drill.slow(False)
-            drill.wait_until(lambda: "cannot note that" in agent.output())
+            drill.wait_until(lambda: "could not be saved" in agent.output())
             (disk / "filler").unlink()
-            agent.ends_with(1)
+            assert "cannot note that" in agent.ends_with(1)
             assert saved_steps(drill) == [37]
             drill.start().ends_with(0)
             assert len(drill.events("rollback")) == 1 and saved_steps(drill)[0] == 50

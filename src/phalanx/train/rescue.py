@@ -78,6 +78,7 @@ def _write_with_retries(writer: "SnapshotWriter", job: Job, seat: Seat) -> None:
             writer.write(run.run_dir, seat.fence)
             return
         except NotWritten as error:
+            seat.report("incident", cause="storage", step=writer.step, evidence=str(error), action="tried again")
             if seat.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
                 Retention(run.checkpoint.keep).give_up_an_anchor(run.run_dir, writer.step)
         time.sleep(RETRY_SECONDS)
@@ -129,7 +130,7 @@ class SnapshotWriter:
         except DamagedSnapshot as error:
             damage = str(error)
         except (OSError, RunError) as error:
-            trouble = f"Step {self.step} was only in memory, and could not be saved: {error}."
+            trouble = f"Step {self.step} is only in memory, and could not be saved: {error}."
         results, damages, troubles = zip(*gather_json([result, damage, trouble], CPU), strict=True)
         if damage := next(filter(None, damages), None):
             raise DamagedSnapshot(damage)
