@@ -145,6 +145,12 @@ def test_a_stop_interrupts_an_evaluation_and_the_next_start_does_it(twin, tmp_pa
     assert [each["step"] for each in drill.events("eval")] == [10, 20, 24] and len(drill.events("step")) == 24
 
 
+def test_a_bug_that_repeats_costs_no_step_even_without_snapshots(tmp_path):
+    with Drill(tmp_path, *RUN, "checkpoint.snapshots=false", plan=[("backward", 5, 1, "raise", True)]) as drill:
+        assert "the planted bug" in drill.start().ends_with(1)
+    assert saved_steps(drill) == [4]
+
+
 def test_a_stop_during_the_sample_leaves_a_finished_run(tmp_path):
     settings = ("train.steps=2", "data.validation=none", "train.sample_tokens=50")
     with Drill(tmp_path, *settings, plan=[("inference", 2, 1, "stop")]) as drill:

@@ -127,7 +127,7 @@ class Loop:
                 if self._eval_pending:
                     self._evaluate()
                 if self._keeps_failing_here():
-                    self._snapshot_now()
+                    self._keep_this_step()
                 elif not votes.no_snapshot:
                     self._snapshot()
                 if votes.save or self._spared or self._save_is_due():
@@ -234,9 +234,13 @@ class Loop:
                 self._save()
 
     def _keeps_failing_here(self) -> bool:
-        """The next step has failed twice. If it ends the job, a snapshot of this one is what the rescue saves."""
+        """The next step has failed twice. If it ends the job, the ranks get no chance to save this one."""
         history = self.seat.care and self.seat.care.start.history
         return bool(history and len(history.fruitless) >= 2 and history.furthest_step == self.progress.step)
+
+    def _keep_this_step(self) -> None:
+        if not self._snapshot_now():
+            self._save_and_wait()
 
     def _votes(self) -> Votes:
         no_snapshot = not (self.snapshots and self.snapshots.ready())
