@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.command import refusal, write_tiny_run
+from support.command import phalanx, refusal, write_tiny_run
 
 from phalanx.errors import InputError
 from phalanx.spec.load import load_run
@@ -27,7 +27,10 @@ def test_variables_are_filled_in_wherever_a_path_stands(tmp_path, monkeypatch):
 @pytest.mark.parametrize("key", KEYS)
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [("s3://bucket/run", "URL"), ("$BUCKET/run", "URL"), ("$UNSET/run", "UNSET"), ("runs/$EMPTY", "EMPTY")],
+    [
+        *[("s3://bucket/run", "URL"), ("$BUCKET/run", "URL"), ("$UNSET/run", "UNSET"), ("runs/$EMPTY", "EMPTY")],
+        *[("${UNSET:-/tmp}/run", "only a shell"), ("runs/$(date)", "only a shell")],
+    ],
 )
 def test_a_url_or_a_variable_without_a_value_is_refused(key, value, cause, tmp_path, monkeypatch):
     monkeypatch.setenv("BUCKET", "gs://bucket")
@@ -59,3 +62,11 @@ def test_commands_refuse_a_url_and_make_nothing(words, tmp_path):
     before = set(tmp_path.iterdir())
     assert "is a URL" in refusal(*words, cwd=tmp_path, env=os.environ)
     assert set(tmp_path.iterdir()) == before
+
+
+def test_a_command_that_no_shell_started_expands_its_paths(tmp_path):
+    write_tiny_run(tmp_path)
+    environment = os.environ | {"HOME": str(tmp_path / "home"), "HERE": str(tmp_path), "TOKENIZER": "bytes"}
+    phalanx("prepare", "$HERE/*.txt", "--tokenizer=$TOKENIZER", "--out=$HERE/tokens", cwd=tmp_path, env=environment)
+    phalanx("init", "~/mine", cwd=tmp_path, env=environment)
+    assert (tmp_path / "tokens.bin").exists() and (tmp_path / "home/mine/run.yaml").exists()

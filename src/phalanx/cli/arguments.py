@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from phalanx.errors import InputError
-from phalanx.spec.typed_paths import expand_path
+from phalanx.spec.typed_paths import exists, expand_path
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")]
 Overrides = Annotated[
@@ -19,6 +20,8 @@ AsJsonWithProgress = Annotated[bool, typer.Option("--json", help="Print one JSON
 ShareGpu = Annotated[
     bool, typer.Option("--share-gpu", help="Let several ranks run on one GPU, to try a layout on a workstation.")
 ]
+_PATHS_AS_TEXT = {"out": "--out", "inputs": "INPUT", "tokenizer": "--tokenizer", "hardware": "--hardware"}
+"""Parameters that may also be a glob, a prefix or a name, and what messages call them."""
 
 
 def expanding_paths(command: Callable[..., None]) -> Callable[..., None]:
@@ -27,8 +30,10 @@ def expanding_paths(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [expanded(name, each) for each in value]
-        if isinstance(value, Path) or (name == "out" and value):
-            return type(value)(expand_path(str(value), "--out" if name == "out" else name.upper()))
+        if isinstance(value, Path) or (name in _PATHS_AS_TEXT and value):
+            path = expand_path(str(value), _PATHS_AS_TEXT.get(name, name.upper()))
+            # A shell leaves the tilde of `--out=~/model` alone.
+            return type(value)(path if exists(path) else os.path.expanduser(path))  # noqa: PTH111 - never raises
         return value
 
     @wraps(command)

@@ -9,6 +9,7 @@ from pathlib import Path
 from phalanx.errors import InputError
 
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+_SHELL_ONLY = re.compile(r"\$(?:\{[^}]*\}|\([^)]*\))")
 # One slash is enough, because pathlib has often dropped the other already.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 
@@ -29,6 +30,10 @@ def expand_path(text: str, what: str, starts: Sequence[Path] = (Path(),)) -> str
 
     expanded = text
     if "$" in text and not any(exists(str(start / text)) for start in starts):
+        if shell := _SHELL_ONLY.search(_VARIABLE.sub("", text)):
+            raise InputError(
+                f"{what} is {text}, and only a shell can fill in {shell[0]}. Use $NAME, or write the path out."
+            )
         expanded = _VARIABLE.sub(value_of, text)
     if url := _URL.match(expanded):
         raise InputError(
