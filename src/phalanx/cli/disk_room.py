@@ -1,5 +1,6 @@
 """Checks at the start that the disk has room for the checkpoints that the run will hold."""
 
+import math
 import shutil
 
 from phalanx.errors import InputError
@@ -8,6 +9,7 @@ from phalanx.spec.changes import affects_training, changed_settings, dotted
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.parameters import parameter_count
 from phalanx.store import Checkpoint, list_checkpoints
+from phalanx.store.commit import bytes_of_killed_saves
 from phalanx.store.history import history_of
 from phalanx.store.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_spared
 
@@ -24,11 +26,9 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
     each = max(each, bytes_on_disk(newest) if newest else 0)
     held = _held_for_good(job, newest)
     rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in held and not is_spared(old)]
-    room = disk.free + sum(map(bytes_on_disk, rotating))
+    room = disk.free + sum(map(bytes_on_disk, rotating)) + bytes_of_killed_saves(run.run_dir)
 
-    anneal = run.checkpoint.anneal_keep if run.optimizer.anneal else 0
-    if newest and is_spared(newest):
-        anneal = max(0, anneal - sum(map(is_spared, list_checkpoints(run.run_dir))))
+    anneal = _anneal_saves_to_come(job, newest)
     # A new checkpoint is whole before an old one goes. The anneal's last is the one being written.
     needed = run.checkpoint.keep + max(1, anneal)
     most = len(rotating) + _saves_to_come(job, newest) + anneal
@@ -58,6 +58,14 @@ def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
     if any(affects_training(change.key) for change in changes):
         return changed_at(newest) | {newest.step}
     return changed_at(newest)
+
+
+def _anneal_saves_to_come(job: Job, newest: Checkpoint | None) -> int:
+    if not (share := job.run.optimizer.anneal):
+        return 0
+    reached = job.timeline.reached(newest.step, newest.meta["tokens"]) if newest else 0
+    left = min(1, max(0, 1 - reached / job.timeline.total_tokens) / share)
+    return math.ceil(job.run.checkpoint.anneal_keep * left - 1e-9)
 
 
 def _saves_to_come(job: Job, newest: Checkpoint | None) -> int:

@@ -3,8 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
+from phalanx.data.position import LEGACY_READING, saved_position
 from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
+from phalanx.events.follower import landmarks
 from phalanx.spec.job import Job
 from phalanx.spec.model_source import read_model
 from phalanx.spec.weights_digest import weights_digest
@@ -19,10 +21,23 @@ def refuse_changes_without_effect(job: Job, newest: Checkpoint) -> None:
             _refuse_an_end_in_the_past(job, history, newest)
 
 
+def finished_earlier(job: Job) -> bool:
+    """Whether the run once finished at this job's length. A script that chains phases asks for each at every start."""
+    length, same_length = job.run.train.model_dump(include={"steps", "tokens"}), False
+    with suppress(LookupError, TypeError):  # The log may have been edited.
+        for record in landmarks(job.run.run_dir):
+            if record["event"] == "start":
+                same_length = all(record["settings"]["train"][key] == value for key, value in length.items())
+            elif record["event"] == "done" and same_length:
+                return True
+    return False
+
+
 def refuse_another_tokenizer(job: Job, kept: Path, fresh: Path) -> None:
     """Both are folders of tokenizer files. Merges, added tokens, normalisers and special tokens all count."""
-    # The first release kept fewer files, so for its runs tokenizer.json and the end token decide.
-    for legacy in (False, True):
+    # The first release kept fewer files, so for its runs alone tokenizer.json and the end token may decide.
+    saved = saved_position(job.run.run_dir)
+    for legacy in (False, True) if saved and saved.reading == LEGACY_READING else (False,):
         try:
             trained_with = load_tokenizer(kept, legacy)
         except InputError:

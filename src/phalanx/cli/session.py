@@ -8,6 +8,7 @@ from typing import Any
 from phalanx.cli import preflight
 from phalanx.cli.disk_room import check_disk_room
 from phalanx.cli.progress import Display
+from phalanx.cli.resume_checks import finished_earlier
 from phalanx.events import EventLog
 from phalanx.events.alerts import Alerts
 from phalanx.events.follower import landmarks
@@ -65,7 +66,9 @@ class Session:
                     self._summarise(self.past.latest[event])
             self.summary.update(step=newest.step, checkpoint=str(newest.path))
             # Without `done` the job died after its last save, and the ranks still have a sample to give.
-            if preflight.ends_the_run(newest, job) and self.past.step_of("done") == newest.step:
+            if preflight.ends_the_run(newest, job) and (
+                self.past.step_of("done") == newest.step or finished_earlier(job)
+            ):
                 yield None
                 return
         if not taking_over:

@@ -67,6 +67,13 @@ def commit(partial: Path, manifest: Manifest, fence: Path | None = None) -> Path
     return final
 
 
+def bytes_of_killed_saves(run_dir: Path) -> int:
+    """What the next save frees before it writes."""
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in checkpoints_folder(run_dir).glob(f"{_PARTIAL}*/*"))
+    return 0
+
+
 def discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(_unused_name(folder.parent)), ignore_errors=True)
 

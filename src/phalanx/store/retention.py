@@ -52,7 +52,8 @@ class Retention:
 
     def _beyond_keep(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Those that neither `keep`, an anneal nor a change of settings holds. Both lists are newest first."""
-        changes = changed_at(checkpoints[0]) if checkpoints else set()
+        # The newest whole one says where the changes were, since a damaged one cannot.
+        changes = next((changed_at(each) for each in checkpoints if _is_ours_and_whole(each)), set())
         beyond, kept = [], 0
         for checkpoint in checkpoints:
             with suppress(InputError):  # One from a newer release is not ours to judge.
@@ -112,6 +113,12 @@ def changed_at(checkpoint: Checkpoint) -> set[int]:
 def is_spared(checkpoint: Checkpoint) -> bool:
     with suppress(DamagedCheckpoint):
         return bool(checkpoint.meta.get(SPARED))
+    return False
+
+
+def _is_ours_and_whole(checkpoint: Checkpoint) -> bool:
+    with suppress(InputError):
+        return looks_whole(checkpoint)
     return False
 
 
