@@ -35,6 +35,14 @@ class Rollback(Record, frozen=True):
         return self
 
 
+class Setback(Exception):
+    """The state cannot be trusted. The loop enters `rollback` in the ledger and goes back."""
+
+    def __init__(self, rollback: Rollback, incident: dict[str, Any], ends_with: str | None = None) -> None:
+        """With `ends_with`, the run goes back and then ends with that message."""
+        self.rollback, self.incident, self.ends_with = rollback, incident, ends_with
+
+
 class _Ledger(Record, frozen=True):
     version: Literal[1] = 1
     rollbacks: list[Rollback]

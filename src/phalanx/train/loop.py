@@ -21,11 +21,11 @@ from phalanx.health.patience import STORAGE_SECONDS, Patience
 from phalanx.optim.schedule import Schedule
 from phalanx.store.history import KEY as HISTORY
 from phalanx.store.retention import SPARED
-from phalanx.store.rollbacks import SETTINGS
+from phalanx.store.rollbacks import SETTINGS, Setback
 from phalanx.train.ballast import Ballast
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
-from phalanx.train.guard import Guard, NoBatch, Setback
+from phalanx.train.guard import Guard, NoBatch
 from phalanx.train.instruments import Instruments
 from phalanx.train.interruptions import Interruptions, Stopped, all_ranks_failed
 from phalanx.train.prefetch import Step, prefetched_steps

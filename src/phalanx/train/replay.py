@@ -16,13 +16,13 @@ from phalanx.errors import RunError
 from phalanx.fleet.seat import Seat, tell_nobody
 from phalanx.spec.job import Job
 from phalanx.store import Checkpoint
-from phalanx.store.rollbacks import read_rollbacks
+from phalanx.store.rollbacks import Setback, read_rollbacks
 from phalanx.train.auto_attention import require_attention
 from phalanx.train.auto_dispatch import recall_dispatch
 from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
-from phalanx.train.guard import Guard, Setback
+from phalanx.train.guard import Guard
 from phalanx.train.prefetch import prefetched_steps
 from phalanx.train.progress import Progress
 from phalanx.train.readout import Votes
