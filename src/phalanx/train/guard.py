@@ -51,7 +51,8 @@ class Guard:
     ) -> None:
         self._trend, self.rollbacks = Trend(meta.get("trend")), rollbacks
         self._spikes = SpikePolicy(self._engine, self._auditor, self._seat, self._trend, rollbacks, history)
-        self._sound_step: int = meta.get("sound_step", step)
+        # A rescued state was never inspected, yet a rollback must not cross a change that was made there.
+        self._sound_step: int = max(meta.get("sound_step", step), self._spikes.changed_at)
         """The last after which every device and every copy of the weights passed inspection."""
 
     def to_meta(self) -> dict[str, Any]:
