@@ -62,3 +62,17 @@ def test_a_spike_after_a_change_is_charged_to_the_data_only_if_the_weights_are_s
             guard.take(MagicMock(batch=batch, before=progress_at(step), after=progress_at(step + 1)), 1.0, Votes())
     rollback = raised.value.rollback
     assert (rollback.cause, rollback.sound_step, rollback.skip_to > rollback.skip_from) == (cause, 437, skips)
+
+
+@pytest.mark.parametrize(("losses", "is_ruined"), [([3.0] + [11.0] * 4, True), ([3.0, 4.5, 2.0, 6.0, 3.0], False)])
+def test_settings_that_ruin_the_model_are_found_although_the_batch_changed_with_them(losses, is_ruined, auditor):
+    auditor.compute.side_effect = [MagicMock(loss=loss, grad_norm=1.0, votes=Votes()) for loss in losses]
+    trend = {"losses": [2.0] * 20, "norms": [1.0] * 20, "regime": "another batch"}
+    guard, batch = resumed_guard({"trend": trend}, CHANGED), SimpleNamespace(sequences=1, tokens=4096)
+    steps = [MagicMock(batch=batch, before=progress_at(step), after=progress_at(step + 1)) for step in range(437, 442)]
+    if is_ruined:
+        with pytest.raises(Setback) as raised:
+            [guard.take(step, 1.0, Votes()) for step in steps]
+        assert "optimizer.lr was 0.01 and is 1" in raised.value.ends_with
+    else:
+        assert all(guard.take(step, 1.0, Votes()).applied for step in steps)

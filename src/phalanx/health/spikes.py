@@ -20,6 +20,8 @@ SUSPICIOUS = 0.5
 GRAVE = 10.0
 """A norm this many times a large batch's limit counts as a spike in the loss would."""
 IMPLAUSIBLE_NORM = 1e4
+EARLY_LOSS_TIMES, EARLY_LOSS_RISE = 2.0, 1.0
+"""The limit on the loss, over the highest so far, while the figures of another batch size or blend are learnt."""
 LASTING_STEPS = 3
 
 
@@ -70,6 +72,9 @@ class Trend:
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Concern("the gradient was not finite", outlier=True, grave=True, finite=False)
         if len(self._losses) < LEAST_HISTORY:
+            # Otherwise a resume that changes the batch or the data, and ruins the model too, would set the new usual.
+            if self.since and loss > EARLY_LOSS_TIMES * (highest := max(self._losses, default=loss)) + EARLY_LOSS_RISE:
+                return Concern(f"the loss was {loss:.4g} (at most {highest:.4g} before)", outlier=True, grave=True)
             limit = NORM_TIMES_MEDIAN * max(self._norms, default=IMPLAUSIBLE_NORM / NORM_TIMES_MEDIAN)
             wild = bool(self._norms) and norm > GRAVE * limit > 0
             return Concern(f"the gradient norm was {norm:.3g}", wild, wild) if norm > limit else None
