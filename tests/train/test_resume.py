@@ -126,6 +126,12 @@ def test_a_longer_run_warms_up_to_its_new_curve_also_across_a_stop(tmp_path):
     assert train(tmp_path / "a", *settings, "train.steps=80").same_bits(longer)
 
 
+def test_a_longer_run_at_a_higher_rate_jumps_only_by_that_factor(tmp_path):
+    first = train(tmp_path, "layout.dp=1", "train.steps=20")
+    longer = train(tmp_path, "layout.dp=1", "train.steps=40", "optimizer.lr=3.3e-3")
+    assert 1.1 < longer.of("step")[0]["lr"] / first.of("step")[-1]["lr"] < 1.7
+
+
 def test_a_run_of_the_first_release_is_protected_from_its_log(tmp_path):
     run_file, settings = write_tiny_run(tmp_path), (*STEADY, *SHORT_ROLLBACK)
     phalanx("train", run_file, *settings, "train.steps=40")

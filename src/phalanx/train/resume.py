@@ -91,14 +91,18 @@ def _continued_curve(job: Job, fresh: Curve, earlier: History, progress: Progres
     optimizer, curve = job.run.optimizer, fresh
     if job.run.train.tokens and optimizer.warmup_steps == earlier.settings.get("optimizer.warmup_steps"):
         curve = Curve(global_batch=earlier.curve.global_batch, seq_len=earlier.curve.seq_len)
-    # Someone who raises the rate itself has said what it is to be.
-    if last_rate is None or optimizer.lr > earlier.settings.get("optimizer.lr", optimizer.lr):
+    earlier_peak = earlier.settings.get("optimizer.lr", optimizer.lr)
+    if last_rate is None or not earlier_peak:
         return curve
+    # Someone who raises the rate itself has asked for that much of a jump.
+    last_rate *= max(1.0, optimizer.lr / earlier_peak)
 
     def rate_under(candidate: Curve) -> float:
         return Schedule(job, candidate).rate(progress.step, progress.tokens)
 
     going_on = curve.model_copy(update=earlier.curve.model_dump(include={"rewarm_step", "rewarm_rate"}))
+    if optimizer.lr > earlier_peak:
+        going_on = curve
     if rate_under(going_on) <= last_rate * (1 + 1e-9):
         return going_on
     return curve.model_copy(update={"rewarm_step": progress.step, "rewarm_rate": last_rate})
