@@ -70,6 +70,17 @@ def test_ramps_and_traces_have_causes_of_their_own():
     assert ledger.lost == {"ramps": 53, "profiling": 4, "checkpoints": 7, "evaluation": 2}
 
 
+@pytest.mark.parametrize("stall", [{}, {"stall_seconds": 0}])
+@pytest.mark.parametrize("cause", ["detection", "other"])
+def test_a_hang_that_a_stop_ends_is_not_charged_to_the_last_save(cause, stall):
+    noticed = (15, "incident", {"cause": "hang", "since_noticed": 0})
+    waited = [noticed, (2, "checkpoint", {"seconds": 2, **stall})]
+    if cause == "other":  # The stop came before any verdict.
+        waited = [(17, "checkpoint", {"seconds": 2, **stall})]
+    ledger = ledger_of(script((0, "start", {"step": 0}), *steps(1, 10), *waited, (0, "stopped", {"step": 10})))
+    assert ledger.lost == {cause: 15, "checkpoints": 2}
+
+
 def bare(first, last, rate=8):
     """Steps of a second, with only the fields that every log has."""
     return [(1, "step", {"step": step, "tokens": 8 * step, "tokens_per_s": rate}) for step in range(first, last + 1)]

@@ -137,7 +137,7 @@ class Bookkeeper:
                 self._owed["checkpoints"] += number(record, "stall_seconds")
                 self._saved_at, self._save_seconds = self.now, number(record, "seconds", math.inf)
             case "checkpoint":
-                self._spend("checkpoints", self.now - before)
+                self._spend("checkpoints", min(self.now - before, number(record, "seconds", math.inf)))
             case "incident" if not self._ranks_ended:
                 self._ranks_ended = "since_noticed" in record
                 # A spare can be lost while the ranks train on. The next step then clears this.
@@ -154,6 +154,10 @@ class Bookkeeper:
                 self._launch()
             case "sample" | "done" | "stopped":
                 self._owed["evaluation"] += self._unexplained() * (event == "sample")
+                if self._failure:  # A hang that a stop has ended.
+                    detection = self._detection(self.now - max(self._progress_at, self._busy_until))
+                    self._lost["detection"] += detection
+                    self._progress_at += detection
                 # The last save is waited for, but no longer than it took.
                 self._owed["checkpoints"] += min(self._save_seconds, max(0.0, self._saved_at - self._progress_at))
                 self._deposit()
