@@ -18,11 +18,15 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimit: 20 # A pod that is lost or evicted is replaced, and joins the others.
+              # No rule is FailJob: one pod may fail alone, for a missing GPU or mount, while the others train on. Where the
+              # run has failed or its input is bad, every pod fails each time, and so the job soon reaches this limit.
+              backoffLimit: 20
               podFailurePolicy:
-                rules:
-                  - action: FailJob # The run has failed, or its input is bad: another try would end the same way.
-                    onExitCodes: {containerName: node, operator: In, values: [1, 2]}
+                rules: # These pods are replaced, however often, and join the others.
+                  - action: Ignore # It was evicted or preempted, or its machine was lost.
+                    onPodConditions: [{type: DisruptionTarget, status: "True"}]
+                  - action: Ignore # It saved and stopped, or was barred, or too few nodes were left.
+                    onExitCodes: {containerName: node, operator: In, values: [75]}
               template:
                 spec:
                   restartPolicy: Never

@@ -17,6 +17,10 @@ class UnsoundState(RunError):
     """The state in memory is known to be corrupt, and no rollback says so. It must not be saved."""
 
 
+class BarredNode(RunError):
+    """This node computes wrongly, and the job has gone on without it."""
+
+
 class BadDevice(RunError):
     """A device is proven to compute wrongly, and the run must not go on with it. Every rank raises the same one."""
 

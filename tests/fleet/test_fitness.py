@@ -209,3 +209,19 @@ def test_after_a_rollback_the_steps_count_as_new_and_unsaved():
     machine.signal()
     assert fleet.run(10, lambda: fleet.outcomes)
     assert 0 < fleet.saved_step < 100
+
+
+@pytest.mark.parametrize("new_coordinator", [False, True])
+@pytest.mark.parametrize("same_hardware", [False, True])
+def test_a_replacement_pod_inherits_a_bar_only_with_the_hardware(same_hardware, new_coordinator):
+    fleet = training(1, 2, 3, spares=1, seed=1)
+    (bad := follower(fleet)).hardware = "GPU-a"
+    fleet.run(1)
+    condemn(fleet, bad)
+    next_start(fleet)
+    assert bad.end.barred
+    (fleet.coordinator if new_coordinator else follower(fleet)).die()
+    fleet.boot(bad.name)
+    (pod := fleet.machines[bad.name]).hardware = "GPU-a" if same_hardware else "GPU-b"
+    fleet.run(60)
+    assert (pod in fleet.members, len(fleet.members)) == ((False, 2) if same_hardware else (True, 3))

@@ -2,16 +2,21 @@
 
 import os
 import socket
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 from support.command import PHALANX, events, refusal, running, write_tiny_run
 
-from phalanx.cli import torchrun
+from phalanx.cli import node, torchrun
+from phalanx.cli.main import main
 from phalanx.errors import InputError
 from phalanx.fleet.devices import Devices
+from phalanx.fleet.protocol import Outcome
 from phalanx.fleet.scheduler import fit_to_allocation, read_allocation, step_of_ranks
+from phalanx.fleet.signals import StopRequest
 from phalanx.fleet.slurm import expand_hosts, rank_variables, read_step
 from phalanx.spec.load import load_run
 
@@ -235,6 +240,40 @@ def test_the_example_manifests_command_trains_on_two_pods(tmp_path):
     (start,) = events(tmp_path / "run", "start")
     assert [worker["node"] for worker in start["workers"]] == [f"{socket.gethostname()}-{pod}" for pod in (0, 1)]
     assert events(tmp_path / "run", "done")[0]["step"] == 3
+
+
+def kubernetes_action(status, *conditions):
+    """What the example's pod failure policy does: the first rule that matches decides."""
+    runtime, _ = yaml.safe_load_all((Path(__file__).parents[2] / "examples/kubeflow.yaml").read_text())
+    job = runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]
+    for rule in job["podFailurePolicy"]["rules"]:
+        if status in rule.get("onExitCodes", {}).get("values", ()):
+            return rule["action"]
+        if any(each["type"] in conditions for each in rule.get("onPodConditions", ())):
+            return rule["action"]
+    return "Count"
+
+
+def test_no_pods_exit_ends_a_job_that_can_go_on(tmp_path):
+    assert kubernetes_action(137, "DisruptionTarget") == kubernetes_action(75) == "Ignore"
+    assert kubernetes_action(1) == kubernetes_action(2) == "Count"
+    pod = os.environ | {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with running(
+        "train", write_tiny_run(tmp_path), "cluster.wait_seconds=1", "guard.admission=false", "--json", environment=pod
+    ) as alone:
+        assert '"too_few_nodes": true' in alone.ends_with(75)
+
+
+@pytest.mark.parametrize(("variables", "status"), [(TRAINER, 75), (in_enroot(STEP), 1), ({}, 1)])
+def test_a_barred_pod_asks_to_be_replaced(variables, status, given, monkeypatch, capsys):
+    monkeypatch.setattr(node, "_Node", lambda *_: Mock(run=lambda *_: Outcome("failed", "It is wrong.", barred=True)))
+    monkeypatch.setattr(StopRequest, "listen", lambda self: None)
+    monkeypatch.setattr(node.Session, "catch_up", lambda self: None)
+    monkeypatch.setattr(sys, "argv", ["phalanx", "train", "run.yaml"])
+    given(variables)
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert (ended.value.code, capsys.readouterr().err) == (status, "error: It is wrong.\n")
 
 
 def test_a_batch_script_without_srun_is_told_what_to_do(tmp_path):

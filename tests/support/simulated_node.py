@@ -92,6 +92,7 @@ class Machine:
         self.crew = self.office = self.line = self.partner = self.leaving = self.seen = None
         self.scan, self.vitals, self.end = fleet.setting.scans.get(name), None, None
         self.alive, self.powered, self.joined = True, True, False
+        self.hardware = ""
         self.clock = self.heard = self.unanswered_since = self.still_since = fleet.random.uniform(0, 1000)
         self.warm_at, self.abstain_until = self.clock + fleet.random.uniform(0, 3), 0
         self.frozen_until = self.troubled_until = float("-inf")
@@ -208,6 +209,7 @@ class Machine:
         return Status(
             name=self.name,
             incarnation=str(self.address),
+            hardware=self.hardware,
             sent=self.clock,
             address=self.address,
             warm=self.clock >= self.warm_at,

@@ -12,7 +12,7 @@ from phalanx.cli.out_of_memory import explain_out_of_memory
 from phalanx.cli.preflight import planned_job, refuse_missing_devices
 from phalanx.cli.session import Session
 from phalanx.data import Corpus
-from phalanx.errors import InputError, RunError, TooFewNodes
+from phalanx.errors import BarredNode, InputError, RunError, TooFewNodes
 from phalanx.fleet.address import gloo_environment, is_loopback, open_port, own_address
 from phalanx.fleet.agent import Agent, Duty, Link
 from phalanx.fleet.alone import Alone
@@ -28,7 +28,7 @@ from phalanx.fleet.office import Terms
 from phalanx.fleet.peers import Peers
 from phalanx.fleet.protocol import Inputs, Outcome
 from phalanx.fleet.scanner import Routine
-from phalanx.fleet.scheduler import Allocation, fit_to_allocation, read_allocation
+from phalanx.fleet.scheduler import Allocation, fit_to_allocation, in_pod, read_allocation
 from phalanx.fleet.server import ForkServer
 from phalanx.fleet.signals import StopRequest
 from phalanx.fleet.vault import Vault
@@ -56,6 +56,8 @@ def train_as_one_node(run_file: Path, overrides: list[str], session: Session, st
         session.catch_up()
     if outcome.status == "stopped":
         session.parting_words = outcome.message
+    if outcome.barred:
+        raise BarredNode(outcome.message)
     if outcome.too_few_nodes:
         raise TooFewNodes(outcome.message)
     if outcome.status in ("failed", "refused"):
@@ -185,6 +187,7 @@ class _Node:
             say=self._session.display.say,
             scan=Routine(f"{SCAN}:scan", devices.type, scanned, limit) if guard.admission else None,
             gauges=gauges,
+            hardware=devices.identity() if in_pod() else "",
         )
 
     def _verdict_on_inputs(self) -> Inputs | None:

@@ -8,7 +8,8 @@ from pathlib import Path
 import typer
 
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
-from phalanx.errors import RunError, TooFewNodes
+from phalanx.cli.text import harmless
+from phalanx.errors import BarredNode, RunError, TooFewNodes
 from phalanx.fleet.gpu_sharing import share_gpus
 from phalanx.fleet.signals import StoppedEarly, StopRequest
 
@@ -42,6 +43,7 @@ def _train(run_file: Path, overrides: list[str], as_json: bool, share_gpu: bool,
     from phalanx.cli.node import train_as_one_node
     from phalanx.cli.progress import Display
     from phalanx.cli.session import Session
+    from phalanx.fleet.scheduler import in_pod
 
     world = torchrun.read_world()
     speaks = world is None or world.rank == 0
@@ -59,6 +61,10 @@ def _train(run_file: Path, overrides: list[str], as_json: bool, share_gpu: bool,
         if as_json and speaks:
             failure = {"error": str(error), "too_few_nodes": isinstance(error, TooFewNodes)}
             print(json.dumps({"status": "failed", **session.summary, **failure}))
+        # Kubernetes sees only the status, and must replace such a pod without counting it against the job.
+        if isinstance(error, BarredNode | TooFewNodes) and in_pod():
+            print(f"error: {harmless(str(error))}", file=sys.stderr)
+            raise typer.Exit(EXIT_STATUS["stopped"]) from None
         raise
     if speaks:
         session.display.say(session.closing_words(status))

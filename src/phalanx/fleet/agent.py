@@ -64,6 +64,7 @@ class Duty:
     say: Callable[[str], None]
     scan: Routine | None = None
     gauges: Gauges | None = None
+    hardware: str = ""
 
 
 class Agent:
@@ -201,6 +202,7 @@ class Agent:
         return Status(
             name=self._duty.name,
             incarnation=self._incarnation,
+            hardware=self._duty.hardware,
             sent=self._clock(),
             address=self._link.address,
             store_port=self._store.getsockname()[1] if self._store.fileno() >= 0 else 0,

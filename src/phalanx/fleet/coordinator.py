@@ -87,7 +87,7 @@ class Coordinator:
         node, generation = self.nodes[name], self._generation
         running = generation is not None and not generation.halting
         seated = generation if generation and running and node in generation.places else None
-        barred = self._fitness.barred
+        barred, bars = self._fitness.barred, self._fitness.bars
         return Order(
             coordinator=self.name,
             answers=node.status.sent,
@@ -100,7 +100,7 @@ class Coordinator:
             standing_by=running and seated is None and name not in barred,
             end=self._end_for(node),
             pause=(0.1 if running else 0.02) + len(self.nodes) / 2000,
-            barred=[] if node.status.running or len(node.status.barred) == len(barred) else list(barred),
+            barred=[] if node.status.running or len(node.status.barred) == len(bars) else list(bars),
             scan_after=self.number if node in self._to_scan else 0,
         )
 
@@ -127,7 +127,7 @@ class Coordinator:
         replaced = generation and generation.stepped and node not in generation.places and node.name != self.name
         if evidence and (replaced or (self.outcome and self.outcome.status == "finished")):
             words = f"Node {node.name} computes wrongly, and the job went on without it. {evidence}"
-            return Outcome("failed", f"{words} Have the node repaired; `phalanx doctor` tests it.")
+            return Outcome("failed", f"{words} Have the node repaired; `phalanx doctor` tests it.", barred=True)
         return self.outcome or (Outcome("stopped", f"Node {node.name} has left the job.") if node.dismissed else None)
 
     # While a generation runs.

@@ -1,5 +1,6 @@
 """Which accelerators this node has, found without opening one in the launcher."""
 
+import uuid
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from itertools import cycle, islice
@@ -30,6 +31,10 @@ class Devices:
     def most_ranks(self) -> int | None:
         """How many ranks this node takes, or None if it takes as many as the layout has."""
         return None if self.shared else self.count
+
+    def identity(self) -> str:
+        """Devices that have no ids are taken for new ones at each start."""
+        return min(self.uuids, default=uuid.uuid4().hex)
 
     def uuids_by_rank(self, ranks: int) -> tuple[str, ...]:
         return tuple(islice(cycle(self.uuids), ranks))

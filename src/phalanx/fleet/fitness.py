@@ -23,8 +23,11 @@ BENCHED = "kept the node as a last resort"
 
 class Fitness:
     def __init__(self, minutes: Minutes) -> None:
+        self.bars: dict[str, str] = {}
+        """The barred hardware, with the evidence unless an earlier coordinator found it."""
         self.barred: dict[str, str] = {}
-        """With the evidence, unless an earlier coordinator found it."""
+        """The same by the names of the nodes that have it."""
+        self._hardware: dict[str, str] = {}
         self.benched: set[str] = set()
         self.verdict: Fault | None = None
         """The last bar, until the job has gone on from it."""
@@ -48,11 +51,18 @@ class Fitness:
     def bar(self, fault: Fault) -> None:
         assert fault.node is not None
         self.barred[fault.node], self.verdict = fault.evidence, fault
+        self.bars[self._hardware.get(fault.node, fault.node)] = fault.evidence
 
     def hear(self, node: Node) -> None:
         status = node.status
-        for name in status.barred:
-            self.barred.setdefault(name, "The event log has the evidence.")
+        hardware, before = status.hardware or node.name, self._hardware.get(node.name)
+        self._hardware[node.name] = hardware
+        if before not in (None, hardware):  # Another machine has taken the name, and has no record yet.
+            self.benched.discard(node.name)
+            del self._flips[node.name]
+        if (news := set(status.barred) - self.bars.keys()) or (self.bars and before != hardware):
+            self.bars |= dict.fromkeys(news, "The event log has the evidence.")
+            self.barred = {name: self.bars[each] for name, each in self._hardware.items() if each in self.bars}
         if status.scan and status.scan != node.scan:
             node.scan, self._new_scans = status.scan, True
         for symptom in status.vitals.symptoms if status.vitals else ():

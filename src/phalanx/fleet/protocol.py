@@ -111,6 +111,8 @@ class Outcome:
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
+    barred: bool = False
+    """Only this node has failed."""
     out_of_memory: str | None = None
     """One of `OUT_OF_MEMORY`, if that ended the run."""
     nodes: int = 0
@@ -147,6 +149,8 @@ class Status:
     name: str
     incarnation: str
     """Tells an agent from an earlier one of the same name."""
+    hardware: str = ""
+    """What a bar is held against, where a name may pass from one machine to another. Otherwise that is the name."""
     sent: float
     """By the sender's own clock."""
     address: Address

@@ -32,12 +32,17 @@ def read_allocation() -> Allocation | None:
     if step := _ruling_step():
         hosts, job = step.hosts + step.launched_from, step.job if step.nodes > 1 else None
         return Allocation(source="Slurm", nodes=step.nodes, name=step.name, hosts=hosts, port=step.port, job=job)
-    if _in_pod():
+    if _has_pod_variables():
         return _read_pods()
     if nodes := allocated_nodes():
         name = os.environ.get("SLURMD_NODENAME", "")
         return Allocation(source="Slurm", nodes=1, name=name, unstarted_nodes=nodes - 1)
     return None
+
+
+def in_pod() -> bool:
+    """A pod that fails is replaced under its old name, perhaps on another machine."""
+    return _has_pod_variables() and not _ruling_step()
 
 
 def step_of_ranks() -> Step | None:
@@ -95,14 +100,14 @@ def _rank_count(cluster: ClusterSettings, allocation: Allocation) -> dict[str, i
     return {"ranks_per_node": allocation.ranks_per_node}
 
 
-def _in_pod() -> bool:
+def _has_pod_variables() -> bool:
     return (is_numbered() and not copied_from_slurm()) or "PET_NNODES" in os.environ
 
 
 def _ruling_step() -> Step | None:
     """Other launchers' variables come before Slurm's, unless a script has merely copied those from these."""
     step = read_step()
-    return step if step and (not _in_pod() or os.environ.get("WORLD_SIZE") == str(step.tasks)) else None
+    return step if step and (not _has_pod_variables() or os.environ.get("WORLD_SIZE") == str(step.tasks)) else None
 
 
 def _read_pods() -> Allocation:
