@@ -67,7 +67,9 @@ def start(rank, job):
     """Settles the dispatcher as a start does, and then takes a step's gradients."""
     engine, events, tokens = new_engine(job), [], tokens_of(job, 0)
     stream = SimpleNamespace(read=lambda position, rows: Samples(tokens[list(rows)], None))
-    seat = SimpleNamespace(rank=rank, fence=None, report=lambda event, **fields: events.append((event, fields)))
+    seat = SimpleNamespace(
+        rank=rank, check_may_write=lambda: None, report=lambda event, **fields: events.append((event, fields))
+    )
     auto_dispatch.settle_dispatch(engine, stream, Progress(0, 0, None), seat)
     engine.gradients(batch_of(engine, 0))
     gradients = torch.cat([piece.data.flatten() for piece in engine.gradient_pieces()])

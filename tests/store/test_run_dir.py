@@ -45,7 +45,7 @@ def test_a_second_job_is_refused_until_the_first_dies(tmp_path):
         first.join()
     for _ in range(2):
         with claim_run_dir(run_dir) as claimed:
-            assert claimed == run_dir
+            assert claimed.claim.path == run_dir
 
 
 def test_a_run_dir_that_cannot_be_made_is_bad_input(tmp_path):

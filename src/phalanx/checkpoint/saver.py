@@ -8,7 +8,6 @@ thread could interleave with the training step's, and by polling, because a bloc
 import errno
 import json
 import os
-import shutil
 import threading
 import time
 from collections import deque
@@ -26,7 +25,8 @@ from phalanx.checkpoint.write import write_pieces
 from phalanx.errors import InputError, RunError
 from phalanx.model.piece import Piece
 from phalanx.store.checkpoints import checkpoints_folder
-from phalanx.store.commit import begin, commit
+from phalanx.store.claim import Claim, FolderLost
+from phalanx.store.commit import abandon, begin, check_writable, commit
 from phalanx.store.reports import Report, assemble
 from phalanx.store.retention import Retention
 
@@ -60,8 +60,13 @@ class Saver:
         timeout: float = 3600.0,
         fence: Path | None = None,
         margin: int = 0,
+        claim: Claim | None = None,
     ) -> None:
-        """A save fails if a rank has not written its part within `timeout` seconds, or if `fence` is gone."""
+        """A save fails if a rank has not written its part within `timeout` seconds, or if `fence` is gone.
+
+        If rank 0's `claim` on `run_dir` is lost, saves go to its rescue folder.
+        """
+        self._claim = claim
         self._run_dir, self._rank, self._world_size = Path(run_dir), rank, world_size
         self._retention, self._timeout, self._fence = Retention(keep, margin), timeout, fence
         # Counted, so that a later Saver on the same store never meets this one's keys.
@@ -119,35 +124,48 @@ class Saver:
         return copies
 
     def _lead(self, step: int, copies: dict[str, Piece], meta: dict[str, Any], started: float) -> None:
-        folder = None
+        folder, run_dir = None, self._run_dir
         try:
             try:
-                folder = begin(self._run_dir, self._fence)
-                self._retention.make_room(self._run_dir, step)
+                run_dir = self._claim.destination() if self._claim else run_dir
+                folder = begin(run_dir, self._fence, self._claim)
+                self._retention.make_room(run_dir, step)
             finally:
-                self._store.set(self._key("folder"), folder.name if folder else "")
+                self._store.set(self._key("folder"), self._name_for_others(folder))
                 self._write(folder, copies)
                 reports = self._gather()
             manifest = assemble(folder, step, meta, reports)
-            path = commit(folder, manifest, self._fence)
+            path = commit(folder, manifest, self._fence, self._claim)
         except Exception as error:
             if folder:
-                shutil.rmtree(folder, ignore_errors=True)
+                abandon(folder, self._claim)
             message = f"The checkpoint of step {step} was not saved: {_describe(error)}."
             # Another rank's error arrives as text.
             no_room = any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
-            self._outcomes.append(
-                Failed(step, message, no_room and self._retention.give_up_an_anchor(self._run_dir, step))
-            )
+            made_room = no_room and self._may_delete(run_dir) and self._retention.give_up_an_anchor(run_dir, step)
+            self._outcomes.append(Failed(step, message, made_room))
         else:
             size = sum(files.data_bytes for files in manifest.ranks.values())
             self._outcomes.append(Saved(step, path, size, time.monotonic() - started))
             with suppress(InputError):
-                self._retention.prune(self._run_dir, step)
+                if self._may_delete(run_dir):
+                    self._retention.prune(run_dir, step)
         finally:
             copies.clear()
             with suppress(dist.DistError):
                 self._store.set(self._key("ended"), "")
+
+    def _name_for_others(self, folder: Path | None) -> str:
+        """Relative to the run's checkpoints, which another node may reach by another path. A rescue's is absolute."""
+        if folder is None:
+            return ""
+        return folder.name if folder.parent == checkpoints_folder(self._run_dir) else str(folder)
+
+    def _may_delete(self, run_dir: Path) -> bool:
+        with suppress(FolderLost):
+            check_writable(run_dir, self._claim, fence=None)
+            return True
+        return False
 
     def _follow(self, copies: dict[str, Piece]) -> None:
         # Rank 0 reports a save that failed. If it or the store is gone, the job is ending with an error of its own.

@@ -124,13 +124,15 @@ class _Node:
             )
         address = own_address(hosts, cluster.wait_seconds)
         self._session.claim(job, self._stop, shared=True)
-        baton = Baton(job.run.run_dir)
+        baton = Baton(job.run.run_dir, self._session.folder)
         port = open_port(address, preferred, baton.secret)
         vault.serve(port, baton.secret)
         reach = ", where only nodes on this machine can reach it" * is_loopback(address)
         self._session.display.say(f"Node {self._name} listens at {address}:{port.address[1]}{reach}.")
-        terms = Terms(_shared_settings(job, allocation), {"layout": asdict(job.layout), "micro_batch": job.micro_batch})
-        self._peers = Peers(baton, port, terms, self._take_office, gloo_environment(address), self._clock)
+        decided = {"layout": asdict(job.layout), "micro_batch": job.micro_batch}
+        terms = Terms(_shared_settings(job, allocation), decided, self._session.folder.job_id)
+        environment = gloo_environment(address)
+        self._peers = Peers(baton, port, terms, self._take_office, environment, self._clock, cluster.wait_seconds)
         self._stack.callback(self._peers.close)
         return self._peers
 
@@ -188,6 +190,7 @@ class _Node:
             scan=Routine(f"{SCAN}:scan", devices.type, scanned, limit) if guard.admission else None,
             gauges=gauges,
             hardware=devices.identity() if in_pod() else "",
+            claim=self._session.folder,
         )
 
     def _verdict_on_inputs(self) -> Inputs | None:

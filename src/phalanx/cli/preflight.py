@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -33,7 +33,7 @@ from phalanx.spec.wiring import share_of
 from phalanx.store import Checkpoint, DamagedCheckpoint, claim_run_dir, list_checkpoints
 from phalanx.store.attention_choices import read_attention_choices
 from phalanx.store.dispatch_choices import read_choices
-from phalanx.store.lock import LOCK
+from phalanx.store.lock import LOCK, RunLock
 from phalanx.store.retention import looks_whole
 from phalanx.store.rollbacks import read_rollbacks, surviving_checkpoints
 
@@ -79,20 +79,21 @@ def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_nod
 
 
 @contextmanager
-def claim(run_dir: Path, shared: bool) -> Iterator[None]:
+def claim(run: RunFile, shared: bool) -> Iterator[RunLock]:
     """Holds the folder. If it was made for this job and nothing came of that, it is removed again."""
+    run_dir = run.run_dir
     made = list(takewhile(lambda folder: not lexists(folder), [run_dir, *run_dir.parents]))
-    with claim_run_dir(run_dir, shared):
+    with claim_run_dir(run_dir, shared, fallbacks=[Path(run.origin).absolute().parent]) as lock:
         worthless = {LOCK, "data"}
         try:
-            yield
+            yield lock
         except InputError:
             if not shared:  # The ranks may refuse too. Had they started, the settings would be here as well.
                 worthless |= {LOG, "tokenizer"}
             raise
         finally:
             with suppress(OSError):
-                if made and _holds_nothing_but(worthless, run_dir):
+                if made and lock.claim.in_place() and _holds_nothing_but(worthless, run_dir):
                     shutil.rmtree(run_dir)
                     for folder in made[1:]:
                         folder.rmdir()
@@ -129,10 +130,13 @@ def ends_the_run(checkpoint: Checkpoint, job: Job) -> bool:
     return looks_whole(checkpoint) and job.timeline.finished(checkpoint.step, checkpoint.meta["tokens"])
 
 
-def check_inputs(job: Job, newest: Checkpoint | None, display: Display) -> Corpus:
+def check_inputs(
+    job: Job, newest: Checkpoint | None, display: Display, check_folder: Callable[[], None] = lambda: None
+) -> Corpus:
     """Opens the data, tokenising it if need be, and the pretrained weights."""
 
     def show(done: int, total: int) -> None:
+        check_folder()
         display.advance(f"Tokenising: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done, total)
 
     _refuse_to_overwrite(job)
@@ -182,16 +186,18 @@ def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> lis
         ) from None
 
 
-def save_settings(job: Job) -> None:
-    settings = settings_of(job)
+def save_settings(job: Job, run_dir: Path | None = None) -> None:
+    """With `run_dir`, they are written there, and name that folder in place of the job's own."""
+    run_dir = run_dir or job.run.run_dir
+    settings = settings_of(job) | {"run_dir": str(run_dir)}
     settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
     text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
-    partial = job.run.run_dir / f".{RESOLVED}.partial"
+    partial = run_dir / f".{RESOLVED}.partial"
     try:
         partial.unlink(missing_ok=True)
         partial.touch(0o600 if secret else 0o666)
         partial.write_text(text, encoding="utf-8")
-        partial.replace(job.run.run_dir / RESOLVED)
+        partial.replace(run_dir / RESOLVED)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -7,18 +7,27 @@ from typing import Any
 
 from phalanx.cli import preflight
 from phalanx.cli.disk_room import check_disk_room
+from phalanx.cli.folder_watch import FolderWatch, describe_loss
 from phalanx.cli.progress import Display
 from phalanx.cli.resume_checks import finished_earlier
+from phalanx.errors import RunError
 from phalanx.events import EventLog
 from phalanx.events.alerts import Alerts
 from phalanx.events.follower import landmarks
 from phalanx.events.log import cut_off_last_writer
 from phalanx.events.past import Past
+from phalanx.events.records import ENDED_THE_JOB
 from phalanx.events.sinks import Sinks, refuse_missing_packages
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job
 from phalanx.spec.load import RESOLVED
+from phalanx.store import list_checkpoints
+from phalanx.store.claim import Claim, FolderLost
 from phalanx.store.copies import original_of
+from phalanx.store.lock import RunLock
+
+_FOLLOW_CHANGES = ("start", "notice", "incident", "rollback", "checkpoint")
+"""One of these events follows each change that the ranks make to a ledger."""
 
 
 class Session:
@@ -29,6 +38,10 @@ class Session:
         self.trained = False
         self.parting_words = ""
         """For a node that stops apart from the others."""
+        self.folder_lost = False
+        """The log has moved to the rescue folder, and the ranks should save there and stop."""
+        self._lock: RunLock | None = None
+        self._log: EventLog | None = None
         self._held = ExitStack()
         self._reporting = threading.RLock()
         self._alerts: Alerts | None = None
@@ -39,8 +52,13 @@ class Session:
         self.job, self._stop = job, stop
         self.summary["run_dir"] = str(job.run.run_dir)
         refuse_missing_packages(job.run.log.sinks, job.run.origin)  # Any node may become the writer.
-        self._held.enter_context(preflight.claim(job.run.run_dir, shared))
+        self._lock = self._held.enter_context(preflight.claim(job.run, shared))
         self._held.callback(self._sinks.close)
+
+    @property
+    def folder(self) -> Claim:
+        assert self._lock is not None
+        return self._lock.claim
 
     def open(self, job: Job, stop: StopRequest) -> bool:
         """Claims the folder and becomes its writer for good. Returns whether there is anything left to do."""
@@ -53,9 +71,18 @@ class Session:
 
         `taking_over` from a writer of this same job repeats none of its work, and so needs no room on the disk.
         """
+        assert self._lock is not None
+        self._check_folder()
+        with ExitStack() as stack:
+            stack.callback(self._close_log)
+            self._watch = FolderWatch(self._lock, self._sinks, self._leave_folder)
+            stack.callback(self._watch.close)
+            if last_writer_may_live:
+                cut_off_last_writer(self.job.run.run_dir)
+            yield self if self._begin_writing(taking_over) else None
+
+    def _begin_writing(self, taking_over: bool) -> bool:
         job, run_dir = self.job, self.job.run.run_dir
-        if last_writer_may_live:
-            cut_off_last_writer(run_dir)
         self.past = Past()
         for record in landmarks(run_dir):
             self.past.add(record)
@@ -69,19 +96,16 @@ class Session:
             if preflight.ends_the_run(newest, job) and (
                 self.past.step_of("done") == newest.step or finished_earlier(job)
             ):
-                yield None
-                return
+                return False
         if not taking_over:
-            self.corpus = preflight.check_inputs(job, newest, self.display)
+            self.corpus = preflight.check_inputs(job, newest, self.display, self._check_folder)
         about_room = None if taking_over else check_disk_room(job, newest)
         original = None if taking_over else original_of(run_dir, self.past.latest.get("start"))
-        with ExitStack() as stack:
-            self._log = EventLog(run_dir, self._warn, self._alert)
-            stack.callback(self._sinks.dismiss)
-            stack.callback(self._log.close)
+        with self._reporting:
+            self._check_folder()
+            self._log = EventLog(run_dir, self._warn, self._alert, self.folder.in_place)
             if job.run.guard.on_incident:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
-                stack.callback(self._alerts.close)
             if not taking_over:
                 replaced = preflight.save_tokenizer(job, self.corpus.tokenizer, resuming=newest is not None)
                 self.report("launch", **({"copied_from": str(original)} if original else {}))
@@ -94,10 +118,44 @@ class Session:
                     self.report("notice", text=notice)
             # After the launch is in the log, since that says whether this is a copy, which needs charts of its own.
             self._sinks.start(job.run.log.sinks, run_dir)
-            yield self
+            self._watch.remember_files()
+        return True
+
+    def _check_folder(self) -> None:
+        if self.folder_lost or self.folder.lost():
+            raise FolderLost
+
+    def _close_log(self) -> None:
+        with self._reporting:
+            log, alerts, self._log, self._alerts = self._log, self._alerts, None, None
+            if log:
+                log.close()
+        if alerts:
+            alerts.close()
+        self._sinks.dismiss()
+
+    def _leave_folder(self) -> None:
+        """Makes the rescue folder a run that can be resumed, but for the checkpoint that the ranks will add."""
+        with self._reporting:
+            if self._log:
+                try:
+                    rescue = self.folder.give_up()
+                    self._watch.restore_files(rescue)
+                    preflight.save_settings(self.job, rescue)
+                    self._log.move_to(rescue)
+                except (OSError, FolderLost) as error:
+                    self._warn(f"The run's files could not all be rescued: {error}.")
+                evidence = f"{self.folder.path} is no longer this job's folder."
+                fields = {"evidence": evidence, "action": ENDED_THE_JOB, "rescued_to": self.folder.rescue_folder()}
+                self.report("incident", cause="storage", **fields)
+            self.folder_lost = True
 
     def report(self, event: str, **fields: Any) -> None:
         with self._reporting:
+            if self._log is None:  # A save may end after the job has.
+                return
+            if event in _FOLLOW_CHANGES and not self.folder_lost:
+                self._watch.remember_files()
             when = {"time": fields["time"]} if "time" in fields else {}
             for record in fields.pop("earlier", ()):
                 if record["step"] > self.past.step_of(record["event"]):
@@ -105,7 +163,7 @@ class Session:
             if event == "start":
                 self.trained = True
                 self._save_settings()
-            if event == "stopped":
+            if event == "stopped" and not self.folder_lost:
                 evidence = fields.pop("signal", None) or self._stop.signal_name or "a signal to a rank"
                 self._log.write("incident", cause="preempted", evidence=evidence, action="saved and stopped", **when)
             record = self._log.write(event, **fields)
@@ -115,7 +173,7 @@ class Session:
 
     def catch_up(self) -> None:
         """For a node that was out of touch when the job ended."""
-        for record in landmarks(self.job.run.run_dir):
+        for record in landmarks(self.job.run.run_dir) if self.folder.in_place() else ():
             self._summarise(record)
 
     def closing_words(self, status: str) -> str:
@@ -135,9 +193,18 @@ class Session:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        """Whatever else ended a job that has lost its folder, the user is told of that, and where to go on."""
         self.display.end_bar()
-        self._held.__exit__(*error)
+        try:
+            lost = kind is not KeyboardInterrupt and self._lock is not None and self.folder.lost()
+        finally:
+            self._held.__exit__(kind, error, trace)
+        if lost or self.folder_lost:
+            if (rescue := self.folder.rescue_folder()) and (saved := list_checkpoints(rescue)):
+                self.summary.update(run_dir=str(rescue), step=saved[0].step, checkpoint=str(saved[0].path))
+            trouble = str(error) if error and not isinstance(error, FolderLost) else None
+            raise RunError(describe_loss(self.folder, self.job.run.cluster.nodes > 1, trouble)) from None
 
     def _warn(self, text: str) -> None:
         self.display.say(f"warning: {text}")
@@ -149,7 +216,8 @@ class Session:
     def _save_settings(self) -> None:
         """Not until the ranks have started, so that settings which they refuse never replace the run's."""
         try:
-            preflight.save_settings(self.job)
+            if not self.folder.lost():
+                preflight.save_settings(self.job)
         except OSError as error:
             self.report("notice", text=f"{RESOLVED} could not be written: {error.strerror}.")
 

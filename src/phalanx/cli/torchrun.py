@@ -75,13 +75,13 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
             try:
                 job, seat = _take_seat(run_file, overrides, world)
                 verdict = "train" if session.open(job, stop) else "finished"
-            except InputError:
+            except (InputError, RunError):
                 stop.patient = True  # torchrun answers the first exit with SIGTERM, and the message must still get out.
                 gate.announce("refused")
                 raise
             gate.share_layout(job)
             gate.announce(verdict)
-            seat = replace(seat, report=session.report)
+            seat = replace(seat, report=session.report, claim=session.folder)
         elif (verdict := gate.wait()) == "refused":
             raise typer.Exit(2)
         elif verdict == "train":
@@ -92,7 +92,8 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
 
     use_threads(seat.threads)
     try:
-        return train(job, replace(seat, stop_requested=stop), session.corpus if world.rank == 0 else None)
+        seat = replace(seat, stop_requested=lambda: stop() or session.folder_lost)
+        return train(job, seat, session.corpus if world.rank == 0 else None)
     except Exception as error:
         failure = failure_of(world.rank, error)
         blame = {} if failure.kind == "lost peer" else {"rank": failure.rank}

@@ -20,6 +20,7 @@ FILE_NAME = "events.jsonl"
 VERSION = 1
 MOST_WAITING = 100_000
 """Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
+_COPY_BYTES = 2**22
 
 
 def plain(value: Any) -> Any:
@@ -71,7 +72,10 @@ class EventLog:
         run_dir: Path,
         on_trouble: Callable[[str], None] = lambda text: None,
         on_incident: Callable[[dict[str, Any]], None] = lambda record: None,
+        in_place: Callable[[], bool] = lambda: True,
     ) -> None:
+        """Records also wait while `in_place` says that `run_dir` is not this job's."""
+        self._in_place = in_place
         self.path = run_dir / FILE_NAME
         self._on_trouble, self._on_incident = on_trouble, on_incident
         self._waiting: deque[bytes] = deque(maxlen=MOST_WAITING)
@@ -79,6 +83,7 @@ class EventLog:
         try:
             self._file = self.path.open("a+b", buffering=0)
             self._mend()
+            self._length = self._file.seek(0, os.SEEK_END)
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Set run_dir to a folder that you can write.") from None
 
@@ -98,6 +103,18 @@ class EventLog:
                 self.write("incident", cause="storage", evidence=evidence, action="held events in memory")
         return record
 
+    def move_to(self, folder: Path) -> None:
+        """Goes on in another folder, with all that can still be read of what this job knows to be its own."""
+        path = folder / FILE_NAME
+        moved = path.open("a+b", buffering=0)
+        with suppress(OSError):  # On NFS a file that another host has removed is gone, even while it is open.
+            for offset in range(0, self._length, _COPY_BYTES):
+                moved.write(os.pread(self._file.fileno(), min(_COPY_BYTES, self._length - offset), offset))
+        with suppress(OSError):
+            self._file.close()
+        self.path, self._file, self._in_place = path, moved, lambda: True
+        self._mend()
+
     def close(self) -> None:
         with suppress(OSError):
             self._drain()
@@ -107,6 +124,8 @@ class EventLog:
             self._file.close()
 
     def _drain(self) -> None:
+        if not self._in_place():
+            return
         while self._waiting:
             rest = self._waiting[0]
             whole = self._file.seek(0, os.SEEK_END)
@@ -116,7 +135,7 @@ class EventLog:
             except OSError:
                 self._file.truncate(whole)
                 raise
-            self._waiting.popleft()
+            self._length = whole + len(self._waiting.popleft())
 
     def _mend(self) -> None:
         """Cuts off a torn last line, and refuses a log that a later release has written to."""

@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -31,7 +32,9 @@ class Request(BaseModel):
 class Inbox:
     """A thread does the looking, so that a slow disk holds up no step."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, in_place: Callable[[], bool] | None = None) -> None:
+        """`in_place` says whether `run_dir` is still this job's."""
+        self._in_place = in_place
         self.request: Request | None = None
         """Set it to None to get the next."""
         self._run_dir, self._closed = run_dir, threading.Event()
@@ -49,6 +52,8 @@ class Inbox:
     def _look(self) -> None:
         with suppress(OSError):
             for path in filter(Path.is_file, (self._run_dir / FOLDER).glob("*.request")):
+                if self._in_place and not self._in_place():
+                    return
                 with suppress(OSError, ValueError):
                     request = Request.model_validate_json(path.read_bytes())
                     path.unlink()  # At once: a trace that crashes the ranks must not be tried at every restart.

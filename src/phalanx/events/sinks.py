@@ -53,6 +53,22 @@ class Sinks:
             assert process.stdin is not None
             process.stdin.close()
 
+    def suspend(self) -> None:
+        """For while the run's folder is away, since they would follow whatever takes its place."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        for _, process in self._processes:
+            if process.poll() is None:
+                with suppress(OSError):
+                    os.killpg(process.pid, number)
+
     def close(self) -> None:
         self.dismiss()
         deadline = time.monotonic() + LAST_SECONDS

@@ -21,6 +21,7 @@ from phalanx.fleet.seat import Care, Seat
 from phalanx.fleet.server import POLL_SECONDS, ForkServer
 from phalanx.fleet.signals import StopRequest
 from phalanx.fleet.vault import Vault
+from phalanx.store.claim import Claim
 
 DYING_SECONDS = 60.0
 """Ranks that outlast SIGKILL for this long are caught in a driver, and this node is of no more use."""
@@ -65,6 +66,7 @@ class Duty:
     scan: Routine | None = None
     gauges: Gauges | None = None
     hardware: str = ""
+    claim: Claim | None = None
 
 
 class Agent:
@@ -191,6 +193,7 @@ class Agent:
             threads=duty.threads,
             store_address=start.store,
             care=care,
+            claim=duty.claim,
         )
         self._crew.start(duty.entry, duty.argument_for(start.nodes), first, self._vault, self._store, self._clock())
         self._store.close()

@@ -9,12 +9,15 @@ import secrets
 import shutil
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.errors import InputError
 from phalanx.fleet.protocol import Address
+from phalanx.store.claim import AWAY_SECONDS, GONE, Claim, FolderLost
+from phalanx.store.commit import refresh_names
 
 FOLDER = ".fleet"
 FREE = "free"
@@ -45,8 +48,10 @@ class Sighting:
 
 
 class Baton:
-    def __init__(self, run_dir: Path) -> None:
-        self.folder = run_dir / FOLDER
+    def __init__(self, run_dir: Path, claim: Claim | None = None) -> None:
+        """Nothing is read or changed while `claim` is not in place. The job's secret becomes a part of that claim."""
+        self.folder, self.claim = run_dir / FOLDER, claim
+        self._missing_since: float | None = None
         self._held: Sighting | None = None
         self._lock = threading.Lock()
         try:
@@ -56,13 +61,17 @@ class Baton:
             raise InputError(
                 f"run_dir: cannot use {self.folder} ({error.strerror}). If no job is running there, delete it."
             ) from None
+        if claim:
+            claim.contents[self.folder / "secret"] = self.secret
 
     def path_for(self, generation: int, coordinator: Address) -> Path:
         """The file that exists for exactly as long as that generation may write."""
         return self.folder / Sighting(generation, _holder(coordinator)).name
 
     def look(self) -> Sighting | None:
-        """None if it is being renamed just now."""
+        """None if it is being renamed just now, or if it or the run's folder has gone."""
+        if not self._in_place():
+            return None
         with suppress(OSError):
             for path in self.folder.glob(f"{_PREFIX}@*"):
                 _, number, holder = path.name.split("@")
@@ -72,42 +81,64 @@ class Baton:
 
     def take(self, seen: Sighting, address: Address) -> bool:
         with self._lock:
-            return self._rename(seen, Sighting(seen.number + 1, _holder(address)))
+            return self._in_place() and self._rename(seen, Sighting(seen.number + 1, _holder(address)))
 
     def advance(self, number: int) -> bool:
+        """With the folder lost there is no earlier generation to shut out, and the next only saves elsewhere."""
+        lost = self._lost()
         with self._lock:
-            return self._held is not None and self._rename(self._held, Sighting(number, self._held.holder))
+            return self._held is not None and (lost or self._rename(self._held, Sighting(number, self._held.holder)))
 
     def release(self, word: str) -> None:
+        lost = self._lost()
         with self._lock:
-            if self._held:
+            if self._held and not lost:
                 self._rename(self._held, Sighting(self._held.number, word))
             self._held = None
 
     def renew(self) -> bool:
-        """Returns False once another node has taken it. A disk that merely fails does not say that."""
+        """Returns False once another node has taken it. A disk that fails or a folder that has gone does not say so."""
         with self._lock:
             try:
-                if self._held:
+                if self._held and self._in_place():
+                    refresh_names(self.folder)
                     os.utime(self.folder / self._held.name)
-            except FileNotFoundError:
-                self._held = None
-            except OSError:
-                pass
+                self._missing_since = None
+            except OSError as error:
+                if error.errno in GONE:
+                    self._note_missing()
             return self._held is not None
 
     def mark_stranded(self, incarnation: str) -> None:
         """Tells a coordinator that this node cannot reach it, since it may be the one that is cut off."""
         with suppress(OSError):
-            (self.folder / "stranded" / incarnation).touch()
+            if self._in_place():
+                (self.folder / "stranded" / incarnation).touch()
 
     def collect_stranded(self) -> list[str]:
         found = []
         with suppress(OSError):
-            for path in (self.folder / "stranded").iterdir():
+            for path in (self.folder / "stranded").iterdir() if self._in_place() else ():
                 path.unlink()
                 found.append(path.name)
         return found
+
+    def _in_place(self) -> bool:
+        return self.claim is None or self.claim.in_place()
+
+    def _lost(self) -> bool:
+        return self.claim is not None and self.claim.lost()
+
+    def _note_missing(self) -> None:
+        """Another node has taken it only if it is there under another name. Otherwise someone has removed it."""
+        if seen := self.look() or self.look():
+            if self._held and seen.name != self._held.name:
+                self._held = None
+            return
+        self._missing_since = self._missing_since or time.monotonic()
+        if self.claim and time.monotonic() - self._missing_since > AWAY_SECONDS:
+            with suppress(FolderLost):
+                self.claim.give_up()
 
     def _rename(self, old: Sighting, new: Sighting) -> bool:
         with suppress(OSError):  # NFS can report a failure for a rename that worked.

@@ -50,6 +50,7 @@ class Coordinator:
         self._usurped, self._new_in_office = usurped, True
         self._failures, self._saved_step, self._rescues = rules.failures, rules.saved_step, 0
         self._rolled_back_in = 0
+        self._folder_lost = False
         self._to_scan: set[Node] = set()
         """The members of a generation that hung with no suspect, until the next one begins."""
         self._ending: Outcome | None = None
@@ -82,6 +83,12 @@ class Coordinator:
             if not (expected or (self._generation and node in self._generation.places)):
                 fault = Fault("node_lost", "lost", f"Node {name} {why}.", node=name)
                 self._minutes.incident(fault, "went on without it")
+
+    def lose_folder(self) -> None:
+        """The ranks save in the rescue folder, and the job ends. No earlier checkpoint counts any more."""
+        self._folder_lost, self._ending = True, self._ending or Outcome("failed")
+        if self._generation and not self._generation.save_only:
+            self._generation.stopping = True
 
     def order(self, name: str) -> Order:
         node, generation = self.nodes[name], self._generation
@@ -339,7 +346,8 @@ class Coordinator:
 
     def _rescue(self, snapshots: list[Snapshot], now: float) -> bool:
         """Before nodes leave, starts ranks that only write to disk what memory alone holds."""
-        if not snapshots or snapshots[0].step <= self._saved_step or self._rescues >= MOST_RESCUES:
+        saved_step = 0 if self._folder_lost else self._saved_step
+        if not snapshots or snapshots[0].step <= saved_step or self._rescues >= MOST_RESCUES:
             return False
         # Saving touches no device, so barred nodes can do it. In a full line-up the nodes keep their places.
         ready = sorted((node for node in self.nodes.values() if node.ready), key=lambda node: node.status.place)

@@ -17,6 +17,7 @@ class Journal(Protocol):
     """The run's one writer."""
 
     summary: dict[str, Any]
+    folder_lost: bool
 
     def report(self, event: str, **fields: Any) -> None: ...
 
@@ -76,6 +77,8 @@ class Host:
         if self.over or now < self._next_tick:
             return
         self._next_tick = now + (len(self.coordinator.nodes) - 1) / 20_000
+        if self._journal.folder_lost:
+            self.coordinator.lose_folder()
         for command in self.coordinator.tick(now):
             match command:
                 case Log(event, fields):

@@ -27,6 +27,7 @@ class Terms:
 
     settings: dict[str, Any]
     decided: dict[str, Any]
+    job_id: str
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ DEAD_SECONDS = 1.0
 """A baton that stands still this long may be taken if nothing listens at its holder's address."""
 REFUSAL_SECONDS = LOST_SECONDS + 2
 """A namesake may be this node's own former self, and is lost by then if so."""
+LEAST_WAIT_SECONDS = 6 * LOST_SECONDS
+"""However short `cluster.wait_seconds` is, a node tries for this long to reach a coordinator that is alive."""
 
 TakeOffice = Callable[[int, bool, bool], Opening]
 """Is told the baton's new number, whether the last coordinator was lost, and whether it may still be alive."""
@@ -38,7 +40,9 @@ class Peers:
         opening: TakeOffice,
         environment: dict[str, str],
         clock: Callable[[], float],
+        wait_seconds: float,
     ) -> None:
+        self._wait_seconds = max(wait_seconds, LEAST_WAIT_SECONDS)
         self.address, self.secret, self.environment, self.terms = port.address, baton.secret, environment, terms
         self._baton, self._port, self._opening, self._clock = baton, port, opening, clock
         doorbell, self._button = Pipe(duplex=False)
@@ -53,7 +57,8 @@ class Peers:
         self._office: Office | None = None
         self._coordinator: Address = self.address
         self._seen: Sighting | None = None
-        self._still_since = self._unanswered_since = clock()
+        self._still_since = self._unanswered_since = self._seen_at = clock()
+        self._answered_at = clock()
         self._abstain_until = 0.0
         self._renewals = 0
         self._token = uuid.uuid4().hex
@@ -102,24 +107,42 @@ class Peers:
 
     def _keep_in_touch(self) -> None:
         while not self._closed:
-            seen, refused = self._look(), False
+            seen, refused = self._look() or self._seen, False  # The coordinator outlives the folder.
             if seen and seen.address:
                 try:
                     with Channel.to(seen.address, self.secret, seconds=1.0) as channel:
                         self._unanswered_since = self._clock()
-                        self._report(channel, seen.address)
+                        # A copy of a live run's folder has its secret and its address, but a baton that stands still.
+                        if self._renewals > 1:
+                            self._report(channel, seen.address)
                 except OSError as error:
                     refused = isinstance(error, ConnectionRefusedError)
                 self._tell(None)
             if seen := self._look():
                 self._consider_taking(seen, refused)
+            else:
+                self._consider_leaving()
             time.sleep(LOOK_SECONDS)
+
+    def _consider_leaving(self) -> None:
+        """Without a baton no node can take over. One that a failing disk hides may come back, and a lost one cannot."""
+        waited, claim = self._clock() - max(self._seen_at, self._answered_at), self._baton.claim
+        if waited > self._wait_seconds or (waited > LOST_SECONDS and claim and claim.lost()):
+            words = f"No coordinator has answered for {waited:.0f} s, and {self._baton.folder} names none."
+            self._tell(Outcome("failed", words))
 
     def _consider_taking(self, seen: Sighting, refused: bool) -> None:
         now = self._clock()
         if seen.ended and self._belongs:
             words = "The job ended while this node was out of touch. The event log says why."
             self._tell(Outcome(seen.holder, words))  # type: ignore[arg-type]
+            return
+        if now - self._unanswered_since > self._wait_seconds:
+            words = (
+                f"For {self._wait_seconds:g} s (cluster.wait_seconds) this node could neither reach a coordinator nor "
+                "become one. Check its network and that it can write to run_dir, and start it again."
+            )
+            self._tell(Outcome("failed", words, too_few_nodes=True))
             return
         # A baton with this node's own address on it may be left from an earlier agent here.
         gone = refused or (seen.address == self.address and not self._office)
@@ -138,6 +161,8 @@ class Peers:
         if differing := sorted(key for key, value in self.terms.settings.items() if theirs.settings.get(key) != value):
             self._refuse(f"run_dir is in use by another job, which differs from this one in {', '.join(differing)}.")
         self.terms, self._coordinator = theirs, coordinator
+        if self._baton.claim:
+            self._baton.claim.job_id = theirs.job_id
         pause, first_refused = 0.0, None
         while not self._closed:
             channel.send(status := self._next_status(pause))
@@ -154,9 +179,9 @@ class Peers:
                 )
 
     def _refuse(self, message: str) -> None:
-        """A baton that stands still belongs to no job here: the folder was copied from a live run."""
+        """A baton that stands still belongs to no job here."""
         self._look()
-        if self._clock() - self._still_since < DEAD_SECONDS and self._renewals > 1:
+        if self._clock() - self._still_since < DEAD_SECONDS:
             self._tell(Outcome("refused", message))
         raise ConnectionError(message)
 
@@ -178,10 +203,12 @@ class Peers:
                 raise TimeoutError("the coordinator does not answer")
             if silent > STRANDED_SECONDS:
                 self._baton.mark_stranded(self._token)
-        self._still_since = self._unanswered_since = self._clock()
+        self._still_since = self._unanswered_since = self._answered_at = self._clock()
 
     def _look(self) -> Sighting | None:
-        if (seen := self._baton.look()) and seen != self._seen:
+        if seen := self._baton.look():
+            self._seen_at = self._clock()
+        if seen and seen != self._seen:
             self._seen, self._still_since = seen, self._clock()
             self._renewals += 1
         return seen

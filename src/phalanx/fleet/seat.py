@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.fleet.protocol import Address, Start
+from phalanx.store.claim import Claim
+from phalanx.store.commit import check_fence
 
 
 def never() -> bool:
@@ -45,6 +47,8 @@ class Seat:
     store_listen_fd: int | None = None
     """On rank 0, a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
     care: Care | None = None
+    claim: Claim | None = None
+    """The job's claim on the run's folder. Under torchrun only rank 0 has it."""
     stop_requested: Callable[[], bool] = never
     """Whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a step."""
     report: Callable[..., None] = tell_nobody
@@ -53,3 +57,13 @@ class Seat:
     @property
     def fence(self) -> Path | None:
         return self.care.fence if self.care else None
+
+    def check_folder(self) -> None:
+        """Raises unless the run's folder is still this job's. Call it around reading from there."""
+        if self.claim:
+            self.claim.check()
+
+    def check_may_write(self) -> None:
+        """Raises unless the run's folder is still this job's, and this generation's."""
+        self.check_folder()
+        check_fence(self.fence)

@@ -20,7 +20,6 @@ from phalanx.spec.job import Job
 from phalanx.spec.stages import padded_length
 from phalanx.store import list_checkpoints
 from phalanx.store.attention_choices import FILE_NAME, AttentionChoice, read_attention_choices, write_attention_choices
-from phalanx.store.commit import check_fence
 from phalanx.train.device import choose_precision
 
 MARGIN, LEAST_SAVING_SECONDS = 0.1, 1e-4
@@ -207,7 +206,7 @@ def _store(job: Job, device: torch.device, found: Selection, seat: Seat) -> None
     """A run that could not note its kernel might resume on another, so it does not start."""
     trouble, run_dir = None, job.run.run_dir
     if seat.rank == 0:
-        check_fence(seat.fence)
+        seat.check_may_write()
         choice = AttentionChoice(key=_key(job, device), kernel=found.kernel, text=found.text)
         choices = read_attention_choices(run_dir) or []
         try:

@@ -12,7 +12,6 @@ from phalanx.data import Stream
 from phalanx.dispatch.survey import survey
 from phalanx.fleet.seat import Seat
 from phalanx.plan.dispatch_choice import choose
-from phalanx.store.commit import check_fence
 from phalanx.store.dispatch_choices import FILE_NAME, Chosen, read_choices, write_choices
 from phalanx.train.batch import Together, read_batch
 from phalanx.train.engine import Engine
@@ -95,7 +94,7 @@ def _measure(engine: Engine, stream: Stream, progress: Progress, together: Toget
 def _store(engine: Engine, found: dict[str, Any], seat: Seat) -> dict[str, Any]:
     job = engine.job
     if seat.rank == 0:
-        check_fence(seat.fence)
+        seat.check_may_write()
         chosen = Chosen(key=_key(engine), choice=found["choice"], node_ranks=job.node_ranks, text=found["text"])
         try:
             write_choices(job.run.run_dir, [*read_choices(job.run.run_dir), chosen])

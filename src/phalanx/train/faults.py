@@ -66,6 +66,7 @@ class Faults:
                 continue
             fires = fault.step == step and (fault.rank or 0) == self._seat.rank and number not in self._fired
             if fires:
+                self._seat.check_folder()
                 self._files[number].parent.mkdir(exist_ok=True)
                 self._files[number].write_text(here)
                 self._fired[number] = here

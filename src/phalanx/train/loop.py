@@ -189,6 +189,7 @@ class Loop:
         self.restored, self.progress = restored, restored.progress
         self.history, self.changes = continue_history(self.engine, self.corpus.train, restored, self.seat)
         self.schedule = Schedule(self.job, self.history.curve)
+        self.saves.expect_checkpoints(restored.newest_saved is not None)
         self.guard.resume(self.progress.step, restored.meta, restored.rollbacks, self.history)
         self._follow_experts()
         self.instruments.go_on_from(self.progress)
@@ -319,7 +320,7 @@ class Loop:
             self._save_last()
 
     def _save_last(self) -> None:
-        if self.progress.step > self._saved_step:
+        if self.progress.step > self._saved_step or self.saves.has_gone(self.progress.step):
             try:
                 self.saves.save_last(self.progress.step, self._meta(), self._spared)
             except RunError:

@@ -6,7 +6,6 @@ Any number of ranks can do it. They build no model, open no device, and read no 
 import errno
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -29,7 +28,7 @@ from phalanx.fleet.slot import Slot
 from phalanx.health.patience import STORAGE_SECONDS
 from phalanx.spec.job import Job
 from phalanx.spec.saved_shape import shape_to_json
-from phalanx.store.commit import begin, commit
+from phalanx.store.commit import abandon, begin, commit
 from phalanx.store.reports import Report, assemble
 from phalanx.store.retention import Retention
 from phalanx.store.rollbacks import is_void, read_rollbacks, surviving_checkpoints
@@ -47,8 +46,9 @@ def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
     """Saves the furthest snapshot that is whole, ahead of the disk, and on no branch that a rollback gave up."""
     join_ranks(replace(seat, device_type="cpu"), timedelta(days=1), job.run.train)
     recorder.enter("saving", STORAGE_SECONDS)
-    run_dir, rollbacks, saved_step = job.run.run_dir, [], 0
+    rollbacks, saved_step = [], 0
     if seat.rank == 0:
+        run_dir = _destination(job, seat)
         with suppress(InputError):  # The next start judges the checkpoint, once the ledger has been mended.
             rollbacks = read_rollbacks(run_dir)
             saved_step = max((each.step for each in surviving_checkpoints(run_dir)), default=0)
@@ -70,19 +70,23 @@ def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
     dist.destroy_process_group()
 
 
+def _destination(job: Job, seat: Seat) -> Path:
+    """Only rank 0's counts."""
+    return seat.claim.destination() if seat.claim and seat.rank == 0 else job.run.run_dir
+
+
 def _write_with_retries(writer: "SnapshotWriter", job: Job, seat: Seat) -> None:
     """A full disk gets a while to be cleared, and checkpoints beyond `checkpoint.keep` give way."""
-    run = job.run
     for _ in range(LAST_SAVE_TRIES - 1):
         try:
-            writer.write(run.run_dir, seat.fence)
+            writer.write(_destination(job, seat), seat.fence)
             return
         except NotWritten as error:
             seat.report("incident", cause="storage", step=writer.step, evidence=str(error), action="tried again")
             if seat.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-                Retention(run.checkpoint.keep).give_up_an_anchor(run.run_dir, writer.step)
+                Retention(job.run.checkpoint.keep).give_up_an_anchor(_destination(job, seat), writer.step)
         time.sleep(RETRY_SECONDS)
-    writer.write(run.run_dir, seat.fence)
+    writer.write(_destination(job, seat), seat.fence)
 
 
 class SnapshotWriter:
@@ -100,15 +104,15 @@ class SnapshotWriter:
 
     def write(self, destination: Path, fence: Path | None) -> Path:
         """`destination` is a run's folder. Returns the checkpoint in it."""
-        began, leads = time.monotonic(), self._seat.rank == 0
-        folder = Path(self._on_all_ranks(lambda: str(begin(destination, fence)) if leads else None)[0])
+        began, leads, claim = time.monotonic(), self._seat.rank == 0, self._seat.claim
+        folder = Path(self._on_all_ranks(lambda: str(begin(destination, fence, claim)) if leads else None)[0])
         try:
             by_rank = self._on_all_ranks(lambda: [[part, self._write_part(folder, part)] for part in self._parts])
             reports = [Report.model_validate(report) for _, report in sorted(each for own in by_rank for each in own)]
             path = Path(self._on_all_ranks(lambda: self._commit(folder, reports, fence) if leads else None)[0])
         except (NotWritten, DamagedSnapshot):
             if leads:
-                shutil.rmtree(folder, ignore_errors=True)
+                abandon(folder, claim)
             raise
         size = sum(report.files.data_bytes for report in reports if report.files)
         seconds = time.monotonic() - began
@@ -120,7 +124,7 @@ class SnapshotWriter:
         return write_pieces(folder, part, self._recall.primary_pieces(part)).model_dump()
 
     def _commit(self, folder: Path, reports: list[Report], fence: Path | None) -> str:
-        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence))
+        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence, self._seat.claim))
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
         """Every rank's result. If any rank fails, all raise its error."""

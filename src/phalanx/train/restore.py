@@ -15,7 +15,7 @@ from phalanx.fleet.seat import Seat
 from phalanx.model.hugging_face import load_pretrained
 from phalanx.model.initial import initialise
 from phalanx.store import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
-from phalanx.store.commit import check_fence, discard
+from phalanx.store.commit import discard
 from phalanx.store.retention import within_reach
 from phalanx.store.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
 from phalanx.train.engine import Engine
@@ -48,6 +48,13 @@ class Restored:
 
 
 def restore(engine: Engine, stream: Stream, seat: Seat, from_disk: bool = False) -> Restored:
+    seat.check_folder()
+    restored = _restore(engine, stream, seat, from_disk)
+    seat.check_folder()  # Otherwise what was read may be another job's.
+    return restored
+
+
+def _restore(engine: Engine, stream: Stream, seat: Seat, from_disk: bool) -> Restored:
     job = engine.job
     checkpoints = list_checkpoints(job.run.run_dir)
     # Nodes may be late to see a new folder on a shared disk, and all must try the same ones.
@@ -97,7 +104,7 @@ def enter_rollback(entry: Rollback, earlier: Sequence[Rollback], engine: Engine,
             entries = [*withdraw_skips(earlier, entry.sound_step), entry]
         else:
             entries = [*earlier, within_reach(entry, run.run_dir, run.guard.rollback_steps)]
-        check_fence(seat.fence)
+        seat.check_may_write()
         try:
             write_rollbacks(run.run_dir, entries)
         except OSError as error:
@@ -158,7 +165,7 @@ def _try_on_all_ranks(
 def _report_damage(damaged: list[tuple[Checkpoint | Snapshot, str]], action: str, seat: Seat) -> None:
     for state, evidence in damaged if seat.rank == 0 else ():
         if isinstance(state, Checkpoint):
-            check_fence(seat.fence)
+            seat.check_may_write()
             if evidence == VOID:
                 discard(state.path)
                 continue

@@ -1,19 +1,25 @@
 """When the run goes to disk, and what becomes of each attempt."""
 
+import errno
+import os
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
 from phalanx.checkpoint import Failed, Saved, Saver
 from phalanx.checkpoint.staging import StagingCost
-from phalanx.comm.values import gather_json
-from phalanx.errors import RunError
+from phalanx.comm.values import broadcast_json, gather_json
+from phalanx.errors import InputError, RunError
 from phalanx.fleet.recorder import Recorder
 from phalanx.fleet.seat import Seat
 from phalanx.health.patience import STORAGE_SECONDS
 from phalanx.plan.interval import save_interval
 from phalanx.spec.saved_shape import shape_to_json
+from phalanx.store import list_checkpoints
+from phalanx.store.claim import Claim, FolderLost
 from phalanx.store.retention import SPARED
 from phalanx.train.engine import Engine
 
@@ -24,6 +30,26 @@ FIRST_SAVE_SECONDS = 60.0
 LEAST_SECONDS = 5.0
 LAST_SAVE_TRIES = 6
 RETRY_SECONDS = 5.0
+LOOK_SECONDS = 2.0
+
+
+class RemovalWatch:
+    """Notices that all the run's checkpoints have been removed. A thread looks, so a slow disk holds up no step."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.removed = False
+        self.expected = False
+        """Whether the run should have a checkpoint."""
+        threading.Thread(target=self._watch, args=(claim,), name="checkpoint watch", daemon=True).start()
+
+    def _watch(self, claim: Claim) -> None:
+        was_missing = False
+        while True:
+            time.sleep(LOOK_SECONDS)
+            with suppress(InputError, OSError):
+                missing = self.expected and not list_checkpoints(claim.path) and claim.in_place()
+                # Twice, since the rest of the folder may be about to follow.
+                self.removed, was_missing = missing and was_missing, missing
 
 
 class Saves:
@@ -33,22 +59,34 @@ class Saves:
         self._engine, self._seat, self._recorder, self._report = engine, seat, recorder, seat.report
         run = engine.job.run
         keep, margin = run.checkpoint.keep, run.guard.rollback_steps * (run.guard.spikes == "auto")
-        self._saver = Saver(run.run_dir, seat.rank, seat.world_size, store, keep, fence=seat.fence, margin=margin)
+        self._saver = Saver(
+            run.run_dir, seat.rank, seat.world_size, store, keep, fence=seat.fence, margin=margin, claim=seat.claim
+        )
+        self._watch = RemovalWatch(seat.claim) if seat.claim and seat.rank == 0 else None
         self._began = time.monotonic()
         self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
         self._stall: float | None = pace.get("stall")
         self._staging_cost = StagingCost()
-        self._worth_retrying = False
+        self._worth_retrying = self._last_failed = False
         self._covered = snapshots and run.cluster.can_lose_a_node
 
     def pace(self) -> dict[str, Any]:
         """For a snapshot to carry, so that frequent restarts cannot put off saving for ever."""
         return {"unsaved_seconds": time.monotonic() - self._saved_at, "stall": self._stall}
 
+    def expect_checkpoints(self, expected: bool) -> None:
+        if self._watch:
+            self._watch.expected, self._watch.removed = expected, False
+
     def overdue(self) -> bool:
         """Rank 0 decides for all, and never while the disk is still busy with the last."""
         if self._seat.rank != 0 or self._saver.busy:
             return False
+        if self._watch and self._watch.expected and self._watch.removed:
+            self.expect_checkpoints(False)
+            evidence = f"Every checkpoint in {self._engine.job.run.run_dir} has been removed."
+            self._report("incident", cause="storage", evidence=evidence, action="saved at once")
+            self._worth_retrying = True
         if self._worth_retrying:
             return True
         return self._engine.job.run.checkpoint.every == "auto" and time.monotonic() - self._saved_at > self._interval()
@@ -82,6 +120,15 @@ class Saves:
                     return
         raise RunError(failures[0])
 
+    def has_gone(self, step: int) -> bool:
+        """Whether a step that was saved has since been removed, or lost with the run's folder. All ranks call it."""
+        gone, claim = False, self._seat.claim
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            if step and claim and self._seat.rank == 0:
+                with suppress(InputError, FolderLost):
+                    gone = all(checkpoint.step != step for checkpoint in list_checkpoints(claim.destination()))
+            return broadcast_json(gone, self._engine.mesh.device)
+
     def poll(self) -> None:
         self._log(self._saver.poll())
 
@@ -104,10 +151,14 @@ class Saves:
     def _log(self, outcomes: list[Saved | Failed]) -> None:
         for outcome in outcomes:
             if isinstance(outcome, Failed):
-                self._worth_retrying = outcome.made_room
+                # Its folder may have been away for a moment.
+                interrupted = os.strerror(errno.ENOENT) in outcome.message and not self._last_failed
+                self._worth_retrying, self._last_failed = outcome.made_room or interrupted, True
                 action = "gave up an anchor to try again" if outcome.made_room else "kept the checkpoint before"
                 self._report("incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action)
                 continue
+            self._last_failed = False
+            self.expect_checkpoints(True)
             figures = {"bytes": outcome.bytes, "seconds": outcome.seconds, "stall_seconds": self._stall}
             if self._engine.job.run.checkpoint.every == "auto":
                 figures["interval_seconds"] = self._interval()

@@ -18,7 +18,7 @@ class Tracer:
 
     def __init__(self, run_dir: Path, seat: Seat, device: torch.device, recorder: Recorder) -> None:
         self._run_dir, self._seat, self._device, self._recorder = run_dir, seat, device, recorder
-        self._inbox = Inbox(run_dir) if seat.rank == 0 else None
+        self._inbox = Inbox(run_dir, seat.claim.in_place if seat.claim else None) if seat.rank == 0 else None
         self._request: Request | None = None
         self._profiler: profile | None = None
         self._error: str | None = None
@@ -85,7 +85,8 @@ class Tracer:
             return False
         try:
             self._profiler.stop()
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._seat.check_folder()
+            path.parent.mkdir(exist_ok=True)
             self._profiler.export_chrome_trace(str(path))
             path.stat()  # The profiler only logs its failure to write.
         except Exception as error:

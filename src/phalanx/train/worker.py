@@ -56,7 +56,7 @@ def train(job: Job, seat: Seat, corpus: Corpus | None = None) -> bool:
     tell_agent, care = seat.report, seat.care
     if seat.rank != 0:
         seat = replace(seat, report=tell_nobody)
-    elif seat.fence:
+    elif seat.fence and not (seat.claim and seat.claim.lost()):
         shut_out_earlier_saves(job.run.run_dir, seat.fence)
     recorder = Recorder(care.recorder_fd if care else anonymous_memory("recorder"))
     if care and care.start.save_only:
@@ -74,6 +74,7 @@ def train(job: Job, seat: Seat, corpus: Corpus | None = None) -> bool:
     compiled, notice = choose_compilation(job.run.train, device)
     if notice:
         seat.report("notice", text=notice)
+    seat.check_folder()
     interruptions, step, finished = Interruptions(job.run, seat, device, recorder), None, False
     with suppress(Stopped):  # Before the loop there is nothing to save, and after it all is saved.
         corpus = corpus if care and corpus else _open_everywhere(job, corpus, seat, device, interruptions)

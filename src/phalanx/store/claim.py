@@ -1,0 +1,90 @@
+"""Whether `run_dir` still leads to the folder that a job locked, and where that job saves once it does not.
+
+People remove, rename and replace the folders of live runs, and start other jobs at the same path. So a job's processes
+ask its `Claim` before they touch the path.
+"""
+
+import errno
+import os
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from phalanx.errors import RunError
+
+AWAY_SECONDS = 5.0
+"""A folder that is back within this time was never lost."""
+GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+"""A disk that fails in any other way does not say that a file has gone."""
+
+
+class FolderLost(RunError):
+    """The job may no longer read or write its run's folder."""
+
+
+@dataclass
+class Claim:
+    """Ranks get a copy from their agent. Copies agree that the folder is lost, since that creates the rescue folder."""
+
+    path: Path
+    lock_file: Path
+    lock_identity: tuple[int, int]
+    """Its device and inode. A copy's differ, and the holder keeps the file open so that they are not used again."""
+    contents: dict[Path, bytes]
+    """What certain files hold for as long as the folder is this job's."""
+    rescue_parents: list[Path]
+    """Best first."""
+    job_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    """Names the rescue folder, so all the nodes of a job must have the same."""
+    _away_since: float | None = None
+
+    def in_place(self) -> bool:
+        """Whether the path leads to this job's folder at this moment."""
+        # NFS trusts the names that it has cached until it sees their folder change, and opening a folder makes it look.
+        for folder in (self.path.parent, self.path):
+            with suppress(OSError):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        try:
+            found = all(expected in file.read_bytes() for file, expected in self.contents.items())
+            status = self.lock_file.stat()
+            found &= (status.st_dev, status.st_ino) == self.lock_identity
+        except OSError as error:
+            found = error.errno not in GONE
+        self._away_since = None if found else self._away_since or time.monotonic()
+        return found
+
+    def lost(self) -> bool:
+        """If the folder is away, this waits until it is back or has been away for too long."""
+        while self.rescue_folder() is None:
+            if self.in_place():
+                return False
+            if (since := self._away_since) and time.monotonic() - since > AWAY_SECONDS:
+                break
+            time.sleep(0.05)
+        return True
+
+    def check(self) -> None:
+        if self.lost():
+            raise FolderLost(f"{self.path} is no longer this job's folder")
+
+    def destination(self) -> Path:
+        """The run's folder, or the rescue folder if that is lost."""
+        return self.give_up() if self.lost() else self.path
+
+    def give_up(self) -> Path:
+        """Makes the loss final, even if the folder comes back. Returns the rescue folder."""
+        if folder := self.rescue_folder():
+            return folder
+        for folder in self._rescue_folders():
+            with suppress(OSError):
+                folder.mkdir(exist_ok=True)
+                return folder
+        raise FolderLost(f"no folder can be made in any of {', '.join(map(str, self.rescue_parents))}")
+
+    def rescue_folder(self) -> Path | None:
+        return next(filter(os.path.isdir, self._rescue_folders()), None)
+
+    def _rescue_folders(self) -> list[Path]:
+        return [parent / f"{self.path.name}-rescued-{self.job_id}" for parent in self.rescue_parents]
