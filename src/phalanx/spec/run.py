@@ -286,7 +286,7 @@ def _fingerprint(secret: str) -> str:
 class GuardSettings(Settings):
     hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
     data_wait_seconds: Annotated[float, real(positive=True, below=1e9)] = 120.0
-    on_incident: Annotated[Name, PlainSerializer(_fingerprint)] | None = Field(None, repr=False)
+    on_incident: Annotated[Name, PlainSerializer(_fingerprint)] | None = Field(default=None, repr=False)
     """A shell command or a webhook's URL. It often holds a token, so dumped settings have only a fingerprint."""
     checksums: Switch = True
     """Without them no step is recomputed, since nothing could be compared."""

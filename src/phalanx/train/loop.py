@@ -29,6 +29,7 @@ from phalanx.train.guard import Guard, NoBatch
 from phalanx.train.instruments import Instruments
 from phalanx.train.interruptions import Interruptions, Stopped, all_ranks_failed
 from phalanx.train.prefetch import Step, prefetched_steps
+from phalanx.train.progress import Progress
 from phalanx.train.readout import Votes
 from phalanx.train.restore import Restored, enter_rollback, restore
 from phalanx.train.resume import continue_history
@@ -42,6 +43,12 @@ SLOWEST_COPY_RATE = 1e9
 
 
 class Loop:
+    progress: Progress
+    schedule: Schedule
+    _eval_pending: bool
+    _spared: bool
+    """Whether retention keeps this step's checkpoint, as one of the anneal's."""
+
     def __init__(
         self,
         engine: Engine,
@@ -195,7 +202,6 @@ class Loop:
         self.instruments.go_on_from(self.progress)
         self._saved_step, self._eval_pending = restored.saved_step, bool(restored.meta.get(EVAL_PENDING))
         self._spared = bool(restored.meta.get(SPARED))
-        """Whether retention keeps this step's checkpoint, as one of the anneal's."""
         self._can_save = True
         """After an error. It is false while the tensors may not be those of `progress`."""
 
