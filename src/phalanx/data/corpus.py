@@ -25,7 +25,7 @@ from phalanx.spec.run import Source
 FULL_SCAN_TOKENS = 2**26
 # Below this, checking again on every rank costs about as much as remembering the verdict.
 _QUICK_SCAN_TOKENS = 2**22
-_GOES_ON = "The run goes on as it began; a new run_dir would not."
+_GOES_ON = "That is how this run began, and only a new run can change it."
 
 
 @dataclass(frozen=True)
