@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from phalanx.model import stage, vocabulary
+from phalanx.model import router, stage, vocabulary
 from phalanx.model.stage import Stage
 from phalanx.model.sweep import Sweep
 from phalanx.parallel import copies, pipeline
@@ -166,6 +166,20 @@ def master_weights_in_bf16(layout):
         apply(engine, *args)
         for shard in engine.shards if engine.precision.compute == torch.bfloat16 else ():
             shard.weight.copy_(shard.weight.bfloat16())
+
+
+def near_ties_settle_otherwise(layout):
+    """No fault: rounding does this in a deep model."""
+
+    @wrap(router, "_choose")
+    def _(choose, merits, experts):
+        nudge = 0.04 * torch.arange(merits.numel()).view_as(merits).sin() if layout.tp > 1 else 0
+        return choose(merits + nudge, experts)
+
+
+def near_ties_and_large_expert_gradients(layout):
+    near_ties_settle_otherwise(layout)
+    scale_gradients(1.4 if layout.tp > 1 else 1, lambda parameter: parameter.expert is not None)
 
 
 def validation_counts_padding(layout):

@@ -113,6 +113,16 @@ def test_as_configured_sees_a_fault_of_low_precision(check):
     assert verdict.axis is None
 
 
+@pytest.mark.parametrize("fault", ["near_ties_settle_otherwise", "near_ties_and_large_expert_gradients"])
+def test_rerouted_tokens_neither_fail_a_sound_layout_nor_excuse_a_fault(check, fault):
+    verdict = check("mixtral", {"tp": 2}, fault, Options(as_configured=True), train={"precision": "bf16"})
+    if fault == "near_ties_settle_otherwise":
+        assert "the same experts for every token" in verdict.differences
+        assert verdict.findings == [] and verdict.comparison.worst["gradient"] < 0.1
+    else:
+        assert any("experts" in finding.tensor for finding in verdict.findings)
+
+
 def test_a_rank_that_hangs_fails_the_check(check, monkeypatch):
     run = Ranks.run
 

@@ -120,6 +120,12 @@ def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Calla
     verdict.differences = _differences(verdict.job, by_rank[0])
     verdict.comparison = compare(job, reference, by_rank)
     verdict.findings = verdict.comparison.findings
+    if verdict.comparison.may_be_rerouting and not trial.fixed_routing:
+        say("Rounding may have sent tokens to other experts. Checking again with every token's experts fixed.")
+        verdict.comparison = None
+        _against_one_device(verdict, replace(trial, job=job, fixed_routing=True), ranks, say)
+        verdict.differences.append("the same experts for every token")
+        return
 
     def fails(layout: Layout) -> bool:
         say(f"Looking for the axis: {layout.describe()}")

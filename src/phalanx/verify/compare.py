@@ -40,6 +40,19 @@ class Comparison:
     tolerance: float = 0.0
     """The widest that a gradient was held to."""
 
+    @property
+    def may_be_rerouting(self) -> bool:
+        """Whether tokens that met other experts could explain every finding.
+
+        A few of them can be most of a router's gradient, and two unrelated gradients differ by the root of two.
+        The experts' own gradients are pooled, and move far less.
+        """
+        explained = [
+            (finding.error or math.inf) < (2 * REROUTED_TOLERANCE if "experts" in finding.tensor else math.sqrt(2))
+            for finding in self.findings
+        ]
+        return self.tolerance == REROUTED_TOLERANCE and bool(explained) and all(explained)
+
 
 def compare(job: Job, reference: Readings, by_rank: list[Readings]) -> Comparison:
     result, precision = Comparison(), by_rank[0].precision

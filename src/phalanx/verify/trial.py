@@ -23,6 +23,8 @@ class Trial:
     is_reference: bool = False
     real: Job | None = None
     """If given, attention runs on the kernel that this job would train with."""
+    fixed_routing: bool = False
+    """Whether every token takes the same experts, so that rounding cannot send one elsewhere."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ def examine(trial: Trial, seat: Seat) -> Readings:
         watchdog.reset()
 
     for step, sequences in enumerate(trial.batches, 1):
-        with _skewed_routing(engine) if step == len(trial.batches) else nullcontext():
+        is_skewed = trial.fixed_routing or step == len(trial.batches)
+        with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():
             measures = engine.gradients(_random_batch(engine, sequences, step))
         figures = {"loss": measures.loss, "gradient norm": measures.grad_norm}
         if measures.kl is not None:
@@ -101,12 +102,17 @@ def _randomise(job: Job, seed: int, pieces: list[Piece]) -> None:
 
 
 @contextmanager
-def _skewed_routing(engine: Engine) -> Iterator[None]:
-    """Every token takes the first expert, and none the later half, so that whole ranks and nodes get no rows."""
+def _skewed_routing(engine: Engine, fixed: bool) -> Iterator[None]:
+    """Every token takes the first expert, and none the later half, so that whole ranks and nodes get no rows.
+
+    With `fixed`, every token prefers the experts in the order of their numbers.
+    """
     blocks = {block: block.router_bias for stage in engine.stages for block in stage.layers().values()}
     if experts := engine.job.shape.experts:
         skew = torch.zeros(experts.count, dtype=engine.precision.master, device=engine.mesh.device)
         skew[0], skew[max(experts.top_k, experts.count // 2) :] = SKEW, -SKEW
+        if fixed:
+            skew = -SKEW * torch.arange(experts.count).to(skew)
         for block, bias in blocks.items():
             block.router_bias = skew if bias is None else skew + bias
     yield
