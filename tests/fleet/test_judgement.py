@@ -153,3 +153,12 @@ def test_a_rank_that_the_kernel_killed_for_memory_is_not_charged_to_its_node(
     assert [(each.kind, each.node) for each in faults] == [(kind, blamed)]
     judge = Judge(History(), 0)
     assert [judge.note_faults(faults, 0) for _ in range(tries)] == [None] * (tries - 1) + [tries]
+
+
+def test_running_out_of_memory_is_tried_again_only_after_a_long_time_without():
+    judge, out_of_memory = Judge(History(), 0), [Fault("crash", "device memory", "")]
+    for step in range(1, 1001):
+        judge.note_step(step)
+    assert judge.note_faults(out_of_memory, 0) is None
+    judge.note_step(1001)
+    assert judge.note_faults(out_of_memory, 0) == 1

@@ -14,6 +14,8 @@ MOST_BLAMED = 2
 MOST_TRIES = {"input": 1, "run": 1, "unsound": 1, "error": 5, "device memory": 1, "host memory": 1, "oom kill": 3}
 """Failures of each kind that end the run when no new step was reached between them. The kernel may kill a rank for
 memory that another program took, and so that is tried again."""
+STEPS_THAT_SHOW_A_FIT = 1000
+"""A run that is out of memory after this many steps without a restart may have fragmented it, so it tries again."""
 MOST_ALIKE = 5
 """The same for failures of any one kind on one rank, such as a segmentation fault."""
 MOST_ERRORS_ALIKE = 3
@@ -91,12 +93,14 @@ class Judge:
         self.furthest_step = history.furthest_step
         self._strikes = {name: [now - age for age in ages] for name, ages in history.strikes.items()}
         self._fruitless = list(history.fruitless)
+        self._steps_since_a_fault = 0
 
     def history(self, now: float) -> History:
         ages = {name: [now - time for time in self._recent(name, now)] for name in self._strikes}
         return History({name: each for name, each in ages.items() if each}, self.furthest_step, list(self._fruitless))
 
     def note_step(self, step: int) -> None:
+        self._steps_since_a_fault += 1
         if step > self.furthest_step:
             self.furthest_step = step
             self._fruitless.clear()
@@ -114,7 +118,8 @@ class Judge:
         blamed = {fault.node for fault in faults if fault.node}
         for name in blamed if len(blamed) <= MOST_BLAMED else ():
             self._strikes[name] = self._recent(name, now) + [now] * strikes
-        if first.kind in ("lost", PERSISTENT):
+        had_fitted, self._steps_since_a_fault = self._steps_since_a_fault >= STEPS_THAT_SHOW_A_FIT, 0
+        if first.kind in ("lost", PERSISTENT) or (first.kind in OUT_OF_MEMORY and had_fitted):
             return None
         self._fruitless.append((first.kind, first.rank))
         of_its_kind = Counter(kind for kind, _ in self._fruitless)[first.kind]
