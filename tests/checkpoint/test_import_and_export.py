@@ -7,21 +7,16 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
-import typer
 from safetensors.torch import load_file, save_file
+from support.exports import export, import_pieces, save_run
 from support.oracle import router_biases
 from support.ranks import run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
-from typer.testing import CliRunner
 
-from phalanx.checkpoint import Saver
 from phalanx.checkpoint import export as exporting
-from phalanx.cli.export import export as export_command
+from phalanx.data import load_tokenizer
 from phalanx.errors import InputError, RunError
-from phalanx.model.hugging_face import load_pretrained
-from phalanx.model.piece import Piece
 from phalanx.spec.model_source import read_model
-from phalanx.spec.parameters import stored_table
 from phalanx.spec.weights import find_weights
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -58,36 +53,6 @@ def save_reference(folder, family, **options):
     return model.eval()
 
 
-def import_pieces(folder, rank=0, count=1):
-    """This rank's ragged share of the model, cut along the dimension that tensor parallelism cuts."""
-    source, pieces = read_model(folder), []
-    for parameter in stored_table(source.shape):
-        dim = parameter.split_dim
-        parts = torch.full(parameter.shape, torch.nan).tensor_split(count, dim)
-        offset = [0] * len(parameter.shape)
-        offset[dim] = sum(part.shape[dim] for part in parts[:rank])
-        pieces.append(Piece(parameter.name, parameter.shape, tuple(offset), parts[rank]))
-    load_pretrained(source, pieces)
-    return pieces
-
-
-def save_run(run_dir, folder, steps=(1,), rank=0, count=1, store=None):
-    """Saves the model's weights times the step, and moments that an export must leave out."""
-    pieces, saver = import_pieces(folder, rank, count), Saver(run_dir, rank, count, store or dist.HashStore(), 9)
-    for step in steps:
-        kinds = {"weights": step, "exp_avg": 0}
-        state = [Piece(f"{k}/{p.name}", p.shape, p.offset, p.data * by) for k, by in kinds.items() for p in pieces]
-        saver.save(step, state, {"config": read_model(folder).config})
-    saver.wait()
-
-
-def export(run_dir, out, *options):
-    app = typer.Typer()
-    app.command()(export_command)
-    words = [str(word) for word in (run_dir, "--out", out, "--json", *options)]
-    return json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
-
-
 def load_exported(folder):
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values()), info
@@ -109,8 +74,7 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     save_reference(folder / "model", "qwen2")
     save_run(folder / "run", folder / "model", steps=(1, 2, 4))
-    (folder / "run" / "tokenizer").mkdir()
-    (folder / "run" / "tokenizer" / "tokenizer.json").write_text("{}")
+    load_tokenizer("bytes").save(folder / "run" / "tokenizer")
     return folder
 
 
@@ -216,7 +180,7 @@ def test_step_average_and_dtype(run, model, tmp_path):
         assert exported.dtype == dtype
         assert torch.equal(exported, (weights * sum(steps) / len(steps)).to(dtype))
     assert json.loads((out / "config.json").read_text())["torch_dtype"] == "float16"
-    assert (out / "tokenizer.json").read_text() == "{}"
+    assert (out / "tokenizer.json").read_bytes() == (run / "tokenizer" / "tokenizer.json").read_bytes()
 
 
 def test_a_published_deepseek_folder_exports_without_what_was_not_trained(tmp_path):

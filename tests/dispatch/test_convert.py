@@ -12,7 +12,7 @@ from support.models import write_config
 from support.warm import phalanx
 from transformers import AutoModelForCausalLM
 
-from phalanx.checkpoint.export import _config, _modeling_code
+from phalanx.checkpoint.export_files import small_files
 from phalanx.cli import preflight
 from phalanx.cli.export import export
 from phalanx.comm.mesh import build_mesh
@@ -23,7 +23,7 @@ from phalanx.spec.load import load_run
 from phalanx.spec.routing_limit import CONFIG_KEY
 from phalanx.spec.run import RunFile
 from phalanx.spec.shape import Limit
-from phalanx.spec.wiring import MODELING_FILE, marked
+from phalanx.spec.wiring import marked
 from phalanx.train.device import choose_precision
 from phalanx.train.distill import engine_for
 
@@ -40,9 +40,9 @@ def distilling(monkeypatch, tmp_path_factory):
 
 
 def mark(folder, layers):
-    config = _config(json.loads((folder / "config.json").read_text()), torch.float32)
-    (folder / MODELING_FILE).write_text(_modeling_code(config))
-    (folder / "config.json").write_text(json.dumps(marked(config, layers)))
+    meta = {"config": json.loads((folder / "config.json").read_text()), "shape": {"farskip_layers": layers}}
+    for name, content in small_files(folder, meta, "float32").contents.items():
+        (folder / name).write_bytes(content)
     return folder
 
 

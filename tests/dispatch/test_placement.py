@@ -189,7 +189,7 @@ def test_a_limit_stays_with_the_model(model, tmp_path):
     assert not shape_differences(checkpoint.meta["shape"], job.shape)
     for other in (None, PRUNED | {"order": []}):
         assert "limit" in shape_differences(checkpoint.meta["shape"], make_job(model, moe={"limit": other}).shape)[0]
-    assert export_model([checkpoint], tmp_path / "tokenizer", tmp_path / "out").limit == "prune"
+    assert export_model([checkpoint], tmp_path, tmp_path / "out").limit == "prune"
     assert make_job(tmp_path / "out").shape == job.shape
 
 

@@ -1,29 +1,24 @@
 """Streaming a checkpoint's weights into a folder that `transformers` loads."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from string import Template
-from typing import Any
 
 import torch
 
-from phalanx.checkpoint.farskip_code import MODELING_CODE
+from phalanx.checkpoint.export_files import as_json, small_files
 from phalanx.checkpoint.plumbing import DTYPE_NAMES, bytes_of
 from phalanx.checkpoint.read import Loader
 from phalanx.errors import InputError, RunError
 from phalanx.model.piece import Piece
 from phalanx.spec.parameters import ROUTER_BIAS
-from phalanx.spec.routing_limit import CONFIG_KEY
 from phalanx.spec.weights import SHARD_INDEX, SINGLE_FILE, mixtral_name
-from phalanx.spec.wiring import MODELING_FILE, marked
 from phalanx.store.checkpoints import Checkpoint
 from phalanx.store.format import safetensors_header, write_durably
-from phalanx.store.model_folder import CONFIG, RECORD, model_folder
+from phalanx.store.model_folder import RECORD, model_folder
 
 WEIGHTS = "weights/"
 SHARD_BYTES = 5_000_000_000
@@ -31,16 +26,6 @@ SLAB_VALUES = 1 << 22
 """How many values are in memory at a time."""
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "glm4_moe": "Glm4MoeForCausalLM",
-    "deepseek_v3": "DeepseekV3ForCausalLM",
-}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -53,34 +38,31 @@ class Exported:
     farskip_layers: int = 0
     limit: str | None = None
     """The kind of `moe.limit`, which `transformers` does not apply."""
+    warnings: tuple[str, ...] = ()
 
 
-def export_model(checkpoints: list[Checkpoint], tokenizer: Path, out: Path, dtype_name: str = "fp32") -> Exported:
-    """Writes the mean of the checkpoints' weights to `out`, with the files in the `tokenizer` folder if it exists."""
+def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_name: str = "fp32") -> Exported:
+    """Writes the mean of the checkpoints' weights to `out`, with the run's config and tokenizer."""
     dtype = _DTYPES[dtype_name]
     with ExitStack() as stack:
         loaders = [Loader(stack.enter_context(checkpoint.pinned())) for checkpoint in checkpoints]
-        config = _config(checkpoints[0].meta["config"], dtype)
+        meta = checkpoints[0].meta
         shapes = {name: shape for name, shape in sorted(checkpoints[0].shapes.items()) if name.startswith(WEIGHTS)}
         keys = {name: name.removeprefix(WEIGHTS) for name in shapes}
-        if config["model_type"] == "mixtral":  # The spelling that every release of `transformers` reads.
+        if meta["config"]["model_type"] == "mixtral":  # The spelling that every release of `transformers` reads.
             keys = {name: mixtral_name(key) for name, key in keys.items()}
         # The widest first, which keeps every tensor in a file aligned.
         shapes = dict(sorted(shapes.items(), key=lambda item: -_stored_as(item[0], dtype).itemsize))
         parameters = sum(math.prod(shape) for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS))
         size = sum(math.prod(shape) * _stored_as(name, dtype).itemsize for name, shape in shapes.items())
         shards = _shards(shapes, dtype)
-        if limit := (checkpoints[0].meta.get("shape", {}).get("experts") or {}).get("limit"):
-            config[CONFIG_KEY] = limit
-        rewired = _farskip_layers(checkpoints[0])
-        documents = {CONFIG: marked(config, rewired) if rewired else config}
-        code = {MODELING_FILE: _modeling_code(config)} if rewired else {}
+        small = small_files(run_dir, meta, str(dtype).removeprefix("torch."))
+        reserved = {SINGLE_FILE, SHARD_INDEX, RECORD, *shards}
+        contents = {name: content for name, content in small.contents.items() if name not in reserved}
         if len(shards) > 1:
             weight_map = {keys[name]: file for file, shard in shards.items() for name in shard}
-            documents[SHARD_INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        reserved = {CONFIG, SINGLE_FILE, SHARD_INDEX, RECORD, *shards, *code}
-        copies = [path for path in sorted(tokenizer.glob("*")) if path.is_file() and path.name not in reserved]
-        files = [*shards, *documents, *code, *(path.name for path in copies)]
+            contents[SHARD_INDEX] = as_json({"metadata": {"total_size": size}, "weight_map": weight_map})
+        files = [*shards, *contents]
         try:
             with model_folder(out, files, [checkpoint.step for checkpoint in checkpoints]) as folder:
                 for file, shard in shards.items():
@@ -88,34 +70,13 @@ def export_model(checkpoints: list[Checkpoint], tokenizer: Path, out: Path, dtyp
                         (keys[name], DTYPE_NAMES[_stored_as(name, dtype)], shard[name]) for name in shard
                     )
                     write_durably(folder / file, chain([header], _values(loaders, shard, dtype)))
-                for file, document in documents.items():
-                    write_durably(folder / file, [json.dumps(document, indent=2).encode(), b"\n"])
-                for file, text in code.items():
-                    write_durably(folder / file, [text.encode()])
-                for path in copies:
-                    write_durably(folder / path.name, [path.read_bytes()])
+                for file, content in contents.items():
+                    write_durably(folder / file, [content])
         except PermissionError as error:
             raise InputError(f"Cannot use {error.filename} ({error.strerror}). Check its permissions.") from None
         except OSError as error:
             raise RunError(f"Could not export {size:,} bytes to {out}: {error}.") from None
-    return Exported(parameters, size, files, rewired, limit and limit["kind"])
-
-
-def _farskip_layers(checkpoint: Checkpoint) -> int:
-    return checkpoint.meta.get("shape", {}).get("farskip_layers", 0)
-
-
-def _modeling_code(config: dict[str, Any]) -> str:
-    return Template(MODELING_CODE).substitute(family=config["model_type"], architecture=config["architectures"][0])
-
-
-def _config(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    name = str(dtype).removeprefix("torch.")
-    # The folder has no quantised weights, no multi-token prediction layers and none of the source's code.
-    config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
-    config |= {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in config}
-    # `transformers` 5 reads dtype, and earlier releases read torch_dtype.
-    return {**config, "architectures": [_ARCHITECTURES[config["model_type"]]], "dtype": name, "torch_dtype": name}
+    return Exported(parameters, size, files, small.farskip_layers, small.limit, tuple(small.warnings))
 
 
 def _stored_as(name: str, dtype: torch.dtype) -> torch.dtype:

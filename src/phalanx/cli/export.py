@@ -37,7 +37,7 @@ def export(
 
     chosen = _choose(run_dir, step, average)  # Again, as a live run may have moved on during the import.
     try:
-        exported = export_model(chosen, run_dir / "tokenizer", out, dtype.value)
+        exported = export_model(chosen, run_dir, out, dtype.value)
     except DamagedCheckpoint as error:
         raise RunError(f"{error} Choose another with --step. {_steps(surviving_checkpoints(run_dir))}") from None
     steps = [checkpoint.step for checkpoint in chosen]
@@ -46,6 +46,8 @@ def export(
     else:
         what = f"step {steps[0]}" if average == 1 else f"the mean of steps {', '.join(map(str, reversed(steps)))}"
         say(f"Exported {what} to {out}: {exported.parameters:,} parameters in {dtype.value}.")
+    for warning in exported.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if exported.limit:
         print(
             f"warning: This model was trained with moe.limit ({exported.limit}). transformers routes without that "

@@ -9,14 +9,14 @@ from pathlib import Path
 from phalanx.events.sinks import Sinks
 from phalanx.spec.faults import FIRED
 from phalanx.spec.load import RESOLVED
-from phalanx.store import attention_choices, dispatch_choices, list_checkpoints, rollbacks
+from phalanx.store import attention_choices, dispatch_choices, list_checkpoints, model_record, rollbacks
 from phalanx.store.claim import Claim
 from phalanx.store.format import write_durably
 from phalanx.store.lock import RunLock
 
 LOOK_SECONDS = 0.25
 _LEDGERS = (rollbacks.FILE_NAME, attention_choices.FILE_NAME, dispatch_choices.FILE_NAME)
-_NEEDED_TO_RESUME = (*_LEDGERS, "tokenizer/*", f"{FIRED}/*", ".wandb*.sent")
+_NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED}/*", ".wandb*.sent")
 
 
 class FolderWatch:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from phalanx.cli.first_start import refuse_unstated_init
 from phalanx.cli.progress import Display
 from phalanx.cli.resume_checks import refuse_another_tokenizer, refuse_changes_without_effect
 from phalanx.data import Corpus, Tokenizer, open_corpus
@@ -25,7 +26,7 @@ from phalanx.plan.this_machine import hardware_at_hand, host_memory_bytes
 from phalanx.spec.faults import refuse_impossible_faults
 from phalanx.spec.job import Job, resolve_job, settings_of
 from phalanx.spec.launcher import under_torchrun
-from phalanx.spec.load import RESOLVED
+from phalanx.spec.recorded_settings import RESOLVED
 from phalanx.spec.run import RunFile
 from phalanx.spec.saved_shape import shape_differences
 from phalanx.spec.weights import find_weights
@@ -34,6 +35,7 @@ from phalanx.store import Checkpoint, DamagedCheckpoint, claim_run_dir, list_che
 from phalanx.store.attention_choices import read_attention_choices
 from phalanx.store.dispatch_choices import read_choices
 from phalanx.store.lock import LOCK, RunLock
+from phalanx.store.model_record import FILE_NAME as MODEL_RECORD
 from phalanx.store.retention import looks_whole
 from phalanx.store.rollbacks import read_rollbacks, surviving_checkpoints
 
@@ -89,7 +91,7 @@ def claim(run: RunFile, shared: bool) -> Iterator[RunLock]:
             yield lock
         except InputError:
             if not shared:  # The ranks may refuse too. Had they started, the settings would be here as well.
-                worthless |= {LOG, "tokenizer"}
+                worthless |= {LOG, "tokenizer", MODEL_RECORD}
             raise
         finally:
             with suppress(OSError):
@@ -141,6 +143,7 @@ def check_inputs(
 
     _refuse_to_overwrite(job)
     refuse_impossible_faults(job)
+    refuse_unstated_init(job.run, job.model)
     read_rollbacks(job.run.run_dir)
     read_choices(job.run.run_dir)
     read_attention_choices(job.run.run_dir)

@@ -136,6 +136,7 @@ def sbatch(
 
 def _check_layout(run: "RunFile", gpus: int | None) -> None:
     """A mistake is better found now than after hours in the queue. Without the GPUs' number, only the model is read."""
+    from phalanx.cli.first_start import refuse_unstated_init
     from phalanx.spec.job import read_run_model, resolve_job
     from phalanx.spec.sizes import jobs_by_nodes
 
@@ -143,8 +144,7 @@ def _check_layout(run: "RunFile", gpus: int | None) -> None:
     if not run.auto_layout and (gpus or on_cpu or run.cluster.ranks_per_node != "auto"):
         per_node = None if on_cpu else gpus
         jobs_by_nodes(resolve_job(run, per_node and per_node * run.cluster.nodes, per_node))
-    else:
-        read_run_model(run)
+    refuse_unstated_init(run, read_run_model(run))
 
 
 def _gpu_count(gpus: str | None) -> int | None:

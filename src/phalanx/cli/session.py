@@ -7,6 +7,7 @@ from typing import Any
 
 from phalanx.cli import preflight
 from phalanx.cli.disk_room import check_disk_room
+from phalanx.cli.first_start import record_model
 from phalanx.cli.folder_watch import FolderWatch, describe_loss
 from phalanx.cli.progress import Display
 from phalanx.cli.resume_checks import finished_earlier
@@ -20,7 +21,7 @@ from phalanx.events.records import ENDED_THE_JOB
 from phalanx.events.sinks import Sinks, refuse_missing_packages
 from phalanx.fleet.signals import StopRequest
 from phalanx.spec.job import Job
-from phalanx.spec.load import RESOLVED
+from phalanx.spec.recorded_settings import RESOLVED
 from phalanx.store import list_checkpoints
 from phalanx.store.claim import Claim, FolderLost
 from phalanx.store.copies import original_of
@@ -108,13 +109,14 @@ class Session:
                 self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
             if not taking_over:
                 replaced = preflight.save_tokenizer(job, self.corpus.tokenizer, resuming=newest is not None)
+                about_the_model = record_model(job, self.corpus.tokenizer)
                 self.report("launch", **({"copied_from": str(original)} if original else {}))
                 if original:
                     self.report("notice", text=f"This is a copy of {original}, and goes on as a run of its own.")
                 if replaced:
                     text = f"The tokenizer gives the same tokens, and exports now get its new {', '.join(replaced)}."
                     self.report("notice", text=text)
-                for notice in filter(None, [*job.notices, about_room]):
+                for notice in filter(None, [*job.notices, *about_the_model, about_room]):
                     self.report("notice", text=notice)
             # After the launch is in the log, since that says whether this is a copy, which needs charts of its own.
             self._sinks.start(job.run.log.sinks, run_dir)

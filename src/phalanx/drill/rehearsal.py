@@ -43,6 +43,7 @@ class Rehearsal:
         self._blows, self._steps = write_script(faults, self._chance, left_out, (run.train.steps or 0) * lengthened)
         changes = [f"train.steps={self._steps}", "train.tokens=null", f"checkpoint.every={SAVE_EVERY}"]
         changes += ["guard.on_incident=null", "log.wandb=null", "cluster.rendezvous=127.0.0.1:0"]
+        changes.append(f"model.init={run.model.init}")  # The drill's runs are first starts, even if this is not.
         self._words = [str(run_file), *overrides, *changes]
         self._notes = list(self._cautions(left_out))
 

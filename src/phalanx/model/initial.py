@@ -9,17 +9,21 @@ import xxhash
 from phalanx.model.piece import Piece
 from phalanx.spec.parameters import stored_table
 from phalanx.spec.shape import ModelShape
+from phalanx.spec.weights import EMBEDDING
 
 BLOCK_ELEMENTS = 2**16
 
 
-def initialise(shape: ModelShape, seed: int, pieces: Iterable[Piece]) -> None:
+def initialise(shape: ModelShape, seed: int, pieces: Iterable[Piece], zero_row: int | None = None) -> None:
+    """`zero_row` is the padding token's row of the embedding."""
     inits = {parameter.name: parameter.init for parameter in stored_table(shape)}
     for piece in pieces:
         if inits[piece.name] == "normal":
             _fill_normal(piece, seed, shape.init_std)
         else:
             piece.data.fill_(inits[piece.name] == "ones")
+        if piece.name == EMBEDDING and zero_row is not None and piece.box[0].start <= zero_row < piece.box[0].stop:
+            piece.data[zero_row - piece.box[0].start] = 0
 
 
 def _fill_normal(piece: Piece, seed: int, std: float) -> None:

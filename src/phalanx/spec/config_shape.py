@@ -15,8 +15,8 @@ from phalanx.spec.values import TRUTHS, as_number, as_word
 
 Keys = TypeVar("Keys", bound=BaseModel)
 MOST_KEYS = 1000
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # where a config has both, the old spelling wins
-_KNOWN = {"model_type", *Config.model_fields, *_ROPE_KEYS, *UNBUILT}
+ROPE_KEYS = ("rope_scaling", "rope_parameters")  # where a config has both, the old spelling wins
+_KNOWN = {"model_type", *Config.model_fields, *ROPE_KEYS, *UNBUILT}
 
 
 def shape_of(config: dict[str, Any]) -> ModelShape:
@@ -25,7 +25,7 @@ def shape_of(config: dict[str, Any]) -> ModelShape:
     name = config["model_type"] = _family_name(config)
     family = FAMILIES[name]
     _refuse_unbuilt(config, family)
-    keys = _read_keys(config, family)
+    keys = read_keys(config, family)
     heads = keys.num_attention_heads
     kv_heads, head_dim = keys.num_key_value_heads or heads, keys.head_dim or keys.hidden_size // heads
     if keys.kv_lora_rank:
@@ -111,7 +111,7 @@ def _refuse_unbuilt(config: dict[str, Any], family: Family) -> None:
             )
 
 
-def _read_keys(config: dict[str, Any], family: Family) -> Config:
+def read_keys(config: dict[str, Any], family: Family) -> Config:
     given = {key: value for key, value in config.items() if key in COMMON_KEYS or key in family.defaults}
     values = {**family.defaults, **given}
     if values.get("head_dim") is None:
@@ -150,10 +150,14 @@ def _windowed_layers(config: dict[str, Any], keys: Config) -> tuple[int, ...]:
     return windowed
 
 
+def expert_key(config: dict[str, Any], family: Family) -> str:
+    """The key that gives the number of experts."""
+    usual = "n_routed_experts" if "scoring_func" in family.defaults else "num_local_experts"
+    return next((key for key in family.expert_keys if key in config), usual)
+
+
 def _experts(config: dict[str, Any], keys: Config, family: Family) -> Experts | None:
-    sigmoid = "scoring_func" in family.defaults
-    usual = "n_routed_experts" if sigmoid else "num_local_experts"
-    key = next((key for key in family.expert_keys if key in config), usual)
+    sigmoid, key = "scoring_func" in family.defaults, expert_key(config, family)
     count, dense = (
         getattr(keys, key),
         {*(keys.mlp_only_layers or ()), *range(keys.num_hidden_layers)[: keys.first_k_dense_replace]},
@@ -190,24 +194,24 @@ def _experts(config: dict[str, Any], keys: Config, family: Family) -> Experts | 
 def _latent(config: dict[str, Any], keys: Config, rope: Rope) -> Latent:
     if keys.qk_rope_head_dim % 2:
         raise InputError(f"qk_rope_head_dim ({keys.qk_rope_head_dim}) must be even.")
-    factor = _magnitude(rope.factor, config.get(_rope_key(config) or "", {}).get("mscale_all_dim") or 0) ** 2
+    factor = _magnitude(rope.factor, config.get(rope_key(config) or "", {}).get("mscale_all_dim") or 0) ** 2
     return Latent(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim, factor)
 
 
 def _partly_rotated(shape: ModelShape, config: dict[str, Any], keys: Config) -> ModelShape:
-    inner = config.get(_rope_key(config) or "", {}).get("partial_rotary_factor")
+    inner = config.get(rope_key(config) or "", {}).get("partial_rotary_factor")
     share = inner or keys.partial_rotary_factor or 1.0
     if not 1 <= share * shape.head_dim <= shape.head_dim:
         raise InputError(f"partial_rotary_factor ({share}) must be from 1 / head_dim ({shape.head_dim}) to 1.")
     return replace(shape, rope=replace(shape.rope, share=share))
 
 
-def _rope_key(config: dict[str, Any]) -> str | None:
-    return next((key for key in _ROPE_KEYS if config.get(key)), None)
+def rope_key(config: dict[str, Any]) -> str | None:
+    return next((key for key in ROPE_KEYS if config.get(key)), None)
 
 
 def _rope(config: dict[str, Any], keys: Config, family: Family) -> Rope:
-    key = _rope_key(config)
+    key = rope_key(config)
     if key is None:
         return Rope(keys.rope_theta)
     given = config[key]

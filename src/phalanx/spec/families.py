@@ -252,3 +252,17 @@ UNBUILT: dict[str, tuple[Any, str]] = {
     "n_shared_experts": (0, "shared experts"),
     "per_layer_config": (None, "a different config for each layer"),
 }
+
+# Keys that say nothing about what a model computes, in any tool. Old releases of `transformers` saved all of their own.
+_INERT = """
+    model_type architectures dtype torch_dtype name_or_path use_cache pretraining_tp ep_size is_llama_config
+    transformers.js_config attn_implementation gradient_checkpointing output_router_logits output_attentions
+    output_hidden_states return_dict torchscript use_bfloat16 tf_legacy_loss pruned_heads chunk_size_feed_forward
+    is_decoder is_encoder_decoder add_cross_attention cross_attention_hidden_size tie_encoder_decoder finetuning_task
+    id2label label2id prefix problem_type task_specific_params max_sequence_length
+    max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
+    typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
+    num_return_sequences output_scores return_dict_in_generate remove_invalid_values exponential_decay_length_penalty
+    suppress_tokens begin_suppress_tokens
+"""
+INERT_KEYS = frozenset(_INERT.split())

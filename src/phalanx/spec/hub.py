@@ -1,86 +1,197 @@
-"""Files from the Hugging Face hub's cache. The hub is asked only for what the cache knows nothing about."""
+"""Files from the Hugging Face hub's cache. The hub is asked only for what the cache knows nothing about.
+
+A name is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
+"""
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
-from phalanx.errors import InputError
+from phalanx.errors import InputError, RunError
 
-_PATIENCE_SECONDS = 5
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+REPLY_SECONDS = 20
+RETRIES = 3
+"""With waits of 1, 2 and 4 seconds, so that a node with no network soon learns that."""
+_BUSY = (408, 429, 500, 502, 503, 504)
+_REVISION = r"(@\w[\w.+-]*(/\w[\w.+-]*)*)?"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What the hub says of one revision, without sending any of its files."""
+
+    files: frozenset[str]
+    dtypes: frozenset[str]
+    """The types of the tensors in its safetensors files. Empty where the hub, or a mirror, does not say."""
 
 
 def is_hub_name(source: str, start: Path = Path()) -> bool:
     """Whether `source` reads as `owner/name` rather than as a path from `start`, even a mistyped one."""
-    shaped = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", source, re.ASCII) and not source.lower().endswith(".json")
-    return bool(shaped) and not os.path.isdir(start / source.partition("/")[0])  # noqa: PTH112 - this never raises
+    shaped = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}" + _REVISION, source, re.ASCII)
+    local = source.lower().endswith(".json") or os.path.isdir(start / source.partition("/")[0])  # noqa: PTH112
+    return bool(shaped) and not local
 
 
 def is_tokenizer_name(source: str, start: Path = Path()) -> bool:
     """Some tokenizers in wide use, such as `gpt2`, are older than owners."""
-    ownerless = re.fullmatch(r"\w[\w-]{0,95}", source, re.ASCII) and not os.path.lexists(start / source)
+    ownerless = re.fullmatch(r"\w[\w-]{0,95}" + _REVISION, source, re.ASCII) and not os.path.lexists(start / source)
     return bool(ownerless) or is_hub_name(source, start)
 
 
 def hub_folder(name: str, files: Sequence[str], extras: Sequence[str] = ()) -> Path:
-    """The cache's folder for `name`, with those of `files` that exist. `extras` come along if anything is fetched.
+    """The cache's folder for `name`, with those of `files` that exist.
 
+    If anything is fetched, `extras` and the small files that an export passes on come along.
     So the ranks, and every restart, read the revision that the run began with, and need no network.
     """
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        unknown = [file for file in files if try_to_load_from_cache(name, file) is None]
-    except errors.HFValidationError:
-        raise _failure(name, files[0], "that is not a valid name on the hub") from None
-    # The extras go first, because another process takes the others as proof that all are there.
-    if unknown and (trouble := _fetch(name, [*extras, *unknown], _cached_folder(name, files))):
-        raise _failure(name, unknown[0], trouble)
+    if unknown := [file for file in files if is_cached(name, file) is None]:
+        folder = _cached_folder(name, files)
+        present = list_files(name, unknown[0], folder).files
+        templates = sorted(file for file in present if re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja", file))
+        extras = [*templates, GENERATION_CONFIG, *extras]
+        # The extras go first, because another process takes the others as proof that all are there.
+        for file in (file for file in (*extras, *unknown) if file in present):
+            with _explained(name, file):
+                folder = _download(name, file, folder)
+        if folder and present:
+            remember_absent(folder, {*extras, *unknown} - present)
     if (folder := _cached_folder(name, files)) is None:
-        raise _failure(name, files[0], "the hub does not have that file")
+        raise _wrong_name(name, files[0], "the hub does not have that file")
     return folder
 
 
+def is_cached(name: str, file: str) -> bool | None:
+    """False if the cache knows that the hub has no such file, and None if it knows nothing about it."""
+    found = _look_up(name, file)
+    return None if found is None else isinstance(found, str)
+
+
+def list_files(name: str, wanted: str, folder: Path | None) -> Listing:
+    """Asks the hub about the revision in the cache's `folder`, or else the name's own. `wanted` is for messages."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+    repository, revision = _split(name, folder)
+    url = f"{constants.ENDPOINT}/api/models/{repository}"
+    if revision:
+        url += f"/revision/{quote(revision, safe='')}"
+    with _explained(name, wanted):
+        # This is the request of `model_info`, which never retries.
+        headers = build_hf_headers()
+        reply = http_backoff(
+            "GET", url, headers=headers, timeout=REPLY_SECONDS, max_retries=RETRIES, retry_on_status_codes=_BUSY
+        )
+        hf_raise_for_status(reply)
+        model = reply.json()
+        files = frozenset(entry["rfilename"] for entry in model.get("siblings") or ())
+        return Listing(files, frozenset((model.get("safetensors") or {}).get("parameters") or ()))
+
+
+def remember_absent(folder: Path, files: set[str]) -> None:
+    """The cache's own way to record that files do not exist. Not every mirror's answer makes the client do so."""
+    absent = folder.parents[1] / ".no_exist" / folder.name
+    with suppress(OSError):
+        absent.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            (absent / file).touch()
+
+
+def _split(name: str, folder: Path | None = None) -> tuple[str, str | None]:
+    """The repository and the revision. A folder of the cache is named for its commit."""
+    repository, _, revision = name.partition("@")
+    return repository, folder.name if folder else revision or None
+
+
+def _look_up(name: str, file: str) -> object:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    repository, revision = _split(name)
+    try:
+        return try_to_load_from_cache(repository, file, revision=revision)
+    except errors.HFValidationError:
+        raise _wrong_name(name, file, "that is not a valid name on the hub") from None
+
+
 def _cached_folder(name: str, files: Sequence[str]) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    paths = (try_to_load_from_cache(name, file) for file in ("config.json", *files))
-    return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+    paths = ((_look_up(name, file), file) for file in ("config.json", "tokenizer.json", *files))
+    return next((Path(path).parents[file.count("/")] for path, file in paths if isinstance(path, str)), None)
 
 
-def _fetch(name: str, files: Sequence[str], folder: Path | None) -> str | None:
-    """Adds to `folder`, or begins one at the newest revision. Returns what went wrong."""
-    from huggingface_hub import errors, hf_hub_download, model_info
+def _download(name: str, file: str, folder: Path | None) -> Path:
+    """The library does most retrying, but none for a 503 in place of a file's contents, and less before release 1."""
+    from huggingface_hub import hf_hub_download
+
+    repository, revision = _split(name, folder)
+    attempt = 0
+    while True:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision)).parents[file.count("/")]
+        except Exception as error:
+            if attempt == RETRIES or not _is_busy(_cause(error)):
+                raise
+        time.sleep(2**attempt)
+        attempt += 1
+
+
+def _cause(error: Exception) -> BaseException:
+    """The library reports any failure to ask about a file as a file that is missing from the cache."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _is_busy(error: BaseException) -> bool:
+    return _status(error) in _BUSY or type(error).__name__ == "ReadTimeout"
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+@contextmanager
+def _explained(name: str, file: str) -> Iterator[None]:
+    """Blames the name only where the hub has said that it is wrong, or has said nothing at all."""
+    from huggingface_hub import errors
 
     try:
-        # This asks once. A download would retry for half a minute before it gave up on a node with no network.
-        listing = model_info(name, revision=folder.name if folder else None, timeout=_PATIENCE_SECONDS).siblings
-        present = {entry.rfilename for entry in listing or ()}
-        for file in (file for file in files if file in present):
-            folder = Path(hf_hub_download(name, file, revision=folder.name if folder else None)).parent
+        yield
     except errors.GatedRepoError:
-        return "it is gated: accept its terms on the hub and set HF_TOKEN"
+        raise InputError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
     except errors.RepositoryNotFoundError:
-        return "the hub has no such model (a private one needs HF_TOKEN)"
-    except errors.HfHubHTTPError as error:
-        return f"the hub answered with status {error.response.status_code}"
-    except Exception as error:  # the hub client raises the errors of whichever HTTP library it is built on
-        if isinstance(error, OSError) and error.filename:
-            return f"{error.filename} cannot be written ({error.strerror})"
-        return f"the hub is out of reach ({type(error).__name__})"
-    if folder and present:
-        # The cache's own way to remember that a file does not exist. Not every mirror's answer makes the client do so.
-        absent = folder.parents[1] / ".no_exist" / folder.name
-        with suppress(OSError):
-            absent.mkdir(parents=True, exist_ok=True)
-            for file in set(files) - present:
-                (absent / file).touch()
-    return None
+        raise _wrong_name(name, file, "the hub has no such model (a private one needs HF_TOKEN)") from None
+    except errors.RevisionNotFoundError:
+        raise _wrong_name(name, file, "the model has no such branch, tag or commit") from None
+    except Exception as error:  # The hub's library raises the errors of whichever HTTP library it is built on.
+        cause = _cause(error)
+        status = _status(cause)
+        if _is_busy(cause):
+            trouble = f"answered with status {status}" if status else "did not answer in time"
+            raise RunError(
+                f"The hub is busy or down: asked several times for {file} of {name}, it {trouble}. "
+                "Try again later, or give the path of a local copy."
+            ) from None
+        if status:
+            raise _wrong_name(name, file, f"the hub answered with status {status}") from None
+        if isinstance(cause, OSError) and cause.filename:
+            raise InputError(
+                f"{name}: {cause.filename} cannot be written ({cause.strerror}). Free space, or move HF_HOME."
+            ) from None
+        raise InputError(
+            f"{_not_here(name, file)}, and the hub is out of reach ({type(cause).__name__}). "
+            "Fetch it where there is a network, or give the path of a local copy."
+        ) from None
 
 
-def _failure(name: str, file: str, why: str) -> InputError:
-    return InputError(
-        f"{name} is not a file or folder here, its {file} is not in the hub's cache, and {why}. "
-        "Check the name, or give the path of a local copy."
-    )
+def _not_here(name: str, file: str) -> str:
+    return f"{name} is not a file or folder here, its {file} is not in the hub's cache"
+
+
+def _wrong_name(name: str, file: str, why: str) -> InputError:
+    return InputError(f"{_not_here(name, file)}, and {why}. Check the name, or give the path of a local copy.")

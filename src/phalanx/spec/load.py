@@ -12,13 +12,12 @@ from phalanx.errors import InputError
 from phalanx.spec.messages import SECRET, explain, key_of, nearest, shown
 from phalanx.spec.moe import Anchor, LimitSettings, RailSettings
 from phalanx.spec.plain_yaml import parse_yaml
+from phalanx.spec.recorded_settings import RESOLVED, with_recorded_init
 from phalanx.spec.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
 from phalanx.spec.run_paths import anchor_paths, was_once_at
 from phalanx.spec.text_file import MOST_DEPTH, read_small_text
 from phalanx.spec.values import TRUTHS, Settings, as_word, is_off
 
-RESOLVED = "resolved.yaml"
-"""In a run's folder, the settings of its latest start."""
 _SECTIONS = {
     name: field.annotation
     for name, field in RunFile.model_fields.items()
@@ -76,7 +75,7 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
     except ValidationError as error:
         raise InputError(f"{path}: {_first_mistake(error.errors(), overridden)}") from None
     run._origin, run._auto_layout = str(path), auto_layout
-    return run
+    return with_recorded_init(run)
 
 
 def _tree(text: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from phalanx.errors import InputError
 from phalanx.spec.config_shape import shape_of
+from phalanx.spec.explicit_config import ignored_keys
 from phalanx.spec.families import FAMILIES
 from phalanx.spec.hub import hub_folder, is_hub_name
 from phalanx.spec.messages import shown
@@ -42,6 +43,11 @@ class ModelSource:
 
     def notices(self) -> Iterator[str]:
         """What the config asks for that training leaves out, as `transformers` does."""
+        if self.shape.family in FAMILIES and (ignored := ignored_keys(self.config, self.shape)):
+            yield (
+                f"A {self.shape.family} ignores these keys of the model's config, so they are neither trained nor "
+                f"exported: {', '.join(ignored)}. Remove them, or use a model_type that has them."
+            )
         if self.prediction_layers:
             yield (
                 f"The model's num_nextn_predict_layers is {len(self.prediction_layers)}, but multi-token prediction "
@@ -56,11 +62,15 @@ class ModelSource:
     def _reads(self, key: str) -> bool:
         return self.shape.family in FAMILIES and key in FAMILIES[self.shape.family].defaults
 
+    @property
+    def on_hub(self) -> bool:
+        return is_hub_name(self.location)
+
     def folder(self, files: Sequence[str] = (), extras: Sequence[str] = ()) -> Path:
         """The folder that holds the model's other files. From the hub, only those named are fetched."""
-        path = Path(self.location)
-        if not path.is_absolute() and is_hub_name(self.location):
+        if self.on_hub:
             return hub_folder(self.location, ["config.json", *files], extras)
+        path = Path(self.location)
         return path if path.is_dir() else path.parent
 
 
@@ -75,7 +85,7 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
         location, name = str(path), str(file)
     text = read_small_text(file, "a model config")
     try:
-        config = _parse(text)
+        config = parse_config(text, "config.json")
         rewired = take_mark(config)
         shape = planned_shape_of(config) if planning else shape_of(config)
         if rewired > shape.layers:
@@ -85,16 +95,16 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
         raise InputError(f"{name}: {error}") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def parse_config(text: str, kind: str) -> dict[str, Any]:
     try:
         config = json.loads(text, object_pairs_hook=_without_duplicates)
         _check_depth(config, MOST_DEPTH)
     except RecursionError:
-        raise InputError(f"it nests more than {MOST_DEPTH} deep. Give a Hugging Face config.json.") from None
+        raise InputError(f"it nests more than {MOST_DEPTH} deep. Give a Hugging Face {kind}.") from None
     except ValueError as error:
-        raise InputError(f"it is not valid JSON ({error}). Fix it, or give a Hugging Face config.json.") from None
+        raise InputError(f"it is not valid JSON ({error}). Fix it, or give a Hugging Face {kind}.") from None
     if not isinstance(config, dict):
-        raise InputError("it must hold one JSON object. Give a Hugging Face config.json.")
+        raise InputError(f"it must hold one JSON object. Give a Hugging Face {kind}.")
     return config
 
 

@@ -68,6 +68,7 @@ TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int
 class ModelSettings(Settings):
     source: Name
     init: Annotated[Literal["random", "pretrained"], ANY_CASE] = "random"
+    """A first start must give it if `source` holds weights."""
 
 
 class Source(Settings):

@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from phalanx.errors import InputError
+from phalanx.spec.hub import is_cached, list_files, remember_absent
 from phalanx.spec.model_source import ModelSource
 from phalanx.spec.parameters import Parameter, stored_table
 from phalanx.spec.shape import ModelShape
@@ -16,8 +17,10 @@ from phalanx.spec.shape import ModelShape
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+_USUAL_FILES = (SINGLE_FILE, SHARD_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ANY_WEIGHTS = re.compile(r"[^/]*\.(safetensors(\.index\.json)?|gguf)|pytorch_model[^/]*\.bin.*|consolidated.*\.pth")
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
 _MIXTRAL_MATRICES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
@@ -83,6 +86,19 @@ def find_weights(model: ModelSource) -> WeightFiles:
     return weights
 
 
+def holds_weights(model: ModelSource) -> bool:
+    """Whether the model's folder has weights, in a format that Phalanx reads or not. Downloads none of them."""
+    folder = model.folder()
+    if any(_ANY_WEIGHTS.fullmatch(path.name) for path in folder.glob("*")):
+        return True
+    if not model.on_hub or all(is_cached(model.location, file) is False for file in _USUAL_FILES):
+        return False
+    if any(map(_ANY_WEIGHTS.fullmatch, list_files(model.location, "list of files", folder).files)):
+        return True
+    remember_absent(folder, set(_USUAL_FILES))
+    return False
+
+
 def mixtral_name(name: str) -> str:
     """A parameter's name in Mixtral's published files."""
     if match := _EXPERT.fullmatch(name):
@@ -93,7 +109,7 @@ def mixtral_name(name: str) -> str:
 def _spellings(model: ModelShape, parameter: Parameter) -> Iterator[tuple[str, tuple[int, ...], int | None, int]]:
     """Each key that may hold the parameter, with the shape that it must have and the parameter's place in it."""
     names = [parameter.name, mixtral_name(parameter.name), parameter.name.removeprefix("model.")]
-    if model.tied and parameter.name == _EMBEDDING:
+    if model.tied and parameter.name == EMBEDDING:
         names.append(_OUTPUT)
     for name in dict.fromkeys(names):
         yield name, parameter.shape, None, 0
@@ -123,12 +139,12 @@ def _check(key: str, header: _Header, shape: tuple[int, ...]) -> None:
 def _weight_files(model: ModelSource) -> tuple[Path, list[Path]]:
     folder = model.folder()
     if not any((folder / name).is_file() for name in (SINGLE_FILE, SHARD_INDEX)):
-        folder = model.folder([SINGLE_FILE, SHARD_INDEX])
+        folder = _fetch(model, [SINGLE_FILE, SHARD_INDEX])
     if (folder / SINGLE_FILE).is_file():
         return folder, [folder / SINGLE_FILE]
     if (folder / SHARD_INDEX).is_file():
         names = _shard_names(folder / SHARD_INDEX)
-        folder = model.folder(names)
+        folder = _fetch(model, names)
         return folder, [folder / name for name in names]
     if pickled := sorted(folder.glob("pytorch_model*.bin")):
         raise InputError(
@@ -139,6 +155,20 @@ def _weight_files(model: ModelSource) -> tuple[Path, list[Path]]:
         f"model.source: {model.location} has no {SINGLE_FILE} or {SHARD_INDEX}. "
         "Name a model with safetensors weights, or set model.init to random."
     )
+
+
+def _fetch(model: ModelSource, files: list[str]) -> Path:
+    """Refuses quantised weights before the download. A config may still name the quantisation of an earlier copy."""
+    if model.on_hub and any(is_cached(model.location, file) is None for file in files):
+        dtypes = list_files(model.location, files[0], model.folder()).dtypes
+        others = sorted(dtypes.difference(_FLOATS))
+        if others or (not dtypes and (model.config.get("quantization_config") or model.config.get("quantization"))):
+            evidence = f"it has tensors of {', '.join(others)}" if others else "its config says so"
+            raise InputError(
+                f"model.source: {model.location} is quantised ({evidence}), and training needs one of "
+                f"{', '.join(_FLOATS)}. Use a copy of the model that is not quantised."
+            )
+    return model.folder(files)
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -16,6 +16,7 @@ from phalanx.model.hugging_face import load_pretrained
 from phalanx.model.initial import initialise
 from phalanx.store import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
 from phalanx.store.commit import discard
+from phalanx.store.model_record import ModelRecord, read_model_record
 from phalanx.store.retention import within_reach
 from phalanx.store.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
 from phalanx.train.engine import Engine
@@ -91,7 +92,8 @@ def begin_anew(engine: Engine, stream: Stream) -> Progress:
     if job.run.model.init == "pretrained":
         load_pretrained(job.model, engine.state.weights())
     else:
-        initialise(job.shape, job.run.seed, engine.state.weights())
+        record = read_model_record(job.run.run_dir) or ModelRecord()
+        initialise(job.shape, job.run.seed, engine.state.weights(), record.zero_row)
     return Progress(0, 0, stream.start(None))
 
 
