@@ -9,7 +9,8 @@ from pathlib import Path
 from phalanx.errors import InputError
 
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
-_SHELL_ONLY = re.compile(r"\$(?:\{[^}]*\}|\([^)]*\))")
+_SHELL_ONLY = re.compile(r"\$(?:\{[^}]*\}|\(\w+\))")
+"""These are surely meant as variables, `$(NAME)` being Kubernetes' form. Any other dollar sign stays text."""
 # One slash is enough, because pathlib has often dropped the other already.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 
