@@ -68,7 +68,10 @@ class SpikePolicy:
             diverged = f"{in_a_row} steps up to step {after.step} were skipped, and in the last {evidence}"
             if may_be_the_settings and attempts:
                 raise self._blame_the_settings(incident | {"evidence": diverged}, self._furthest_rollback(after.step))
-            raise RunError(f"The run has diverged: {diverged}. {self._advice(may_be_the_settings)}")
+            raise RunError(
+                f"The run has diverged: {diverged}. {self._advice(may_be_the_settings)} To go on from before the "
+                f"damage, first move away the checkpoints from step {after.step - in_a_row} on."
+            )
         return False
 
     def _new_settings_spoilt_the_weights(self) -> bool:
