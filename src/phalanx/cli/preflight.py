@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 from os.path import lexists
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -192,7 +193,7 @@ def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> lis
 def save_settings(job: Job, run_dir: Path | None = None) -> None:
     """With `run_dir`, they are written there, and name that folder in place of the job's own."""
     run_dir = run_dir or job.run.run_dir
-    settings = settings_of(job) | {"run_dir": str(run_dir)}
+    settings: dict[str, Any] = settings_of(job) | {"run_dir": str(run_dir)}
     settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
     text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
     partial = run_dir / f".{RESOLVED}.partial"
