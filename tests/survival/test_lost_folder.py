@@ -4,11 +4,14 @@ import os
 import shlex
 import shutil
 import signal
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from support import warm
-from support.command import events
+from support.command import events, running, write_tiny_run
 from support.drill import Drill, undisturbed
 
 from phalanx.fleet import baton, peers
@@ -109,3 +112,43 @@ def test_a_node_with_neither_folder_nor_coordinator_ends(tmp_path, impatient, mo
         [last] = drill.nodes.values()
         assert "lost its run_dir" in last.ends_with(1)
     assert not drill.run_dir.exists()
+
+
+def test_two_nodes_train_on_through_a_short_absence_a_copy_and_the_removal_of_their_checkpoints(twin, tmp_path):
+    with Drill(tmp_path, *RUN, *TWO_NODES, "checkpoint.every=1000") as drill:
+        drill.slow(True)
+        with Drill(tmp_path, *RUN, "checkpoint.every=2") as first:
+            first.start()
+            first.wait_until(lambda: first.events("checkpoint"))
+        for name in "ab":
+            drill.start(name)
+        drill.wait_for_steps(on="ab")
+        drill.run_dir.rename(tmp_path / "away")
+        time.sleep(1)
+        (tmp_path / "away").rename(drill.run_dir)
+        drill.wait_for_steps(on="ab")
+        with suppress(shutil.Error):
+            shutil.copytree(drill.run_dir, tmp_path / "copy")
+        remove(drill.run_dir / "checkpoints")
+        with Drill(tmp_path / "other", *RUN, *TWO_NODES) as copy:
+            copy.run_dir, copy.run_file, copy.overrides = tmp_path / "copy", tmp_path / "copy" / "resolved.yaml", ()
+            for name in "ab":
+                copy.start(name)
+            drill.wait_until(lambda: list_checkpoints(drill.run_dir))
+            assert copy.finish().result() == twin
+        drill.slow(False)
+        assert drill.finish().result() == twin
+    assert len(drill.events("start")) == 2
+    assert [incident["action"] for incident in drill.events("incident")] == ["saved at once"]
+    assert not list(tmp_path.glob("*-rescued-*"))
+
+
+def test_under_torchrun_the_ranks_save_elsewhere(tmp_path):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
+    torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "phalanx")
+    with running("train", write_tiny_run(tmp_path), "train.steps=100000", program=torchrun) as job:
+        job.wait_until(lambda: events(tmp_path / "run", "checkpoint"))
+        remove(tmp_path / "run")
+        [message] = [line for line in job.ends_with(1).splitlines() if line.startswith("error: ")]
+    assert rescue_of(message).parent == tmp_path
+    assert not (tmp_path / "run").exists()
