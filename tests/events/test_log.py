@@ -96,3 +96,12 @@ def test_events_outlast_a_disk_that_takes_no_more(tmp_path):
         log.write("step", step=4)
     assert [record.get("step") or record["cause"] for record in strict_lines(tmp_path)] == [1, 2, "storage", 3, 4]
     assert len(warnings) == 1
+
+
+def test_a_log_that_was_deleted_under_its_writer_is_whole_again_at_the_end(tmp_path):
+    log = EventLog(tmp_path)
+    log.write("step", step=1)
+    log.path.unlink()
+    log.write("step", step=2)
+    log.close()
+    assert [record["step"] for record in read_events(tmp_path)] == [1, 2]

@@ -116,6 +116,10 @@ class EventLog:
         self._mend()
 
     def close(self) -> None:
+        # Only now is a log that someone deleted put back, since its loss may be the beginning of the whole folder's.
+        with suppress(OSError):
+            if self._in_place() and not self.path.exists():
+                self.move_to(self.path.parent)
         with suppress(OSError):
             self._drain()
         if self._waiting:
