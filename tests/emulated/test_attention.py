@@ -11,6 +11,8 @@ import pytest
 from support import emulated_cuda, flash_attn_3
 from support.command import TINY_MODEL, events, phalanx, write_tiny_run
 
+pytestmark = pytest.mark.usefixtures("no_device_faults")
+
 ON_CUDA = ("train.device=cuda", "train.precision=bf16")
 
 
