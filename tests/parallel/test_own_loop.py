@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2ForCausalLM
 
 import phalanx
+from phalanx.comm.transport import reduce_scatter_into
 from phalanx.errors import InputError
+from phalanx.parallel import zero as zero_stages
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_loop.py"
 TURNS = 2
@@ -145,6 +148,16 @@ def test_a_transformers_model_with_recomputation_that_only_rank_zero_loads(tmp_p
     assert_as_one_device(2, build, tolerance=1e-4, cheap=True, loss_of=loss_of)
 
 
+def test_save_pretrained_points_to_full_state_dict(tmp_path):
+    def work(rank):
+        model = phalanx.shard(Qwen2ForCausalLM(AutoConfig.from_pretrained(write_config(tmp_path, "qwen2"))))
+        with pytest.raises(InputError, match=r"phalanx\.full_state_dict"):
+            model.save_pretrained(tmp_path / "saved")
+
+    run_ranks(1, work)
+    assert not (tmp_path / "saved").exists()
+
+
 def mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
@@ -161,9 +174,10 @@ def test_what_each_stage_keeps(zero, rows, held):
         with model.no_sync():
             loss = model(torch.randn(3, 4)).sum()
             between = local_rows(model[0].weight)
-            loss.backward()
+            with mock.patch.object(zero_stages, "reduce_scatter_into", wraps=reduce_scatter_into) as scattered:
+                loss.backward()
         units = [isinstance(layer, FSDPModule) for layer in model]
-        return local_rows(weight), between, weight.grad is not None, units
+        return local_rows(weight), between, scattered.called, units
 
     assert run_ranks(2, work) == [(rows, held, zero >= 2, [True, False, True, False, True])] * 2
 
@@ -269,13 +283,20 @@ print(model.weight.grad.full_tensor().tolist())
     assert (ended.returncode, ended.stdout) == (0, "[[3.0, 4.0]]\n"), ended.stderr
 
 
-def test_the_example_learns_under_torchrun_and_saves_its_model(tmp_path, monkeypatch):
+def test_the_example_learns_under_torchrun_resumes_and_saves_its_model(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
     torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    with running(EXAMPLE, "--steps", 12, "--out", tmp_path, program=torchrun) as job:
-        losses = [float(loss) for loss in re.findall(r"loss (\S+)", job.ends_with(0))]
+
+    def run():
+        words = ("--steps", 12, "--out", tmp_path, "--checkpoints", tmp_path / "checkpoints")
+        with running(EXAMPLE, *words, program=torchrun) as job:
+            losses = [float(loss) for loss in re.findall(r"loss (\S+)", job.ends_with(0))]
+        return losses, (tmp_path / "model.safetensors").read_bytes()
+
+    losses, weights = run()
     assert len(losses) == 12 and losses[0] > 5
+    assert run() == (losses[10:], weights), "it goes on from step 10, with the same bits"
     tokens = torch.tensor([list(Path(subprocess.__file__).read_bytes()[-512:])]).view(-1, 64)
     assert AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss < 4

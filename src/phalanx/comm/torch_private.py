@@ -72,11 +72,31 @@ fused_adamw_ = _function("torch:_fused_adamw_")
 
 # Tensors, modules and autograd.
 
-apply_to_tensors = _function("torch.distributed.utils:_apply_to_tensors")
 after_backward = _function("torch.autograd:Variable._execution_engine.queue_callback")
 """Has the backward pass that is running call a function when it ends."""
 _NORM_BASE = _name("torch.nn.modules.batchnorm:_NormBase")
+next_node_number = _function("torch.autograd:_get_sequence_nr")
+"""Autograd numbers its nodes in the order in which a thread makes them."""
+_backward_pass_id = _function("torch:_C._current_graph_task_id")
 _name("torch:Tensor._base")
+_name("torch:Tensor._version")
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def in_backward() -> bool:
+    return _backward_pass_id() != -1
+
+
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
 
 
 def base_of(view: Tensor) -> Tensor | None:
@@ -91,6 +111,80 @@ def keeps_running_statistics(module: nn.Module) -> bool:
 def registered_parameter(module: nn.Module, name: str) -> Any:
     """Reads a parameter that a property of the same name hides."""
     return nn.Module.__getattr__(module, name)
+
+
+# FSDP2.
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_PHASES = _name(f"{_FSDP}._fsdp_common:TrainingState")
+_name("torch.distributed.fsdp:FSDPModule._get_fsdp_state")
+_name(f"{_FSDP}._fsdp_state:FSDPState._pre_backward")
+_name(f"{_FSDP}._fsdp_param_group:FSDPParamGroup._init_mp_dtypes")
+_name(f"{_FSDP}._fsdp_param:FSDPParam.reset_sharded_param")
+
+
+class FsdpState:
+    """What FSDP2 keeps for one module that it has sharded. The module need have no parameters of its own."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._state, self._phases = module, module._get_fsdp_state(), _find(_PHASES)
+        self._group = self._state._fsdp_param_group
+        self._entries = {id(each.sharded_param): each for each in (self._group.fsdp_params if self._group else ())}
+
+    def leave_forward(self) -> None:
+        """FSDP2 does not do this by itself after a forward pass that raised an error."""
+        self._state._state_ctx.iter_forward_root = None
+        for each in filter(None, (self._state, self._group)):
+            each._training_state = self._phases.IDLE
+
+    def enter_backward(self, grad: Tensor) -> None:
+        """Gathers the weights, and has their gradients reduced by the end of the backward pass that is running."""
+        self._state._pre_backward(grad)
+
+    def has_reduced(self) -> bool:
+        """Since `enter_backward`."""
+        return bool(self._group) and self._group._training_state != self._phases.PRE_BACKWARD
+
+    def release(self) -> None:
+        """Frees the whole weights, also those that a backward pass has prefetched and not used."""
+        if self._group:
+            self._group.wait_for_unshard()
+        self._module.reshard()
+
+    def settle_dtypes(self) -> None:
+        self._group._init_mp_dtypes()
+
+    def cast_shard(self, shard: Any, dtype: torch.dtype) -> None:
+        self.release()
+        with torch.inference_mode(False), torch.no_grad():
+            torch.utils.swap_tensors(shard, nn.Parameter(shard.to(dtype), shard.requires_grad))
+            self._entries[id(shard)].reset_sharded_param()
+
+    def place_of(self, shard: Tensor) -> int:
+        """In FSDP2's buffers, whose order is not that of `named_parameters`."""
+        return list(self._entries).index(id(shard))
+
+    def padded_size(self, shard: Tensor) -> int:
+        return self._entries[id(shard)].padded_sharded_param_size.numel()
+
+    def accumulated(self, shard: Tensor) -> Tensor | None:
+        """The whole gradient so far, where that is kept in another dtype than the weight's."""
+        return self._entries[id(shard)].unsharded_accumulated_grad
+
+    def set_accumulated(self, shard: Tensor, grad: Tensor) -> None:
+        self._entries[id(shard)].unsharded_accumulated_grad = grad
+
+    def awaiting_replicas(self) -> Tensor | None:
+        """The gradients' padded shards, end to end, that have not yet been summed between replicas."""
+        # They may still be on their way, on a stream of FSDP2's.
+        if (flat := self._group._partial_reduce_output) is not None and flat.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return flat
+
+    def set_awaiting_replicas(self, flat: Tensor) -> None:
+        if flat.device.type != "cpu":  # The last one's memory must not go back to that stream while it is being read.
+            torch.accelerator.synchronize()
+        self._group._partial_reduce_output = flat
 
 
 # Process groups.

@@ -43,6 +43,8 @@ class AdaGC:
         self.parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
         if not self.parameters or not all(isinstance(each, Tensor) for each in self.parameters):
             raise InputError("phalanx.AdaGC takes at least one tensor, and nothing else. Give it model.parameters().")
+        # After a forward pass, a sharded model may show a gathered weight in place of its shard.
+        self.parameters = [getattr(each, "stands_for", each) for each in self.parameters]
         settings = _checked("AdaGC", AdaGCSettings, ratio=ratio, beta=beta, warmup_steps=warmup_steps)
         limit = _checked("AdaGC", OptimizerSettings, max_grad_norm=max_grad_norm).max_grad_norm
         self._ceilings = Ceilings(len(self.parameters), settings, limit, self.parameters[0].device)

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from phalanx.comm.torch_private import check_pytorch
 from phalanx.errors import InputError
 from phalanx.parallel.own_loop.arguments import check_arguments
+from phalanx.parallel.own_loop.guards import guard_optimizers, guard_save_pretrained
 from phalanx.parallel.own_loop.ranks import build_mesh, check_ranks_agree, join_ranks
-from phalanx.parallel.own_loop.steward import Steward, guard_optimizers
+from phalanx.parallel.own_loop.steward import Steward
 from phalanx.parallel.own_loop.units import Units, choose_units
 from phalanx.parallel.own_loop.weights import present_as_scalar, shard_unit, take_rank_zeros
 
@@ -53,13 +54,16 @@ def shard(
         present_as_scalar(model.get_submodule(path), attribute)
     for buffer in model.buffers():
         take_rank_zeros(buffer, device, buffer.dtype)
-    weights = []
-    for module in modules:
-        keep_gathered = zero < 3 or module is model
-        weights.append(shard_unit(module, mesh, device, keep_gathered, bf16, offload))
-    steward = Steward(model, modules, weights, zero, device, bf16)
-    vars(model).update(no_sync=steward.no_sync, zero_grad=steward.zero_grad, _scalar_names=scalars)
-    guard_optimizers()
+    paths = {module: path for path, module in model.named_modules()}
+    sharded = [
+        shard_unit(paths[module], module, mesh, device, zero < 3 or module is model, bf16, offload)
+        for module in modules
+    ]
+    steward = Steward(model, sharded, zero, device, bf16)
+    vars(model).update(no_sync=steward.no_sync, _scalar_names=scalars)
+    if callable(save := getattr(model, "save_pretrained", None)):
+        vars(model)["save_pretrained"] = guard_save_pretrained(save)
+    guard_optimizers(steward)
     return model
 
 

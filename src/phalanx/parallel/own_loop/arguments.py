@@ -1,10 +1,15 @@
 """What `phalanx.shard` refuses before any rank is joined."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from phalanx.comm import torch_private
 from phalanx.errors import InputError
+
+HOOKED = "a hook from register_hook on {} would never be called. Change its .grad after the backward pass instead"
 
 
 def refusal(problem: str) -> InputError:
@@ -30,7 +35,15 @@ def check_arguments(model: nn.Module, zero: int, replicas: int, bf16: bool, offl
         raise refusal("the model is already distributed. Pass the plain module, once")
     if any(map(nn.parameter.is_lazy, weights)):
         raise refusal("the model has lazy parameters. Run one forward pass first")
-    if not bf16 and len(dtypes := {str(weight.dtype) for weight in weights if weight.requires_grad}) > 1:
+    for name, weight in model.named_parameters():
+        if torch_private.count_gradient_hooks(weight):
+            raise refusal(HOOKED.format(name))
+    if not bf16:
+        check_trainable_dtypes(weights)
+
+
+def check_trainable_dtypes(weights: Iterable[Tensor]) -> None:
+    if len(dtypes := {str(weight.dtype) for weight in weights if weight.requires_grad}) > 1:
         raise refusal(f"the trainable parameters mix {' and '.join(sorted(dtypes))}. Cast them, or pass bf16=True")
 
 
@@ -38,5 +51,5 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def is_shard(weight: Tensor) -> bool:
+def is_shard(weight: object) -> bool:
     return isinstance(weight, DTensor)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from phalanx.comm.device import claim_device
 from phalanx.comm.values import gather_json
+from phalanx.fleet.slurm import binds_gpus_to_tasks, read_step
 from phalanx.parallel.own_loop.arguments import refusal
 from phalanx.spec.launcher import is_numbered
 
@@ -32,6 +33,8 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
             raise refusal(f"there is no {device.type} device here. Leave device out")
         if device.index is None:
             local_rank = os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index())
+            if torch.accelerator.device_count() == 1 and binds_gpus_to_tasks():
+                local_rank = 0
             device = claim_device(device.type, int(os.environ.get("RANK", 0)), int(local_rank))
         torch.accelerator.set_device_index(device)
         # Offloaded gradients are clipped on the host.
@@ -39,6 +42,11 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
     if not dist.is_initialized():
         if is_numbered():
             dist.init_process_group(backend)
+        elif (step := read_step()) and step.tasks > 1:
+            raise refusal(
+                f"srun has started {step.tasks} tasks without RANK and WORLD_SIZE, so each would train alone. Start "
+                "torchrun on each node, or call init_process_group first"
+            )
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,6 +1,5 @@
 """Turning a unit's parameters into shards of rank 0's values."""
 
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -11,20 +10,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from phalanx.comm import torch_private
 from phalanx.parallel.own_loop.arguments import is_shard
+from phalanx.parallel.own_loop.gradients import Weight
+from phalanx.parallel.own_loop.unit import Unit
 from phalanx.parallel.own_loop.units import needs_fp32
 from phalanx.parallel.zero import use_direct_transport
-
-
-@dataclass
-class Weight:
-    shard: nn.Parameter
-    whole: nn.Parameter
-    """The same object at every gathering; in between it holds no memory."""
-    used: bool = False
-    had_no_grad: bool = False
-
-    def note_use(self, _: Tensor) -> None:
-        self.used = True
 
 
 def present_as_scalar(owner: nn.Module, name: str) -> None:
@@ -48,15 +37,17 @@ def take_rank_zeros(tensor: Tensor, device: torch.device, dtype: torch.dtype) ->
 
 
 def shard_unit(
-    module: nn.Module, mesh: DeviceMesh, device: torch.device, keep_gathered: bool, bf16: bool, offload: bool
-) -> list[Weight]:
+    path: str, module: nn.Module, mesh: DeviceMesh, device: torch.device, keep_gathered: bool, bf16: bool, offload: bool
+) -> Unit:
     own = {name: weight for name, weight in module.named_parameters() if not is_shard(weight)}
+    halved = bf16 and not needs_fp32(module)
     for original in own.values():
         original.grad = None
-        take_rank_zeros(original, device, torch.float32 if bf16 and original.requires_grad else original.dtype)
+        # A frozen weight gets its fp32 master if it is unfrozen, but the dtype of its whole weight is fixed now.
+        in_fp32 = bf16 and original.is_floating_point() and (original.requires_grad or not halved)
+        take_rank_zeros(original, device, torch.float32 if in_fp32 else original.dtype)
         original.data = torch.atleast_1d(original.data)
         vars(original)["_replaced_by_shard"] = True
-    halved = bf16 and not needs_fp32(module)
     fully_shard(
         module,
         mesh=mesh,
@@ -65,16 +56,17 @@ def shard_unit(
         offload_policy=CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy(),
     )
     if not own:
-        return []
+        return Unit(module, [], bf16)
     sharded = cast(FSDPModule, module)
     sharded.set_force_sum_reduction_for_comms(True)
     use_direct_transport(sharded, mesh)
     shards = dict(module.named_parameters())
     # Made now, because a first forward pass under `inference_mode` would make whole weights that can never train.
     sharded.unshard()
-    weights = [Weight(shards[name], whole) for name, whole in module.named_parameters() if name in own]
+    weights = [
+        Weight(f"{path}.{name}".lstrip("."), shards[name], whole, shards[name].dtype, torch_private.version_of(whole))
+        for name, whole in module.named_parameters()
+        if name in own
+    ]
     sharded.reshard()
-    for weight in weights:
-        if weight.whole.is_floating_point() or weight.whole.is_complex():
-            weight.whole.requires_grad_().register_post_accumulate_grad_hook(weight.note_use)
-    return weights
+    return Unit(module, weights, bf16)
