@@ -35,7 +35,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 def _members(value: Any) -> list[Any]:
     members = [*getattr(value, "__dict__", {}).values()]
-    members += [getattr(value, name, None) for name in _slots(type(value))]
+    members += [getattr(value, name, None) for name in _slots(type(value))]  # type: ignore[arg-type]
     if isinstance(value, list | tuple | dict):
         members += islice(reversed(value.values() if isinstance(value, dict) else value), MOST_ITEMS)
     return members
@@ -76,7 +76,7 @@ def _entries(container: Any) -> dict[Any, Any] | None:
     if isinstance(container, dict):
         return dict(container)
     if is_dataclass(container):
-        names = [*getattr(container, "__dict__", ()), *_slots(type(container))]
+        names = [*getattr(container, "__dict__", ()), *_slots(type(container))]  # type: ignore[arg-type]
         return {name: getattr(container, name, None) for name in names}
     return None
 
