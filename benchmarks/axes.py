@@ -22,12 +22,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from phalanx.comm.mesh import build_mesh
-from phalanx.data import Samples
-from phalanx.model.initial import initialise
+from phalanx.data.stream import Samples
+from phalanx.distributed.mesh import build_mesh
+from phalanx.model.initialize import initialise
+from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job
-from phalanx.spec.parameters import expert_parameters, parameter_count
-from phalanx.spec.run import RunFile
+from phalanx.spec.model.parameters import expert_parameters, parameter_count
 from phalanx.train.batch import read_batch
 from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
@@ -118,9 +118,9 @@ def measure_memory(job):
         engine, batch = new_engine(job)
         live.measuring = True
         with torch.autograd.graph.saved_tensors_hooks(live.note_saved, lambda tensor: tensor):
-            measures = engine.gradients(batch)
+            device_metrics = engine.gradients(batch)
         lasting = live.total()
-        engine.apply(measures, 1e-3)
+        engine.apply(device_metrics, 1e-3)
     return live.peaks | {"lasting": lasting}
 
 

@@ -15,37 +15,37 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from phalanx.fleet.coordinator import Coordinator
-from phalanx.fleet.lineup import partner_place
-from phalanx.fleet.member import Member
-from phalanx.fleet.minutes import Log
-from phalanx.fleet.muster import Rules
-from phalanx.fleet.protocol import Failure, Held, Order, Status
-from phalanx.fleet.recorder import LATEST_CALLS
-from phalanx.health.flight import Call, Flight
+from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
+from phalanx.runtime.agent.state import AgentState
+from phalanx.runtime.coordinator.coordinator import Coordinator
+from phalanx.runtime.coordinator.event_buffer import LogEvent
+from phalanx.runtime.coordinator.membership import partner_place
+from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig
+from phalanx.runtime.process.flight_recorder import LATEST_CALLS
+from phalanx.runtime.protocol import Failure, Heartbeat, HeartbeatReply, SnapshotShardId
 
 RANKS = 8
-STATUS, ORDER = TypeAdapter(Status), TypeAdapter(Order)
+STATUS, ORDER = TypeAdapter(Heartbeat), TypeAdapter(HeartbeatReply)
 STACK = '  File "phalanx/train/engine.py", line 100, in gradients\n    loss.backward()\n' * 12
 
 
 @dataclass
 class Node:
     name: str
-    member: Member = field(default_factory=Member)
+    member: AgentState = field(default_factory=AgentState)
     running: bool = False
     overdue: bool = False
     stuck: int | None = None
     failures: list[Failure] = field(default_factory=list)
 
-    def status(self, now: float) -> Status:
+    def status(self, now: float) -> Heartbeat:
         member = self.member
         self.running &= member.may_run(now)
         idle = member.generation > 0 and not self.running
         evidence = idle and member.judged < member.generation
         places = (member.place, partner_place(member.place, member.nodes)) if idle else ()
         parts = [(step, rank) for place in places for rank in _ranks(place) for step in (1000, 1001)]
-        return Status(
+        return Heartbeat(
             name=self.name,
             incarnation="0" * 32,
             sent=now,
@@ -53,22 +53,24 @@ class Node:
             overdue=self.overdue,
             failures=self.failures if evidence else [],
             flights=[self._flight(rank) for rank in _ranks(member.place)] if evidence else [],
-            held=[Held(member.generation, step, member.nodes * RANKS, rank) for step, rank in parts],
+            held=[SnapshotShardId(member.generation, step, member.nodes * RANKS, rank) for step, rank in parts],
             **member.fields(self.running),
         )
 
-    def obey(self, order: Order, now: float) -> None:
+    def obey(self, order: HeartbeatReply, now: float) -> None:
         self.member.hear(order)
         if order.start and self.member.begin(order.start, now):
             self.running = True
 
-    def _flight(self, rank: int) -> Flight:
+    def _flight(self, rank: int) -> FlightRecord:
         everyone, last = (0, self.member.nodes * RANKS, 1), 5000 - (rank == self.stuck)
         calls = tuple(
-            Call("group 0", everyone, n, "all_reduce", "4096 x float32", "gradients in train/engine.py:100", n == 5000)
+            CollectiveCall(
+                "group 0", everyone, n, "all_reduce", "4096 x float32", "gradients in train/engine.py:100", n == 5000
+            )
             for n in range(last - LATEST_CALLS + 1, last + 1)
         )
-        return Flight(rank, "training", False, STACK, {"group 0": last}, calls)
+        return FlightRecord(rank, "training", False, STACK, {"group 0": last}, calls)
 
 
 def _ranks(place: int) -> range:
@@ -78,7 +80,7 @@ def _ranks(place: int) -> range:
 class Job:
     def __init__(self, nodes: int) -> None:
         self.nodes = [Node(f"10.0.{index // 250}.{index % 250}") for index in range(nodes + 1)]
-        self.coordinator = Coordinator(Rules((nodes - 1, nodes), 1, RANKS, 600), self.nodes[0].name, 1, now=0)
+        self.coordinator = Coordinator(ElasticConfig((nodes - 1, nodes), 1, RANKS, 600), self.nodes[0].name, 1, now=0)
         self.now, self.incidents = 0.0, []
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.bytes: dict[str, list[int]] = defaultdict(list)
@@ -96,7 +98,7 @@ class Job:
             node.obey(ORDER.validate_json(answer), self.now)
         with self._timed("tick"):
             commands = self.coordinator.tick(self.now)
-        self.incidents += [each.fields for each in commands if isinstance(each, Log) and each.event == "incident"]
+        self.incidents += [each.fields for each in commands if isinstance(each, LogEvent) and each.event == "incident"]
 
     def regroup(self, nodes: int) -> None:
         before = self.coordinator.number

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.moe_network import NETWORK, NODES, write_run
-from phalanx.events import read_events
-from phalanx.plan.terrace import ASCEND, Geometry, breakeven
+from phalanx.events.log import read_events
+from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven
 
 RAILS = 2
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.runs import Log, job, write_run
 from benchmarks.shakespeare import CORPUS, MODEL
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
 
 SMALL = MODEL | {"hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 2, "num_key_value_heads": 2}
 LAYOUTS = ("{dp: 2}", "{dp: 1, tp: 2}", "{dp: 1, pp: 2}", "{dp: 1, cp: 2}")

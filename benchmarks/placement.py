@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.moe_network import WARM_STEPS, write_run
-from phalanx.plan import affinity, replicas
+from phalanx.model.moe.placement import affinity, replicas
 
 PLACEMENTS = {"fixed": (), "affinity": (), "balanced": ("moe.slots=10",)}
 

@@ -21,7 +21,7 @@ BARE_EVENTS = {"start", "step", "checkpoint", "incident", "done"}
 BARE_KEYS = {"time", "event", "step", "layout", "workers", "loss", "lr", "tokens", "tokens_per_s", "path"}
 BARE_KEYS |= {"cause", "rank", "evidence", "action"}
 AS_AT_A_START = """import sys, pathlib
-from phalanx.events.follower import landmarks
+from phalanx.events.reader import landmarks
 for record in landmarks(pathlib.Path(sys.argv[1])): pass"""
 
 

@@ -18,9 +18,9 @@ import yaml
 
 from benchmarks.shakespeare import CORPUS, MODEL
 from phalanx import spike_score
-from phalanx.fleet.seat import Seat
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
 from phalanx.train.worker import train
 
 STEPS, LAST_FAULT, WINDOW, SIGMAS = 300, 200, 50, 7
@@ -70,14 +70,14 @@ def one_run(corpus: Path, overrides: list[str]) -> dict[str, float]:
         (folder / "run").mkdir()
         (folder / "model.json").write_text(json.dumps(SMALL))
         (folder / "run.yaml").write_text(yaml.safe_dump(settings))
-        seat = Seat(
+        rank_context = RankContext(
             **{"rank": 0, "world_size": 1, "local_rank": 0, "local_world_size": 1},
             **{"node": "here", "device_type": "cpu", "threads": 1},
             store_address=port.getsockname(),
             store_listen_fd=port.detach(),
             report=lambda event, **fields: records.append({"event": event, **fields}),
         )
-        train(resolve_job(load_run(folder / "run.yaml", overrides)), seat)
+        train(resolve_job(load_run(folder / "run.yaml", overrides)), rank_context)
     # A step that a rollback took again replaces the one that it gave up.
     steps, evals = ({each["step"]: each for each in records if each["event"] == event} for event in ("step", "eval"))
     return {

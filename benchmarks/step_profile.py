@@ -13,9 +13,9 @@ from typing import Any
 from benchmarks import trial
 from benchmarks.suites import Contestant
 from benchmarks.works import LR, WORKS
-from phalanx.fleet.launch import launch
+from phalanx.runtime.process.launch import launch
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import Job, resolve_job
-from phalanx.spec.load import load_run
 
 PARTS = {
     "matmuls": ("aten::mm", "aten::addmm", "aten::bmm"),
@@ -27,30 +27,30 @@ PARTS = {
 WARM_STEPS, PROFILED_STEPS = 2, 3
 
 
-def measure(order: tuple[Job, int], seat: Any) -> dict[str, Any]:
+def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
     from torch.profiler import profile
 
-    from phalanx.comm.mesh import build_mesh
-    from phalanx.data import open_corpus
+    from phalanx.data.corpus import open_corpus
+    from phalanx.distributed.mesh import build_mesh
     from phalanx.train.device import choose_precision, join_ranks
     from phalanx.train.engine import Engine
-    from phalanx.train.guard import Guard
-    from phalanx.train.prefetch import Step, prefetched_steps
-    from phalanx.train.readout import Votes
+    from phalanx.train.guards.guard import Guard
+    from phalanx.train.guards.host_metrics import Votes
+    from phalanx.train.hooks.stragglers import StragglerWatch
+    from phalanx.train.prefetch import PreparedStep, prefetched_steps
     from phalanx.train.restore import begin_anew
-    from phalanx.train.stragglers import StragglerWatch
 
     job, pairs = order
-    device, _ = join_ranks(seat, timedelta(minutes=20), job.run.train)
+    device, _ = join_ranks(rank_context, timedelta(minutes=20), job.run.train)
     mesh, stream = build_mesh(job.layout, device), open_corpus(job).train
     engine = Engine(job, mesh, choose_precision(job.run.train, device), compiled=True)
     steps = prefetched_steps(stream, begin_anew(engine, stream), [], job, mesh)
-    guard, watch = Guard(engine, seat), StragglerWatch(engine, seat)
+    guard, watch = Guard(engine, rank_context), StragglerWatch(engine, rank_context)
 
-    def bare(step: Step) -> None:
+    def bare(step: PreparedStep) -> None:
         engine.apply(engine.gradients(step.batch), LR)
 
-    def guarded(step: Step) -> None:
+    def guarded(step: PreparedStep) -> None:
         watch.begin_step(0.0)
         guard.take(step, LR, Votes())
         watch.end_step(step.after.step, len(step.batch.micro_batches))

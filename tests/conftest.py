@@ -8,7 +8,14 @@ os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
-LONG_FILES = ("survival/", "drill/", "cli/test_train", "parallel/test_exact", "train/test_compile", "train/test_real")
+LONG_FILES = (
+    "survival/",
+    "drill/",
+    "cli/test_train",
+    "distributed/test_exact",
+    "train/test_compile",
+    "train/test_real",
+)
 
 
 def pytest_collection_modifyitems(items):

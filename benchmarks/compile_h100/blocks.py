@@ -10,11 +10,11 @@ from support.engines import make_job
 from support.models import write_config
 
 from benchmarks.compile_h100.stand_in import DEVICE, H100, fake_tensors, kernels_of
-from phalanx.comm.mesh import Axis, Mesh
+from phalanx.distributed.fsdp import DTYPES
+from phalanx.distributed.mesh import Axis, Mesh
 from phalanx.model.attention import visibility
 from phalanx.model.rotary import rotation
 from phalanx.model.stage import Stage
-from phalanx.parallel.zero import DTYPES
 
 ROWS = 2
 USUAL_SIZES = {

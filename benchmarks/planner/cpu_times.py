@@ -17,18 +17,17 @@ import psutil
 from pydantic import TypeAdapter
 
 from benchmarks.planner.published import Run
-from phalanx.doctor.check import WORKER, diagnose
-from phalanx.fleet.devices import find_devices
-from phalanx.fleet.launch import launch
-from phalanx.fleet.server import ForkServer
-from phalanx.plan.hardware import Hardware
-from phalanx.plan.this_machine import cores
-from phalanx.plan.trainer import PHALANX
-from phalanx.plan.work import Work
+from phalanx.plan.cluster.hardware import Hardware
+from phalanx.plan.cluster.this_machine import cores
+from phalanx.plan.workload import PHALANX, Workload
+from phalanx.runtime.process.devices import find_devices
+from phalanx.runtime.process.fork_server import ForkServer
+from phalanx.runtime.process.launch import launch
+from phalanx.spec.config.run import RunFile
+from phalanx.spec.hf.planned_families import planned_shape_of
 from phalanx.spec.job import resolve_job
-from phalanx.spec.layout import Layout
-from phalanx.spec.planned_families import planned_shape_of
-from phalanx.spec.run import RunFile
+from phalanx.spec.layout.layout import Layout
+from phalanx.tools.doctor.check import WORKER, diagnose
 
 RECORD = Path(__file__).with_name("cpu_times.jsonl")
 """The measurement behind the errors that the planner states for CPU ranks: a line for each calibration."""
@@ -106,7 +105,7 @@ def runs_of(record: str) -> list[Run]:
         hardware = TypeAdapter(Hardware).validate_python(line["hardware"])
         for each in line["runs"]:
             shape, layout = planned_shape_of(dict(each["config"])), Layout(**each["layout"])
-            work = Work(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
+            work = Workload(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
             runs.append(Run(each, work, layout, each["micro_batch"], hardware, PHALANX, each["seconds"]))
     return runs
 

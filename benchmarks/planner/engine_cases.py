@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 
 from phalanx.errors import InputError
-from phalanx.plan.hardware import load_hardware
-from phalanx.plan.question import job_space
-from phalanx.plan.work import Work
+from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.request import job_space
+from phalanx.plan.workload import Workload
+from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import Job, resolve_job
-from phalanx.spec.run import RunFile
 
 DENSE = {
     "model_type": "llama",
@@ -67,7 +67,7 @@ class Case:
             return resolve_job(RunFile(model={"source": folder}, data=data, train=train, layout=layout, moe=self.moe))
 
     @property
-    def work(self) -> Work:
+    def work(self) -> Workload:
         work = job_space(self.job, load_hardware("h100-sxm"), {}).work
         return replace(work, node_ranks=self.job.node_ranks)
 

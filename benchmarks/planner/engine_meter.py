@@ -18,10 +18,10 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.planner.engine_cases import Case
-from phalanx.comm.mesh import Mesh, build_mesh
-from phalanx.data import Samples
-from phalanx.dispatch.courier import Courier
-from phalanx.model.initial import initialise
+from phalanx.data.stream import Samples
+from phalanx.distributed.mesh import Mesh, build_mesh
+from phalanx.model.initialize import initialise
+from phalanx.model.moe.dispatch.dispatcher import CommStream
 from phalanx.spec.job import Job
 from phalanx.train.batch import Batch, read_batch
 from phalanx.train.device import choose_precision
@@ -83,7 +83,7 @@ def _allocations(case: Case, mesh: Mesh, sent: Counter[str]) -> Iterator:
     def train(steps: int) -> None:
         engine = new_engine(case.job, mesh)
         # The profiler does not see what another thread allocates.
-        engine.hub.courier = Courier(mesh.device, overlaps=False)
+        engine.token_dispatcher.comm_stream = CommStream(mesh.device, overlaps=False)
         initialise(case.job.shape, 0, engine.state.weights())
         for _ in range(steps):
             sent.clear()

@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.planner import published
 from benchmarks.planner.published import Run
-from phalanx.plan.constants import FITTED_FILE, FORMAT_VERSION, Constants, fitted, read_constants
-from phalanx.plan.step_time import step_time
+from phalanx.plan.time.constants import FITTED_FILE, FORMAT_VERSION, Constants, fitted, read_constants
+from phalanx.plan.time.step_time import step_time
 
 FOLD_FILES = [Path(__file__).with_name(f"without_fold_{fold}.json") for fold in (0, 1)]
 MOST_ROWS = 50

@@ -10,12 +10,12 @@ from statistics import fmean
 
 from benchmarks.planner import published
 from benchmarks.planner.engine_cases import COMPILED, ROUTED, Case, random_cases
-from phalanx.plan.memory import Memory, memory, verdict
-from phalanx.plan.placement import paper_figures
-from phalanx.plan.traffic import traffic
-from phalanx.plan.trainer import PHALANX
-from phalanx.spec.model_source import read_model
-from phalanx.spec.parameters import parameter_count
+from phalanx.plan.memory.estimate import Memory, memory, verdict
+from phalanx.plan.memory.placement import paper_figures
+from phalanx.plan.time.traffic import traffic
+from phalanx.plan.workload import PHALANX
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.model.parameters import parameter_count
 
 Row = tuple[str, str, str]
 Log = Callable[[str], object]

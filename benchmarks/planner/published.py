@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from phalanx.plan.hardware import Hardware, Link, load_hardware, with_network
-from phalanx.plan.trainer import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer
-from phalanx.plan.work import Work
-from phalanx.spec.layout import Layout
-from phalanx.spec.shape import Experts, Latent, ModelShape
+from phalanx.plan.cluster.hardware import Hardware, Link, load_hardware, with_network
+from phalanx.plan.workload import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer, Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.model.shape import Experts, Latent, ModelShape
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 Row = dict[str, str]
@@ -22,7 +21,7 @@ _DEVICES = {"a100": "a100-80gb", "a100_80gb": "a100-80gb", "a100_40gb": "a100-40
 class Run:
     row: Row
     """The table's own line, for the columns that are not turned into fields."""
-    work: Work
+    work: Workload
     layout: Layout
     micro_batch: int
     hardware: Hardware
@@ -121,13 +120,13 @@ def llama3(attention_share: float = 1.0) -> list[Run]:
 def supermuc() -> Run:
     """arXiv 2605.07726's best layout for GPT-3 175B, at 57 TFLOP/s a tile. Full recomputation is assumed."""
     shape = _gpt(ModelShape("gpt2", 50_257, 12_288, 96, 96, 96, 128, 49_152, tied=True), 2048)
-    work = Work(shape, 2048, 300, compiled=False)
+    work = Workload(shape, 2048, 300, compiled=False)
     layout = Layout(tp=8, pp=16, zero=1, recompute="full")
     seconds = token_flops(work) * work.step_tokens / (57e12 * layout.ranks)
     return Run({}, work, layout, 3, load_hardware("max-1550"), MEGATRON_DEEPSPEED, seconds)
 
 
-def token_flops(work: Work, attention_share: float = 1.0) -> float:
+def token_flops(work: Workload, attention_share: float = 1.0) -> float:
     """The usual count for a dense model, which takes no account of the causal mask: 6 a weight, plus 12Lhs."""
     shape = work.shape
     layer = 2 * shape.head_dim * (shape.heads + shape.kv_heads) + shape.mlp_matrices * shape.mlp_width
@@ -144,7 +143,7 @@ def _run(row: Row, trainer: Trainer, hardware: Hardware | None = None) -> Run:
     def count(column: str, default: int = 1) -> int:
         return int(row.get(column) or default)
 
-    work = Work(_shape(count), count("seq_len"), count("global_batch"), compiled=row.get("compile") == "1")
+    work = Workload(_shape(count), count("seq_len"), count("global_batch"), compiled=row.get("compile") == "1")
     layout = Layout(
         **{axis: count(axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
         zero=count("zero_stage", 0),

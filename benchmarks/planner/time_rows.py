@@ -12,10 +12,10 @@ from benchmarks.planner import published
 from benchmarks.planner.fit import fitted_tables, predicted_seconds
 from benchmarks.planner.published import Run
 from benchmarks.planner.sweeps import regret, sweeps
-from phalanx.plan.hardware import load_hardware
-from phalanx.plan.step_time import step_time
-from phalanx.plan.trainer import PHALANX
-from phalanx.plan.trust import gate_problem, validated
+from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.time.error_bounds import gate_problem, validated
+from phalanx.plan.time.step_time import step_time
+from phalanx.plan.workload import PHALANX
 
 Row = tuple[str, str, str]
 TARGETS = {"vTrain, many nodes": "mean 10%", "LLM Foundry": "mean 7%", "SimuMax": "mean 5%"}

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.planner import cpu_times, published
 from benchmarks.planner.fit import fitted_tables, predicted_seconds
 from benchmarks.planner.published import Run
-from phalanx.plan.trust import VALIDATED_FILE, run_kind, run_traits, validated
+from phalanx.plan.time.error_bounds import VALIDATED_FILE, run_kind, run_traits, validated
 
 
 def held_out_runs() -> list[Run]:

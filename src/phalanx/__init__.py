@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from phalanx.health.spike_score import spike_score
-    from phalanx.optim.own_loop import SPAM, AdaGC
-    from phalanx.parallel.own_loop import full_state_dict, shard
+    from phalanx.distributed.shard_api.api import full_state_dict, shard
+    from phalanx.health.spikes import spike_score
+    from phalanx.train.optim.standalone import SPAM, AdaGC
 
 __all__ = ["SPAM", "AdaGC", "full_state_dict", "shard", "spike_score"]
 _HOMES = {
-    "SPAM": "optim.own_loop",
-    "AdaGC": "optim.own_loop",
-    "full_state_dict": "parallel.own_loop",
-    "shard": "parallel.own_loop",
-    "spike_score": "health.spike_score",
+    "SPAM": "train.optim.standalone",
+    "AdaGC": "train.optim.standalone",
+    "full_state_dict": "distributed.shard_api.api",
+    "shard": "distributed.shard_api.api",
+    "spike_score": "health.spikes",
 }
 
 

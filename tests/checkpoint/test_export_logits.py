@@ -13,7 +13,7 @@ from support.oracle import save_random_model
 from support.transformers_4 import run_under_transformers_4
 from transformers import AutoModelForCausalLM
 
-from phalanx.spec.model_source import read_model
+from phalanx.spec.hf.source import read_model
 
 TOKENS = torch.arange(4, 44)[None]
 ROPES = {

@@ -16,8 +16,8 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from phalanx.data import load_tokenizer
 from phalanx.data.position import READING
+from phalanx.data.tokenizer import load_tokenizer
 
 TEXTS = [" 2024", "def f(x):\n    return 1234 +  x", "café <|endoftext|> it's<|im_end|> done<s>x"]
 END = {"eos_token": "<|endoftext|>"}

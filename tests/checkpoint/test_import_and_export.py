@@ -8,16 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
-from support.exports import export, import_pieces, save_run
+from support.exports import export, import_tensor_shards, save_run
 from support.oracle import router_biases
 from support.ranks import run_ranks
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from phalanx.checkpoint import export as exporting
-from phalanx.data import load_tokenizer
+from phalanx.checkpoint.hf import export as exporting
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError, RunError
-from phalanx.spec.model_source import read_model
-from phalanx.spec.weights import find_weights
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.hf.weights import find_weights
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
@@ -107,7 +107,9 @@ def test_stacked_experts_load_as_separate_ones_do(tmp_path, family):
     save_reference(tmp_path / "separate", family)
     save_reference(tmp_path / "stacked", family, save_original_format=False)
     assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "stacked" / "model.safetensors")
-    pairs = zip(import_pieces(tmp_path / "separate", 1, 3), import_pieces(tmp_path / "stacked", 1, 3), strict=True)
+    pairs = zip(
+        import_tensor_shards(tmp_path / "separate", 1, 3), import_tensor_shards(tmp_path / "stacked", 1, 3), strict=True
+    )
     assert all(torch.equal(separate.data, stacked.data) for separate, stacked in pairs)
 
 
@@ -125,7 +127,10 @@ def test_other_spellings_of_bf16_weights_load(model, change):
     edit_weights(model, lambda tensors: tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()}))
     expected = {name: tensor.float() for name, tensor in load_file(model / "model.safetensors").items()}
     edit_weights(model, change)
-    assert all(torch.equal(piece.data, expected[piece.name][piece.box]) for piece in import_pieces(model, 1, 3))
+    assert all(
+        torch.equal(tensor_shard.data, expected[tensor_shard.name][tensor_shard.box])
+        for tensor_shard in import_tensor_shards(model, 1, 3)
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,7 @@ def test_other_spellings_of_bf16_weights_load(model, change):
 def test_weights_that_are_not_the_configs_are_refused(model, change, message):
     edit_weights(model, change)
     with pytest.raises(InputError, match=message):
-        import_pieces(model)
+        import_tensor_shards(model)
 
 
 def test_files_that_cannot_be_used_are_refused(model):
@@ -200,10 +205,10 @@ def test_a_published_deepseek_folder_exports_without_what_was_not_trained(tmp_pa
 
     (source / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}))
     with pytest.raises(InputError, match=r"holds model\.layers\.2\.eh_proj"):
-        import_pieces(source)
+        import_tensor_shards(source)
     edit_weights(source, lambda tensors: tensors.update({EMBEDDING: tensors[EMBEDDING].to(torch.float8_e4m3fn)}))
     with pytest.raises(InputError, match=r"F8_E4M3.*not quantised"):
-        import_pieces(source)
+        import_tensor_shards(source)
 
 
 def test_a_config_typed_by_hand_exports_as_transformers_needs_it(model, tmp_path):

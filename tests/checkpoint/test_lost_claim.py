@@ -8,10 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from phalanx.checkpoint import Failed, Saved, Saver, saver
-from phalanx.model.piece import Piece
-from phalanx.store import claim, claim_run_dir, list_checkpoints
-from phalanx.train import saves
+from phalanx.checkpoint import async_save
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveFailed, SaveSucceeded
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.distributed.shards import TensorShard
+from phalanx.storage import claim
+from phalanx.storage.lock import claim_run_dir
+from phalanx.train import checkpoint_manager
 
 
 @pytest.fixture
@@ -21,9 +24,9 @@ def held(tmp_path):
 
 
 def save(held, *steps):
-    writer = Saver(held.path, 0, 1, dist.HashStore(), keep=1, claim=held)
+    writer = AsyncCheckpointWriter(held.path, 0, 1, dist.HashStore(), keep=1, claim=held)
     for step in steps:
-        writer.save(step, [Piece("a", (4,), (0,), torch.zeros(4))], {})
+        writer.save(step, [TensorShard("a", (4,), (0,), torch.zeros(4))], {})
     return writer.wait()
 
 
@@ -42,25 +45,25 @@ def test_a_save_waits_for_a_folder_that_is_away(held, tmp_path, monkeypatch):
 def test_a_copy_that_takes_the_folders_place_during_a_save_is_not_changed(held, tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "AWAY_SECONDS", 0.1)
     save(held, 1)
-    write_pieces, copied = saver.write_pieces, []
+    write_tensor_shards, copied = async_save.write_tensor_shards, []
 
     def write_and_replace(*arguments):
-        report = write_pieces(*arguments)
+        report = write_tensor_shards(*arguments)
         if not copied:
             shutil.copytree(held.path.rename(tmp_path / "old"), held.path)
             copied.extend(sorted(held.path.rglob("*")))
         return report
 
-    monkeypatch.setattr(saver, "write_pieces", write_and_replace)
-    assert [type(outcome) for outcome in save(held, 2, 3)] == [Failed, Saved]
+    monkeypatch.setattr(async_save, "write_tensor_shards", write_and_replace)
+    assert [type(outcome) for outcome in save(held, 2, 3)] == [SaveFailed, SaveSucceeded]
     assert sorted(held.path.rglob("*")) == copied
     assert (steps_in(held.path), steps_in(held.rescue_folder())) == ([1], [3])
 
 
 def test_the_removal_of_every_checkpoint_is_noticed(held, monkeypatch):
-    monkeypatch.setattr(saves, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(checkpoint_manager, "LOOK_SECONDS", 0.02)
     save(held, 1)
-    watch = saves.RemovalWatch(held)
+    watch = checkpoint_manager.RemovalWatch(held)
     watch.expected = True
     time.sleep(0.2)
     assert not watch.removed

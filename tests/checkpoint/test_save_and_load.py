@@ -17,11 +17,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support.ranks import run_ranks
 
-from phalanx.checkpoint import DamagedCheckpoint, Failed, Saved, Saver, load, write
+from phalanx.checkpoint import save
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveFailed, SaveSucceeded
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
+from phalanx.checkpoint.load import load
+from phalanx.distributed.shards import TensorShard
 from phalanx.errors import InputError
-from phalanx.model.piece import Piece
-from phalanx.store import Checkpoint, list_checkpoints, set_aside
-from phalanx.store.format import checksum, compact
+from phalanx.storage.files import checksum, compact
 
 SHAPES = {"weights/a": (23, 7), "weights/b": (5, 11), "exp_avg/a": (23, 7), "weights/norm": (13,), "tiny": (1,)}
 
@@ -29,7 +31,7 @@ SHAPES = {"weights/a": (23, 7), "weights/b": (5, 11), "exp_avg/a": (23, 7), "wei
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that these small tensors span several checksum blocks."""
-    monkeypatch.setattr(write, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(save, "BLOCK_BYTES", 64)
 
 
 def state(step, shapes=SHAPES):
@@ -38,44 +40,48 @@ def state(step, shapes=SHAPES):
     return {n: torch.randn(s, generator=generator, dtype=dtypes[i % 2]) for i, (n, s) in enumerate(shapes.items())}
 
 
-def pieces_of(tensors, rank=0, count=1, dim=0):
+def tensor_shards_of(tensors, rank=0, count=1, dim=0):
     """This rank's ragged share of each tensor, as views."""
-    pieces = []
+    tensor_shards = []
     for name, whole in tensors.items():
         along = min(dim, whole.ndim - 1)
         parts = whole.tensor_split(count, along)
         start = sum(part.shape[along] for part in parts[:rank])
         if parts[rank].numel():
             offset = tuple(start if d == along else 0 for d in range(whole.ndim))
-            pieces.append(Piece(name, tuple(whole.shape), offset, parts[rank]))
-    return pieces
+            tensor_shards.append(TensorShard(name, tuple(whole.shape), offset, parts[rank]))
+    return tensor_shards
 
 
 def assert_loads(checkpoint, expected, *sharding):
     blank = {name: torch.full_like(whole, torch.nan) for name, whole in expected.items()}
-    pieces = pieces_of(blank, *sharding)
-    load(checkpoint, pieces)
-    assert all(torch.equal(piece.data, expected[piece.name][piece.box]) for piece in pieces)
-    assert sum(int((~t.isnan()).sum()) for t in blank.values()) == sum(piece.data.numel() for piece in pieces)
+    tensor_shards = tensor_shards_of(blank, *sharding)
+    load(checkpoint, tensor_shards)
+    assert all(
+        torch.equal(tensor_shard.data, expected[tensor_shard.name][tensor_shard.box]) for tensor_shard in tensor_shards
+    )
+    assert sum(int((~t.isnan()).sum()) for t in blank.values()) == sum(
+        tensor_shard.data.numel() for tensor_shard in tensor_shards
+    )
 
 
 def saver_of(run_dir, keep=3, **options):
     store = dist.distributed_c10d._get_default_store()
-    return Saver(run_dir, dist.get_rank(), dist.get_world_size(), store, keep, **options)
+    return AsyncCheckpointWriter(run_dir, dist.get_rank(), dist.get_world_size(), store, keep, **options)
 
 
 def save_alone(run_dir, step, keep=3, tensors=None):
-    saver = Saver(run_dir, 0, 1, dist.HashStore(), keep)
-    saver.save(step, pieces_of(tensors or state(step)), {"tokens": step})
+    saver = AsyncCheckpointWriter(run_dir, 0, 1, dist.HashStore(), keep)
+    saver.save(step, tensor_shards_of(tensors or state(step)), {"tokens": step})
     [outcome] = saver.wait()
-    assert isinstance(outcome, Saved), outcome
+    assert isinstance(outcome, SaveSucceeded), outcome
     return Checkpoint(step, outcome.path)
 
 
 def save_on_ranks(run_dir, count, step=1):
     def work(rank):
         saver = saver_of(run_dir)
-        saver.save(step, pieces_of(state(step), rank, count), {})
+        saver.save(step, tensor_shards_of(state(step), rank, count), {})
         saver.wait()
 
     run_ranks(count, work)
@@ -101,8 +107,8 @@ def test_three_ranks_save_rows_and_two_load_columns(tmp_path):
         saver = saver_of(tmp_path, keep=2)
         for step in (1, 2, 3):
             tensors, meta = state(step), {"data": {"sample": step}}
-            copy = Piece("weights/a", (23, 7), (0, 0), torch.zeros(23, 7), primary=False)
-            saver.save(step, [*pieces_of(tensors, rank, 3), copy], meta)
+            copy = TensorShard("weights/a", (23, 7), (0, 0), torch.zeros(23, 7), primary=False)
+            saver.save(step, [*tensor_shards_of(tensors, rank, 3), copy], meta)
             # Training goes on while the thread writes.
             meta["data"]["sample"] = -1
             for tensor in tensors.values():
@@ -110,7 +116,11 @@ def test_three_ranks_save_rows_and_two_load_columns(tmp_path):
         return saver.wait(), saver.poll(), steps(tmp_path)
 
     (outcomes, again, seen), *others = run_ranks(3, save)
-    assert [(type(outcome), outcome.step) for outcome in outcomes] == [(Saved, 1), (Saved, 2), (Saved, 3)]
+    assert [(type(outcome), outcome.step) for outcome in outcomes] == [
+        (SaveSucceeded, 1),
+        (SaveSucceeded, 2),
+        (SaveSucceeded, 3),
+    ]
     assert (again, seen, others) == ([], [3, 2], [([], [], [3, 2])] * 2)
     newest = list_checkpoints(tmp_path)[0]
     assert newest.path == outcomes[-1].path == tmp_path / "checkpoints" / "step-00000003"
@@ -127,7 +137,7 @@ def test_any_box_loads_from_a_grid_of_boxes(tmp_path):
     def save(rank):
         rows, columns = (slice(0, 9), slice(9, 23))[rank // 2], (slice(0, 4), slice(4, 7))[rank % 2]
         saver = saver_of(tmp_path)
-        saver.save(1, [Piece("a", (23, 7), (rows.start, columns.start), whole[rows, columns])], {})
+        saver.save(1, [TensorShard("a", (23, 7), (rows.start, columns.start), whole[rows, columns])], {})
         saver.wait()
 
     run_ranks(4, save)
@@ -140,9 +150,11 @@ def test_any_box_loads_from_a_grid_of_boxes(tmp_path):
     @given(st.lists(st.tuples(spans(23), spans(7)), min_size=1, max_size=2))
     def check(boxes):
         # Two boxes of one name are what a rank with both ends of a tied model holds.
-        pieces = [Piece("a", (23, 7), (r[0], c[0]), torch.empty(r[1] - r[0], c[1] - c[0]).double()) for r, c in boxes]
-        load(checkpoint, pieces)
-        assert all(torch.equal(piece.data, whole[piece.box].double()) for piece in pieces)
+        tensor_shards = [
+            TensorShard("a", (23, 7), (r[0], c[0]), torch.empty(r[1] - r[0], c[1] - c[0]).double()) for r, c in boxes
+        ]
+        load(checkpoint, tensor_shards)
+        assert all(torch.equal(tensor_shard.data, whole[tensor_shard.box].double()) for tensor_shard in tensor_shards)
 
     check()
 
@@ -156,9 +168,9 @@ def test_a_rank_reads_only_the_files_and_blocks_that_it_needs(tmp_path):
         assert_loads(checkpoint, state(1))
     entry = checkpoint.index(1).entries["weights/a"]
     flip(checkpoint.data_file(1), entry.start)
-    load(checkpoint, [Piece("weights/a", (23, 7), (entry.offset[0] + entry.block_rows, 0), torch.empty(1, 7))])
+    load(checkpoint, [TensorShard("weights/a", (23, 7), (entry.offset[0] + entry.block_rows, 0), torch.empty(1, 7))])
     with pytest.raises(DamagedCheckpoint, match="checksum of weights/a"):
-        load(checkpoint, [Piece("weights/a", (23, 7), entry.offset, torch.empty(1, 7))])
+        load(checkpoint, [TensorShard("weights/a", (23, 7), entry.offset, torch.empty(1, 7))])
 
 
 @pytest.mark.parametrize("name", ["rank-00000.safetensors", "rank-00000.json", "manifest.json"])
@@ -214,19 +226,19 @@ def test_a_forged_manifest_is_damage(tmp_path, change):
 def test_another_model_is_bad_input_and_not_damage(tmp_path):
     checkpoint = save_alone(tmp_path, 1)
     with pytest.raises(InputError, match=r"weights/a as \[24, 7\].*\[23, 7\]"):
-        load(checkpoint, pieces_of({"weights/a": torch.empty(24, 7)}))
+        load(checkpoint, tensor_shards_of({"weights/a": torch.empty(24, 7)}))
     with pytest.raises(InputError, match=r"weights/c.*does not have it"):
-        load(checkpoint, pieces_of({"weights/c": torch.empty(2)}))
+        load(checkpoint, tensor_shards_of({"weights/c": torch.empty(2)}))
 
 
 def test_a_killed_save_does_not_count_and_is_cleared_away(tmp_path):
     def work(rank):
         saver = saver_of(tmp_path, keep=1)
-        saver.save(1, pieces_of(state(1), rank, 2), {})
+        saver.save(1, tensor_shards_of(state(1), rank, 2), {})
         saver.wait()
         dist.barrier()
         if rank == 0:
-            saver.save(2, pieces_of(state(2), rank, 2), {})
+            saver.save(2, tensor_shards_of(state(2), rank, 2), {})
             saver.wait()
         while not list(tmp_path.glob("checkpoints/.partial-*/rank-00000.json")):
             time.sleep(0.01)
@@ -271,10 +283,10 @@ def test_a_full_disk_fails_the_save_and_spares_the_last_good_one(tmp_path):
     def work(rank):
         saver, outcomes = saver_of(tmp_path, keep=1), []
         for step in (1, 2, 3):
-            pieces = pieces_of(state(step), rank, 2)
+            tensor_shards = tensor_shards_of(state(step), rank, 2)
             if (step, rank) == (2, 1):
-                pieces += pieces_of({"large": torch.zeros(1 << 16)})
-            saver.save(step, pieces, {})
+                tensor_shards += tensor_shards_of({"large": torch.zeros(1 << 16)})
+            saver.save(step, tensor_shards, {})
             outcomes += saver.wait()
             assert folders(tmp_path) == [f"step-0000000{3 if step == 3 else 1}"]
             assert_loads(list_checkpoints(tmp_path)[0], state(3 if step == 3 else 1))
@@ -287,7 +299,7 @@ def test_a_full_disk_fails_the_save_and_spares_the_last_good_one(tmp_path):
         if ctypes.CDLL(None).unshare(0x20000) or any(subprocess.call(["mount", *words]) for words in mounts):
             os._exit(77)
         (first, second, third), _ = run_ranks(2, work)
-        assert (type(first), type(second), type(third)) == (Saved, Failed, Saved)
+        assert (type(first), type(second), type(third)) == (SaveSucceeded, SaveFailed, SaveSucceeded)
         assert "No space left" in second.message
 
     process = multiprocessing.get_context("fork").Process(target=on_a_small_disk)
@@ -303,11 +315,11 @@ def test_saves_that_cannot_be_whole_fail_without_hanging(tmp_path):
 
     def work(rank):
         blocked, gappy, impatient = saver_of(tmp_path / "file"), saver_of(tmp_path), saver_of(tmp_path, timeout=0.1)
-        blocked.save(1, pieces_of(state(1), rank, 2), {})
-        gappy.save(1, pieces_of(state(1), rank, 3), {})
+        blocked.save(1, tensor_shards_of(state(1), rank, 2), {})
+        gappy.save(1, tensor_shards_of(state(1), rank, 3), {})
         outcomes = blocked.wait() + gappy.wait()
         if rank == 0:
-            impatient.save(1, pieces_of(state(1), rank, 2), {})
+            impatient.save(1, tensor_shards_of(state(1), rank, 2), {})
         return outcomes + impatient.wait()
 
     (blocked, gappy, impatient), _ = run_ranks(2, work)
@@ -324,9 +336,11 @@ def test_replicas_write_nothing_and_the_store_does_not_grow(tmp_path):
         store = dist.TCPStore("127.0.0.1", server.get() if rank else 0, is_master=rank == 0, wait_for_workers=False)
         if rank == 0:
             server.put(store.port)
-        saver, keys = Saver(tmp_path, rank, 2, store, 1), []
+        saver, keys = AsyncCheckpointWriter(tmp_path, rank, 2, store, 1), []
         for step in (1, 2, 3):
-            saver.save(step, [replace(piece, primary=rank == 1) for piece in pieces_of(state(step))], {})
+            saver.save(
+                step, [replace(tensor_shard, primary=rank == 1) for tensor_shard in tensor_shards_of(state(step))], {}
+            )
             saver.wait()
             keys.append(store.num_keys())
             dist.barrier()
@@ -342,8 +356,11 @@ def test_no_host_copy_outlives_a_save(tmp_path):
     def copies():
         return sum(type(thing) is torch.Tensor and thing.shape == (1237,) for thing in gc.get_objects())
 
-    saver, pieces = Saver(tmp_path, 0, 1, dist.HashStore(), 1), [Piece("a", (1237,), (0,), torch.zeros(1237))]
-    saver.save(1, pieces, {})
+    saver, tensor_shards = (
+        AsyncCheckpointWriter(tmp_path, 0, 1, dist.HashStore(), 1),
+        [TensorShard("a", (1237,), (0,), torch.zeros(1237))],
+    )
+    saver.save(1, tensor_shards, {})
     saver.wait()
     assert copies() == 1
 

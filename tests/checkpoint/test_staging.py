@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from phalanx.checkpoint import snapshot
-from phalanx.checkpoint.recall import Recall
+from phalanx.checkpoint import snapshots
+from phalanx.checkpoint.snapshots import SnapshotLoader
 from phalanx.checkpoint.staging import Staging, StagingCost
-from phalanx.fleet.protocol import Snapshot
-from phalanx.fleet.slot import anonymous_memory
-from phalanx.model.piece import Piece
-from phalanx.plan.this_machine import snapshot_room
+from phalanx.distributed.shards import TensorShard
+from phalanx.plan.cluster.this_machine import snapshot_room
+from phalanx.runtime.protocol import CompleteSnapshot
+from phalanx.runtime.snapshots import anonymous_memory
 
 
 @pytest.mark.parametrize(
@@ -40,18 +40,22 @@ def test_a_tensor_that_was_copied_wrongly_is_copied_again_before_the_state_may_c
         pairs[0][0].view(torch.int32)[1] ^= 1
         return staging
 
-    monkeypatch.setattr(snapshot, "Staging", with_a_flipped_bit)
+    monkeypatch.setattr(snapshots, "Staging", with_a_flipped_bit)
     slots = tuple(anonymous_memory("slot") for _ in range(2))
-    care = SimpleNamespace(slot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
-    piece, waits, reports = Piece("weight", (3,), (0,), torch.arange(3.0)), [], []
-    snapshots = snapshot.Snapshots([piece], care, 0, 1, lambda event, **fields: reports.append(fields["action"]))
-    snapshots.take(5, {}, compare=True, defer=waits.append)
+    agent_resources = SimpleNamespace(snapshot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
+    tensor_shard, waits, reports = TensorShard("weight", (3,), (0,), torch.arange(3.0)), [], []
+    manager = snapshots.SnapshotManager(
+        [tensor_shard], agent_resources, 0, 1, lambda event, **fields: reports.append(fields["action"])
+    )
+    manager.take(5, {}, compare=True, defer=waits.append)
     for wait in waits:
         wait()
-    piece.data.zero_()
-    snapshots._sealing.join()
-    Recall(Snapshot(generation=1, step=5, ranks=1, holders={0: []}), care).fill([piece], 0, 1)
-    assert (piece.data.tolist(), reports) == ([0, 1, 2], ["copied it again"])
+    tensor_shard.data.zero_()
+    manager._sealing.join()
+    SnapshotLoader(CompleteSnapshot(generation=1, step=5, ranks=1, holders={0: []}), agent_resources).fill(
+        [tensor_shard], 0, 1
+    )
+    assert (tensor_shard.data.tolist(), reports) == ([0, 1, 2], ["copied it again"])
 
 
 @pytest.mark.parametrize("copies", [2, 4])

@@ -8,12 +8,12 @@ from importlib.metadata import version
 import pytest
 from support.command import phalanx, refusal, write_tiny_run
 
-from phalanx.cli import preflight
 from phalanx.cli.progress import Display
 from phalanx.errors import InputError
-from phalanx.fleet.devices import find_devices
+from phalanx.runtime.process.devices import find_devices
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
+from phalanx.train.launch import preflight
 
 
 def test_version_help_and_usage():

@@ -14,7 +14,7 @@ import pytest
 from support import warm
 from support.command import PHALANX, TINY_MODEL, assert_all_end, events, phalanx, refusal, running, write_tiny_run
 
-from phalanx.spec.load import load_run
+from phalanx.spec.config.load import load_run
 
 ENDLESS = ("train.steps=1000000", "checkpoint.every=1000000")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tokenizers
 
-from phalanx.data import open_corpus
+from phalanx.checkpoint.directory import Checkpoint
+from phalanx.checkpoint.format import MANIFEST, Manifest
+from phalanx.data.corpus import open_corpus
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
-from phalanx.store import Checkpoint
-from phalanx.store.format import MANIFEST, Manifest
 
 
 @pytest.fixture

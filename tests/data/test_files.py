@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from phalanx.data import open_corpus
+from phalanx.data.corpus import open_corpus
 from phalanx.errors import InputError
 
 TOKENS = np.arange(300, 341)

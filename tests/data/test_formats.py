@@ -15,7 +15,9 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from phalanx.data import json_lines, load_tokenizer, prepare_tokens
+from phalanx.data.text import json_lines
+from phalanx.data.text.prepare import prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 
 BYTES = load_tokenizer("bytes")

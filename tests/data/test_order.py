@@ -47,12 +47,12 @@ def test_shuffling_favours_no_place():
 @quick
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=9).filter(any))
 def test_a_blend_keeps_close_to_its_weights_at_every_draw(weights):
-    dealer, counts = Blend(weights), [0] * len(weights)
+    injector, counts = Blend(weights), [0] * len(weights)
     for number in range(sum(weights)):
-        assert dealer.counts(number) == counts
+        assert injector.counts(number) == counts
         shares = np.array(weights) * number / sum(weights)
         assert np.abs(counts - shares).max() <= math.ceil(math.log2(len(weights))) / 2 + 1e-9
-        source, before = dealer.draw(number)
+        source, before = injector.draw(number)
         assert before == counts[source]
         counts[source] += 1
     assert counts == weights

@@ -6,13 +6,13 @@ import pickle
 
 import pytest
 
-from phalanx.data.files import Reader, Unavailable
+from phalanx.data.files import FileReader, Unavailable
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
 def test_a_descriptor_that_has_gone_bad_is_not_used_again(code, tmp_path, monkeypatch):
     (file := tmp_path / "a").write_bytes(b"0123456789")
-    reader, bad, pread = Reader(), file.stat().st_ino, os.pread
+    reader, bad, pread = FileReader(), file.stat().st_ino, os.pread
     assert reader.read(file, 0, 2) == b"01"
     (tmp_path / "copy").write_bytes(b"0123456789")
     (tmp_path / "copy").replace(file)
@@ -30,7 +30,7 @@ def test_a_descriptor_that_has_gone_bad_is_not_used_again(code, tmp_path, monkey
 
 def test_a_restarted_rank_reads_a_file_that_has_grown_but_not_one_that_was_replaced(tmp_path):
     (file := tmp_path / "a").write_bytes(b"0123456789")
-    (reader := Reader()).read(file, 0, 1)
+    (reader := FileReader()).read(file, 0, 1)
     file.write_bytes(b"0123456789 and more")
     assert pickle.loads(pickle.dumps(reader)).read(file, 8, 2) == b"89"
     file.write_bytes(b"9876543210")

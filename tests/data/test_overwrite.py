@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.command import phalanx, refusal
 
-from phalanx.data import load_tokenizer, prepare_tokens
+from phalanx.data.text.prepare import prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 
 BYTES = load_tokenizer("bytes")
@@ -18,7 +19,8 @@ OLD, NEW = ("abc", "defghi"), ("ABCDEF", "GHI")
 KILLED_AT = """
 import os, sys
 from pathlib import Path
-from phalanx.data import load_tokenizer, prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
+from phalanx.data.text.prepare import prepare_tokens
 
 def die(event, arguments):
     if event == sys.argv[1] and Path(str(arguments[0])).name == sys.argv[2]:

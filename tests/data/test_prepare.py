@@ -13,7 +13,9 @@ import pytest
 import tokenizers
 from support.outside import hub_folder
 
-from phalanx.data import documents, load_tokenizer, prepare, prepare_tokens
+from phalanx.data.text import documents, prepare
+from phalanx.data.text.prepare import prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 
 BYTES = load_tokenizer("bytes")
@@ -156,7 +158,7 @@ def test_memory_does_not_grow_with_a_text(tmp_path):
 
 
 def test_a_document_too_long_for_one_sequence_becomes_several(megatron, tmp_path, monkeypatch):
-    monkeypatch.setattr("phalanx.data.megatron.LONGEST_SEQUENCE", 3)
+    monkeypatch.setattr("phalanx.data.tokens.megatron.LONGEST_SEQUENCE", 3)
     (tmp_path / "a.jsonl").write_text('{"text": "abcdefg"}\n{"text": "hij"}')
     prepare_tokens([tmp_path / "a.jsonl"], BYTES, tmp_path / "out")
     megatron("expected", [[list(b"abc"), list(b"def"), list(b"g")], [list(b"hij")]])

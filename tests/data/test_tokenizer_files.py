@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import tokenizers
 
-from phalanx.data import documents, load_tokenizer, prepare_tokens, trained_tokenizer
+from phalanx.data.corpus import trained_tokenizer
+from phalanx.data.text import documents
+from phalanx.data.text.prepare import prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
 
 TEXTS = ["plain words " * 90, "a <end> b<s>c <tool>  <pad> [X] </s>"]
 LISTED = {"content": "<end>", "special": True, "normalized": False, "lstrip": True}

@@ -11,7 +11,7 @@ from support.emulated_cuda import environment, faults, read_findings
 SPY = """
 import json, os, sys
 
-if any("phalanx.fleet.server" in word for word in sys.orig_argv):
+if any("phalanx.runtime.process.fork_server" in word for word in sys.orig_argv):
     import torch
 
     c10d = torch.distributed.distributed_c10d

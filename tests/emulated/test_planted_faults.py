@@ -7,29 +7,29 @@ from support.emulated_cuda.training import train
 from phalanx.train.engine import Engine
 
 
-def mixes_devices(engine, measures):
-    measures.loss[None] * torch.ones(1)
+def mixes_devices(engine, device_metrics):
+    device_metrics.loss[None] * torch.ones(1)
 
 
-def reads_on_a_side_stream(engine, measures):
+def reads_on_a_side_stream(engine, device_metrics):
     with torch.cuda.stream(torch.cuda.Stream()):
         engine.shards[0].grad.square().sum()
 
 
-def reads_a_copy_at_once(engine, measures):
-    measures.grad_norm.to("cpu", non_blocking=True).isfinite()
+def reads_a_copy_at_once(engine, device_metrics):
+    device_metrics.grad_norm.to("cpu", non_blocking=True).isfinite()
 
 
-def fetches_a_figure(engine, measures):
-    measures.grad_norm.item()
+def fetches_a_figure(engine, device_metrics):
+    device_metrics.grad_norm.item()
 
 
 def train_with(mistake, folder):
     apply = Engine.apply
 
-    def careless_apply(engine, measures, lr):
-        mistake(engine, measures)
-        apply(engine, measures, lr)
+    def careless_apply(engine, device_metrics, lr):
+        mistake(engine, device_metrics)
+        apply(engine, device_metrics, lr)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "apply", careless_apply)

@@ -29,9 +29,9 @@ def test_verify_passes_a_layout(emulated, tmp_path):
 
 def doctor_at_toy_sizes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("phalanx.doctor.attention.GPU_SIZES", ((64,), (16,), 2))
+        patch.setattr("phalanx.tools.doctor.attention.GPU_SIZES", ((64,), (16,), 2))
         for name in ("GPU_LARGE_WORDS", "GPU_MESSAGE_BYTES"):
-            patch.setattr(f"phalanx.doctor.worker.{name}", 2**14)
+            patch.setattr(f"phalanx.tools.doctor.worker.{name}", 2**14)
         return json.loads(warm.phalanx("doctor", "--seconds", 1, "--json").stdout)
 
 

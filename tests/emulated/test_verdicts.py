@@ -7,7 +7,7 @@ from support import emulated_cuda
 from support.command import events, phalanx, write_tiny_run
 from support.emulated_cuda.stuck_device import ON_A_GPU, stick_rank_zero
 
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
 
 pytestmark = pytest.mark.usefixtures("no_device_faults")
 

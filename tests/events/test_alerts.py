@@ -5,12 +5,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support.command import assert_all_end, write_tiny_run
 
-from phalanx.cli import preflight
-from phalanx.cli.node import _shared_settings
 from phalanx.errors import InputError
 from phalanx.events import alerts
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job, settings_of
-from phalanx.spec.load import load_run
+from phalanx.train.launch import preflight
+from phalanx.train.launch.node import _shared_settings
 
 INCIDENT = {"cause": "crash", "evidence": "a rank died", "action": "restarted the ranks"}
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from phalanx.errors import InputError
-from phalanx.events import EventLog, follower, read_events
-from phalanx.events.lineage import surviving_steps
+from phalanx.events import reader
+from phalanx.events.log import EventLog, read_events
+from phalanx.events.reader import surviving_steps
 
 
 def strict_lines(folder):
@@ -53,13 +54,13 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 
 @pytest.mark.parametrize("block_bytes", [1, 300, 10**6])
 def test_landmarks_keep_what_a_start_needs(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(follower, "BLOCK_BYTES", block_bytes)
-    assert not list(follower.landmarks(tmp_path))
+    monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
+    assert not list(reader.landmarks(tmp_path))
     story = "start step step pace eval step step step incident rollback step step pace"
     with closing(EventLog(tmp_path)) as log:
         for place, event in enumerate(story.split()):
             log.write(event, place=place, evidence='"event": "done"', inner={"event": "step"})
-    places = [record["place"] for record in follower.landmarks(tmp_path)]
+    places = [record["place"] for record in reader.landmarks(tmp_path)]
     assert places == sorted(set(places)) and {3, 12}.isdisjoint(places) and {0, 2, 4, 7, 8, 9, 11} <= set(places)
     assert block_bytes < 10**6 or len(places) == 7
 

@@ -9,9 +9,9 @@ import pytest
 from support.command import assert_all_end, events, phalanx, refusal, running, write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.events import EventLog, sinks
-from phalanx.events.feed import follow
-from phalanx.events.log import cut_off_last_writer
+from phalanx.events import sinks
+from phalanx.events.log import EventLog, cut_off_last_writer
+from phalanx.events.sink_process import follow
 
 
 def write_steps(run_dir, event, after, last, loss):
@@ -131,7 +131,7 @@ def test_a_live_run_feeds_tensorboard_and_gives_a_trace(tmp_path):
         job.wait_until(lambda: events(run_dir, "step"))
         paths = phalanx("profile", run_dir, "--steps", 1, "--rank", 1, "--rank", 0).stdout.split()
         family = job.family()
-        assert any("phalanx.events.feed" in psutil.Process(pid).cmdline() for pid in family)
+        assert any("phalanx.events.sink_process" in psutil.Process(pid).cmdline() for pid in family)
         job.process.send_signal(signal.SIGTERM)
         job.ends_with(75)
     assert_all_end(family)

@@ -11,31 +11,40 @@ import pytest
 from fuzz.mutations import changed_bytes, changed_tree, seeds, within_memory
 from pydantic import TypeAdapter
 
-from phalanx.fleet.protocol import Failure, Held, History, Order, Outcome, Snapshot, Start, Status
-from phalanx.fleet.wire import Channel
-from phalanx.health.flight import Flight
+from phalanx.health.flight_recorder import FlightRecord
+from phalanx.runtime.protocol import (
+    CompleteSnapshot,
+    CoordinatorHistory,
+    Failure,
+    Heartbeat,
+    HeartbeatReply,
+    JobOutcome,
+    SnapshotShardId,
+    Start,
+)
+from phalanx.runtime.rendezvous.wire import Channel
 
-ADDRESS, HISTORY = ("node0", 1), History({"node0": [1.5]}, 7, [("death", None)])
+ADDRESS, HISTORY = ("node0", 1), CoordinatorHistory({"node0": [1.5]}, 7, [("death", None)])
 MESSAGES = [
-    Status(
+    Heartbeat(
         name="node0",
         incarnation="a",
         sent=1.5,
         address=ADDRESS,
         failures=[Failure(1, "lost", "death")],
-        flights=[Flight(1, "step", False, "", {"dp": 3}, ())],
-        held=[Held(1, 2, 4, 0)],
+        flights=[FlightRecord(1, "step", False, "", {"dp": 3}, ())],
+        held=[SnapshotShardId(1, 2, 4, 0)],
         events=[("step", {"loss": 2.5})],
         history=HISTORY,
     ),
-    Order(
+    HeartbeatReply(
         coordinator="node0",
         answers=1.5,
         floor=0,
         judged=0,
-        roster=2,
-        start=Start(1, 2, 0, ADDRESS, [Snapshot(1, 2, 4, {0: [ADDRESS]})], False, HISTORY, 0, 9.0),
-        end=Outcome("finished"),
+        membership=2,
+        start=Start(1, 2, 0, ADDRESS, [CompleteSnapshot(1, 2, 4, {0: [ADDRESS]})], False, HISTORY, 0, 9.0),
+        end=JobOutcome("finished"),
     ),
 ]
 
@@ -98,4 +107,4 @@ def test_a_changed_message(linked, message):
 @pytest.mark.parametrize(("body", "length"), [(b"[" * 50_000, None), (b"1", 2**28)], ids=["deep", "long"])
 def test_a_signed_frame_that_would_take_the_stack_or_the_memory(linked, body, length):
     with linked() as (sender, receiver), within_memory():
-        assert received(sender, receiver, frame(sender, body, length), Status) is None
+        assert received(sender, receiver, frame(sender, body, length), Heartbeat) is None

@@ -5,10 +5,11 @@ import json
 import pytest
 from fuzz.mutations import changed_tree, seeds
 
-from phalanx.data import load_tokenizer, prepare_tokens
+from phalanx.data.text.prepare import prepare_tokens
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
-from phalanx.spec.load import load_run
-from phalanx.spec.model_source import read_model
+from phalanx.spec.config.load import load_run
+from phalanx.spec.hf.source import read_model
 
 RUN = "model: {source: ./model.json}\ndata: {train: a.txt}\ntrain: {steps: 1}\n"
 DEEPSEEK = {

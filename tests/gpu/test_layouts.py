@@ -8,8 +8,8 @@ from support.engines import assert_same_training, make_job, take_steps
 from support.gpu import DATA, SIZES, assert_as_close_as, need_gpus, on_gpus
 from support.models import write_config
 
-from phalanx.spec.layout import Schedule
-from phalanx.spec.moe import DispatcherName
+from phalanx.spec.config.moe import DispatcherName
+from phalanx.spec.layout.layout import Schedule
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from phalanx.health.flight import Call, Flight
+from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
 from phalanx.health.hangs import diagnose, find_mismatch
 
 STUCK = "stuck"
@@ -71,8 +71,10 @@ def flight_of(rank, steps, at, ahead):
             break
         issued[step.channel] += 1
         members, number = (step.ranks.start, step.ranks.stop, step.ranks.step), issued[step.channel]
-        calls.append(Call(step.channel, members, number, step.operation, step.payload, step.site, index >= at))
-    return Flight(rank, "training", False, f"stack of {rank}", dict(issued), tuple(calls))
+        calls.append(
+            CollectiveCall(step.channel, members, number, step.operation, step.payload, step.site, index >= at)
+        )
+    return FlightRecord(rank, "training", False, f"stack of {rank}", dict(issued), tuple(calls))
 
 
 @pytest.mark.parametrize("ahead", [0, 5])
@@ -140,7 +142,7 @@ def test_a_rank_that_has_left_is_named():
 
 
 def test_outside_any_call_the_odd_stack_is_named():
-    flights = [Flight(rank, "starting", False, "in connect", {}, ()) for rank in range(4)]
+    flights = [FlightRecord(rank, "starting", False, "in connect", {}, ()) for rank in range(4)]
     assert diagnose(flights).rank is None
     assert diagnose([*flights[:3], replace(flights[3], stack="in import")]).rank == 3
     assert diagnose(flights[:1]).rank == 0

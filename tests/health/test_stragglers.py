@@ -7,9 +7,9 @@ import pytest
 from support.engines import make_job
 from support.models import write_config
 
-from phalanx.health.pace import COLUMNS, Comparison, Window, median_of_others
+from phalanx.health.step_timings import COLUMNS, TimingComparison, TimingWindow, median_of_others
 from phalanx.health.stragglers import StragglerJudge
-from phalanx.spec.layout import Layout
+from phalanx.spec.layout.layout import Layout
 
 STEPS, TOTAL_STEPS = 5, 10_000
 
@@ -25,7 +25,7 @@ def judged(shape):
     def judged(layout, timings, on_cpu=False, windows=40, last_axis=None):
         """`timings(n)` gives the columns of window n. Early ranks wait on `last_axis` or the outermost one."""
         events = {"incident": [], "pace": []}
-        comparison = Comparison(layout, shape, on_cpu)
+        comparison = TimingComparison(layout, shape, on_cpu)
         judge = StragglerJudge(comparison, TOTAL_STEPS, lambda event, **fields: events[event].append(fields))
         outermost = next(axis for axis in ("pp", "dp", "tp", "cp") if getattr(layout, axis) > 1)
         for number in range(windows):
@@ -37,7 +37,7 @@ def judged(shape):
             busy = sum(column[name] for name in ("compute", "data", "dp", "tp", "ep", "pp"))
             column[last_axis or outermost] += busy.max() - busy + 0.02
             column["span"] += busy.max() + 0.02
-            judge.add(Window.of(table), (number + 1) * STEPS, STEPS)
+            judge.add(TimingWindow.of(table), (number + 1) * STEPS, STEPS)
         judge.finish()
         json.dumps(events, allow_nan=False)
         return events["incident"], events["pace"]
@@ -209,7 +209,7 @@ def test_one_slow_rank_among_16384_unevenly_loaded_ones(judged):
     ],
 )
 def test_every_step_is_timed_only_while_something_looks_wrong(timings, needed):
-    assert Window.of(table_of({"steps": 1, "compute": 1} | timings, 2)).needs_a_closer_look() == needed
+    assert TimingWindow.of(table_of({"steps": 1, "compute": 1} | timings, 2)).needs_a_closer_look() == needed
 
 
 def test_a_run_of_one_window_still_reports_its_split(judged):

@@ -8,33 +8,33 @@ from support.engines import LR, batch_of, make_job, new_engine
 from support.models import write_config
 from support.ranks import run_ranks
 
-from phalanx.comm.timing import DeviceTimer
-from phalanx.fleet.seat import Seat
-from phalanx.train.stragglers import StragglerWatch
+from phalanx.distributed.monitoring.step_timings import DeviceTimer
+from phalanx.runtime.process.rank import RankContext
+from phalanx.train.hooks.stragglers import StragglerWatch
 
 STEPS = 5
 
 
 def _train_with_a_sleeper(rank, job):
     engine, events, windows = new_engine(job), [], []
-    seat = Seat(
+    rank_context = RankContext(
         **{"rank": rank, "world_size": 4, "local_rank": rank, "local_world_size": 4, "node": "a"},
         device_type="cpu",
         threads=1,
         report=lambda event, **fields: events.append({"event": event, **fields}),
     )
-    watch = StragglerWatch(engine, seat)
+    watch = StragglerWatch(engine, rank_context)
     if rank == 0:
         add = watch._judge.add
         watch._judge.add = lambda window, *steps: (windows.append(window), add(window, *steps))
     for step in range(1, STEPS + 1):
         watch.begin_step(0.0)
         began = time.monotonic()
-        measures = engine.gradients(batch_of(engine, step))
+        device_metrics = engine.gradients(batch_of(engine, step))
         if rank == 2 and step in (3, 5):
             # Longer than the pass itself, however loaded the machine is.
             time.sleep(2 * (time.monotonic() - began))
-        engine.apply(measures, LR)
+        engine.apply(device_metrics, LR)
         torch.distributed.barrier()
         watch.discard_step() if step == 4 else watch.end_step(step, 2)
     watch.finish(STEPS)

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from phalanx.comm import recording
-from phalanx.fleet.recorder import Recorder
-from phalanx.fleet.slot import anonymous_memory
+from phalanx.distributed.monitoring import flight_recorder
 from phalanx.health.hangs import diagnose
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.snapshots import anonymous_memory
 
 
 class Stream:
@@ -39,12 +39,12 @@ class Rank:
         self.number, self.stream = number, Stream()
         self.group = SimpleNamespace(group_name="world", rank=lambda: number)
         fd = anonymous_memory("test")
-        self.recorder = Recorder(fd)
+        self.recorder = FlightRecorder(fd)
         os.close(fd)
         self.recorder.enter("training", 15)
-        monkeypatch.setattr(recording, "_members", lambda _: list(range(ranks)))
+        monkeypatch.setattr(flight_recorder, "_members", lambda _: list(range(ranks)))
         monkeypatch.setattr(torch, "get_device_module", lambda _: self)
-        self.hook = recording._RecordingHook(self.recorder, torch.device("xpu"))
+        self.hook = flight_recorder._RecordingHook(self.recorder, torch.device("xpu"))
 
     def current_stream(self):
         return self.stream
@@ -184,7 +184,7 @@ def test_a_victim_whose_host_froze_in_a_launch_is_not_blamed_for_a_stuck_device(
 def test_an_error_that_only_nccls_watchdog_saw_reaches_the_recorder(start, monkeypatch):
     errors = Enum("ErrorType", ["SUCCESS", "COMM_ERROR"])
     backend = SimpleNamespace(get_error=lambda: errors.SUCCESS)
-    monkeypatch.setattr(recording, "nccl_backend", lambda *_: backend)
+    monkeypatch.setattr(flight_recorder, "nccl_backend", lambda *_: backend)
     (rank,) = start(1)
     rank.all_reduce()
     rank.flight()

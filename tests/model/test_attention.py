@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from phalanx.comm.mesh import Axis
+from phalanx.distributed.mesh import Axis
 from phalanx.model.attention import attend, block_mask, context_spans, visibility
 
 

@@ -8,7 +8,7 @@ from support import flash_attn_3
 
 from phalanx.model import attention_trial
 from phalanx.model.attention_trial import AttentionSizes, try_kernels
-from phalanx.train.auto_attention import fastest
+from phalanx.train.autotune.attention import fastest
 
 CPU = torch.device("cpu")
 LATENT_SIZES = AttentionSizes(2, 70, 6, 2, 24, 16, torch.bfloat16)

@@ -9,12 +9,13 @@ import yaml
 from support.command import phalanx, refusal
 
 from phalanx.errors import InputError
-from phalanx.plan import plan, trust
-from phalanx.plan.answer import answer
-from phalanx.plan.question import ask
-from phalanx.plan.table import table
+from phalanx.plan import plan
+from phalanx.plan.output.table import table
+from phalanx.plan.request import make_request
+from phalanx.plan.result import make_plans
+from phalanx.plan.time import error_bounds
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -91,7 +92,7 @@ def test_a_given_layout_that_does_not_fit_is_kept_and_a_safe_one_is_named(model)
 
 def test_a_layout_that_does_not_fit_says_why_and_which_one_setting_would_cure_it(model):
     options = CLUSTER | {"layout": {"tp": 8, "pp": 2, "zero": 1}, "micro_batch": 16}
-    found = answer(ask(model, [], options))
+    found = make_plans(make_request(model, [], options))
     assert re.search("does not fit.*activations.*several micro-batches.*recompute=none", table(found, 400))
     cures = re.findall(r"With ([\w-]+)[ =](\w+) this layout is (\w+)", " ".join(found.advice))
     assert {key for key, _, verdict in cures if verdict == "safe"} == {"micro-batch", "recompute"}
@@ -145,14 +146,16 @@ def test_a_run_file_gives_the_cluster_the_batch_and_the_budget(model):
 
 @pytest.mark.parametrize("mean", [0.05, 0.4])
 def test_a_kind_of_run_that_fails_its_gate_gets_ratios_and_no_times(model, monkeypatch, mean):
-    question = ask(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
-    work, hardware = question.space.work, question.space.hardware
-    sizes, features = trust.run_traits(work, question.layout, hardware)
+    request = make_request(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
+    work, hardware = request.space.work, request.space.hardware
+    sizes, features = error_bounds.run_traits(work, request.layout, hardware)
     seen = {"runs": 50, "mean": mean, "tail": mean, "features": features}
     seen["sizes"] = {name: (size, size) for name, size in sizes.items()}
-    monkeypatch.setattr(trust, "validated", lambda: {trust.run_kind(work, question.layout, hardware): seen})
-    found = answer(question)
-    text, passed = table(found, 400), mean < trust.MOST_MEAN_ERROR
+    monkeypatch.setattr(
+        error_bounds, "validated", lambda: {error_bounds.run_kind(work, request.layout, hardware): seen}
+    )
+    found = make_plans(request)
+    text, passed = table(found, 400), mean < error_bounds.MOST_MEAN_ERROR
     assert f"{mean:.1%}" in text
     assert ["tokens/s" in text, "$" in text, "ratios only" not in text] == [passed] * 3
     assert bool(found.to_json()["plans"][0]["forecast"]) == passed

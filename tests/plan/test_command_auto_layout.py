@@ -7,17 +7,17 @@ import pytest
 from support.command import TINY_MODEL, events, write_tiny_run
 from support.warm import phalanx, running
 
-from phalanx.events import EventLog
-from phalanx.plan.auto import settle_job
-from phalanx.plan.hardware import Link, write_hardware
-from phalanx.plan.this_machine import guess_hardware
-from phalanx.spec.load import load_run
+from phalanx.events.log import EventLog
+from phalanx.plan.cluster.hardware import Link, write_hardware
+from phalanx.plan.cluster.this_machine import guess_hardware
+from phalanx.plan.search.auto_layout import settle_job
+from phalanx.spec.config.load import load_run
 
 CPU = guess_hardware("cpu", None, None, None)
 
 
 def test_a_run_takes_the_first_plan_and_keeps_it_when_the_planner_changes_its_mind(tmp_path, monkeypatch):
-    monkeypatch.setattr("phalanx.plan.hardware.LOCAL_FILE", local := tmp_path / "local-hardware.yaml")
+    monkeypatch.setattr("phalanx.plan.cluster.hardware.LOCAL_FILE", local := tmp_path / "local-hardware.yaml")
     words = [write_tiny_run(tmp_path), "layout=auto", "cluster.ranks_per_node=2"]
 
     def measured(**rates):

@@ -4,13 +4,12 @@ import pytest
 from support.models import FAMILIES, write_config
 from support.outside import shared_file
 
-from phalanx.plan.sizes import rank_stages, stage_groups, units
-from phalanx.plan.trainer import PHALANX
-from phalanx.plan.work import Work
-from phalanx.spec.holdings import stage_units
-from phalanx.spec.layout import Layout
-from phalanx.spec.model_source import read_model
-from phalanx.spec.parameters import parameter_count, parameter_table
+from phalanx.plan.memory.sizes import rank_stages, stage_groups, units
+from phalanx.plan.workload import PHALANX, Workload
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.sharding import stage_units
+from phalanx.spec.model.parameters import parameter_count, parameter_table
 
 
 def test_every_published_config_has_the_size_that_transformers_gives_it():
@@ -30,11 +29,13 @@ def test_the_planner_counts_what_the_fullest_rank_of_each_stage_builds(tmp_path,
     layout = Layout(dp=2, tp=tp, pp=pp, ep=ep if shape.experts else 1)
     built = [0] * pp
     for place in map(layout.place, range(layout.ranks)):
-        held = sum(each.size for unit in stage_units(shape, layout, place, place.pp, 16) for each in unit.holdings)
+        held = sum(
+            each.size for unit in stage_units(shape, layout, place, place.pp, 16) for each in unit.fused_parameters
+        )
         built[place.pp] = max(built[place.pp], held)
     planned = [
         sum(count * group.size for group, count in stage_groups(stage, units(shape, layout)))
-        for (stage,) in rank_stages(Work(shape, 16, 8), layout, PHALANX)
+        for (stage,) in rank_stages(Workload(shape, 16, 8), layout, PHALANX)
     ]
     if tp % shape.kv_heads:
         # The rank with the most heads need not have the most of everything else, and the plan assumes that it has.

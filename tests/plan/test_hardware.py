@@ -5,7 +5,7 @@ import pytest
 from support.outside import shared_file
 
 from phalanx.errors import InputError
-from phalanx.plan.hardware import Link, MatmulRate, load_hardware, write_hardware
+from phalanx.plan.cluster.hardware import Link, MatmulRate, load_hardware, write_hardware
 
 
 @pytest.mark.parametrize(

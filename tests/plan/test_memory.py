@@ -5,16 +5,16 @@ import pytest
 from support.outside import shared_file
 
 from benchmarks.planner.memory_rows import called_oom, simumax_errors
-from phalanx.plan.memory import Memory, memory, verdict
-from phalanx.plan.traffic import traffic
-from phalanx.plan.work import Work
-from phalanx.spec.layout import Layout
-from phalanx.spec.layout_rules import layout_problem
-from phalanx.spec.parameters import parameter_count
-from phalanx.spec.shape import Experts, ModelShape
+from phalanx.plan.memory.estimate import Memory, memory, verdict
+from phalanx.plan.time.traffic import traffic
+from phalanx.plan.workload import Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import layout_problem
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.model.shape import Experts, ModelShape
 
 LLAMA_8B = ModelShape("llama", 128_256, 4096, 32, 32, 8, 128, 14_336)
-WORK = Work(LLAMA_8B, 8192, 64)
+WORK = Workload(LLAMA_8B, 8192, 64)
 SIZE = parameter_count(LLAMA_8B)
 
 
@@ -49,10 +49,12 @@ def test_each_step_of_sharding_and_recomputation_saves_memory():
 
 @pytest.mark.parametrize("pp", [1, 2])
 def test_offloaded_activations_that_are_fetched_ahead_count_on_the_device(monkeypatch, pp):
-    work = Work(replace(LLAMA_8B, vocab=1024), 32768, 64)  # With few logits, the peak is in a layer's backward pass.
+    work = Workload(
+        replace(LLAMA_8B, vocab=1024), 32768, 64
+    )  # With few logits, the peak is in a layer's backward pass.
     totals = []
     for ahead in (2**28, 2**29):
-        monkeypatch.setattr("phalanx.plan.ledger.PREFETCH_BYTES", ahead)
+        monkeypatch.setattr("phalanx.plan.memory.peak.PREFETCH_BYTES", ahead)
         totals.append(memory(work, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
     assert totals[1] - totals[0] == 2**28
 
@@ -86,7 +88,7 @@ def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_th
         )
         if layout_problem(shape, layout):
             continue
-        work = Work(shape, pick([1, 77, 512]), pick([1, 7, 64]), pick(["bf16", "fp32"]), exact=pick([False, True]))
+        work = Workload(shape, pick([1, 77, 512]), pick([1, 7, 64]), pick(["bf16", "fp32"]), exact=pick([False, True]))
         planned = memory(replace(work, compiled=pick([False, True])), layout, pick([1, 3]), on_cpu=pick([False, True]))
         assert min(astuple(planned)) >= 0
         assert sum(astuple(planned)[:5]) == planned.total >= 16 * parameter_count(shape) / layout.ranks

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from phalanx.errors import InputError
+from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven, gate, likely_range
 from phalanx.plan import plan
-from phalanx.plan.expert_routes import places_needed
-from phalanx.plan.terrace import ASCEND, Geometry, breakeven, gate, likely_range
-from phalanx.spec.shape import Experts
+from phalanx.plan.time.expert_routes import places_needed
+from phalanx.spec.model.shape import Experts
 
 MODEL = {
     "model_type": "qwen3_moe",

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from phalanx.fleet.rank import failure_of
-from phalanx.plan.auto import settle_job
-from phalanx.plan.hardware import load_hardware
-from phalanx.plan.memory import SAFE_SHARE, memory
-from phalanx.plan.out_of_memory import advise
-from phalanx.plan.question import USUAL_HARDWARE, job_space
-from phalanx.spec.load import load_run
+from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.memory.estimate import SAFE_SHARE, memory
+from phalanx.plan.request import USUAL_HARDWARE, job_space
+from phalanx.plan.search.auto_layout import settle_job
+from phalanx.plan.search.out_of_memory import advise
+from phalanx.runtime.process.rank import failure_of
+from phalanx.spec.config.load import load_run
 
 LLAMA_8B = {
     "model_type": "llama",

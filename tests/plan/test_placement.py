@@ -1,13 +1,12 @@
 import pytest
 
-from phalanx.plan.memory import memory
-from phalanx.plan.placement import paper_figures
-from phalanx.plan.traffic import traffic
-from phalanx.plan.trainer import Trainer
-from phalanx.plan.work import Work
-from phalanx.spec.layout import Layout
-from phalanx.spec.parameters import parameter_count
-from phalanx.spec.shape import ModelShape
+from phalanx.plan.memory.estimate import memory
+from phalanx.plan.memory.placement import paper_figures
+from phalanx.plan.time.traffic import traffic
+from phalanx.plan.workload import Trainer, Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.model.shape import ModelShape
 
 SIZE = 70 * 10**9
 SHAPE = ModelShape("llama", 32_000, 4096, 32, 32, 8, 128, 14_336)
@@ -38,7 +37,7 @@ def test_only_stages_2_and_3_pay_for_every_micro_batch():
 @pytest.mark.parametrize("zero", range(4))
 def test_a_plan_for_a_trainer_like_the_papers_gives_the_papers_figures(zero):
     trainer = Trainer("paper", sharding="flat", half_gradients=True)
-    work, layout = Work(SHAPE, 4096, 8), Layout(dp=8, zero=zero)
+    work, layout = Workload(SHAPE, 4096, 8), Layout(dp=8, zero=zero)
     paper, planned = paper_figures(parameter_count(SHAPE), 8, zero), memory(work, layout, 1, trainer=trainer)
     if zero < 3:
         assert planned.parameters + planned.gradients + planned.optimizer == paper.memory

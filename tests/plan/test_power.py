@@ -6,12 +6,12 @@ import pytest
 from support.command import write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.plan.answer import answer
-from phalanx.plan.page import page
-from phalanx.plan.power import Draw, Phase, duty, step_phases, wave
-from phalanx.plan.question import ask
-from phalanx.plan.table import table
-from phalanx.report.power import PowerMeter
+from phalanx.plan.cluster.power import Draw, Phase, duty, step_phases, wave
+from phalanx.plan.output.page import page
+from phalanx.plan.output.table import table
+from phalanx.plan.request import make_request
+from phalanx.plan.result import make_plans
+from phalanx.tools.report.power import PowerMeter
 
 SQUARE = [Phase(0.7, 1.0, 1.0), Phase(0.3, 0.2, 0.2)]
 
@@ -64,16 +64,16 @@ def test_a_plan_shows_the_swing_and_what_a_limit_costs(tmp_path):
     run_file = write_tiny_run(tmp_path)
     (tmp_path / "capped.yaml").write_text("{like: h100-sxm, watts: 500, idle_watts: 100}")
     settings = ["cluster.hardware=capped.yaml", "power.max_ramp=20"]
-    found = answer(ask(run_file, settings, {}))
+    found = make_plans(make_request(run_file, settings, {}))
     power = json.loads(json.dumps(found.to_json()))["plans"][0]["power"]
     assert (power["swing_watts"], power["ramp_seconds"]) == (800, 40)
     for text in (table(found, 400), page(found)):
         assert "40 s more for each restart" in text and "A crash still drops it all at once" in text
-    overridden = answer(ask(run_file, [*settings, "power.device_watts=300"], {}))
+    overridden = make_plans(make_request(run_file, [*settings, "power.device_watts=300"], {}))
     assert overridden.to_json()["plans"][0]["power"]["swing_watts"] == 400
-    assert answer(ask(run_file, [], {})).to_json()["plans"][0]["power"] is None
+    assert make_plans(make_request(run_file, [], {})).to_json()["plans"][0]["power"] is None
     with pytest.raises(InputError, match=r"cluster\.hardware.*Did you mean h100-sxm"):
-        ask(run_file, ["cluster.hardware=h100sxm"], {})
+        make_request(run_file, ["cluster.hardware=h100sxm"], {})
 
 
 def test_a_log_gives_measured_rated_or_unknown_power():

@@ -5,12 +5,12 @@ import pytest
 from support.command import TINY_MODEL
 from support.training import train
 
-from phalanx.optim.schedule import learning_rate
 from phalanx.plan.costing import cost
-from phalanx.plan.question import ask
+from phalanx.plan.request import make_request
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
-from phalanx.spec.parameters import parameter_count
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.train.optim.schedule import learning_rate
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 PHASES = sorted(RECIPES.glob("llama3-405b-*.yaml"))
@@ -30,11 +30,11 @@ SIZES = {
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_fits_its_hardware(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_MODEL | SMOLLM2))
-    question = ask(recipe, [f"model.source={tmp_path}"] * recipe.stem.startswith("smollm2"), {})
-    plan = cost(question.space, question.layout, question.job.micro_batch, None)
+    request = make_request(recipe, [f"model.source={tmp_path}"] * recipe.stem.startswith("smollm2"), {})
+    plan = cost(request.space, request.layout, request.job.micro_batch, None)
     size = next(size for name, size in SIZES.items() if recipe.stem.startswith(name))
-    assert (parameter_count(question.job.shape), plan.layout.ranks) == size
-    assert plan.verdict in ("safe", "tight") and not question.space.hardware.on_cpu
+    assert (parameter_count(request.job.shape), plan.layout.ranks) == size
+    assert plan.verdict in ("safe", "tight") and not request.space.hardware.on_cpu
 
 
 def test_the_rate_has_no_jump_between_the_405b_phases():

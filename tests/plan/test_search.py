@@ -6,15 +6,15 @@ from itertools import product
 
 import pytest
 
-from phalanx.plan.hardware import load_hardware
-from phalanx.plan.memory import SAFE_SHARE, memory
-from phalanx.plan.search import Search
-from phalanx.plan.space import Space
-from phalanx.plan.step_time import step_time
-from phalanx.plan.work import Work
-from phalanx.spec.layout import Layout
-from phalanx.spec.layout_rules import layout_problem
-from phalanx.spec.shape import Experts, ModelShape
+from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.memory.estimate import SAFE_SHARE, memory
+from phalanx.plan.search.search import Search
+from phalanx.plan.search.space import Space
+from phalanx.plan.time.step_time import step_time
+from phalanx.plan.workload import Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import layout_problem
+from phalanx.spec.model.shape import Experts, ModelShape
 
 DENSE = ModelShape("llama", vocab=32_000, hidden=2048, layers=8, heads=16, kv_heads=4, head_dim=128, mlp_width=7168)
 SPARSE = replace(DENSE, family="mixtral", experts=Experts(4, 2, 4096, tuple(range(8)), balance_weight=0.01))
@@ -43,7 +43,7 @@ def random_space(seed):
         memory_bytes=pick([4, 6, 10, 40]) * 2**30,
         devices_per_node=pick([2, 4]),
     )
-    work = Work(pick([DENSE, DENSE, SPARSE]), pick([512, 2048, 8192]), pick([4, 9, 16]))
+    work = Workload(pick([DENSE, DENSE, SPARSE]), pick([512, 2048, 8192]), pick([4, 9, 16]))
     return Space(work, hardware, pick([4, 5, 6, 8]))
 
 
@@ -64,20 +64,20 @@ def test_nothing_that_fits_is_faster_than_the_first_plan(seed):
 @pytest.mark.parametrize("ranks", [1, 3, 7, 13, 24, 61, 250])
 @pytest.mark.parametrize("shape", [DENSE, SPARSE], ids=["dense", "sparse"])
 def test_any_count_of_devices_gets_layouts_that_the_engine_accepts(shape, ranks):
-    found = Search(Space(Work(shape, 2048, 100), load_hardware("h100-sxm"), ranks)).best(4)
+    found = Search(Space(Workload(shape, 2048, 100), load_hardware("h100-sxm"), ranks)).best(4)
     assert found
     assert all(layout.ranks == ranks and layout_problem(shape, layout) is None for layout, _ in found)
 
 
 def test_fixed_settings_hold_in_every_plan():
     fixed = {"pp": 2, "schedule": "gpipe", "recompute": "full", "zero": 0}
-    found = Search(Space(Work(DENSE, 2048, 32), load_hardware("h100-sxm"), 8, micro_batch=2, fixed=fixed)).best(9)
+    found = Search(Space(Workload(DENSE, 2048, 32), load_hardware("h100-sxm"), 8, micro_batch=2, fixed=fixed)).best(9)
     assert len(found) == 6  # The ways to lay dp, cp and tp over four ranks.
     assert all(vars(layout).items() >= fixed.items() and micro_batch == 2 for layout, micro_batch in found)
 
 
 def test_offload_is_the_last_resort_and_needs_room_on_the_host():
-    roomy = Space(Work(DENSE, 512, 8), load_hardware("h100-sxm"), 1)
+    roomy = Space(Workload(DENSE, 512, 8), load_hardware("h100-sxm"), 1)
     small = replace(roomy, hardware=replace(roomy.hardware, memory_bytes=4 * 2**30))
     no_host = replace(small, hardware=replace(small.hardware, host_memory_bytes=2**28))
     assert not Search(roomy).best(1)[0].layout.offload

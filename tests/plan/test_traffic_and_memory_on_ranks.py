@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.planner.engine_cases import DENSE, EXPERTS, TIED, Case
 from benchmarks.planner.engine_meter import measure
-from phalanx.plan.memory import memory
-from phalanx.plan.traffic import traffic
+from phalanx.plan.memory.estimate import memory
+from phalanx.plan.time.traffic import traffic
 
 SHORT = {"num_hidden_layers": 3}
 CASES = [

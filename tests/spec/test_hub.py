@@ -14,21 +14,21 @@ import numpy as np
 from safetensors.numpy import save
 from support.command import TINY_MODEL
 
-from phalanx.data import load_tokenizer
+from phalanx.data.tokenizer import load_tokenizer
 
 FIRST, SECOND = "1" * 40, "2" * 40
 CONFIG = json.dumps(TINY_MODEL).encode()
 SCRIPT = """
 import sys, time
-from phalanx.cli.first_start import refuse_unstated_init
-from phalanx.data import load_tokenizer
+from phalanx.train.launch.first_start import refuse_unstated_init
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES
 from phalanx.errors import InputError, RunError
-from phalanx.spec import hub
-from phalanx.spec.generation_files import read_chat_templates, read_generation_config, source_folder
-from phalanx.spec.model_source import read_model
-from phalanx.spec.run import RunFile
-from phalanx.spec.weights import find_weights
+from phalanx.spec.hf import hub
+from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.config.run import RunFile
+from phalanx.spec.hf.weights import find_weights
 
 time.sleep, hub.REPLY_SECONDS = lambda seconds: None, 1
 

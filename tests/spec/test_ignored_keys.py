@@ -6,9 +6,9 @@ import pytest
 from support.models import write_config
 from support.outside import shared_file
 
-from phalanx.spec.explicit_config import explicit_config, ignored_keys
-from phalanx.spec.families import FAMILIES
-from phalanx.spec.model_source import read_model
+from phalanx.spec.hf.explicit_config import explicit_config, ignored_keys
+from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.source import read_model
 
 PLAIN = {"rope_type": "default"}
 

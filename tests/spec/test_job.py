@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phalanx.errors import InputError
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.layout import Layout
-from phalanx.spec.layout_rules import micro_batch_rounds
-from phalanx.spec.load import load_run
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import gradient_accumulation_steps
 
 SIZES = {
     "vocab_size": 99,
@@ -106,7 +106,7 @@ def test_the_suggested_overrides_work_when_pasted(job, axes, zero, schedule, mod
     ],
 )
 def test_micro_batch_rounds(settings, batch, micro_batch, rounds):
-    assert micro_batch_rounds(Layout(**settings), batch, micro_batch) == rounds
+    assert gradient_accumulation_steps(Layout(**settings), batch, micro_batch) == rounds
 
 
 @pytest.mark.parametrize(

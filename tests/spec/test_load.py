@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from phalanx.errors import InputError
-from phalanx.spec.load import load_run
-from phalanx.spec.run import RunFile, Source
+from phalanx.spec.config.load import load_run
+from phalanx.spec.config.run import RunFile, Source
 
 BASE = "model:\n  source: model.json\ndata:\n  train: corpus.txt\ntrain:\n  steps: 10\n"
 

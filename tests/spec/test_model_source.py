@@ -8,10 +8,10 @@ from support.outside import hub_folder, shared_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from phalanx.errors import InputError
-from phalanx.spec.families import FAMILIES
-from phalanx.spec.model_source import read_model
-from phalanx.spec.parameters import parameter_count
-from phalanx.spec.saved_shape import shape_differences, shape_to_json
+from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.model.shape import shape_differences, shape_to_json
 
 SMALL = {
     "vocab_size": 99,

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx.spec.run import TrainSettings
+from phalanx.spec.config.run import TrainSettings
 from phalanx.spec.timeline import Timeline
 
 

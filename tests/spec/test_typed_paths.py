@@ -6,7 +6,7 @@ import pytest
 from support.command import phalanx, refusal, write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.spec.load import load_run
+from phalanx.spec.config.load import load_run
 
 KEYS = ["run_dir", "model.source", "data.train", "data.validation", "data.tokenizer"]
 

@@ -16,22 +16,22 @@ from support import flash_attn_3
 from support.engines import batch_of, make_job
 from support.models import write_config
 
-from phalanx.comm.mesh import build_mesh
-from phalanx.doctor import attention as doctor
+from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import InputError
-from phalanx.fleet.launch import launch
-from phalanx.model.initial import initialise
-from phalanx.spec.run import TrainSettings
-from phalanx.train.auto_attention import settle_attention
+from phalanx.model.initialize import initialise
+from phalanx.runtime.process.launch import launch
+from phalanx.spec.config.run import TrainSettings
+from phalanx.tools.doctor import attention as doctor
+from phalanx.train.autotune.attention import settle_attention
 from phalanx.train.device import choose_precision, join_ranks
 from phalanx.train.engine import Engine
 
 LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_hidden_layers": 1}
 
 
-def run_cases(folder, seat):
-    device, _ = join_ranks(seat, timedelta(seconds=200), TrainSettings(compile=False))
-    model = write_config(folder / f"model-{seat.rank}", "deepseek_v3", **LATENT, num_attention_heads=2)
+def run_cases(folder, rank_context):
+    device, _ = join_ranks(rank_context, timedelta(seconds=200), TrainSettings(compile=False))
+    model = write_config(folder / f"model-{rank_context.rank}", "deepseek_v3", **LATENT, num_attention_heads=2)
 
     def job_in(run, layout=None, data=None, **train):
         job = make_job(model, layout or {"dp": 2}, data=data or {}, train={"precision": "bf16", **train})
@@ -41,8 +41,8 @@ def run_cases(folder, seat):
     def settle(run, fault="none", installed=True, compiled=False, **settings):
         """Only rank 1 has the fault, or lacks FlashAttention-3."""
         events, before = {}, flash_attn_3.calls["forward"]
-        module = flash_attn_3 if installed or seat.rank == 0 else None
-        noting = replace(seat, report=lambda event, **fields: events.update({event: fields}))
+        module = flash_attn_3 if installed or rank_context.rank == 0 else None
+        noting = replace(rank_context, report=lambda event, **fields: events.update({event: fields}))
         sys.modules["flash_attn_interface"] = module
         os.environ.update(FA3_FAULT=fault, FA3_FAULT_RANK="1")
         try:
@@ -57,7 +57,7 @@ def run_cases(folder, seat):
         initialise(job.shape, 0, engine.state.weights())
         engine.gradients(batch_of(engine, 0))
         calls = [flash_attn_3.calls[name] - before[name] for name in ("forward", "backward")]
-        return torch.cat([piece.data.flatten().cpu() for piece in engine.gradient_pieces()]), calls
+        return torch.cat([tensor_shard.data.flatten().cpu() for tensor_shard in engine.gradient_tensor_shards()]), calls
 
     # Exact numerics ignore times, so that these choices do not depend on the machine's load.
     results = {
@@ -75,7 +75,7 @@ def run_cases(folder, seat):
         "masked": settle("f", data={"document_mask": True}),
         "named flex": settle("g", attention="flex"),
     }
-    with patch("phalanx.train.auto_attention.list_checkpoints", return_value=["a checkpoint"]):
+    with patch("phalanx.train.autotune.attention.list_checkpoints", return_value=["a checkpoint"]):
         results["older"] = settle("h")
 
     torch.use_deterministic_algorithms(False)

@@ -12,9 +12,9 @@ import torch
 from support import warm
 from support.command import PATIENCE, PHALANX, TINY_MODEL, assert_all_end, events, running, write_tiny_run
 
-from phalanx.checkpoint import load
-from phalanx.model.piece import Piece
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.load import load
+from phalanx.distributed.shards import TensorShard
 
 
 class Drill(ExitStack):
@@ -68,8 +68,8 @@ class Drill(ExitStack):
         return self.wait_until(stepping)
 
     def coordinator(self):
-        (baton,) = (self.run_dir / ".fleet").glob("baton*")
-        address = baton.name.split("@")[-1]
+        (lease,) = (self.run_dir / ".fleet").glob("baton*")
+        address = lease.name.split("@")[-1]
         return next(name for name, node in self.nodes.items() if f"listens at {address}" in node.output())
 
     def kill(self, name):
@@ -90,13 +90,13 @@ class Drill(ExitStack):
     def result(self):
         """The loss of every step, and every tensor of the last checkpoint."""
         last = list_checkpoints(self.run_dir)[0]
-        pieces = [
-            Piece(name, shape, (0,) * len(shape), torch.empty(shape, dtype=torch.float64))
+        tensor_shards = [
+            TensorShard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=torch.float64))
             for name, shape in last.shapes.items()
         ]
-        load(last, pieces)
+        load(last, tensor_shards)
         losses = {record["step"]: record["loss"] for record in self.events("step")}
-        return losses, {piece.name: piece.data.numpy().tobytes() for piece in pieces}
+        return losses, {tensor_shard.name: tensor_shard.data.numpy().tobytes() for tensor_shard in tensor_shards}
 
 
 def undisturbed(folder, *overrides, model=None):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from support.ranks import run_ranks
 
-from phalanx.comm.mesh import build_mesh
-from phalanx.data import Samples
-from phalanx.model.hugging_face import load_pretrained
-from phalanx.model.initial import initialise
+from phalanx.checkpoint.hf.load import load_pretrained
+from phalanx.data.stream import Samples
+from phalanx.distributed.mesh import build_mesh
+from phalanx.model.initialize import initialise
+from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job
-from phalanx.spec.run import RunFile
 from phalanx.train.batch import read_batch
 from phalanx.train.device import apply_numerics, choose_precision
 from phalanx.train.engine import Engine
@@ -93,29 +93,38 @@ def _take_steps(rank, job, make_batch, tamper, device):
     if tamper:
         tamper(engine)
     for step in range(job.timeline.total_steps):
-        measures = engine.gradients(make_batch(engine, step))
-        outcome.gradients.append(frozen(engine.gradient_pieces()))
-        outcome.losses.append(float(measures.loss))
-        outcome.balance_losses.append(float(measures.balance_loss))
-        outcome.norms.append(float(measures.grad_norm))
-        engine.apply(measures, LR)
-    outcome.state = frozen(engine.state.pieces())
+        device_metrics = engine.gradients(make_batch(engine, step))
+        outcome.gradients.append(frozen(engine.gradient_tensor_shards()))
+        outcome.losses.append(float(device_metrics.loss))
+        outcome.balance_losses.append(float(device_metrics.balance_loss))
+        outcome.norms.append(float(device_metrics.grad_norm))
+        engine.apply(device_metrics, LR)
+    outcome.state = frozen(engine.state.tensor_shards())
     return outcome
 
 
-def frozen(pieces):
-    return [(piece.name, piece.shape, piece.box, piece.data.cpu().numpy().copy(), piece.primary) for piece in pieces]
+def frozen(tensor_shards):
+    return [
+        (
+            tensor_shard.name,
+            tensor_shard.shape,
+            tensor_shard.box,
+            tensor_shard.data.cpu().numpy().copy(),
+            tensor_shard.primary,
+        )
+        for tensor_shard in tensor_shards
+    ]
 
 
-def assemble(pieces_by_rank):
-    pieces = [piece for pieces in pieces_by_rank for piece in pieces]
-    whole = {name: np.zeros(shape, data.dtype) for name, shape, _, data, _ in pieces}
+def assemble(tensor_shards_by_rank):
+    tensor_shards = [tensor_shard for tensor_shards in tensor_shards_by_rank for tensor_shard in tensor_shards]
+    whole = {name: np.zeros(shape, data.dtype) for name, shape, _, data, _ in tensor_shards}
     covered = {name: np.zeros(values.shape, int) for name, values in whole.items()}
-    for name, _, box, data, primary in pieces:
+    for name, _, box, data, primary in tensor_shards:
         if primary:
             whole[name][box] = data
             covered[name][box] += 1
-    for name, _, box, data, _ in pieces:
+    for name, _, box, data, _ in tensor_shards:
         assert (covered[name] == 1).all(), f"the primary pieces do not tile {name}"
         np.testing.assert_array_equal(data, whole[name][box], f"the copies of {name} differ")
     return whole

@@ -11,30 +11,33 @@ import torch.distributed as dist
 from phalanx.errors import InputError, RunError
 
 
-def join(seat):
+def join(rank_context):
     store = dist.TCPStore(
-        *seat.store_address, seat.world_size, is_master=seat.rank == 0, master_listen_fd=seat.store_listen_fd
+        *rank_context.store_address,
+        rank_context.world_size,
+        is_master=rank_context.rank == 0,
+        master_listen_fd=rank_context.store_listen_fd,
     )
-    dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.world_size)
+    dist.init_process_group("gloo", store=store, rank=rank_context.rank, world_size=rank_context.world_size)
 
 
-def add_up(scale, seat):
-    join(seat)
-    total = torch.tensor(float(scale * seat.rank))
+def add_up(scale, rank_context):
+    join(rank_context)
+    total = torch.tensor(float(scale * rank_context.rank))
     dist.all_reduce(total)
-    if seat.rank == 0:
-        seat.report("step", loss=total)
-    return seat.rank, total.item(), torch.get_num_threads()
+    if rank_context.rank == 0:
+        rank_context.report("step", loss=total)
+    return rank_context.rank, total.item(), torch.get_num_threads()
 
 
-def fail(how, seat):
+def fail(how, rank_context):
     """Rank 1 fails, rank 2 is frozen, and rank 0 waits for both in a collective."""
-    join(seat)
-    seat.report("pids", pids=[os.getpid(), subprocess.Popen(["sleep", "300"]).pid])
+    join(rank_context)
+    rank_context.report("pids", pids=[os.getpid(), subprocess.Popen(["sleep", "300"]).pid])
     dist.barrier()
-    if seat.rank == 2:
+    if rank_context.rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
-    if seat.rank == 1:
+    if rank_context.rank == 1:
         if how == "late":
             dist.destroy_process_group()
             time.sleep(0.3)

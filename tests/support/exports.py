@@ -7,33 +7,40 @@ import torch.distributed as dist
 import typer
 from typer.testing import CliRunner
 
-from phalanx.checkpoint import Saver
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter
+from phalanx.checkpoint.hf.load import load_pretrained
 from phalanx.cli.export import export as export_command
-from phalanx.model.hugging_face import load_pretrained
-from phalanx.model.piece import Piece
-from phalanx.spec.model_source import read_model
-from phalanx.spec.parameters import stored_table
+from phalanx.distributed.shards import TensorShard
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.model.parameters import stored_table
 
 
-def import_pieces(folder, rank=0, count=1):
+def import_tensor_shards(folder, rank=0, count=1):
     """This rank's ragged share of the model, cut along the dimension that tensor parallelism cuts."""
-    source, pieces = read_model(folder), []
+    source, tensor_shards = read_model(folder), []
     for parameter in stored_table(source.shape):
         dim = parameter.split_dim
         parts = torch.full(parameter.shape, torch.nan).tensor_split(count, dim)
         offset = [0] * len(parameter.shape)
         offset[dim] = sum(part.shape[dim] for part in parts[:rank])
-        pieces.append(Piece(parameter.name, parameter.shape, tuple(offset), parts[rank]))
-    load_pretrained(source, pieces)
-    return pieces
+        tensor_shards.append(TensorShard(parameter.name, parameter.shape, tuple(offset), parts[rank]))
+    load_pretrained(source, tensor_shards)
+    return tensor_shards
 
 
 def save_run(run_dir, folder, steps=(1,), rank=0, count=1, store=None, **meta):
     """Saves the model's weights times the step, and moments that an export must leave out."""
-    pieces, saver = import_pieces(folder, rank, count), Saver(run_dir, rank, count, store or dist.HashStore(), 9)
+    tensor_shards, saver = (
+        import_tensor_shards(folder, rank, count),
+        AsyncCheckpointWriter(run_dir, rank, count, store or dist.HashStore(), 9),
+    )
     for step in steps:
         kinds = {"weights": step, "exp_avg": 0}
-        state = [Piece(f"{k}/{p.name}", p.shape, p.offset, p.data * by) for k, by in kinds.items() for p in pieces]
+        state = [
+            TensorShard(f"{k}/{p.name}", p.shape, p.offset, p.data * by)
+            for k, by in kinds.items()
+            for p in tensor_shards
+        ]
         saver.save(step, state, {"config": read_model(folder).config, **meta})
     saver.wait()
 

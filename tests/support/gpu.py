@@ -13,10 +13,11 @@ import torch.distributed as dist
 from support.engines import take_steps
 from support.ranks import gpu_context, show_gpus
 
-from phalanx.checkpoint import Saver, load
-from phalanx.model.matmul import grouped_linear
-from phalanx.model.piece import Piece
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.load import load
+from phalanx.distributed.shards import TensorShard
+from phalanx.model.linear import grouped_linear
 
 REHEARSAL = os.environ.get("GPU_TESTS_REHEARSAL") or None
 """Set by `scripts/gpu --rehearse`, to `cpu` or `emulated`."""
@@ -101,8 +102,8 @@ def grouped_products(rank, counts, dtype, device):
 
 def save_and_load(rank, run_dir, values, device):
     """Saves `values` from the device as step 1, and their doubles as step 2. Returns what loads back, by step."""
-    held = Piece("weights/a", values.shape, (0, 0), torch.tensor(values, device=device))
-    saver = Saver(run_dir, 0, 1, dist.HashStore(), 2)
+    held = TensorShard("weights/a", values.shape, (0, 0), torch.tensor(values, device=device))
+    saver = AsyncCheckpointWriter(run_dir, 0, 1, dist.HashStore(), 2)
     for step in (1, 2):
         saver.save(step, [held], {})
         held.data.mul_(2)  # As the next update would, while the checkpoint is still being written.

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo  # FSDP2 imports it on first use, which would take each forked rank a second
 import torch.distributed as dist
 
-from phalanx.comm.device import claim_device
+from phalanx.distributed.device import claim_device
 
 
 def run_ranks(count, work, *args, timeout=240, device="cpu"):

@@ -21,25 +21,25 @@ from support.emulated_cuda.findings import HOST_WAIT
 from support.engines import LR, batch_of, frozen, make_job, new_engine
 from support.ranks import run_ranks
 
-from phalanx.checkpoint import Saver, load
-from phalanx.checkpoint.recall import DamagedSnapshot, Recall
-from phalanx.checkpoint.snapshot import Snapshots
-from phalanx.comm.side_stream import SideStreamCopy
-from phalanx.fleet.protocol import Snapshot
-from phalanx.fleet.slot import anonymous_memory
-from phalanx.model.vocabulary import _add_product
-from phalanx.store import list_checkpoints
-from phalanx.train.state import TrainState
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.load import load
+from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader, SnapshotManager
+from phalanx.distributed.side_stream import SideStreamCopy
+from phalanx.model.embedding_and_loss import _add_product
+from phalanx.runtime.protocol import CompleteSnapshot
+from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.train.optim.state import TrainState
 
 
-def double_the_weights(pieces):
-    for piece in pieces:
-        if piece.name.startswith("weights/"):
-            piece.data.mul_(2)
+def double_the_weights(tensor_shards):
+    for tensor_shard in tensor_shards:
+        if tensor_shard.name.startswith("weights/"):
+            tensor_shard.data.mul_(2)
 
 
 CHANGES = {
-    "update": lambda engine, measures: engine.apply(measures, LR),
+    "update": lambda engine, device_metrics: engine.apply(device_metrics, LR),
     "migration": lambda engine, _: engine.placement.shuffle(np.random.default_rng(0)),
     "reset of the moments": lambda engine, _: engine.state.reset_moments(),
     "restore": lambda engine, _: engine.load(double_the_weights),
@@ -74,29 +74,34 @@ def same_bits(ours, theirs):
 
 def copy_then_change(engine, change, folder, *planted, compare=False):
     """Takes a snapshot and starts a save, computes a step beside them, and changes the state."""
-    rank, state, pieces = dist.get_rank(), engine.state, engine.state.pieces()
+    rank, state, tensor_shards = dist.get_rank(), engine.state, engine.state.tensor_shards()
     slots = tuple(anonymous_memory("slot") for _ in range(2))
-    care = SimpleNamespace(slot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
-    reports, before = [], frozen(pieces)
-    snapshots = Snapshots(pieces, care, rank, 2, lambda event, **fields: reports.append(fields))
-    saver = Saver(folder, rank, 2, dist.distributed_c10d._get_default_store(), keep=1)
+    agent_resources = SimpleNamespace(snapshot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
+    reports, before = [], frozen(tensor_shards)
+    snapshots = SnapshotManager(tensor_shards, agent_resources, rank, 2, lambda event, **fields: reports.append(fields))
+    saver = AsyncCheckpointWriter(folder, rank, 2, dist.distributed_c10d._get_default_store(), keep=1)
     with observed(*planted) as seen:
         with observed() as starting:
             snapshots.take(1, {}, compare, state.before_next_change)
-            saver.save(1, pieces, {}, state.before_next_change)
+            saver.save(1, tensor_shards, {}, state.before_next_change)
         change(engine, engine.gradients(batch_of(engine, 0)))
         snapshots._sealing.join()
         saver.wait()
     state.wait_for_copies()
     dist.barrier()
-    copies = [replace(piece, data=torch.empty_like(piece.data, device="cpu")) for piece in pieces]
+    copies = [
+        replace(tensor_shard, data=torch.empty_like(tensor_shard.data, device="cpu")) for tensor_shard in tensor_shards
+    ]
     with suppress(DamagedSnapshot):
-        Recall(Snapshot(1, 1, 2, {rank: []}), care).fill(copies, rank, 2)
+        SnapshotLoader(CompleteSnapshot(1, 1, 2, {rank: []}), agent_resources).fill(copies, rank, 2)
     seen |= {"waits": starting["waits"], "reports": reports, "snapshot": same_bits(frozen(copies), before)}
-    copies = [replace(piece, data=torch.empty_like(piece.data)) for piece in copies]
+    copies = [replace(tensor_shard, data=torch.empty_like(tensor_shard.data)) for tensor_shard in copies]
     if not planted:
         load(list_checkpoints(folder)[0], copies)
-    return seen | {"checkpoint": same_bits(frozen(copies), before), "changed": not same_bits(frozen(pieces), before)}
+    return seen | {
+        "checkpoint": same_bits(frozen(copies), before),
+        "changed": not same_bits(frozen(tensor_shards), before),
+    }
 
 
 def state_copies(folder):
@@ -118,7 +123,7 @@ def train(folder, layout, sections, offload, *planted):
         batch = batch_of(engine, step)
         with observed(*planted) as seen:
             engine.apply(engine.gradients(batch), LR)
-    return seen, frozen(engine.state.pieces())
+    return seen, frozen(engine.state.tensor_shards())
 
 
 def offloads(folder):

@@ -9,9 +9,9 @@ from random import Random
 from support.simulated_node import Machine
 from support.simulated_ranks import RANKS, Ranks
 
-from phalanx.fleet.baton import FREE, Sighting
-from phalanx.fleet.muster import Rules
-from phalanx.fleet.protocol import LEASE_SECONDS
+from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig
+from phalanx.runtime.protocol import LEASE_SECONDS
+from phalanx.runtime.rendezvous.lease import FREE, LeaseRecord
 
 TURN_SECONDS = 0.25
 """In a turn each node reports once, and the ranks take a step."""
@@ -37,8 +37,8 @@ class Setting:
 class Fleet:
     def __init__(self, setting, seed=0):
         self.setting, self.random, self.now = setting, Random(seed), 0.0
-        self.rules = Rules(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
-        self.baton, self.stranded, self.saved_step, self.log, self.outcomes = Sighting(0, FREE), set(), 0, [], []
+        self.rules = ElasticConfig(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
+        self.lease, self.stranded, self.saved_step, self.log, self.outcomes = LeaseRecord(0, FREE), set(), 0, [], []
         self.machines, self.by_address, self.generations = {}, {}, {}
         self.bug_at = None
         self._cuts, self._mail, self._order = [], [], itertools.count()
@@ -63,11 +63,11 @@ class Fleet:
 
     @property
     def members(self):
-        return [crew.machine for _, crew in sorted(self.ranks.crews.items())]
+        return [workers.machine for _, workers in sorted(self.ranks.all_workers.items())]
 
     @property
     def coordinator(self):
-        return self.by_address.get(self.baton.address)
+        return self.by_address.get(self.lease.address)
 
     # Faults.
 
@@ -133,23 +133,27 @@ class Fleet:
 
     def note_launch(self, number, coordinator):
         assert number not in self.generations, f"generation {number} was launched twice"
-        near = [each for each in self.machines.values() if each.line and each.line.office is coordinator.office]
+        near = [
+            each
+            for each in self.machines.values()
+            if each.line and each.line.coordinator_server is coordinator.coordinator_server
+        ]
         steady = [each for each in near if each.troubled_until < self.now and each.member.floor == number - 1]
         best = max((step for (_, step), copies in _copies(steady).items() if copies), default=0)
-        self.generations[number] = Ranks(self, number, coordinator.office, best)
+        self.generations[number] = Ranks(self, number, coordinator.coordinator_server, best)
 
-    def note_crew(self, crew):
+    def note_workers(self, workers):
         """Ranks whose every node was frozen are excused: nothing can kill them, and the fence keeps them out."""
-        ranks = self.generations[crew.start.generation]
-        assert ranks.crews.setdefault(crew.start.place, crew) is crew, "two nodes have one place"
+        ranks = self.generations[workers.start.generation]
+        assert ranks.all_workers.setdefault(workers.start.place, workers) is workers, "two nodes have one place"
         killable = [each for each in self.machines.values() if each.frozen_until < self.now - LEASE_SECONDS]
         alive = {self.generations[each.member.generation] for each in killable if each.running}
         assert sum(each.whole for each in alive) <= 1, f"two live generations: {[each.number for each in alive]}"
         # Under one coordinator, not even a single rank outlives its generation.
-        assert len({each.office for each in alive}) == len(alive), "two live generations of one coordinator"
+        assert len({each.coordinator_server for each in alive}) == len(alive), "two live generations of one coordinator"
 
     def note_snapshot(self, generation, step):
-        if _copies(self.machines.values()).get((generation, step), 0) > 1 and generation == self.baton.number:
+        if _copies(self.machines.values()).get((generation, step), 0) > 1 and generation == self.lease.number:
             self._safe_step = step
             self._troubled = {each for each in self.machines.values() if each.troubled_until > self.now}
 

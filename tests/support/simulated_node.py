@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from support.simulated_ranks import Crew, Memory
 
-from phalanx.fleet.agent import UNHEARD_LEAVE_SECONDS
-from phalanx.fleet.baton import ABANDONED, FREE, Sighting
-from phalanx.fleet.coordinator import Coordinator, Fence, Resign
-from phalanx.fleet.member import Member
-from phalanx.fleet.minutes import Log
-from phalanx.fleet.office import STRANDED_SECONDS
-from phalanx.fleet.peers import DEAD_SECONDS
-from phalanx.fleet.protocol import LOST_SECONDS, Status
+from phalanx.runtime.agent.agent import UNHEARD_LEAVE_SECONDS
+from phalanx.runtime.agent.state import AgentState
+from phalanx.runtime.coordinator.coordinator import Coordinator, Fence, Resign
+from phalanx.runtime.coordinator.event_buffer import LogEvent
+from phalanx.runtime.protocol import LOST_SECONDS, Heartbeat
+from phalanx.runtime.rendezvous.client import DEAD_SECONDS
+from phalanx.runtime.rendezvous.lease import ABANDONED, FREE, LeaseRecord
+from phalanx.runtime.rendezvous.server import STRANDED_SECONDS
 
 
 @dataclass(eq=False)
@@ -19,14 +19,14 @@ class Line:
     """A connection from a node to a coordinator."""
 
     caller: "Machine"
-    office: "Office"
-    last: Status | None = None
+    coordinator_server: "Office"
+    last: Heartbeat | None = None
 
 
 class Office:
     def __init__(self, machine, seen):
         self.machine, self.fleet, self.lines = machine, machine.fleet, []
-        self.held = self.fleet.baton = Sighting(seen.number + 1, ":".join(map(str, machine.address)))
+        self.held = self.fleet.lease = LeaseRecord(seen.number + 1, ":".join(map(str, machine.address)))
         usurped = seen.holder != FREE and not seen.ended
         rules = replace(self.fleet.rules, saved_step=self.fleet.saved_step)
         self.coordinator = Coordinator(rules, machine.name, self.held.number, machine.clock, usurped)
@@ -45,11 +45,11 @@ class Office:
             self.close()
 
     def answer(self, line, status):
-        if self.machine.office is self and self.coordinator.hear(status, self.machine.clock):
+        if self.machine.coordinator_server is self and self.coordinator.hear(status, self.machine.clock):
             line.last = status
             if line.caller is self.machine:  # The host ticks less often than it hears.
                 self._tick()
-            if self.machine.office is self and status.name in self.coordinator.nodes:
+            if self.machine.coordinator_server is self and status.name in self.coordinator.nodes:
                 self.fleet.send(self.machine, line.caller, line.caller.hear, line, self.coordinator.order(status.name))
 
     def lose(self, line):
@@ -60,7 +60,7 @@ class Office:
         outcome = self.coordinator.outcome
         if self._rename(holder=outcome.status if outcome else word) and outcome:
             self.fleet.outcomes.append(outcome)
-        self.machine.office, self.machine.abstain_until = None, self.machine.clock + LOST_SECONDS
+        self.machine.coordinator_server, self.machine.abstain_until = None, self.machine.clock + LOST_SECONDS
         self.hang_up()
 
     def hang_up(self):
@@ -70,7 +70,7 @@ class Office:
     def _tick(self):
         for command in self.coordinator.tick(self.machine.clock):
             match command:
-                case Log(event, fields) if self.fleet.baton == self.held:
+                case LogEvent(event, fields) if self.fleet.lease == self.held:
                     self.fleet.log.append({"event": event, "time": self.fleet.now, **fields})
                 case Fence(number) if self._rename(number=number):
                     self.fleet.note_launch(number, self.machine)
@@ -78,8 +78,8 @@ class Office:
                     self.close()
 
     def _rename(self, **changes):
-        if ours := self.fleet.baton == self.held:
-            self.held = self.fleet.baton = replace(self.held, **changes)
+        if ours := self.fleet.lease == self.held:
+            self.held = self.fleet.lease = replace(self.held, **changes)
         return ours
 
 
@@ -88,9 +88,9 @@ class Machine:
 
     def __init__(self, fleet, name, port):
         self.fleet, self.name, self.address = fleet, name, (name, port)
-        self.member, self.memory, self.events = Member(), Memory(), []
-        self.crew = self.office = self.line = self.partner = self.leaving = self.seen = None
-        self.scan, self.vitals, self.end = fleet.setting.scans.get(name), None, None
+        self.member, self.memory, self.events = AgentState(), Memory(), []
+        self.workers = self.coordinator_server = self.line = self.partner = self.leaving = self.seen = None
+        self.scan, self.telemetry, self.end = fleet.setting.scans.get(name), None, None
         self.alive, self.powered, self.joined = True, True, False
         self.hardware = ""
         self.clock = self.heard = self.unanswered_since = self.still_since = fleet.random.uniform(0, 1000)
@@ -103,7 +103,7 @@ class Machine:
 
     @property
     def running(self):
-        return self.crew is not None and self.crew.alive
+        return self.workers is not None and self.workers.alive
 
     def hears_of(self, other):
         """Whether it would see the other's sockets close."""
@@ -113,14 +113,20 @@ class Machine:
         return self.awake and other.awake and self.fleet.connected(self, other)
 
     def turn(self):
-        if self.office:
-            self.office.keep()
+        if self.coordinator_server:
+            self.coordinator_server.keep()
         self._mind_ranks()
         if self.running:
-            self.crew.work(self.fleet.random)
+            self.workers.work(self.fleet.random)
         self._keep_in_touch()
         if self.line:
-            self.fleet.send(self, self.line.office.machine, self.line.office.answer, self.line, self._status())
+            self.fleet.send(
+                self,
+                self.line.coordinator_server.machine,
+                self.line.coordinator_server.answer,
+                self.line,
+                self._status(),
+            )
         if self.alive and self.leaving and not self.running and self.clock - self.heard > UNHEARD_LEAVE_SECONDS:
             self._exit()
 
@@ -136,60 +142,62 @@ class Machine:
             return
         self._mind_ranks()
         if order.start and not self.running and self.member.begin(order.start, self.clock):
-            self.crew, self.events = Crew(self, order.start, self.clock), []
-            self.fleet.note_crew(self.crew)
-        if order.stop and self.crew:
-            self.crew.asked_to_stop = True
+            self.workers, self.events = Crew(self, order.start, self.clock), []
+            self.fleet.note_workers(self.workers)
+        if order.stop and self.workers:
+            self.workers.asked_to_stop = True
 
     def hang_up(self, line):
         if line and line is self.line:
             self.line = None
             self.member.give_up()
             self._mind_ranks()
-            self.fleet.send(self, line.office.machine, line.office.lose, line)
+            self.fleet.send(self, line.coordinator_server.machine, line.coordinator_server.lose, line)
 
     def signal(self):
         self.leaving = "SIGTERM"
-        if self.crew:
-            self.crew.asked_to_stop = True
+        if self.workers:
+            self.workers.asked_to_stop = True
 
     def die(self, powered=True):
         """Without power, nobody is told."""
         self.powered = powered
         self.hang_up(self.line)
-        if self.office:
-            self.office.hang_up()
-        if self.crew:
-            self.crew.halt()
-        self.alive, self.office = False, None
+        if self.coordinator_server:
+            self.coordinator_server.hang_up()
+        if self.workers:
+            self.workers.halt()
+        self.alive, self.coordinator_server = False, None
         self.fleet.note_trouble(self, float("inf"))
 
     def _exit(self):
-        if self.office:
-            self.office.close()
+        if self.coordinator_server:
+            self.coordinator_server.close()
         self.die()
 
     def _mind_ranks(self):
-        if self.running and self.crew.failures:
+        if self.running and self.workers.failures:
             self.member.give_up()
-        if not self.member.may_run(self.clock) and self.crew:
-            self.crew.halt()
+        if not self.member.may_run(self.clock) and self.workers:
+            self.workers.halt()
 
     def _keep_in_touch(self):
-        fleet, seen, now = self.fleet, self.fleet.baton, self.clock
+        fleet, seen, now = self.fleet, self.fleet.lease, self.clock
         if seen != self.seen:
             self.seen, self.still_since = seen, now
         holder, silent = fleet.by_address.get(seen.address), now - self.unanswered_since
-        if self.line and (silent > fleet.setting.link_seconds or (silent > 0.5 and holder != self.line.office.machine)):
+        if self.line and (
+            silent > fleet.setting.link_seconds or (silent > 0.5 and holder != self.line.coordinator_server.machine)
+        ):
             self.hang_up(self.line)
-        if not self.line and holder and holder.office and self.reaches(holder):
-            self.line, self.unanswered_since = Line(self, holder.office), now
-            holder.office.lines.append(self.line)
+        if not self.line and holder and holder.coordinator_server and self.reaches(holder):
+            self.line, self.unanswered_since = Line(self, holder.coordinator_server), now
+            holder.coordinator_server.lines.append(self.line)
         elif not self.line and seen.ended and self.joined:
             self._exit()
         elif not self.line and self._may_take(holder):
-            if now >= self.abstain_until and not self.office:
-                self.office = Office(self, seen)
+            if now >= self.abstain_until and not self.coordinator_server:
+                self.coordinator_server = Office(self, seen)
                 if self.leaving:
                     self._exit()
         elif silent > STRANDED_SECONDS:
@@ -203,10 +211,10 @@ class Machine:
         return self.fleet.connected(self, self.fleet.by_address[address])
 
     def _status(self):
-        crew, running, member = self.crew, self.running, self.member
-        evidence = crew and not running and member.judged < member.generation
+        workers, running, member = self.workers, self.running, self.member
+        evidence = workers and not running and member.judged < member.generation
         events, self.events = self.events, []
-        return Status(
+        return Heartbeat(
             name=self.name,
             incarnation=str(self.address),
             hardware=self.hardware,
@@ -214,14 +222,14 @@ class Machine:
             address=self.address,
             warm=self.clock >= self.warm_at,
             leaving=self.leaving,
-            overdue=crew is None or crew.overdue,
-            result=crew and crew.result,
-            failures=crew.failures if evidence else [],
-            flights=crew.flights if evidence else [],
-            unreachable=[far for far in crew.start.probe if not self._connected_to(far)] if crew else [],
+            overdue=workers is None or workers.overdue,
+            result=workers and workers.result,
+            failures=workers.failures if evidence else [],
+            flights=workers.flights if evidence else [],
+            unreachable=[far for far in workers.start.probe if not self._connected_to(far)] if workers else [],
             held=[] if running else self.memory.held(),
             events=events,
             scan=None if running else self.scan,
-            vitals=self.vitals,
+            telemetry=self.telemetry,
             **member.fields(running),
         )

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from phalanx.fleet.protocol import Failure, Held, Start
-from phalanx.health.flight import Call, Flight
+from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
+from phalanx.runtime.protocol import Failure, SnapshotShardId, Start
 
 RANKS = 2
 """On each node."""
@@ -57,17 +57,21 @@ class Crew:
     def halt(self):
         if self.alive:
             self.alive, self.chores = False, {}
-            waiting = Call("world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True)
+            waiting = CollectiveCall(
+                "world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True
+            )
             self.flights = [
-                Flight(rank, "training", False, "stuck", {}, ())
+                FlightRecord(rank, "training", False, "stuck", {}, ())
                 if rank == self.stuck and not self.in_a_kernel
-                else Flight(rank, "training", False, "waiting", {"world": 1}, (waiting,), rank == self.stuck)
+                else FlightRecord(rank, "training", False, "waiting", {"world": 1}, (waiting,), rank == self.stuck)
                 for rank in self.ranks
             ]
 
     def take_snapshot(self, step, keep):
         for rank in self.ranks:
-            self.chores[rank] = self._snapshot(Held(self.start.generation, step, self.start.nodes * RANKS, rank), keep)
+            self.chores[rank] = self._snapshot(
+                SnapshotShardId(self.start.generation, step, self.start.nodes * RANKS, rank), keep
+            )
 
     def work(self, random):
         for rank, chore in list(self.chores.items()):
@@ -97,97 +101,104 @@ class Crew:
 class Ranks:
     """One generation's ranks on all its nodes, which move together or not at all."""
 
-    def __init__(self, fleet, number, office, best_step):
-        self.fleet, self.number, self.office, self.best_step = fleet, number, office, best_step
-        self.crews = {}
+    def __init__(self, fleet, number, coordinator_server, best_step):
+        self.fleet, self.number, self.coordinator_server, self.best_step = fleet, number, coordinator_server, best_step
+        self.all_workers = {}
         self.step = self.keep = None
 
     @property
     def whole(self):
-        crews = self.crews.values()
-        return bool(crews) and all(crew.alive and crew.start.nodes == len(crews) for crew in crews)
+        all_workers = self.all_workers.values()
+        return bool(all_workers) and all(
+            workers.alive and workers.start.nodes == len(all_workers) for workers in all_workers
+        )
 
     def advance(self):
-        crews = [self.crews[place] for place in sorted(self.crews)]
+        all_workers = [self.all_workers[place] for place in sorted(self.all_workers)]
         if not self.whole:
-            self._miss_the_dead(crews)
-        elif all(crews[0].machine.reaches(c.machine) and c.stuck is None and not c.failures for c in crews):
-            for crew in crews:
-                crew.moved = crew.machine.clock
-            (self._restore if self.step is None else self._train)(crews)
+            self._miss_the_dead(all_workers)
+        elif all(all_workers[0].machine.reaches(c.machine) and c.stuck is None and not c.failures for c in all_workers):
+            for workers in all_workers:
+                workers.moved = workers.machine.clock
+            (self._restore if self.step is None else self._train)(all_workers)
 
-    def _miss_the_dead(self, crews):
-        for crew in crews if self.fleet.setting.sees_dead_peers else ():
-            if not crew.failures and any(not each.alive and crew.machine.hears_of(each.machine) for each in crews):
-                crew.fail(crew.ranks[0], "lost peer")
+    def _miss_the_dead(self, all_workers):
+        for workers in all_workers if self.fleet.setting.sees_dead_peers else ():
+            if not workers.failures and any(
+                not each.alive and workers.machine.hears_of(each.machine) for each in all_workers
+            ):
+                workers.fail(workers.ranks[0], "lost peer")
 
-    def _restore(self, crews):
-        fleet, start = self.fleet, crews[0].start
-        states = {tuple((each.generation, each.step, each.ranks) for each in crew.start.snapshots) for crew in crews}
+    def _restore(self, all_workers):
+        fleet, start = self.fleet, all_workers[0].start
+        states = {
+            tuple((each.generation, each.step, each.ranks) for each in workers.start.snapshots)
+            for workers in all_workers
+        }
         assert len(states) == 1, f"mixed state: the nodes were offered {states}"
         self.step, source = fleet.saved_step, "disk"
         if start.snapshots:
             self.keep = start.snapshots[0].generation, start.snapshots[0].step
             if start.snapshots[0].step >= self.step:
-                if not all(map(self._recall, crews)):
+                if not all(map(self._recall, all_workers)):
                     return
                 self.step, source = start.snapshots[0].step, "memory"
         fleet.check_resume(self)
         if not start.save_only:
-            self._report("start", saved_step=fleet.saved_step, restored_from=source, nodes=len(crews))
+            self._report("start", saved_step=fleet.saved_step, restored_from=source, nodes=len(all_workers))
         if start.save_only or self.step == fleet.setting.steps:
-            self._end(crews, finished=not start.save_only)
+            self._end(all_workers, finished=not start.save_only)
         elif self.step > fleet.saved_step:
-            self._snapshot(crews)
+            self._snapshot(all_workers)
 
-    def _recall(self, crew):
-        resized = crew.start.snapshots[0].ranks != crew.start.nodes * RANKS
-        snapshot = (self.crews[0] if resized else crew).start.snapshots[0]
-        for rank in range(snapshot.ranks) if resized else crew.ranks:
-            wanted = Held(snapshot.generation, snapshot.step, snapshot.ranks, rank)
+    def _recall(self, workers):
+        resized = workers.start.snapshots[0].ranks != workers.start.nodes * RANKS
+        snapshot = (self.all_workers[0] if resized else workers).start.snapshots[0]
+        for rank in range(snapshot.ranks) if resized else workers.ranks:
+            wanted = SnapshotShardId(snapshot.generation, snapshot.step, snapshot.ranks, rank)
             holders = [self.fleet.by_address[address] for address in snapshot.holders.get(rank, ())]
             assert holders, f"mixed state: nobody is named for {wanted}"
             assert all(wanted in each.memory.held() for each in holders), f"mixed state: a holder lacks {wanted}"
-            if not any(map(crew.machine.reaches, holders)):
-                crew.fail(crew.ranks[0], "lost peer")
+            if not any(map(workers.machine.reaches, holders)):
+                workers.fail(workers.ranks[0], "lost peer")
                 return False
         return True
 
-    def _train(self, crews):
+    def _train(self, all_workers):
         fleet = self.fleet
         if self.step + 1 == fleet.bug_at:
-            crews[-1].fail(crews[-1].ranks[0], "error")
+            all_workers[-1].fail(all_workers[-1].ranks[0], "error")
             return
         self.step += 1
         self._report("step")
-        if self.step == fleet.setting.steps or any(crew.asked_to_stop for crew in crews):
-            self._end(crews, finished=self.step == fleet.setting.steps)
+        if self.step == fleet.setting.steps or any(workers.asked_to_stop for workers in all_workers):
+            self._end(all_workers, finished=self.step == fleet.setting.steps)
             return
-        if not any(crew.chores for crew in crews):
+        if not any(workers.chores for workers in all_workers):
             if self.keep and self.keep[0] == self.number:
                 fleet.note_snapshot(*self.keep)
-            self._snapshot(crews)
+            self._snapshot(all_workers)
         if self.step % fleet.setting.save_every == 0:
             self._save()
 
-    def _snapshot(self, crews):
-        for crew in crews:
-            crew.take_snapshot(self.step, self.keep)
+    def _snapshot(self, all_workers):
+        for workers in all_workers:
+            workers.take_snapshot(self.step, self.keep)
         self.keep = self.number, self.step
 
     def _save(self):
-        if self.fleet.baton.number != self.number:
-            self.crews[0].fail(0, "error")
+        if self.fleet.lease.number != self.number:
+            self.all_workers[0].fail(0, "error")
             return False
         self.fleet.saved_step = max(self.fleet.saved_step, self.step)
         self._report("checkpoint")
         return True
 
-    def _end(self, crews, finished):
+    def _end(self, all_workers, finished):
         if self._save():
             self._report("done" if finished else "stopped")
-            for crew in crews:
-                crew.alive, crew.chores, crew.result = False, {}, "finished" if finished else "stopped"
+            for workers in all_workers:
+                workers.alive, workers.chores, workers.result = False, {}, "finished" if finished else "stopped"
 
     def _report(self, event, **fields):
-        self.crews[0].machine.events.append((event, {"step": self.step, **fields}))
+        self.all_workers[0].machine.events.append((event, {"step": self.step, **fields}))

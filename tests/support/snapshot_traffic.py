@@ -14,10 +14,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from phalanx.fleet.protocol import Held
-from phalanx.fleet.slot import Label
-from phalanx.fleet.vault import Offer, Vault
-from phalanx.fleet.wire import Channel, Port
+from phalanx.runtime.protocol import SnapshotShardId
+from phalanx.runtime.rendezvous.wire import Channel, Port
+from phalanx.runtime.snapshots import BufferLabel, SnapshotOffer, SnapshotStore
 
 NETWORK = Path(__file__).parents[2] / "scripts" / "network"
 ADDRESSES = [("10.77.0.1", 29400), ("10.77.1.1", 29400)]
@@ -54,15 +53,15 @@ def queued_bytes(name):
     return max(queue["backlog"] for queue in json.loads(shown))
 
 
-def start_vault(node):
+def start_snapshot_store(node):
     def echo(channel):
         while True:
             channel.send(channel.receive(str))
 
-    vault, port = Vault(RANKS), Port(ADDRESSES[node], SECRET)
-    vault.serve(port, SECRET)
+    snapshot_store, port = SnapshotStore(RANKS), Port(ADDRESSES[node], SECRET)
+    snapshot_store.serve(port, SECRET)
     port.services["heartbeat"] = echo
-    return vault
+    return snapshot_store
 
 
 def watch(work, name, line_seconds):
@@ -90,23 +89,23 @@ def watch(work, name, line_seconds):
 
 
 def drive(megabits, size, name):
-    vault = start_vault(0)
-    vault.partner, contents = ADDRESSES[1], os.urandom(size)
-    for rank, (slot, _) in enumerate(vault.own):
+    snapshot_store = start_snapshot_store(0)
+    snapshot_store.partner, contents = ADDRESSES[1], os.urandom(size)
+    for rank, (slot, _) in enumerate(snapshot_store.own):
         slot.body(size)[:] = contents
-        slot.seal(Label(Held(1, 1, RANKS, rank), size - 1, 1, slot.checksum(size)))
+        slot.seal(BufferLabel(SnapshotShardId(1, 1, RANKS, rank), size - 1, 1, slot.checksum(size)))
 
     def copy(rank):
-        vault.replicate(Held(1, 1, RANKS, rank), None)
-        while not vault.own[rank][0].copied:
+        snapshot_store.replicate(SnapshotShardId(1, 1, RANKS, rank), None)
+        while not snapshot_store.own[rank][0].copied:
             time.sleep(0.01)
         return time.monotonic()
 
     def fetch(rank):
         with Channel.to(ADDRESSES[1], SECRET, seconds=60) as channel:
             channel.send("read")
-            channel.send(Held(1, 1, RANKS, rank))
-            channel.receive(Offer)
+            channel.send(SnapshotShardId(1, 1, RANKS, rank))
+            channel.receive(SnapshotOffer)
             channel.send([0, size])
             channel.receive_bulk(memoryview(fetched := bytearray(size)))
         assert fetched == contents
@@ -123,6 +122,6 @@ if __name__ == "__main__":
         case [megabits, megabytes, name, "0"]:
             print(json.dumps(drive(float(megabits), int(float(megabytes) * 1e6), name)))
         case [_, _, _, "1"]:
-            start_vault(1)
+            start_snapshot_store(1)
             print("listening", flush=True)
             sys.stdin.read()

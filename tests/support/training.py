@@ -8,15 +8,15 @@ from support.command import TINY_MODEL, write_tiny_run
 from support.engines import assemble, frozen
 from support.ranks import run_ranks
 
-from phalanx.comm.mesh import build_mesh
-from phalanx.data import open_corpus
+from phalanx.data.corpus import open_corpus
+from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import RunError
-from phalanx.events import plain
-from phalanx.fleet.recorder import Recorder
-from phalanx.fleet.seat import Seat, tell_nobody
-from phalanx.fleet.slot import anonymous_memory
+from phalanx.events.log import plain
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.rank import RankContext, tell_nobody
+from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
 from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 from phalanx.train.loop import Loop
@@ -26,7 +26,7 @@ from phalanx.train.restore import restore
 class Trained:
     def __init__(self, by_rank):
         self.records, self.error = by_rank[0][:2]
-        self.state = None if self.error else assemble([pieces for _, _, pieces in by_rank])
+        self.state = None if self.error else assemble([tensor_shards for _, _, tensor_shards in by_rank])
 
     def of(self, event):
         return [record for record in self.records if record["event"] == event]
@@ -55,12 +55,12 @@ def _train(rank, job):
         records.append({"event": event, **plain(fields)})
 
     place = {"rank": rank, "world_size": ranks, "local_rank": rank, "local_world_size": ranks}
-    seat = Seat(**place, node="a", device_type="cpu", threads=1, report=tell_nobody if rank else report)
+    rank_context = RankContext(**place, node="a", device_type="cpu", threads=1, report=tell_nobody if rank else report)
     engine = Engine(job, build_mesh(job.layout, device), choose_precision(job.run.train, device))
     corpus, store = open_corpus(job), dist.distributed_c10d._get_default_store()
-    restored = restore(engine, corpus.train, seat)
+    restored = restore(engine, corpus.train, rank_context)
     try:
-        Loop(engine, corpus, restored, seat, store, Recorder(anonymous_memory("recorder")), None).run()
+        Loop(engine, corpus, restored, rank_context, store, FlightRecorder(anonymous_memory("recorder")), None).run()
     except RunError as error:
         return records, (type(error).__name__, str(error), getattr(error, "rank", None)), None
-    return records, None, frozen(engine.state.pieces())
+    return records, None, frozen(engine.state.tensor_shards())

@@ -24,9 +24,9 @@ import torch
 from support.command import PATIENCE, Running
 
 from phalanx.cli.main import main
-from phalanx.fleet import server
+from phalanx.runtime.process import fork_server
 
-for module in ("phalanx.cli.node", "phalanx.train.worker", "phalanx.doctor.scan"):
+for module in ("phalanx.train.launch.node", "phalanx.train.worker", "phalanx.tools.doctor.scan"):
     import_module(module)
 
 
@@ -101,7 +101,7 @@ def _reopen_streams(stdout, stderr, keep):
 
 
 def _command(words):
-    server.subprocess = SimpleNamespace(Popen=_fork_server, DEVNULL=None, TimeoutExpired=subprocess.TimeoutExpired)
+    fork_server.subprocess = SimpleNamespace(Popen=_fork_server, DEVNULL=None, TimeoutExpired=subprocess.TimeoutExpired)
     sys.argv = ["phalanx", *map(str, words)]
     with torch.enable_grad():
         main()
@@ -111,6 +111,6 @@ def _fork_server(command, pass_fds, env, **_):
     def serve():
         sys.orig_argv = command
         import_module("support.faults.sitecustomize")
-        server._serve(Connection(*pass_fds), int(command[-1]))
+        fork_server._serve(Connection(*pass_fds), int(command[-1]))
 
     return Forked(serve, env, 2, 2, *pass_fds)

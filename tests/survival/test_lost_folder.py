@@ -14,8 +14,9 @@ from support import warm
 from support.command import events, running, write_tiny_run
 from support.drill import Drill, undisturbed
 
-from phalanx.fleet import baton, peers
-from phalanx.store import claim, list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.runtime.rendezvous import client, lease
+from phalanx.storage import claim
 
 RUN = ("train.steps=70", "train.numerics=exact", "train.micro_batch=1", "train.global_batch=2", "train.threads=1")
 RUN += ("checkpoint.every=5",)
@@ -31,7 +32,7 @@ def twin(tmp_path_factory):
 def impatient(monkeypatch):
     """The commands are forked from this process."""
     monkeypatch.setattr(claim, "AWAY_SECONDS", 1.0)
-    monkeypatch.setattr(baton, "AWAY_SECONDS", 1.0)
+    monkeypatch.setattr(lease, "AWAY_SECONDS", 1.0)
 
 
 def begin(drill, names):
@@ -103,7 +104,7 @@ def test_a_rank_that_dies_with_the_folder_gone_is_saved_from_its_snapshot(twin, 
 
 
 def test_a_node_with_neither_folder_nor_coordinator_ends(tmp_path, impatient, monkeypatch):
-    monkeypatch.setattr(peers, "LOST_SECONDS", 3.0)
+    monkeypatch.setattr(client, "LOST_SECONDS", 3.0)
     with Drill(tmp_path, *RUN, *TWO_NODES) as drill:
         begin(drill, "ab")
         coordinator = drill.coordinator()

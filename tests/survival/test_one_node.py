@@ -14,8 +14,8 @@ import pytest
 from support.command import assert_all_end
 from support.drill import Drill, undisturbed
 
-from phalanx.fleet.signals import ECHO_SECONDS
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.runtime.process.signals import ECHO_SECONDS
 
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.01}
 EVERY_PHASE = [

@@ -10,7 +10,7 @@ from support.engines import assert_same_training, make_job, take_steps
 from support.models import write_config
 from torch._inductor import config as inductor_config
 
-from phalanx.spec.run import TrainSettings
+from phalanx.spec.config.run import TrainSettings
 from phalanx.train.device import choose_compilation
 
 

@@ -5,9 +5,9 @@ import time
 import pytest
 from support.training import train
 
-from phalanx.data import Stream
-from phalanx.fleet.seat import Seat
-from phalanx.store import list_checkpoints
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.data.stream import Stream
+from phalanx.runtime.process.rank import RankContext
 from phalanx.train.engine import Engine
 
 RUN = ("train.steps=30", "checkpoint.every=1000")
@@ -53,7 +53,7 @@ def test_a_divergence_is_saved(tmp_path):
 
 
 def test_a_stop_does_not_wait_for_a_read_that_blocks(tmp_path, monkeypatch):
-    read, make, blocked_at = Stream.read, Seat.__init__, []
+    read, make, blocked_at = Stream.read, RankContext.__init__, []
 
     def block_in_the_fourth_step(self, position, rows):
         if position.drawn == 18:
@@ -66,5 +66,5 @@ def test_a_stop_does_not_wait_for_a_read_that_blocks(tmp_path, monkeypatch):
         return bool(blocked_at) and time.monotonic() - blocked_at[0] > 1
 
     monkeypatch.setattr(Stream, "read", block_in_the_fourth_step)
-    monkeypatch.setattr(Seat, "__init__", lambda self, **at: make(self, **at, stop_requested=stop_requested))
+    monkeypatch.setattr(RankContext, "__init__", lambda self, **at: make(self, **at, stop_requested=stop_requested))
     assert not train(tmp_path, *RUN).error and saved_steps(tmp_path) == [3]

@@ -19,10 +19,10 @@ from support.models import write_config
 from support.oracle import assert_matches_oracle, oracle_steps, save_random_model
 from support.ranks import run_ranks
 
-from phalanx.data import Samples
+from phalanx.data.stream import Samples
 from phalanx.model.rotary import frequencies, rotation
-from phalanx.spec.layout_rules import micro_batch_rounds
-from phalanx.spec.shape import Rope
+from phalanx.spec.layout.rules import gradient_accumulation_steps
+from phalanx.spec.model.shape import Rope
 from phalanx.train.batch import Batch, cut_micro_batch
 
 PRETRAINED = {"init": "pretrained"}
@@ -34,7 +34,8 @@ def counting_only(counted):
     def make_batch(engine, step):
         tokens, mesh = tokens_of(engine.job, step), engine.mesh
         rows = [
-            turn * mesh.layout.dp + mesh.place.dp for turn in range(micro_batch_rounds(mesh.layout, len(tokens), 1))
+            turn * mesh.layout.dp + mesh.place.dp
+            for turn in range(gradient_accumulation_steps(mesh.layout, len(tokens), 1))
         ]
         micro = [cut_micro_batch(Samples(tokens[r : r + 1], None), counted[r : r + 1], 1, mesh) for r in rows]
         return Batch(micro, len(tokens), int(counted.sum()))
@@ -67,7 +68,11 @@ def test_tied_embeddings_stay_equal_in_every_bit(tmp_path, schedule):
         engine = new_engine(job)
         for step in range(20):
             engine.apply(engine.gradients(batch_of(engine, step)), LR)
-        return [piece.data.numpy() for piece in engine.state.weights() if piece.name == "model.embed_tokens.weight"]
+        return [
+            tensor_shard.data.numpy()
+            for tensor_shard in engine.state.weights()
+            if tensor_shard.name == "model.embed_tokens.weight"
+        ]
 
     first, second = (copy for copies in run_ranks(2, embeddings) for copy in copies)
     assert first.tobytes() == second.tobytes()
@@ -106,15 +111,15 @@ def test_a_nan_on_one_rank_changes_nothing_on_any(tmp_path, train):
     def states(rank):
         engine = new_engine(job)
         engine.apply(engine.gradients(batch_of(engine, 0)), LR)
-        before = frozen(engine.state.pieces())
+        before = frozen(engine.state.tensor_shards())
         engine.infer(batch_of(engine, 2).micro_batches, "loss")
         engine.release()
         if rank == 3:
             engine.stages[0].embedding.register_forward_hook(poison_gradient)
-        measures = engine.gradients(batch_of(engine, 1))
-        engine.apply(measures, LR)
-        assert measures.loss.isfinite() and not measures.grad_norm.isfinite()
-        return before, frozen(engine.state.pieces())
+        device_metrics = engine.gradients(batch_of(engine, 1))
+        engine.apply(device_metrics, LR)
+        assert device_metrics.loss.isfinite() and not device_metrics.grad_norm.isfinite()
+        return before, frozen(engine.state.tensor_shards())
 
     def poison_gradient(module, inputs, output):
         if output.requires_grad:
@@ -143,9 +148,9 @@ def test_biases_alone_level_a_skewed_router(tmp_path):
         engine, ratios = new_engine(job), []
         engine.state.router_biases[1][:3] = 0.7
         for step in range(30):
-            measures = engine.gradients(batch_of(engine, step))
-            engine.apply(measures, 0.0)
-            ratios.append(float(measures.layer_load[1].max() / measures.layer_load[1].mean()))
+            device_metrics = engine.gradients(batch_of(engine, step))
+            engine.apply(device_metrics, 0.0)
+            ratios.append(float(device_metrics.layer_load[1].max() / device_metrics.layer_load[1].mean()))
         return ratios
 
     (ratios,) = run_ranks(1, busiest_over_mean)
@@ -170,7 +175,12 @@ def test_gradients_change_no_state(tmp_path):
         engine, results = new_engine(job), []
         for _ in range(2):
             engine.gradients(batch_of(engine, 0))
-            results.append([piece.data.numpy().tobytes() for piece in engine.gradient_pieces() + engine.state.pieces()])
+            results.append(
+                [
+                    tensor_shard.data.numpy().tobytes()
+                    for tensor_shard in engine.gradient_tensor_shards() + engine.state.tensor_shards()
+                ]
+            )
         return results[0] == results[1]
 
     assert all(run_ranks(2, twice))

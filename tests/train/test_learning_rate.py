@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from phalanx.optim.schedule import learning_rate
-from phalanx.spec.run import OptimizerSettings, TrainSettings
+from phalanx.spec.config.run import OptimizerSettings, TrainSettings
 from phalanx.spec.timeline import Timeline
+from phalanx.train.optim.schedule import learning_rate
 
 LR, MIN_LR, STEPS = 3e-3, 6e-4, 210
 

@@ -6,8 +6,8 @@ import torch
 from support.training import train
 
 from phalanx.events.profile_request import Request
-from phalanx.fleet.seat import Seat
-from phalanx.train.ballast import Ballast
+from phalanx.runtime.process.rank import RankContext
+from phalanx.train.hooks.power_smoothing import PowerSmoother
 
 SHORT = ("train.steps=6", "checkpoint.every=2", "guard.stragglers=true")
 RAMP = ("power.device_watts=100", "power.idle_watts=40", "power.max_ramp=200")
@@ -19,10 +19,10 @@ def test_filler_and_a_trace_leave_the_bits_alone(tmp_path, monkeypatch):
     run_dir.mkdir(parents=True)
     Request(steps=2, ranks=[1]).post(run_dir)
     (run_dir / "profiles" / "torn.request").write_text('{"steps": ')
-    multiply, work = torch.mm, Ballast._work
+    multiply, work = torch.mm, PowerSmoother._work
 
     def noted_work(self, level):
-        threading.current_thread().mark = tmp_path / f"filled-{self._seat.rank}"
+        threading.current_thread().mark = tmp_path / f"filled-{self._rank_context.rank}"
         work(self, level)
 
     def noted_multiply(*arguments, **options):
@@ -30,7 +30,7 @@ def test_filler_and_a_trace_leave_the_bits_alone(tmp_path, monkeypatch):
             mark.touch()
         return multiply(*arguments, **options)
 
-    monkeypatch.setattr(Ballast, "_work", noted_work)
+    monkeypatch.setattr(PowerSmoother, "_work", noted_work)
     monkeypatch.setattr(torch, "mm", noted_multiply)
     busy = train(tmp_path / "busy", *SHORT, *RAMP)
 
@@ -44,8 +44,10 @@ def test_filler_and_a_trace_leave_the_bits_alone(tmp_path, monkeypatch):
 
 
 def test_a_signal_outranks_the_limit_and_the_log_says_so(tmp_path, monkeypatch):
-    make = Seat.__init__
-    monkeypatch.setattr(Seat, "__init__", lambda self, **at: make(self, **at, stop_requested=lambda: at["rank"] == 1))
+    make = RankContext.__init__
+    monkeypatch.setattr(
+        RankContext, "__init__", lambda self, **at: make(self, **at, stop_requested=lambda: at["rank"] == 1)
+    )
     stopped = train(tmp_path, *RAMP, "power.max_ramp=0.001", "power.stop_seconds=0.2")
     cut_short, steep = (each["text"] for each in stopped.of("notice"))
     assert "cut the ramp short" in cut_short and "power.stop_seconds allows 0.2 s" in steep

@@ -14,9 +14,10 @@ from support.ranks import run_ranks
 from support.warm import phalanx
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from phalanx.data import Samples, open_corpus
+from phalanx.data.corpus import open_corpus
+from phalanx.data.stream import Samples
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
 from phalanx.train.batch import read_batch
 
 TEXT = argparse.__doc__
@@ -68,8 +69,10 @@ def test_split_it_gives_the_loss_and_the_gradient_norm(sample, layout):
 
     def work(rank):
         engine = new_engine(job)
-        measures = engine.gradients(read_batch(lambda rows: Samples(tokens[list(rows)], None), 4, job, engine.mesh))
-        return [float(measures.loss), float(measures.grad_norm)]
+        device_metrics = engine.gradients(
+            read_batch(lambda rows: Samples(tokens[list(rows)], None), 4, job, engine.mesh)
+        )
+        return [float(device_metrics.loss), float(device_metrics.grad_norm)]
 
     loss, norm = run_ranks(job.layout.ranks, work)[0]
     assert (loss, norm) == (pytest.approx(expected[0], rel=1e-5), pytest.approx(expected[1], rel=1e-3))

@@ -24,13 +24,14 @@ from support.oracle import load_model, save_random_model
 from support.ranks import run_ranks
 from support.warm import phalanx
 
-from phalanx.checkpoint import Saved, Saver, load
-from phalanx.data import Samples, open_corpus
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveSucceeded
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.load import load
+from phalanx.data.corpus import open_corpus
+from phalanx.data.stream import Samples
+from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.spec.load import load_run
-from phalanx.store import list_checkpoints
-from phalanx.train.evaluate import validation_loss
-from phalanx.train.sample import next_token_logits
+from phalanx.train.evaluate import next_token_logits, validation_loss
 
 PROMPTS = [[5], [7, 3, 9, 50, 11, 4, 100]]
 
@@ -48,22 +49,24 @@ def relay(model, run_dir, layouts, **sections):
         engine = new_engine(job)
         if step:
             # Whatever the checkpoint failed to fill would spread.
-            for piece in engine.state.pieces():
-                piece.data.fill_(math.nan if piece.data.is_floating_point() else -1)
-            load(list_checkpoints(run_dir)[0], engine.state.pieces())
-        measures = engine.gradients(batch_of(engine, step))
-        engine.apply(measures, LR)
-        saver = Saver(run_dir, rank, job.layout.ranks, dist.distributed_c10d._get_default_store(), keep=1)
-        saver.save(step + 1, engine.state.pieces(), {})
-        assert [type(outcome) for outcome in saver.wait()] == ([] if rank else [Saved])
-        return float(measures.loss), frozen(engine.state.pieces())
+            for tensor_shard in engine.state.tensor_shards():
+                tensor_shard.data.fill_(math.nan if tensor_shard.data.is_floating_point() else -1)
+            load(list_checkpoints(run_dir)[0], engine.state.tensor_shards())
+        device_metrics = engine.gradients(batch_of(engine, step))
+        engine.apply(device_metrics, LR)
+        saver = AsyncCheckpointWriter(
+            run_dir, rank, job.layout.ranks, dist.distributed_c10d._get_default_store(), keep=1
+        )
+        saver.save(step + 1, engine.state.tensor_shards(), {})
+        assert [type(outcome) for outcome in saver.wait()] == ([] if rank else [SaveSucceeded])
+        return float(device_metrics.loss), frozen(engine.state.tensor_shards())
 
     losses = []
     for step, layout in enumerate(layouts):
         job = make_job(model, layout, **sections)
         results = run_ranks(job.layout.ranks, leg, job, step)
         losses.append(results[0][0])
-    return losses, assemble(pieces for _, pieces in results)
+    return losses, assemble(tensor_shards for _, tensor_shards in results)
 
 
 @pytest.mark.parametrize(
@@ -127,11 +130,11 @@ def evaluate_between_steps(model, layout):
             answers += [next_token_logits(engine, prompt).numpy() for prompt in PROMPTS]
             engine.release()
             engine.apply(engine.gradients(batch_of(engine, step)), LR)
-        return np.concatenate(answers), frozen(engine.state.pieces())
+        return np.concatenate(answers), frozen(engine.state.tensor_shards())
 
     job = make_job(model, layout, weights={"init": "pretrained"})
-    answers, pieces = zip(*run_ranks(job.layout.ranks, work), strict=True)
-    return answers, assemble(pieces)
+    answers, tensor_shards = zip(*run_ranks(job.layout.ranks, work), strict=True)
+    return answers, assemble(tensor_shards)
 
 
 @pytest.fixture(scope="module")

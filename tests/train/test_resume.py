@@ -10,10 +10,10 @@ from support.command import events, write_tiny_run
 from support.training import train
 from support.warm import phalanx
 
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.format import MANIFEST
+from phalanx.checkpoint.rollbacks import read_rollbacks
 from phalanx.data.tokenizer import ByteTokenizer
-from phalanx.store import list_checkpoints
-from phalanx.store.format import MANIFEST
-from phalanx.store.rollbacks import read_rollbacks
 
 STEADY = "layout.dp=1", "optimizer.schedule=constant", "optimizer.lr=1e-2"
 SHORT_ROLLBACK = "guard.rollback_steps=8", "guard.skip_batches=12", "checkpoint={every: 4, keep: 1}"

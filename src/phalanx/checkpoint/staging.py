@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from phalanx.comm.side_stream import SideStreamCopy
+from phalanx.distributed.side_stream import SideStreamCopy
 
 Defer = Callable[[Callable[[], object]], None]
 """Is given a wait, and sees to it that the wait is called before the state next changes."""

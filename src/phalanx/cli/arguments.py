@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from phalanx.errors import InputError
-from phalanx.spec.typed_paths import exists, expand_path
+from phalanx.spec.config.paths import exists, expand_path
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN.yaml", help="The run file.")]
 Overrides = Annotated[

@@ -13,10 +13,10 @@ import typer
 from phalanx.cli.arguments import AsJson
 from phalanx.cli.text import say
 from phalanx.errors import InputError, RunError
-from phalanx.fleet.signals import exit_on_sigterm
+from phalanx.runtime.process.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
-    from phalanx.doctor.check import Diagnosis
+    from phalanx.tools.doctor.check import NodeDiagnosis
 
 Device = StrEnum("Device", ["auto", "cpu", "cuda", "xpu"])
 
@@ -38,8 +38,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Test this node's arithmetic, memory and links, and measure it for `plan --hardware local`."""
-    from phalanx.doctor.check import examine_node
-    from phalanx.doctor.peers import compare, read_peers
+    from phalanx.tools.doctor.check import compare, examine_node, read_peers
 
     exit_on_sigterm()
     if out and out.is_dir():
@@ -68,8 +67,8 @@ def doctor(
     raise typer.Exit(1 if found.faults else 0)
 
 
-def _write(found: "Diagnosis", out: Path | None) -> list[str]:
-    from phalanx.plan.hardware import LOCAL_FILE, write_hardware
+def _write(found: "NodeDiagnosis", out: Path | None) -> list[str]:
+    from phalanx.plan.cluster.hardware import LOCAL_FILE, write_hardware
 
     files = []
     if out:
@@ -91,8 +90,8 @@ def _reading(name: str, value: float | None) -> str:
     return f"{int(value):#x}" if name == "throttle" else f"{value:.0f}"
 
 
-def _lines(found: "Diagnosis", files: list[str]) -> list[str]:
-    from phalanx.plan.units import counted, duration, rate, size
+def _lines(found: "NodeDiagnosis", files: list[str]) -> list[str]:
+    from phalanx.plan.output.units import counted, duration, rate, size
 
     hardware = found.hardware
     lines = [f"{found.device}: {counted(found.ranks, 'rank')} at once. Rates are the slowest rank's."]

@@ -11,7 +11,7 @@ from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath
 from phalanx.cli.text import say
 from phalanx.cli.train import EXIT_STATUS
 from phalanx.errors import InputError, RunError
-from phalanx.fleet.signals import StoppedEarly, StopRequest
+from phalanx.runtime.process.signals import StoppedEarly, StopRequest
 
 USUAL_FAULTS = 10
 MOST_FAULTS, MOST_SIMULATED_FAULTS = 1000, 100_000
@@ -35,7 +35,7 @@ def drill(
     as_json: AsJsonWithProgress = False,
 ) -> None:
     """Rehearse the run under Llama 3's mix of faults, and compare its bits with an undisturbed twin's."""
-    from phalanx.drill import wording
+    from phalanx.tools.drill import wording
 
     tell = partial(say, aside=as_json)
     if not simulate and (days is not None or hardware or assume):
@@ -47,11 +47,11 @@ def drill(
     try:
         with stop.at_once():
             if simulate:
-                from phalanx.drill.simulation import simulate as run_simulation
+                from phalanx.tools.drill.simulation import simulate as run_simulation
 
                 result = run_simulation(run_file, overrides or [], faults, seed, out, days, hardware, assume or [])
             else:
-                from phalanx.drill.rehearsal import Rehearsal
+                from phalanx.tools.drill.rehearsal import Rehearsal
 
                 count = USUAL_FAULTS if faults is None else faults
                 result = Rehearsal(run_file, overrides or [], count, seed, tell).perform(out)

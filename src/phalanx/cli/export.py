@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint
+from phalanx.checkpoint.retention import is_spared
+from phalanx.checkpoint.rollbacks import surviving_checkpoints
 from phalanx.cli.arguments import AsJson
 from phalanx.cli.text import say
 from phalanx.errors import InputError, RunError
-from phalanx.store import Checkpoint, DamagedCheckpoint
-from phalanx.store.retention import is_spared
-from phalanx.store.rollbacks import surviving_checkpoints
 
 
 class Dtype(StrEnum):
@@ -33,7 +33,7 @@ def export(
 ) -> None:
     """Write a checkpoint as a folder that transformers loads."""
     _choose(run_dir, step, average)  # Bad input need not wait for PyTorch.
-    from phalanx.checkpoint.export import export_model
+    from phalanx.checkpoint.hf.export import export_model
 
     chosen = _choose(run_dir, step, average)  # Again, as a live run may have moved on during the import.
     try:

@@ -23,8 +23,8 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a small run that trains at once, offline."""
-    from phalanx.fleet.devices import find_devices
-    from phalanx.fleet.server import ForkServer
+    from phalanx.runtime.process.devices import find_devices
+    from phalanx.runtime.process.fork_server import ForkServer
 
     paths = [folder / name for name in FILES]
     written: list[Path] = []

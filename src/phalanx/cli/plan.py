@@ -56,9 +56,9 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts for a model and a cluster, or cost one."""
-    from phalanx.plan.answer import answer
-    from phalanx.plan.question import ask
-    from phalanx.plan.table import table
+    from phalanx.plan.output.table import table
+    from phalanx.plan.request import make_request
+    from phalanx.plan.result import make_plans
 
     check_page_path(out)
     options = {
@@ -80,9 +80,9 @@ def plan(
         "farskip": farskip,
         "top": top,
     }
-    found = answer(ask(model, overrides or [], options))
+    found = make_plans(make_request(model, overrides or [], options))
     if out:
-        from phalanx.plan.page import write_page
+        from phalanx.plan.output.page import write_page
 
         write_page(found, out)
     if as_json:

@@ -13,7 +13,7 @@ import typer
 from phalanx.cli.arguments import AsJson
 from phalanx.cli.text import say
 from phalanx.errors import InputError
-from phalanx.fleet.signals import exit_on_sigterm
+from phalanx.runtime.process.signals import exit_on_sigterm
 
 
 def prepare(
@@ -31,8 +31,9 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenise text, JSONL, Parquet or Arrow into token files for training."""
-    from phalanx.data import load_tokenizer, prepare_tokens
     from phalanx.data.files import find_files
+    from phalanx.data.text.prepare import prepare_tokens
+    from phalanx.data.tokenizer import load_tokenizer
 
     prefix = Path(re.sub(r"\.(bin|idx)$", "", out)).expanduser()
     if out.endswith("/") or prefix.name in ("", ".."):

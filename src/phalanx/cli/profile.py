@@ -12,11 +12,11 @@ import typer
 from phalanx.cli.arguments import AsJson
 from phalanx.cli.text import say
 from phalanx.errors import InputError, RunError
-from phalanx.fleet.signals import exit_on_sigterm
+from phalanx.runtime.process.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
     from phalanx.events.profile_request import Request
-    from phalanx.report.history import History
+    from phalanx.tools.report.history import RunHistory
 
 
 def profile(
@@ -29,11 +29,11 @@ def profile(
 ) -> None:
     """Trace the next steps of a live run, for Perfetto or chrome://tracing."""
     from phalanx.events.profile_request import Request
-    from phalanx.report.fields import tables
-    from phalanx.report.history import History
-    from phalanx.report.status import state_of
+    from phalanx.tools.report.fields import tables
+    from phalanx.tools.report.history import RunHistory
+    from phalanx.tools.report.status import state_of
 
-    history = History(run_dir)
+    history = RunHistory(run_dir)
     run_dir = history.run_dir
     if (state := state_of(history)) != "running":
         raise InputError(f"{run_dir}: the run is not live, but {state}. Start it with phalanx train, and ask again.")
@@ -57,10 +57,10 @@ def profile(
         raise RunError(" ".join(found["errors"]) or "The run no longer has all of those ranks.")
 
 
-def _ask(request: "Request", history: "History") -> dict[str, Any]:
-    from phalanx.events.follower import Follower
+def _ask(request: "Request", history: "RunHistory") -> dict[str, Any]:
     from phalanx.events.profile_request import POLL_SECONDS
-    from phalanx.report.status import state_of
+    from phalanx.events.reader import Follower
+    from phalanx.tools.report.status import state_of
 
     run_dir, state, taken = history.run_dir, "running", False
     log = Follower(run_dir)

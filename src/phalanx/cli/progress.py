@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from phalanx.cli.text import harmless, printable
-from phalanx.events.records import ENDED_THE_JOB
+from phalanx.events.log import ENDED_THE_JOB
 
 LINE_SECONDS = 10
 

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from phalanx.checkpoint.directory import Checkpoint
+from phalanx.checkpoint.rollbacks import surviving_checkpoints
 from phalanx.cli.arguments import AsJson, ShareGpu
 from phalanx.errors import InputError, RunError
-from phalanx.events import plain, read_events
-from phalanx.events.lineage import surviving_steps
-from phalanx.events.records import Record
-from phalanx.fleet.gpu_sharing import share_gpus
-from phalanx.store import Checkpoint
-from phalanx.store.rollbacks import surviving_checkpoints
+from phalanx.events.log import Record, plain, read_events
+from phalanx.events.reader import surviving_steps
+from phalanx.runtime.process.gpu_sharing import share_gpus
 
 if TYPE_CHECKING:
     from phalanx.spec.job import Job
 
-WORKER = "phalanx.train.replay"
+WORKER = "phalanx.tools.replay.worker"
 
 
 def replay(
@@ -76,10 +75,10 @@ def replay(
 def _recompute(
     run_dir: Path, logged: dict[int, tuple[Record, Record]], origin: Checkpoint | None, result: Checkpoint | None
 ) -> tuple[dict[int, dict[str, Any]], list[str]]:
-    from phalanx.cli.preflight import refuse_missing_devices
-    from phalanx.fleet.devices import find_devices
-    from phalanx.fleet.launch import launch
-    from phalanx.fleet.server import ForkServer
+    from phalanx.runtime.process.devices import find_devices
+    from phalanx.runtime.process.fork_server import ForkServer
+    from phalanx.runtime.process.launch import launch
+    from phalanx.train.launch.preflight import refuse_missing_devices
 
     start = logged[max(logged)][1]
     job, rates = _job_of(run_dir, start), {number: record["lr"] for number, (record, _) in logged.items()}
@@ -99,10 +98,10 @@ def _recompute(
 
 def _job_of(run_dir: Path, start: Record) -> "Job":
     """As it was at that start, on this one node, with no audits and with only the faults that lay in its data."""
-    from phalanx.spec.faults import OF_THE_DATA
+    from phalanx.spec.config.faults import OF_THE_DATA
+    from phalanx.spec.config.load import RESOLVED, load_run
+    from phalanx.spec.config.run import ClusterSettings, RunFile
     from phalanx.spec.job import resolve_job
-    from phalanx.spec.load import RESOLVED, load_run
-    from phalanx.spec.run import ClusterSettings, RunFile
 
     run = RunFile.model_validate(start["settings"]) if "settings" in start else load_run(run_dir / RESOLVED, [])
     changes = {

@@ -18,7 +18,7 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print the run's status, and the page's path.")] = False,
 ) -> None:
     """Write one page about a run, which needs no network."""
-    from phalanx.report.page import write_page
+    from phalanx.tools.report.page import write_page
 
     check_page_path(out)
     status = write_page(run_dir, out)

@@ -14,7 +14,7 @@ from phalanx.cli.text import harmless
 from phalanx.errors import InputError
 
 if TYPE_CHECKING:
-    from phalanx.spec.run import RunFile
+    from phalanx.spec.config.run import RunFile
 
 WARNING_SECONDS = 300
 LONGEST_WARNING_SECONDS = 65535
@@ -94,8 +94,8 @@ def sbatch(
     ] = None,
 ) -> None:
     """Print a Slurm script that trains the run, saving and requeueing until it is done. Pipe it to sbatch."""
-    from phalanx.fleet.scheduler import Allocation, fit_to_allocation
-    from phalanx.spec.load import load_run
+    from phalanx.runtime.schedulers.allocation import Allocation, fit_to_allocation
+    from phalanx.spec.config.load import load_run
 
     run = load_run(run_file, overrides or [])
     nodes = nodes or run.cluster.nodes + run.cluster.spares
@@ -136,9 +136,8 @@ def sbatch(
 
 def _check_layout(run: "RunFile", gpus: int | None) -> None:
     """A mistake is better found now than after hours in the queue. Without the GPUs' number, only the model is read."""
-    from phalanx.cli.first_start import refuse_unstated_init
-    from phalanx.spec.job import read_run_model, resolve_job
-    from phalanx.spec.sizes import jobs_by_nodes
+    from phalanx.spec.job import jobs_by_nodes, read_run_model, resolve_job
+    from phalanx.train.launch.first_start import refuse_unstated_init
 
     on_cpu = run.train.device == "cpu"
     if not run.auto_layout and (gpus or on_cpu or run.cluster.ranks_per_node != "auto"):

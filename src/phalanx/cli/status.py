@@ -22,11 +22,11 @@ def status(
     ] = False,
 ) -> None:
     """Show a run's progress, goodput and incidents."""
-    from phalanx.report.history import History
-    from phalanx.report.status import status_of
-    from phalanx.report.wording import status_text
+    from phalanx.tools.report.history import RunHistory
+    from phalanx.tools.report.status import status_of
+    from phalanx.tools.report.wording import status_text
 
-    history, shown = History(run_dir), None
+    history, shown = RunHistory(run_dir), None
     redraws = watch and not as_json and sys.stdout.isatty()
     while True:
         found = status_of(history)

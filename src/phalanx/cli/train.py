@@ -10,8 +10,8 @@ import typer
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
 from phalanx.cli.text import harmless
 from phalanx.errors import BarredNode, RunError, TooFewNodes
-from phalanx.fleet.gpu_sharing import share_gpus
-from phalanx.fleet.signals import StoppedEarly, StopRequest
+from phalanx.runtime.process.gpu_sharing import share_gpus
+from phalanx.runtime.process.signals import StoppedEarly, StopRequest
 
 EXIT_STATUS = {"finished": 0, "stopped": 75, "killed": 130}
 
@@ -39,11 +39,11 @@ def _train(run_file: Path, overrides: list[str], as_json: bool, share_gpu: bool,
     stop.listen()
     if share_gpu:
         share_gpus()
-    from phalanx.cli import conversion, torchrun
-    from phalanx.cli.node import train_as_one_node
     from phalanx.cli.progress import Display
-    from phalanx.cli.session import Session
-    from phalanx.fleet.scheduler import in_pod
+    from phalanx.runtime.schedulers.allocation import in_pod
+    from phalanx.train.launch import conversion, torchrun
+    from phalanx.train.launch.node import train_as_one_node
+    from phalanx.train.launch.session import Session
 
     world = torchrun.read_world()
     speaks = world is None or world.rank == 0

@@ -10,11 +10,11 @@ import typer
 
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
 from phalanx.cli.text import say
-from phalanx.fleet.gpu_sharing import share_gpus
-from phalanx.fleet.signals import exit_on_sigterm
+from phalanx.runtime.process.gpu_sharing import share_gpus
+from phalanx.runtime.process.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
-    from phalanx.verify.check import Verdict
+    from phalanx.tools.verify.check import Verdict
 
 FINDINGS_SHOWN = 8
 
@@ -37,9 +37,9 @@ def verify(
     as_json: AsJsonWithProgress = False,
 ) -> None:
     """Show that the run's layout computes what one device would."""
-    from phalanx.spec.load import load_run
-    from phalanx.verify import check
-    from phalanx.verify.ranks import Ranks
+    from phalanx.spec.config.load import load_run
+    from phalanx.tools.verify import check
+    from phalanx.tools.verify.ranks import Ranks
 
     tell = partial(say, aside=as_json)
     exit_on_sigterm()
@@ -47,7 +47,7 @@ def verify(
         share_gpus()
     run = load_run(run_file, overrides or [])
     with closing(Ranks()) as ranks:
-        verdict = check.verify(run, check.Options(as_configured, real_size, max_ranks, timeout), ranks, tell)
+        verdict = check.verify(run, check.VerifyOptions(as_configured, real_size, max_ranks, timeout), ranks, tell)
     tell("\n".join(_closing_lines(verdict, as_configured)))
     if as_json:
         print(json.dumps(_summary(verdict)))
@@ -78,7 +78,7 @@ def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
 
 
 def _summary(verdict: "Verdict") -> dict[str, Any]:
-    from phalanx.verify.twin import shrunk
+    from phalanx.tools.verify.twin import shrunk
 
     job, ran, comparison = verdict.job, verdict.ran, verdict.comparison
     twin = None

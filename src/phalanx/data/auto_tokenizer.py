@@ -11,10 +11,9 @@ from typing import Any
 
 import tokenizers
 
-from phalanx.data.special_tokens import content_of, template_of
-from phalanx.data.tokenizer import load_tokenizer
+from phalanx.data.tokenizer import content_of, load_tokenizer, template_of
 from phalanx.errors import InputError
-from phalanx.spec.hub import TEMPLATE_FOLDER
+from phalanx.spec.hf.hub import TEMPLATE_FOLDER
 
 PIPELINE, SETTINGS, SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 DEFAULT_TEMPLATE = "chat_template.jinja"

@@ -8,13 +8,13 @@ from typing import Literal
 from filelock import FileLock
 from xxhash import xxh3_128
 
-from phalanx.data.files import Reader, holds_tokens, unreadable
+from phalanx.data.files import FileReader, holds_tokens, unreadable
 from phalanx.data.overlap import Cut
-from phalanx.data.prepare import Progress, prepare_tokens
-from phalanx.data.staging import clear_debris
+from phalanx.data.text.prepare import Progress, prepare_tokens
 from phalanx.data.tokenizer import Tokenizer
+from phalanx.data.tokens.staging import clear_debris
 from phalanx.errors import InputError
-from phalanx.store.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.ledger import Record, read_ledger, write_ledger
 
 _VERSION = 1
 
@@ -31,7 +31,7 @@ class _Cuts(Record, frozen=True):
 
 
 class Cache:
-    def __init__(self, run_dir: Path, reader: Reader) -> None:
+    def __init__(self, run_dir: Path, reader: FileReader) -> None:
         self._folder = run_dir / "data"
         self._reader = reader
 

@@ -1,6 +1,10 @@
-"""A run's data settings, turned into streams. All that can be wrong with the data at the start is found here."""
+"""A run's data settings, turned into streams. All that can be wrong with the data at the start is found here.
+
+What the nodes of one job compare, so that all train on the same tokens whatever their paths hold.
+"""
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -8,19 +12,21 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from xxhash import xxh3_64_hexdigest
+
 from phalanx.data.cache import Cache
-from phalanx.data.files import Reader, find_files, holds_tokens
+from phalanx.data.files import FileReader, find_files, holds_tokens
 from phalanx.data.formats import find_format, format_by_suffix, is_compressed
 from phalanx.data.overlap import Cut, is_compared, shared_documents, shared_files, without
 from phalanx.data.position import LEGACY_READING, Position, saved_position
-from phalanx.data.prepare import Progress
-from phalanx.data.shard import open_shard
 from phalanx.data.source import Separators, Span, TokenSource
 from phalanx.data.stream import Part, Stream, Validation
+from phalanx.data.text.prepare import Progress
 from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES, ByteTokenizer, Tokenizer, load_tokenizer
+from phalanx.data.tokens.token_file import open_shard
 from phalanx.errors import InputError
+from phalanx.spec.config.run import Source
 from phalanx.spec.job import Job
-from phalanx.spec.run import Source
 
 FULL_SCAN_TOKENS = 2**26
 # Below this, checking again on every rank costs about as much as remembering the verdict.
@@ -135,7 +141,7 @@ class _Opener:
         self._job = job
         self._legacy = legacy
         self._on_progress = on_progress
-        self._reader = Reader()
+        self._reader = FileReader()
         self._cache = Cache(job.run.run_dir, self._reader)
         self._cache.clear_debris()
         self.read_text = False
@@ -241,3 +247,14 @@ class _Opener:
         else:
             files = [shard.tokens.path for source in sources for shard in source.shards]
             self._cache.check_once(files, f"{self._job.shape.vocab} {self._job.run.data.token_dtype}", scan)
+
+
+def contents_of(job: Job, corpus: Corpus) -> dict[str, str]:
+    """A digest for each setting that names files. Causes come before their effects."""
+    contents = {
+        "model.source": job.model.config,
+        "data.tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,
+        "data.train": [corpus.train.sizes, corpus.train.digests()],
+        "data.validation": corpus.validation and [corpus.validation.sizes, corpus.validation.digests()],
+    }
+    return {key: xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode()) for key, value in contents.items()}

@@ -99,7 +99,7 @@ class _Version(NamedTuple):
     digest: int
 
 
-class Reader:
+class FileReader:
     """Positioned reads from any number of files, of which few are open at a time.
 
     Memory maps would run into the limit on mappings, count towards resident memory, and turn a file that shrank or a
@@ -153,7 +153,7 @@ class Reader:
 class DiskArray:
     """An array of integers inside a file. `bisect` can search it."""
 
-    reader: Reader
+    reader: FileReader
     path: Path
     offset: int
     dtype: np.dtype

@@ -9,9 +9,9 @@ from typing import Any, Final, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from phalanx.checkpoint.directory import DamagedCheckpoint, list_checkpoints
 from phalanx.data.order import Blend
 from phalanx.errors import InputError
-from phalanx.store import DamagedCheckpoint, list_checkpoints
 
 _VERSION = 1
 LEGACY_READING: Final = 1

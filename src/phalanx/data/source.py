@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from xxhash import xxh3_64
 
-from phalanx.data.shard import Shard
+from phalanx.data.tokens.token_file import TokenFile
 from phalanx.errors import InputError
 
 _SCAN_WINDOW = 2**22
@@ -26,7 +26,7 @@ class Separators:
     stated: int | None
     eos: tuple[int, ...]
 
-    def of(self, shard: Shard) -> tuple[int, ...]:
+    def of(self, shard: TokenFile) -> tuple[int, ...]:
         if self.stated is not None:
             return (self.stated,)
         if shard.leading_separator is not None and shard.leading_separator < shard.vocab:
@@ -38,7 +38,7 @@ class Separators:
 class Span:
     """The tokens [start, stop) of a shard. Tokenised text has one shard, with a span for each of its files."""
 
-    shard: Shard
+    shard: TokenFile
     start: int
     stop: int
 
@@ -106,7 +106,7 @@ class TokenSource:
         starts[0] |= start == 0
         return starts
 
-    def _uses_layout(self, shard: Shard) -> bool:
+    def _uses_layout(self, shard: TokenFile) -> bool:
         """Whether documents are told by an index, or by being a file each, rather than by a separator."""
         assert self._separators is not None
         if self._separators.stated is not None:
@@ -155,7 +155,7 @@ class TokenSource:
         starts = ((len(self) - width) * number // (count - 1) for number in range(count))
         return [(start, start + width) for start in starts]
 
-    def _spans(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int]]:
         while start < stop:
             number = bisect_right(self._starts, start) - 1
             span, end = self._joined[number], min(stop, self._starts[number + 1])

@@ -1,4 +1,7 @@
-"""`RUN_DIR/events.jsonl`: one JSON object a line, with one writer at a time."""
+"""`RUN_DIR/events.jsonl`: one JSON object a line, with one writer at a time.
+
+What the log's writers and its readers must spell alike.
+"""
 
 import json
 import math
@@ -15,6 +18,14 @@ from typing import Any
 from pydantic_core import from_json
 
 from phalanx.errors import InputError
+
+Record = dict[str, Any]
+
+FAILURES = ("crash", "hang", "node_lost")
+"""The causes of the incidents that end a set of ranks."""
+ENDED_THE_JOB = "ended the job"
+"""The action of the incident whose evidence is the command's own error."""
+
 
 FILE_NAME = "events.jsonl"
 VERSION = 1

@@ -37,7 +37,7 @@ class Sinks:
         for name, setting in wanted.items():
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "phalanx.events.feed", name, str(run_dir), setting],
+                    [sys.executable, "-P", "-m", "phalanx.events.sink_process", name, str(run_dir), setting],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

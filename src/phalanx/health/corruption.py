@@ -27,7 +27,7 @@ class Site(NamedTuple):
         return not (self.detail or self.summed)
 
 
-class Mark(NamedTuple):
+class Checksum(NamedTuple):
     site: Site
     bits: int
     size: float
@@ -48,7 +48,7 @@ class Blame(NamedTuple):
     """The site is a sum, and the passes' results are so close that another order of its terms explains them."""
 
 
-def first_difference(one: Sequence[Mark], other: Sequence[Mark]) -> Difference | None:
+def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Difference | None:
     if not (any(mark.site.detail for mark in one) and any(mark.site.detail for mark in other)):
         one, other = ([mark for mark in marks if not mark.site.detail] for marks in (one, other))
     layer = None
@@ -95,7 +95,7 @@ def far_apart(one: float, other: float) -> bool:
     return larger > WILDER * smaller > 0
 
 
-def first_wilder(own: Sequence[Mark], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
+def first_wilder(own: Sequence[Checksum], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
     """Where another device first got results of another size from the same work, and whether ours were the larger."""
     for index, (mark, other) in enumerate(zip(own, sizes_elsewhere, strict=True)):
         if far_apart(mark.size, other):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from phalanx.health.pace import MOST_SUSPECTS, Comparison, Suspect, Window
+from phalanx.health.step_timings import MOST_SUSPECTS, Suspect, TimingComparison, TimingWindow
 
 PACE_VERSION = 1
 PACE_SECONDS = 10.0
@@ -18,19 +18,19 @@ USUAL_STEPS = 8
 
 
 class StragglerJudge:
-    def __init__(self, comparison: Comparison, total_steps: int, report: Callable[..., None]) -> None:
+    def __init__(self, comparison: TimingComparison, total_steps: int, report: Callable[..., None]) -> None:
         self._comparison, self._total_steps, self._report = comparison, total_steps, report
-        self._warm_up: Window | None = None
-        self._usual: Window | None = None
-        self._block: Window | None = None
-        self._unreported: Window | None = None
-        self._reported: Window | None = None
+        self._warm_up: TimingWindow | None = None
+        self._usual: TimingWindow | None = None
+        self._block: TimingWindow | None = None
+        self._unreported: TimingWindow | None = None
+        self._reported: TimingWindow | None = None
         self._blocks: deque[list[Suspect]] = deque(maxlen=BLOCKS_KEPT)
         self._blatant: deque[list[Suspect]] = deque(maxlen=BLATANT_WINDOWS)
         self._accused: set[tuple[str, int | None]] = set()
         self._step = 0
 
-    def add(self, window: Window, step: int, steps: int) -> None:
+    def add(self, window: TimingWindow, step: int, steps: int) -> None:
         """The window samples the `steps` up to `step`. The first one holds the compilation, and is not judged."""
         self._step = step
         if self._warm_up is None:
@@ -65,7 +65,7 @@ class StragglerJudge:
         elif self._warm_up and not self._reported:
             self._report_pace(self._warm_up, [])
 
-    def _suspects(self, window: Window) -> list[Suspect]:
+    def _suspects(self, window: TimingWindow) -> list[Suspect]:
         known = self._usual and self._usual.steps >= USUAL_STEPS and _same_rounds(window, self._usual)
         return self._comparison.suspects(window, self._usual if known else None)
 
@@ -87,7 +87,7 @@ class StragglerJudge:
                 action="went on",
             )
 
-    def _report_pace(self, window: Window, suspects: list[Suspect]) -> None:
+    def _report_pace(self, window: TimingWindow, suspects: list[Suspect]) -> None:
         self._reported, self._unreported = window, None
         self._report(
             "pace",
@@ -109,5 +109,5 @@ def _episode(suspect: Suspect) -> tuple[str, int | None]:
     return suspect.kind, None if suspect.kind == "link" else suspect.rank
 
 
-def _same_rounds(one: Window, other: Window) -> bool:
+def _same_rounds(one: TimingWindow, other: TimingWindow) -> bool:
     return bool(one["rounds"][0] * other.steps == other["rounds"][0] * one.steps)

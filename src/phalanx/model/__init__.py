@@ -1,1 +1,1 @@
-"""One decoder for every family, and Hugging Face weights in and out."""
+"""One decoder for every family, and the function that parallelises it."""

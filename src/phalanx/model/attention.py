@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from phalanx.comm.collectives import gather_rows
-from phalanx.comm.mesh import Axis
-from phalanx.spec.attention import AttentionKernel
-from phalanx.spec.stages import attention_tiles, gains_from_cpu_tiles
+from phalanx.distributed.collectives import all_gather
+from phalanx.distributed.mesh import Axis
+from phalanx.spec.layout.stages import attention_tiles, gains_from_cpu_tiles
+from phalanx.spec.model.attention import AttentionKernel
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
@@ -145,7 +145,7 @@ def context_spans(length: int, cp: Axis) -> tuple[range, ...]:
 
 def gather_context(own: Tensor, cp: Axis) -> Tensor:
     """The whole sequence in its natural order, from each context rank's [rows, positions, ...]."""
-    early, late = gather_rows(own[None], cp).chunk(2, dim=2)
+    early, late = all_gather(own[None], cp).chunk(2, dim=2)
     return torch.cat([*early.unbind(), *reversed(late.unbind())], dim=1)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phalanx.model.attention import FLEX_SMALLEST_HEAD, Visibility, attend, suits_flex, visibility
-from phalanx.spec.attention import AttentionKernel
+from phalanx.spec.model.attention import AttentionKernel
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
 """The most by which the output or a gradient may miss the fp32 reference, as a share of its norm."""
@@ -38,7 +38,7 @@ class AttentionSizes:
         return torch.empty(0, min(self.head_dim, self.value_dim), dtype=self.dtype, device=device)
 
 
-class Outcome(NamedTuple):
+class KernelTrial(NamedTuple):
     seconds: float | None
     problem: str | None
     """Why the kernel must not be used. It then has no time."""
@@ -71,7 +71,7 @@ def why_unusable(kernel: AttentionKernel, sizes: AttentionSizes, device: torch.d
 
 def try_kernels(
     kernels: Iterable[AttentionKernel], sizes: AttentionSizes, device: torch.device, compiled: bool
-) -> dict[AttentionKernel, Outcome]:
+) -> dict[AttentionKernel, KernelTrial]:
     """In PyTorch's deterministic mode, a kernel must also repeat its bits."""
     inputs = random_inputs(sizes, device)
     expected = _by_definition(*(_last_group(each, sizes) for each in inputs))
@@ -81,7 +81,7 @@ def try_kernels(
             passes = passes_of(plain_visibility(kernel, inputs[0]), inputs, compiled)
             outcomes[kernel] = _try(passes, expected, sizes, device)
         except Exception as error:  # Compilers and extensions raise errors of every class.
-            outcomes[kernel] = Outcome(None, f"it raised {_first_line(error)}")
+            outcomes[kernel] = KernelTrial(None, f"it raised {_first_line(error)}")
     return outcomes
 
 
@@ -112,7 +112,7 @@ def passes_of(visible: Visibility, inputs: list[Tensor], compiled: bool) -> Pass
     return passes
 
 
-def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: torch.device) -> Outcome:
+def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: torch.device) -> KernelTrial:
     first = passes()
     for name, found, wanted in zip(
         ("output", "query gradient", "key gradient", "value gradient"), first, expected, strict=True
@@ -120,7 +120,7 @@ def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: 
         # With one position the queries and keys have no gradient, so the norm has a floor.
         error = float((_last_group(found, sizes) - wanted).norm() / wanted.norm().clamp(min=1))
         if not error <= TOLERANCE[sizes.dtype]:
-            return Outcome(None, f"its {name} is off by {error:.1e} of its norm")
+            return KernelTrial(None, f"its {name} is off by {error:.1e} of its norm")
     wait, times = torch.get_device_module(device).synchronize, []
     for _ in range(REPEATS):
         wait()
@@ -129,8 +129,8 @@ def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: 
         wait()
         times.append(time.perf_counter() - started)
         if torch.are_deterministic_algorithms_enabled() and not all(map(torch.equal, first, again)):
-            return Outcome(None, "it does not repeat its bits")
-    return Outcome(min(times), None)
+            return KernelTrial(None, "it does not repeat its bits")
+    return KernelTrial(min(times), None)
 
 
 def _last_group(tensor: Tensor, sizes: AttentionSizes) -> Tensor:

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from phalanx.comm.collectives import gather_rows, sum_and_scatter_rows
-from phalanx.comm.mesh import Mesh
+from phalanx.distributed.collectives import all_gather, reduce_scatter
+from phalanx.distributed.mesh import Mesh
 from phalanx.model.attention import Visibility, attend, gather_context
-from phalanx.model.experts import ExpertBank
-from phalanx.model.latent import latent_heads, project_latent
-from phalanx.model.matmul import linear
+from phalanx.model.linear import linear
+from phalanx.model.mla import latent_heads, project_latent
+from phalanx.model.module import UnitModule, rms_norm, swiglu
+from phalanx.model.moe.experts import GroupedExperts
+from phalanx.model.moe.router import Routing, route, router_logits
 from phalanx.model.rotary import rotate
-from phalanx.model.router import Routing, route, router_logits
-from phalanx.model.unit import UnitModule, rms_norm, swiglu
-from phalanx.spec.holdings import Unit, tensor_ranges
-from phalanx.spec.shape import ModelShape
+from phalanx.spec.layout.sharding import FsdpUnit, tensor_ranges
+from phalanx.spec.model.shape import ModelShape
 
 
 class Block(UnitModule):
@@ -29,13 +29,13 @@ class Block(UnitModule):
     mlp_norm: Tensor
     router: Tensor
 
-    def __init__(self, unit: Unit, dtype: torch.dtype, shape: ModelShape, mesh: Mesh) -> None:
+    def __init__(self, unit: FsdpUnit, dtype: torch.dtype, shape: ModelShape, mesh: Mesh) -> None:
         super().__init__(unit, dtype)
         self.shape, self.tp, self.cp = shape, mesh.tp, mesh.cp
         ranges = tensor_ranges(shape, mesh.tp.size, mesh.tp.index)
         self.heads, self.kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
         self.projections = ("qkv",) if self.optional("qkv") is not None else ("q", "kv")
-        self.experts: ExpertBank | None = None
+        self.experts: GroupedExperts | None = None
         self.has_mlp = self.optional("gate_up") is not None
         """Beside routed experts, it is the shared one."""
         self.router_bias: Tensor | None = None
@@ -97,11 +97,11 @@ class Block(UnitModule):
         return self.cheap_to_redo(lambda both: self._narrow(swiglu(both), "down"), gate_up)
 
     def _widen(self, hidden: Tensor, norm: Tensor, names: tuple[str, ...]) -> Tensor:
-        tokens = gather_rows(rms_norm(hidden, norm, self.shape.norm_eps), self.tp)
+        tokens = all_gather(rms_norm(hidden, norm, self.shape.norm_eps), self.tp)
         outputs = [linear(tokens, getattr(self, name), self.optional(f"{name}_bias"), self.later) for name in names]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
     def _narrow(self, columns: Tensor, name: str) -> Tensor:
-        hidden = sum_and_scatter_rows(linear(columns, getattr(self, name), None, self.later), self.tp)
+        hidden = reduce_scatter(linear(columns, getattr(self, name), None, self.later), self.tp)
         bias = self.optional(f"{name}_bias")
         return hidden if bias is None else hidden + bias

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from phalanx.spec.shape import Rope
+from phalanx.spec.model.shape import Rope
 
 
 def frequencies(rope: Rope, head_dim: int, dtype: torch.dtype) -> Tensor:

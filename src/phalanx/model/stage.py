@@ -5,26 +5,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phalanx.comm.mesh import Mesh
-from phalanx.dispatch.hub import Hub
+from phalanx.distributed.mesh import Mesh
 from phalanx.model.attention import visibility
 from phalanx.model.block import Block
-from phalanx.model.experts import ExpertBank, Owed, SpreadExperts
-from phalanx.model.farskip import FarSkipBlock
+from phalanx.model.embedding_and_loss import Embedding, Head
+from phalanx.model.forward_context import ForwardContext, MicroBatch
+from phalanx.model.module import UnitModule
+from phalanx.model.moe.dispatch.dispatcher import TokenDispatcher
+from phalanx.model.moe.experts import ExpertParallelExperts, GroupedExperts, PendingOutput
+from phalanx.model.moe.farskip import FarSkipBlock
+from phalanx.model.moe.sharded_experts import ShardedExperts
 from phalanx.model.rotary import frequencies, rotation
-from phalanx.model.sliced_experts import SlicedExperts
-from phalanx.model.sweep import MicroBatch, Sweep
-from phalanx.model.unit import UnitModule
-from phalanx.model.vocabulary import Embedding, Head
-from phalanx.spec.attention import AttentionKernel
-from phalanx.spec.holdings import stage_units
-from phalanx.spec.shape import ModelShape
-from phalanx.spec.stages import streams_into
+from phalanx.spec.layout.sharding import stage_units
+from phalanx.spec.layout.stages import streams_into
+from phalanx.spec.model.attention import AttentionKernel
+from phalanx.spec.model.shape import ModelShape
 
 
 class Stage(nn.Module):
     def __init__(
-        self, shape: ModelShape, mesh: Mesh, hub: Hub, index: int, seq_len: int, dtype: torch.dtype, slots: int = 0
+        self,
+        shape: ModelShape,
+        mesh: Mesh,
+        token_dispatcher: TokenDispatcher,
+        index: int,
+        seq_len: int,
+        dtype: torch.dtype,
+        slots: int = 0,
     ) -> None:
         super().__init__()
         self.shape, self.index, self.tp = shape, index, mesh.tp
@@ -43,11 +50,11 @@ class Stage(nn.Module):
             elif unit.kind == "head":
                 self.head = Head(unit, dtype, shape, mesh.tp)
             elif shape.experts and slots:
-                self.blocks[-1].experts = SlicedExperts(unit, dtype, shape.experts.count, hub, slots)
+                self.blocks[-1].experts = ShardedExperts(unit, dtype, shape.experts.count, token_dispatcher, slots)
             elif shape.experts and mesh.ep.size > 1:
-                self.blocks[-1].experts = SpreadExperts(unit, dtype, shape.experts.count, hub)
+                self.blocks[-1].experts = ExpertParallelExperts(unit, dtype, shape.experts.count, token_dispatcher)
             elif shape.experts:
-                self.blocks[-1].experts = ExpertBank(unit, dtype, shape.experts.count)
+                self.blocks[-1].experts = GroupedExperts(unit, dtype, shape.experts.count)
 
     def units(self) -> list[UnitModule]:
         return [module for module in self.modules() if isinstance(module, UnitModule)]
@@ -59,51 +66,55 @@ class Stage(nn.Module):
     def lends_embedding(self) -> bool:
         return self.shape.tied and self.embedding is not None and self.head is not None
 
-    def forward(self, hidden: Tensor, sweep: Sweep) -> Tensor:
+    def forward(self, hidden: Tensor, forward_context: ForwardContext) -> Tensor:
         """Returns the hidden states for the next stage or, from the last, the loss. The first ignores `hidden`."""
-        batch = sweep.next_batch(self.index)
+        batch = forward_context.next_batch(self.index)
         if self.embedding is not None:
             hidden = self.embedding(batch.tokens.flatten())
-        hidden = self._run_blocks(hidden, batch, sweep)
-        if self.head is None or sweep.goal == "routing":
+        hidden = self._run_blocks(hidden, batch, forward_context)
+        if self.head is None or forward_context.goal == "routing":
             return hidden
         tied = self.embedding.embedding if self.embedding is not None and self.lends_embedding else None
-        targets = batch.targets.flatten() if sweep.goal == "loss" else None
-        weights = batch.counted.flatten().to(self.turns.dtype) * sweep.token_weight
-        result = self.head(hidden, tied, targets, weights, sweep)
-        sweep.results.append(result.detach())
+        targets = batch.targets.flatten() if forward_context.goal == "loss" else None
+        weights = batch.counted.flatten().to(self.turns.dtype) * forward_context.token_weight
+        result = self.head(hidden, tied, targets, weights, forward_context)
+        forward_context.results.append(result.detach())
         return result
 
-    def _run_blocks(self, hidden: Tensor, batch: MicroBatch, sweep: Sweep) -> Tensor:
+    def _run_blocks(self, hidden: Tensor, batch: MicroBatch, forward_context: ForwardContext) -> Tensor:
         positions = torch.cat([torch.arange(span.start, span.stop, device=hidden.device) for span in batch.spans])
         cos, sin = rotation(positions, self.turns, self.shape.rope)
         counted = batch.counted.flatten().chunk(self.tp.size)[self.tp.index].clone()
         windows = {layer: self.shape.window_of(layer) for layer in self.layers()}
         head = hidden.new_empty(0, min(self.shape.head_dim, self.shape.value_dim))
         # A sample's length changes with every token, and the kernel was tried at the run's length only.
-        kernel = "sdpa" if sweep.goal == "logits" else self.attention
+        kernel = "sdpa" if forward_context.goal == "logits" else self.attention
         visible = {
             size: visibility(batch.spans, positions, batch.document_start, size, head, kernel)
             for size in set(windows.values())
         }
-        probabilities, owed = [], None
+        probabilities, pending = [], None
         if self.streams[self.index] == 2:
             hidden, late = hidden.chunk(2)
-            owed = Owed(late)
+            pending = PendingOutput(late)
         for block, (layer, window) in zip(self.blocks, windows.items(), strict=True):
             if isinstance(block, FarSkipBlock):
-                hidden, routing, owed = block(hidden, cos, sin, visible[window], counted, owed)
+                hidden, routing, pending = block(hidden, cos, sin, visible[window], counted, pending)
             else:
                 hidden, routing = block(hidden, cos, sin, visible[window], counted)
             # Added up out here, where recomputation cannot count a token twice.
             if routing is not None:
-                sweep.load[layer] += routing.load
-                sweep.probability += routing.probability.detach()
+                forward_context.load[layer] += routing.load
+                forward_context.probability += routing.probability.detach()
                 probabilities.append(routing.probability)
-        if owed:
-            hidden = torch.cat([hidden, owed.settle()]) if self.streams[self.index + 1] == 2 else hidden + owed.settle()
+        if pending:
+            hidden = (
+                torch.cat([hidden, pending.settle()])
+                if self.streams[self.index + 1] == 2
+                else hidden + pending.settle()
+            )
         if probabilities and torch.is_grad_enabled():
-            return _Balance.apply(hidden, torch.stack(probabilities).sum(0), sweep)
+            return _Balance.apply(hidden, torch.stack(probabilities).sum(0), forward_context)
         return hidden
 
 
@@ -111,10 +122,10 @@ class _Balance(torch.autograd.Function):
     """Passes the hidden states on, and in the backward pass gives the routers the balance loss's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, probability: Tensor, sweep: Sweep) -> Tensor:
-        ctx.sweep = sweep
+    def forward(ctx: Any, hidden: Tensor, probability: Tensor, forward_context: ForwardContext) -> Tensor:
+        ctx.forward_context = forward_context
         return hidden.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        return grad, ctx.sweep.pressure, None
+        return grad, ctx.forward_context.pressure, None

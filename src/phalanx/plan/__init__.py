@@ -14,7 +14,7 @@ def plan(model: str | os.PathLike[str], overrides: Sequence[str] = (), **options
     are the command's, with underscores: `plan("config.json", hardware="h100-sxm", gpus=64, layout={"tp": 2})`.
     """
     # Imported here, so that the training loop can use one small module of this package without loading the rest.
-    from phalanx.plan.answer import answer
-    from phalanx.plan.question import ask
+    from phalanx.plan.request import make_request
+    from phalanx.plan.result import make_plans
 
-    return answer(ask(model, overrides, options)).to_json()
+    return make_plans(make_request(model, overrides, options)).to_json()

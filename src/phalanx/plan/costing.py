@@ -3,16 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from phalanx.plan.goodput import Forecast, forecast
-from phalanx.plan.memory import Memory, Verdict, memory, verdict
-from phalanx.plan.placement import paper_figures, placements
-from phalanx.plan.space import Space
-from phalanx.plan.step_time import StepTime, model_flops, step_time
-from phalanx.plan.traffic import Traffic, traffic
-from phalanx.plan.trust import MOST_MEAN_ERROR, MOST_TAIL_ERROR, Trust, trust
-from phalanx.spec.layout import Layout
-from phalanx.spec.layout_rules import micro_batch_rounds
-from phalanx.spec.parameters import parameter_count
+from phalanx.plan.memory.estimate import Memory, Verdict, memory, verdict
+from phalanx.plan.memory.placement import paper_figures, placements
+from phalanx.plan.search.space import Space
+from phalanx.plan.time.error_bounds import MOST_MEAN_ERROR, MOST_TAIL_ERROR, ErrorBounds, trust
+from phalanx.plan.time.goodput import Forecast, forecast
+from phalanx.plan.time.step_time import StepTime, model_flops, step_time
+from phalanx.plan.time.traffic import Traffic, traffic
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import gradient_accumulation_steps
+from phalanx.spec.model.parameters import parameter_count
 
 MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 
@@ -26,7 +26,7 @@ class Plan:
     memory: Memory
     traffic: Traffic
     time: StepTime
-    trust: Trust
+    trust: ErrorBounds
     forecast: Forecast
 
     @property
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def rounds(self) -> int:
-        return micro_batch_rounds(self.layout, self.space.work.global_batch, self.micro_batch)
+        return gradient_accumulation_steps(self.layout, self.space.work.global_batch, self.micro_batch)
 
     @property
     def snapshot_bytes(self) -> int:
@@ -99,7 +99,7 @@ def cost(space: Space, layout: Layout, micro_batch: int, tokens: int | None) -> 
     return Plan(space, layout, micro_batch, verdict(needs, space.device_bytes), needs, sent, time, trusted, ahead)
 
 
-def doubt(trusted: Trust) -> float:
+def doubt(trusted: ErrorBounds) -> float:
     """What ranges allow for the step time. Beyond the measured runs, their error is not enough."""
     if trusted.error is None:
         return MOST_TAIL_ERROR

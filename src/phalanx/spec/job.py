@@ -1,4 +1,7 @@
-"""A run file made definite: the model read, every axis sized, the micro-batch chosen."""
+"""A run file made definite: the model read, every axis sized, the micro-batch chosen.
+
+The same job on fewer nodes. Only the data axis gives way, so the batch, the micro-batch and the data order stay.
+"""
 
 import json
 import math
@@ -7,15 +10,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from phalanx.errors import InputError
+from phalanx.spec.config.run import MOST_RANKS, RunFile
+from phalanx.spec.hf.source import ModelSource, read_model
 from phalanx.spec.launcher import under_torchrun
-from phalanx.spec.layout import Layout, with_implied_offloads
-from phalanx.spec.layout_rules import layout_problem, micro_batch_rounds, nearest_overrides
-from phalanx.spec.model_source import ModelSource, read_model
-from phalanx.spec.routing_limit import limit_notices, limited
-from phalanx.spec.run import MOST_RANKS, RunFile
-from phalanx.spec.shape import ModelShape
+from phalanx.spec.layout.layout import Layout, with_implied_offloads
+from phalanx.spec.layout.rules import gradient_accumulation_steps, layout_problem, nearest_overrides
+from phalanx.spec.model.farskip import wired_for, wiring_notices
+from phalanx.spec.model.routing_limit import limit_notices, limited
+from phalanx.spec.model.shape import ModelShape
 from phalanx.spec.timeline import Timeline
-from phalanx.spec.wiring import wired_for, wiring_notices
 
 MICRO_BATCH_TOKENS = 4096
 # Exact numerics keep one micro-batch size on any number of ranks, so it is small enough to spread over many.
@@ -45,7 +48,7 @@ def resolve_job(
 ) -> Job:
     """`ranks` is what the launcher has: its GPUs, or torchrun's world. With None, the run file decides."""
     if run.auto_layout:
-        raise ValueError("layout: auto must be settled first, by phalanx.plan.auto.settle_job")
+        raise ValueError("layout: auto must be settled first, by phalanx.plan.search.auto_layout.settle_job")
     _refuse_impossible_audits(run)
     model = limited(model or read_run_model(run), run)
     model = replace(model, shape=wired_for(run, model.shape, model.farskip_layers))
@@ -178,7 +181,9 @@ def _micro_batch(run: RunFile, layout: Layout, timeline: Timeline) -> int:
         return next((size for size in range(most, 1, -1) if batches[0] % size == 0), 1)
 
     def needs_no_more_padding(size: int) -> bool:
-        return all(micro_batch_rounds(layout, batch, size) * size == -(-batch // layout.dp) for batch in batches)
+        return all(
+            gradient_accumulation_steps(layout, batch, size) * size == -(-batch // layout.dp) for batch in batches
+        )
 
     most = min(MICRO_BATCH_TOKENS // seq_len, batches[0])
     return next(filter(needs_no_more_padding, range(most, 1, -1)), 1)
@@ -188,7 +193,7 @@ def _notices(job: Job, ranks_per_node: int) -> Iterator[str]:
     layout, seq_len = job.layout, job.run.data.seq_len
 
     def slots(batch: int) -> int:
-        return micro_batch_rounds(layout, batch, job.micro_batch) * job.micro_batch * layout.dp
+        return gradient_accumulation_steps(layout, batch, job.micro_batch) * job.micro_batch * layout.dp
 
     batch = max(job.timeline.batches, key=lambda batch: slots(batch) / batch)
     if slots(batch) > batch:
@@ -218,3 +223,21 @@ def _notices(job: Job, ranks_per_node: int) -> Iterator[str]:
         yield "Offloading the parameters takes the gradients and the optimizer to the host as well."
     if seq_len > job.model.max_positions:
         yield f"data.seq_len ({seq_len}) is beyond the model's max_position_embeddings ({job.model.max_positions})."
+
+
+def jobs_by_nodes(job: Job) -> dict[int, Job]:
+    """For each node count from `min_nodes` to `nodes` on which the layout works."""
+    cluster, layout = job.run.cluster, job.layout
+    jobs = {cluster.nodes: job}
+    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes):
+        dp, left_over = divmod(layout.dp * nodes, cluster.nodes)
+        smaller = replace(layout, dp=dp, replicas=math.gcd(layout.replicas, dp))
+        if not left_over and layout_problem(job.shape, smaller) is None:
+            jobs[nodes] = replace(job, layout=smaller)
+    if len(jobs) == 1 and cluster.min_nodes not in (None, cluster.nodes):
+        raise InputError(
+            f"{job.run.origin}: cluster.min_nodes is {cluster.min_nodes}, but a job shrinks only along layout.dp, and "
+            f"{layout.describe()} fits no count of nodes from there to {cluster.nodes - 1}. "
+            "Remove cluster.min_nodes, use cluster.spares, or give layout.dp more of the ranks."
+        )
+    return jobs

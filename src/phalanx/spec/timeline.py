@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from phalanx.spec.run import RampStage, TrainSettings
+from phalanx.spec.config.run import RampStage, TrainSettings
 
 
 class _Stretch(NamedTuple):

@@ -2,22 +2,27 @@
 
 Micro-batch j always holds the same samples, whatever the layout; data rank `j % dp` runs it. Whatever does not divide
 is padded with tokens that count for nothing.
+
+How far a run has come. With the tensors and the guard's memory, this is all that a checkpoint holds.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.comm.mesh import Mesh
-from phalanx.data import Samples
+from phalanx.checkpoint.rollbacks import Rollback, tokens_to_skip
+from phalanx.data.position import Position
+from phalanx.data.stream import Samples, Stream
+from phalanx.distributed.mesh import Mesh
 from phalanx.model.attention import context_spans
-from phalanx.model.sweep import MicroBatch
+from phalanx.model.forward_context import MicroBatch
 from phalanx.spec.job import Job
-from phalanx.spec.layout_rules import micro_batch_rounds
-from phalanx.spec.stages import padded_length
+from phalanx.spec.layout.rules import gradient_accumulation_steps
+from phalanx.spec.layout.stages import padded_length
 
 Reader = Callable[[Sequence[int]], Samples]
 
@@ -37,7 +42,7 @@ Together = Callable[[Callable[[], Batch]], Batch]
 def read_batch(read: Reader, sequences: int, job: Job, mesh: Mesh) -> Batch:
     size, layout = job.micro_batch, mesh.layout
     micro_batches = []
-    for turn in range(micro_batch_rounds(layout, sequences, size)):
+    for turn in range(gradient_accumulation_steps(layout, sequences, size)):
         first = (turn * layout.dp + mesh.place.dp) * size
         samples = read(range(first, min(first + size, sequences)))
         counted = np.ones((len(samples.tokens), job.run.data.seq_len), dtype=bool)
@@ -65,3 +70,41 @@ def cut_micro_batch(samples: Samples, counted: np.ndarray, rows: int, mesh: Mesh
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, the copy is queued without waiting for the device."""
     return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    tokens: int
+    position: Position
+    skipped: int = 0
+    """Tokens that rollbacks have passed over. The schedule does not count them."""
+
+    @classmethod
+    def from_meta(cls, step: int, meta: dict[str, Any], stream: Stream) -> "Progress":
+        return cls(step, meta["tokens"], stream.start(meta["data"]), meta.get("skipped", 0))
+
+    @property
+    def offset(self) -> int:
+        """The place in the data stream, in tokens."""
+        return self.tokens + self.skipped
+
+    def next_batch_size(self, job: Job) -> int:
+        return job.timeline.batch_at(self.tokens)
+
+    def past_skipped_data(self, rollbacks: Sequence[Rollback], stream: Stream) -> "Progress":
+        if not (samples := -(-tokens_to_skip(self.offset, rollbacks) // stream.seq_len)):
+            return self
+        position = stream.advance(self.position, samples)
+        return replace(self, position=position, skipped=self.skipped + samples * stream.seq_len)
+
+    def after_step(self, job: Job, stream: Stream) -> "Progress":
+        sequences = self.next_batch_size(job)
+        tokens = self.tokens + sequences * job.run.data.seq_len
+        return Progress(self.step + 1, tokens, stream.advance(self.position, sequences), self.skipped)
+
+    def finished(self, job: Job) -> bool:
+        return job.timeline.finished(self.step, self.tokens)
+
+    def to_meta(self) -> dict[str, Any]:
+        return {"tokens": self.tokens, "data": self.position.to_json(), "skipped": self.skipped}

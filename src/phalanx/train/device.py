@@ -13,24 +13,25 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from phalanx.comm import torch_private
-from phalanx.comm.device import claim_device
-from phalanx.comm.numa import bind_to_gpu
+from phalanx.distributed import torch_private
+from phalanx.distributed.device import bind_to_gpu, claim_device
+from phalanx.distributed.fsdp import DTYPES, Precision
 from phalanx.errors import InputError
-from phalanx.fleet.seat import Seat
-from phalanx.fleet.slot import anonymous_memory
-from phalanx.parallel.zero import DTYPES, Precision
-from phalanx.spec.run import TrainSettings
+from phalanx.runtime.process.rank import RankContext
+from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.spec.config.run import TrainSettings
 
 NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"
 """A harmless warning, from every rank at every start. PyTorch's log level would hide useful ones with it."""
 
 
-def join_ranks(seat: Seat, timeout: timedelta, settings: TrainSettings) -> tuple[torch.device, dist.Store]:
+def join_ranks(
+    rank_context: RankContext, timeout: timedelta, settings: TrainSettings
+) -> tuple[torch.device, dist.Store]:
     """Takes this rank's device, sets its numerics, and only then starts the default process group."""
     torch_private.check_pytorch(compiling=bool(settings.compile))
-    torch.set_num_threads(seat.threads)
-    device = claim_device(seat.device_type, seat.rank, seat.local_rank)
+    torch.set_num_threads(rank_context.threads)
+    device = claim_device(rank_context.device_type, rank_context.rank, rank_context.local_rank)
     # Each NCCL group reads deterministic mode as it is made, and only then bans the sums in NVSwitch, whose bits vary.
     apply_numerics(settings, device)
     if device.type == "cuda":
@@ -39,18 +40,25 @@ def join_ranks(seat: Seat, timeout: timedelta, settings: TrainSettings) -> tuple
         # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if seat.store_address is None:
-        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=timeout))
+    if rank_context.store_address is None:
+        store, _, _ = next(dist.rendezvous("env://", rank_context.rank, rank_context.world_size, timeout=timeout))
         # torchrun keeps its store across restarts, and the last attempt's addresses would still be in it.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     else:
-        host, port = seat.store_address
+        host, port = rank_context.store_address
         with _hushed(NO_REVERSE_DNS):
             store = dist.TCPStore(
-                host, port, seat.world_size, seat.rank == 0, timeout, master_listen_fd=seat.store_listen_fd
+                host,
+                port,
+                rank_context.world_size,
+                rank_context.rank == 0,
+                timeout,
+                master_listen_fd=rank_context.store_listen_fd,
             )
     backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)
+    dist.init_process_group(
+        backend, store=store, rank=rank_context.rank, world_size=rank_context.world_size, timeout=timeout
+    )
     return device, store
 
 

@@ -6,18 +6,18 @@ from functools import partial
 
 import torch.distributed as dist
 
-from phalanx.comm.mesh import Mesh
-from phalanx.model.hugging_face import load_pretrained
-from phalanx.model.piece import Piece
-from phalanx.model.sweep import Sweep
-from phalanx.parallel.zero import Precision, release_gathered
+from phalanx.checkpoint.hf.load import load_pretrained
+from phalanx.distributed.fsdp import Precision, release_gathered
+from phalanx.distributed.mesh import Mesh
+from phalanx.distributed.shards import TensorShard
+from phalanx.model.forward_context import ForwardContext
 from phalanx.spec.job import Job
-from phalanx.spec.routing_limit import CONFIG_KEY
+from phalanx.spec.model.routing_limit import CONFIG_KEY
 from phalanx.train.batch import Batch
-from phalanx.train.engine import Engine, Measures
-from phalanx.train.taps import Taps
+from phalanx.train.engine import DeviceMetrics, Engine
+from phalanx.train.guards.layer_hooks import LayerHooks
 
-Fill = Callable[[list[Piece]], None]
+Fill = Callable[[list[TensorShard]], None]
 
 
 def engine_for(job: Job, mesh: Mesh, precision: Precision, compiled: bool, fill: Fill | None = None) -> Engine:
@@ -39,28 +39,33 @@ class Distiller(Engine):
         self._teacher = Engine(replace(job, model=model, run=run), mesh, precision, compiled)
         del self._teacher.state.optimizer  # Before the student is built, which then takes this memory.
         fill(self._teacher.state.weights())
-        Taps(self._teacher.stages)  # An audit then blames the rank where the teacher went wrong, not the last stage.
+        LayerHooks(
+            self._teacher.stages
+        )  # An audit then blames the rank where the teacher went wrong, not the last stage.
         super().__init__(job, mesh, precision, compiled)
 
     @property
     def teacher(self) -> Engine:
         """Its tokens travel as the student's do, which under `moe.dispatch: auto` is settled late."""
-        hub = self._teacher.hub
-        hub.dispatch, hub.fabric.node_ranks = self.hub.dispatch, self.hub.fabric.node_ranks
+        token_dispatcher = self._teacher.token_dispatcher
+        token_dispatcher.dispatch, token_dispatcher.ep_group.node_ranks = (
+            self.token_dispatcher.dispatch,
+            self.token_dispatcher.ep_group.node_ranks,
+        )
         return self._teacher
 
-    def _forward_backward(self, sweep: Sweep, batch: Batch) -> None:
+    def _forward_backward(self, forward_context: ForwardContext, batch: Batch) -> None:
         teacher = self.teacher
-        taught = teacher._sweep(batch.micro_batches, "loss")
+        taught = teacher._forward_context(batch.micro_batches, "loss")
         taught.teaches = True
         teacher.pipeline.forward(taught)
         for stage in teacher.stages:
             release_gathered(stage.blocks)  # The output matrix stays: the student's head makes the teacher's logits.
-        sweep.lessons = taught.lessons
-        super()._forward_backward(sweep, batch)
+        forward_context.teacher_outputs = taught.teacher_outputs
+        super()._forward_backward(forward_context, batch)
         teacher.release()
 
-    def _measure(self, sweep: Sweep, batch: Batch) -> Measures:
-        kl = self._total(sweep.divergences, ())
+    def _measure(self, forward_context: ForwardContext, batch: Batch) -> DeviceMetrics:
+        kl = self._total(forward_context.divergences, ())
         dist.all_reduce(kl)
-        return replace(super()._measure(sweep, batch), kl=kl / self.loss_scale)
+        return replace(super()._measure(forward_context, batch), kl=kl / self.loss_scale)

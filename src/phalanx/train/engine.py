@@ -9,26 +9,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from phalanx.comm import torch_private
-from phalanx.comm.mesh import Mesh
-from phalanx.dispatch.hub import Hub
-from phalanx.model.piece import Piece
-from phalanx.model.sweep import MicroBatch, Sweep
-from phalanx.parallel import copies, exact
-from phalanx.parallel.build import build_stages
-from phalanx.parallel.offload import offloads_of
-from phalanx.parallel.pipeline import Pipeline
-from phalanx.parallel.zero import Precision, expect_backward, release_gathered
+from phalanx.distributed import fixed_point, gradient_sync, torch_private
+from phalanx.distributed.fsdp import Precision, expect_backward, release_gathered
+from phalanx.distributed.mesh import Mesh
+from phalanx.distributed.offload import offloads_of
+from phalanx.distributed.pipeline import Pipeline
+from phalanx.distributed.shards import TensorShard
+from phalanx.model.forward_context import ForwardContext, MicroBatch
+from phalanx.model.moe.dispatch.dispatcher import TokenDispatcher
+from phalanx.model.moe.placement.placement import placement_of
+from phalanx.model.parallelize import build_stages
 from phalanx.spec.job import Job
 from phalanx.train.batch import Batch
-from phalanx.train.placement import placement_of
-from phalanx.train.state import TrainState
+from phalanx.train.optim.state import TrainState
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Measures:
+class DeviceMetrics:
     """A step's figures for the whole global batch, the same on every rank, and still on the device."""
 
     loss: Tensor
@@ -51,63 +50,63 @@ class Measures:
 class Engine:
     def __init__(self, job: Job, mesh: Mesh, precision: Precision, compiled: bool = False) -> None:
         self.job, self.mesh, self.precision = job, mesh, precision
-        self.grid = exact.Grid(mesh.device) if job.run.train.numerics == "exact" else None
-        self.loss_scale = exact.LOSS_SCALE if self.grid else 1.0
-        self.hub = Hub(job, mesh)
-        self.stages, self.shards = build_stages(job, mesh, self.hub, precision, compiled, self.grid)
+        self.fixed_point = fixed_point.FixedPointGradients(mesh.device) if job.run.train.numerics == "exact" else None
+        self.loss_scale = fixed_point.LOSS_SCALE if self.fixed_point else 1.0
+        self.token_dispatcher = TokenDispatcher(job, mesh)
+        self.stages, self.shards = build_stages(job, mesh, self.token_dispatcher, precision, compiled, self.fixed_point)
         self._offloads = offloads_of(mesh.layout.offload, self.stages, self.shards, mesh.device)
         self.pipeline = Pipeline(self.stages, mesh, precision.compute)
         self.state = TrainState(job, self.shards, mesh.device)
         for stage in self.stages:
             for layer, block in stage.layers().items():
                 block.router_bias = self.state.router_biases.get(layer)
-        self.placement = placement_of(job)(job, mesh, self.hub, self.stages, self.state)
+        self.placement = placement_of(job)(job, mesh, self.token_dispatcher, self.stages, self.state)
 
-    def load(self, fill: Callable[[list[Piece]], T]) -> T:
+    def load(self, fill: Callable[[list[TensorShard]], T]) -> T:
         """Takes the whole state from `fill`, with the experts where they were. Uses no collectives of its own."""
         self.state.wait_for_copies()
-        if self.placement.names_pieces:
-            fill(self.state.placement_pieces())
+        if self.placement.names_tensor_shards:
+            fill(self.state.placement_tensor_shards())
             self.placement.adopt()
-        result = fill(self.state.pieces())
+        result = fill(self.state.tensor_shards())
         self.placement.adopt()
         return result
 
-    def gradients(self, batch: Batch) -> Measures:
+    def gradients(self, batch: Batch) -> DeviceMetrics:
         """Leaves in each shard the gradient of the mean loss over the global batch, before any clipping."""
         for shard in self.shards:
             shard.drop_grad()
         self.placement.begin_pass(batch.tokens)
         # The only division: every sum over micro-batches and ranks after this is a plain sum.
-        sweep = self._sweep(batch.micro_batches, "loss", self.loss_scale / batch.tokens)
-        sweep.z_weight = self.job.run.optimizer.z_loss
+        forward_context = self._forward_context(batch.micro_batches, "loss", self.loss_scale / batch.tokens)
+        forward_context.z_weight = self.job.run.optimizer.z_loss
         with ExitStack() as stack:
             for offload in self._offloads:
                 stack.enter_context(offload.active())
-            self._forward_backward(sweep, batch)
-        copies.sum_over_tensor_ranks(self.shards, self.mesh)
+            self._forward_backward(forward_context, batch)
+        gradient_sync.sum_over_tensor_ranks(self.shards, self.mesh)
         if self.job.shape.tied and self.mesh.layout.pp > 1:
-            copies.sum_tied_embeddings(self.shards, self.mesh)
-        if self.grid:
+            gradient_sync.sum_tied_embeddings(self.shards, self.mesh)
+        if self.fixed_point:
             torch_private.foreach_mul_([shard.grad for shard in self.shards], 1 / self.loss_scale)
-        return self._measure(sweep, batch)
+        return self._measure(forward_context, batch)
 
-    def apply(self, measures: Measures, lr: float) -> None:
+    def apply(self, device_metrics: DeviceMetrics, lr: float) -> None:
         grads = [shard.grad for shard in self.shards]
-        self.state.update(grads, measures.grad_norm, measures.layer_load, measures.sequences, lr)
+        self.state.update(grads, device_metrics.grad_norm, device_metrics.layer_load, device_metrics.sequences, lr)
         for shard in self.shards:
             shard.drop_grad()
         del grads
-        self.placement.update(measures.layer_load, measures.grad_norm)
+        self.placement.update(device_metrics.layer_load, device_metrics.grad_norm)
 
-    def gradient_pieces(self) -> list[Piece]:
-        return [piece for shard in self.shards for piece in shard.pieces(shard.grad)]
+    def gradient_tensor_shards(self) -> list[TensorShard]:
+        return [tensor_shard for shard in self.shards for tensor_shard in shard.tensor_shards(shard.grad)]
 
     def infer(self, batches: Sequence[MicroBatch], goal: Literal["loss", "logits"], weight: float = 1.0) -> Tensor:
         """The weighted sum, over every rank's counted tokens, of their losses or their logits."""
-        sweep = self._sweep(batches, goal, weight * self.loss_scale)
-        self.pipeline.forward(sweep)
-        total = self._total(sweep.results, () if goal == "loss" else (self.job.shape.vocab,))
+        forward_context = self._forward_context(batches, goal, weight * self.loss_scale)
+        self.pipeline.forward(forward_context)
+        total = self._total(forward_context.results, () if goal == "loss" else (self.job.shape.vocab,))
         dist.all_reduce(total)
         return total / self.loss_scale
 
@@ -116,7 +115,7 @@ class Engine:
         for stage in self.stages:
             release_gathered(stage)
 
-    def _forward_backward(self, sweep: Sweep, batch: Batch) -> None:
+    def _forward_backward(self, forward_context: ForwardContext, batch: Batch) -> None:
         """The balance loss's gradient depends on the whole batch's routing, which must be known before any backward.
 
         So the batch is first routed without gradients. Outside a pipeline the first micro-batch is spared that trip,
@@ -125,28 +124,28 @@ class Engine:
         experts, layout = self.job.shape.experts, self.mesh.layout
         load = None
         if experts and experts.balance_weight and self.job.run.moe.balance == "previous-step":
-            sweep.pressure = self._pressure(self.state.expert_load, batch)
+            forward_context.pressure = self._pressure(self.state.expert_load, batch)
         elif experts and experts.balance_weight:
-            spared = layout.pp == 1 and not self.grid
+            spared = layout.pp == 1 and not self.fixed_point
             load = self._route(batch.micro_batches[spared:])
             if not spared:
                 dist.all_reduce(load)
-                sweep.pressure, load = self._pressure(load, batch), None
+                forward_context.pressure, load = self._pressure(load, batch), None
         if layout.pp > 1:
-            self.pipeline.forward_backward(sweep)
+            self.pipeline.forward_backward(forward_context)
             return
-        for turn in range(len(sweep.batches)):
-            loss = self.stages[0](torch.empty(0, device=self.mesh.device), sweep)
+        for turn in range(len(forward_context.batches)):
+            loss = self.stages[0](torch.empty(0, device=self.mesh.device), forward_context)
             if load is not None and turn == 0:
-                dist.all_reduce(load.add_(sweep.load.sum(0)))
-                sweep.pressure = self._pressure(load, batch)
-            expect_backward(self.stages[0], layout.zero, last=turn == len(sweep.batches) - 1)
+                dist.all_reduce(load.add_(forward_context.load.sum(0)))
+                forward_context.pressure = self._pressure(load, batch)
+            expect_backward(self.stages[0], layout.zero, last=turn == len(forward_context.batches) - 1)
             loss.backward()
 
     def _route(self, batches: Sequence[MicroBatch]) -> Tensor:
-        sweep = self._sweep(batches, "routing")
-        self.pipeline.forward(sweep)
-        return sweep.load.sum(0)
+        forward_context = self._forward_context(batches, "routing")
+        self.pipeline.forward(forward_context)
+        return forward_context.load.sum(0)
 
     def _pressure(self, load: Tensor, batch: Batch) -> Tensor:
         assert self.job.shape.experts is not None
@@ -161,34 +160,34 @@ class Engine:
         share_of_tokens = experts.top_k * load / load.sum().clamp(min=1)
         return experts.count * share_of_tokens / (batch.tokens * len(experts.layers))
 
-    def _measure(self, sweep: Sweep, batch: Batch) -> Measures:
+    def _measure(self, forward_context: ForwardContext, batch: Batch) -> DeviceMetrics:
         device, layout = self.mesh.device, self.mesh.layout
         grads = [shard.grad for shard in self.shards if shard.primary and shard.grad.numel()]
         squares = torch.zeros((), dtype=torch.float64, device=device)
-        if self.grid:
+        if self.fixed_point:
             # Twice the uses of one tensor, because a tied embedding's two copies are summed as well.
             terms = 2 * -(-batch.sequences // self.job.micro_batch) * layout.cp * layout.tp
-            squares.masked_fill_(self.grid.overflowed(terms), torch.inf)
+            squares.masked_fill_(self.fixed_point.overflowed(terms), torch.inf)
         elif grads:
             squares += torch.stack(torch_private.foreach_norm(grads)).double().square().sum().to(device)
-        z_losses = [self._total(sweep.z_losses, (1,))] if sweep.z_weight else []
-        routed = torch.cat([sweep.load, sweep.probability[None]])
-        sums = torch.cat([self._total(sweep.results, (1,)), squares[None], *z_losses, routed.flatten()])
+        z_losses = [self._total(forward_context.z_losses, (1,))] if forward_context.z_weight else []
+        routed = torch.cat([forward_context.load, forward_context.probability[None]])
+        sums = torch.cat([self._total(forward_context.results, (1,)), squares[None], *z_losses, routed.flatten()])
         dist.all_reduce(sums)
-        load, probability = sums[2 + len(z_losses) :].view(routed.shape).split(len(sweep.load))
-        norm = sums[1] + exact.exact_norm(grads, device) if self.grid else sums[1].sqrt()
+        load, probability = sums[2 + len(z_losses) :].view(routed.shape).split(len(forward_context.load))
+        norm = sums[1] + fixed_point.exact_norm(grads, device) if self.fixed_point else sums[1].sqrt()
         z_loss = sums[2] / self.loss_scale if z_losses else torch.zeros_like(norm)
         balance_loss = self._balance_slope(load.sum(0), batch) @ probability[0]
-        return Measures(sums[0] / self.loss_scale, balance_loss, norm, load, z_loss, batch.sequences)
+        return DeviceMetrics(sums[0] / self.loss_scale, balance_loss, norm, load, z_loss, batch.sequences)
 
     def _total(self, results: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
         total = torch.zeros(shape, dtype=torch.float64, device=self.mesh.device)
         for result in results:
-            total += result.round() if self.grid else result
+            total += result.round() if self.fixed_point else result
         return total
 
-    def _sweep(
+    def _forward_context(
         self, batches: Sequence[MicroBatch], goal: Literal["loss", "routing", "logits"], token_weight: float = 1.0
-    ) -> Sweep:
+    ) -> ForwardContext:
         load = self.state.expert_load.new_zeros(self.job.shape.layers, len(self.state.expert_load))
-        return Sweep(batches, goal, load, token_weight)
+        return ForwardContext(batches, goal, load, token_weight)

@@ -1,13 +1,23 @@
-"""The validation loss."""
+"""The validation loss.
+
+A few generated tokens at the end of a run, from the model as it lies sharded.
+"""
 
 import operator
+import time
 from collections.abc import Sequence
 from functools import partial
 
-from phalanx.data import Samples, Validation
-from phalanx.train.batch import Together, read_batch
+import numpy as np
+import torch
+
+from phalanx.data.corpus import Corpus
+from phalanx.data.stream import Samples, Validation
+from phalanx.distributed.collectives import gather_json
+from phalanx.train.batch import Progress, Together, cut_micro_batch, read_batch
 from phalanx.train.distill import Distiller
 from phalanx.train.engine import Engine
+from phalanx.train.interruptions import Interruptions
 
 
 class Evaluator:
@@ -41,3 +51,38 @@ def validation_loss(engine: Engine, validation: Validation, together: Together =
     finally:
         engine.release()
     return total
+
+
+PROMPT_TOKENS = 24
+CONTEXT_TOKENS = 96
+TEMPERATURE = 0.7
+MOST_SECONDS = 3.0
+"""Every token is a whole forward pass on every rank, so a large job stops short."""
+
+
+def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruptions: Interruptions) -> tuple[str, str]:
+    """Returns a prompt taken from the data and the model's continuation. All ranks call it together."""
+    job, tokenizer = engine.job, corpus.tokenizer
+    assert tokenizer is not None
+    prompt = interruptions.read(lambda: corpus.train.read(progress.position, [0])).tokens[0, :PROMPT_TOKENS].tolist()
+    tokens, generator = list(prompt), torch.Generator().manual_seed(job.run.seed)
+    deadline = time.monotonic() + MOST_SECONDS
+    with torch.compiler.set_stance("force_eager"):
+        for _ in range(job.run.train.sample_tokens):
+            interruptions.check_stop()
+            logits = next_token_logits(engine, tokens[-min(CONTEXT_TOKENS, job.run.data.seq_len) :])
+            chances = (logits[: tokenizer.vocab_size].cpu().nan_to_num() / TEMPERATURE).softmax(0).nan_to_num(1.0)
+            choice = int(torch.multinomial(chances, 1, generator=generator))
+            choice, late = gather_json([choice, time.monotonic() > deadline], engine.mesh.device)[0]
+            tokens.append(choice)
+            if late:
+                break
+    engine.release()
+    return tokenizer.decode(prompt), tokenizer.decode(tokens[len(prompt) :])
+
+
+def next_token_logits(engine: Engine, tokens: list[int]) -> torch.Tensor:
+    counted = np.zeros((1, len(tokens)), dtype=bool)
+    counted[0, -1] = engine.mesh.place.dp == 0
+    samples = Samples(np.array([[*tokens, 0]], dtype=np.int64), None)
+    return engine.infer([cut_micro_batch(samples, counted, 1, engine.mesh)], "logits")

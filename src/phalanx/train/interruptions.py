@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from phalanx.comm.values import gather_json
 from phalanx.data.files import Unavailable
+from phalanx.distributed.collectives import gather_json
 from phalanx.errors import InputError
-from phalanx.fleet.recorder import Recorder
-from phalanx.fleet.seat import Seat
-from phalanx.spec.run import RunFile
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.config.run import RunFile
 
 T = TypeVar("T")
 
@@ -30,8 +30,8 @@ class Stopped(Exception):
 class Interruptions:
     """Every rank makes the same calls."""
 
-    def __init__(self, run: RunFile, seat: Seat, device: torch.device, recorder: Recorder) -> None:
-        self._run, self._seat, self._device, self._recorder = run, seat, device, recorder
+    def __init__(self, run: RunFile, rank_context: RankContext, device: torch.device, recorder: FlightRecorder) -> None:
+        self._run, self._rank_context, self._device, self._recorder = run, rank_context, device, recorder
 
     def check_stop(self) -> None:
         self.read(lambda: None)
@@ -47,7 +47,7 @@ class Interruptions:
                     value = work()
                 except InputError as raised:
                     error = raised
-                own = [self._seat.stop_requested(), error is not None]
+                own = [self._rank_context.stop_requested(), error is not None]
                 votes = torch.tensor(own, dtype=torch.int32, device=self._device)
                 dist.all_reduce(votes)
                 stop, failed = votes.tolist()
@@ -63,10 +63,12 @@ class Interruptions:
                 )
             if not noticed:
                 noticed = True
-                self._seat.report("notice", text=f"Waiting up to {limit:g} s for the data: {message}.")
+                self._rank_context.report("notice", text=f"Waiting up to {limit:g} s for the data: {message}.")
             if waited > OUTAGE_SECONDS and not is_outage:
                 is_outage = True
-                self._seat.report("incident", cause="storage", evidence=f"{message}.", action="waited for the data")
+                self._rank_context.report(
+                    "incident", cause="storage", evidence=f"{message}.", action="waited for the data"
+                )
                 if during_outage:
                     during_outage()
             time.sleep(RETRY_SECONDS)
@@ -82,7 +84,11 @@ class Interruptions:
 
     def _what_is_away(self, error: InputError | None, waited: float) -> tuple[str, float]:
         """The first rank's trouble, and rank 0's clock. Raises an error that waiting cannot mend."""
-        where = f"On node {self._seat.node}, " if self._seat.local_world_size < self._seat.world_size else ""
+        where = (
+            f"On node {self._rank_context.node}, "
+            if self._rank_context.local_world_size < self._rank_context.world_size
+            else ""
+        )
         by_rank = gather_json([error and f"{where}{error}", isinstance(error, Unavailable), waited], self._device)
         errors = [(message, may_mend) for message, may_mend, _ in by_rank if message]
         if lasting := next((message for message, may_mend in errors if not may_mend), None):

@@ -9,31 +9,29 @@ from typing import Any
 
 import torch.distributed as dist
 
-from phalanx.checkpoint.snapshot import Snapshots
-from phalanx.data import Corpus
+from phalanx.checkpoint.history import KEY as HISTORY
+from phalanx.checkpoint.retention import SPARED
+from phalanx.checkpoint.rollbacks import SETTINGS, RollbackRequired
+from phalanx.checkpoint.snapshots import SnapshotManager
+from phalanx.data.corpus import Corpus
 from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
-from phalanx.fleet.environment import trim_heap
-from phalanx.fleet.protocol import OUT_OF_MEMORY
-from phalanx.fleet.rank import failure_of
-from phalanx.fleet.recorder import Recorder
-from phalanx.fleet.seat import Seat
-from phalanx.health.patience import STORAGE_SECONDS, Patience
-from phalanx.optim.schedule import Schedule
-from phalanx.store.history import KEY as HISTORY
-from phalanx.store.retention import SPARED
-from phalanx.store.rollbacks import SETTINGS, Setback
-from phalanx.train.ballast import Ballast
+from phalanx.health.flight_recorder import STORAGE_SECONDS, HangTimeout
+from phalanx.runtime.process.environment import trim_heap
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.rank import RankContext, failure_of
+from phalanx.runtime.protocol import OUT_OF_MEMORY
+from phalanx.train.batch import Progress
+from phalanx.train.checkpoint_manager import CheckpointManager
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
-from phalanx.train.guard import Guard, NoBatch
-from phalanx.train.instruments import Instruments
+from phalanx.train.guards.guard import Guard, NoBatch
+from phalanx.train.guards.host_metrics import Votes
+from phalanx.train.hooks.metrics import MetricsLogger
+from phalanx.train.hooks.power_smoothing import PowerSmoother
 from phalanx.train.interruptions import Interruptions, Stopped, all_ranks_failed
-from phalanx.train.prefetch import Step, prefetched_steps
-from phalanx.train.progress import Progress
-from phalanx.train.readout import Votes
-from phalanx.train.restore import Restored, enter_rollback, restore
-from phalanx.train.resume import continue_history
-from phalanx.train.saves import Saves
+from phalanx.train.optim.schedule import Schedule
+from phalanx.train.prefetch import PreparedStep, prefetched_steps
+from phalanx.train.restore import RestoredState, continue_history, enter_rollback, restore
 
 EVAL_PENDING = "eval_pending"
 """In a checkpoint's meta: a stop came before this step's evaluation had ended."""
@@ -53,25 +51,29 @@ class Loop:
         self,
         engine: Engine,
         corpus: Corpus,
-        restored: Restored,
-        seat: Seat,
+        restored: RestoredState,
+        rank_context: RankContext,
         store: dist.Store,
-        recorder: Recorder,
-        snapshots: Snapshots | None,
+        recorder: FlightRecorder,
+        snapshots: SnapshotManager | None,
     ) -> None:
-        self.engine, self.job, self.corpus, self.seat = engine, engine.job, corpus, seat
+        self.engine, self.job, self.corpus, self.rank_context = engine, engine.job, corpus, rank_context
         self.store, self.recorder, self.snapshots = store, recorder, snapshots
-        self.saves = Saves(engine, seat, store, recorder, restored.pace, snapshots is not None)
+        self.checkpoint_manager = CheckpointManager(
+            engine, rank_context, store, recorder, restored.pace, snapshots is not None
+        )
         fixed = self.job.run.guard.hang_seconds
-        self.patience = Patience(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
-        self.guard = Guard(engine, seat)
-        self.instruments = Instruments(engine, seat, recorder)
-        self.ballast = Ballast(self.job.run, seat, engine.mesh.device, recorder)
-        self.interruptions = Interruptions(self.job.run, seat, engine.mesh.device, recorder)
+        self.hang_timeout = HangTimeout(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
+        self.guard = Guard(engine, rank_context)
+        self.metrics_logger = MetricsLogger(engine, rank_context, recorder)
+        self.power_smoother = PowerSmoother(self.job.run, rank_context, engine.mesh.device, recorder)
+        self.interruptions = Interruptions(self.job.run, rank_context, engine.mesh.device, recorder)
         self.evaluator = Evaluator(engine, corpus.validation, self.interruptions.read) if corpus.validation else None
         self._audited = False
         """Since the last snapshot."""
-        self._copy_seconds = sum(piece.data.nbytes for piece in engine.state.pieces()) / SLOWEST_COPY_RATE
+        self._copy_seconds = (
+            sum(tensor_shard.data.nbytes for tensor_shard in engine.state.tensor_shards()) / SLOWEST_COPY_RATE
+        )
         self._steps_that_may_wait = 0
         self._go_on_from(restored)
 
@@ -79,20 +81,20 @@ class Loop:
         """Returns whether the run reached its end. Either way its last step is on disk."""
         if self.changes and self.restored.source == "disk":
             listed = "; ".join(map(str, self.changes))
-            self.seat.report("notice", text=f"Changed since step {self.progress.step} was saved: {listed}.")
+            self.rank_context.report("notice", text=f"Changed since step {self.progress.step} was saved: {listed}.")
         # Collections would otherwise walk all that the imports made, and stall one rank at a time.
         gc.freeze()
         try:
-            self.ballast.ramp_up()
-            self.instruments.log.restart_clock()
+            self.power_smoother.ramp_up()
+            self.metrics_logger.log.restart_clock()
             finished = self._train()
         except Exception as error:
             self._save_before_failing(error)
             raise
         finally:
-            self.ballast.rest()
-            self.instruments.tracer.close()
-        self.instruments.finish(self.progress.step)
+            self.power_smoother.rest()
+            self.metrics_logger.tracer.close()
+        self.metrics_logger.finish(self.progress.step)
         return finished
 
     def _train(self) -> bool:
@@ -104,21 +106,23 @@ class Loop:
                     self._stop()
                     return False
                 return True
-            except Setback as setback:
-                with self.ballast.holding():
-                    self._go_back(setback)
+            except RollbackRequired as rollback_required:
+                with self.power_smoother.hold_level():
+                    self._go_back(rollback_required)
 
     def _take_steps(self) -> bool:
         """Up to the run's last step. Returns whether a stop was asked for during that one."""
         job, mesh, rollbacks = self.job, self.engine.mesh, self.guard.rollbacks
-        self.recorder.enter("reading data", self.patience.limit(rounds=1))
+        self.recorder.enter("reading data", self.hang_timeout.limit(rounds=1))
         self._make_up_for_the_restart()
         if self.progress.finished(job):
             return False
         self.interruptions.check_stop()
         if self._eval_pending or (job.run.moe.distill and self.progress.step == 0):
             self._evaluate()
-        steps = prefetched_steps(self.corpus.train, self.progress, rollbacks, job, mesh, self.seat.stop_requested)
+        steps = prefetched_steps(
+            self.corpus.train, self.progress, rollbacks, job, mesh, self.rank_context.stop_requested
+        )
         with closing(steps):
             while True:
                 began = time.monotonic()
@@ -139,45 +143,45 @@ class Loop:
                     self._snapshot()
                 if votes.save or self._spared or self._save_is_due():
                     self._save()
-                self.saves.poll()
-                self.instruments.between_steps(self.progress.step, votes.profile)
+                self.checkpoint_manager.poll()
+                self.metrics_logger.between_steps(self.progress.step, votes.profile)
 
-    def _take_once_read(self, step: Step, began: float) -> Votes:
+    def _take_once_read(self, step: PreparedStep, began: float) -> Votes:
         read = step.batch_of
         step = replace(step, batch_of=lambda shift: self.interruptions.read(partial(read, shift)))
         try:
             return self._take(step, began)
         except NoBatch:
-            self.instruments.discard_step()
+            self.metrics_logger.discard_step()
         self.interruptions.check_stop()
-        with self.ballast.holding():
+        with self.power_smoother.hold_level():
             batch = self.interruptions.read(partial(read, 0), during_outage=self._save_and_wait)
         return self._take(replace(step, batch=batch, is_read=True), time.monotonic())
 
-    def _take(self, step: Step, began: float) -> Votes:
+    def _take(self, step: PreparedStep, began: float) -> Votes:
         """`began` is when the wait for its batch did."""
         after, rounds = step.after, len(step.batch.micro_batches)
-        data_seconds, traced = time.monotonic() - began, self.instruments.tracer.active
-        self.recorder.enter("training", self.patience.limit(rounds) * (3 if traced else 1) + self._copy_allowance())
+        data_seconds, traced = time.monotonic() - began, self.metrics_logger.tracer.active
+        self.recorder.enter("training", self.hang_timeout.limit(rounds) * (3 if traced else 1) + self._copy_allowance())
         lr = self.schedule.rate(after.step, after.tokens)
-        self.instruments.begin_step(step, data_seconds)
+        self.metrics_logger.begin_step(step, data_seconds)
 
         self.engine.state.before_next_change(self._note_change)
         outcome = self.guard.take(step, lr, self._votes()._replace(no_batch=not step.is_read))
-        self.ballast.rest()
+        self.power_smoother.rest()
         self.progress, self._can_save = after, True
         self._spared = self.schedule.anneal_mark(step.before.step, step.before.tokens, after.tokens)
         self._audited |= bool(outcome.audit_seconds)
 
-        self.saves.end_step()
-        self.instruments.end_step(step, lr, outcome, self.snapshots.end_step() if self.snapshots else 0)
+        self.checkpoint_manager.end_step()
+        self.metrics_logger.end_step(step, lr, outcome, self.snapshots.end_step() if self.snapshots else 0)
         if self.engine.placement.news:
             self._follow_experts()
         if not traced:
-            self.patience.learn(time.monotonic() - began - outcome.audit_seconds, rounds)
+            self.hang_timeout.learn(time.monotonic() - began - outcome.audit_seconds, rounds)
         if after.step == self.restored.progress.step + 1:
             trim_heap()
-        return outcome.readout.votes
+        return outcome.host_metrics.votes
 
     def _note_change(self) -> None:
         self._can_save = False
@@ -192,43 +196,45 @@ class Loop:
         """This rank may wait in the next step's update, and the other ranks for it in the step after that."""
         self._steps_that_may_wait = 2
 
-    def _go_on_from(self, restored: Restored) -> None:
+    def _go_on_from(self, restored: RestoredState) -> None:
         self.restored, self.progress = restored, restored.progress
-        self.history, self.changes = continue_history(self.engine, self.corpus.train, restored, self.seat)
+        self.history, self.changes = continue_history(self.engine, self.corpus.train, restored, self.rank_context)
         self.schedule = Schedule(self.job, self.history.curve)
-        self.saves.expect_checkpoints(restored.newest_saved is not None)
+        self.checkpoint_manager.expect_checkpoints(restored.newest_saved is not None)
         self.guard.resume(self.progress.step, restored.meta, restored.rollbacks, self.history)
         self._follow_experts()
-        self.instruments.go_on_from(self.progress)
+        self.metrics_logger.go_on_from(self.progress)
         self._saved_step, self._eval_pending = restored.saved_step, bool(restored.meta.get(EVAL_PENDING))
         self._spared = bool(restored.meta.get(SPARED))
         self._can_save = True
         """After an error. It is false while the tensors may not be those of `progress`."""
 
     def _follow_experts(self) -> None:
-        if self.snapshots and self.engine.placement.names_pieces:
-            self.snapshots.rename(self.engine.state.pieces())
+        if self.snapshots and self.engine.placement.names_tensor_shards:
+            self.snapshots.rename(self.engine.state.tensor_shards())
 
-    def _go_back(self, setback: Setback) -> None:
-        self.saves.finish()
+    def _go_back(self, rollback_required: RollbackRequired) -> None:
+        self.checkpoint_manager.finish()
         self.recorder.enter("loading", STORAGE_SECONDS)
-        incident = setback.incident
+        incident = rollback_required.incident
         try:
-            entry = enter_rollback(setback.rollback, self.guard.rollbacks, self.engine, self.seat)
+            entry = enter_rollback(rollback_required.rollback, self.guard.rollbacks, self.engine, self.rank_context)
         except (RunError, InputError) as error:
-            if setback.rollback.cause in ("spike", SETTINGS):
+            if rollback_required.rollback.cause in ("spike", SETTINGS):
                 raise  # The state is saved with the guard's memory, and the next start finds the spike again.
             raise UnsoundState(f"{incident['evidence']} {error}") from None
         self._can_save = False
         if entry.cause == "persistent":
             raise BadDevice(incident["evidence"], incident["rank"])
-        self.instruments.discard_step()
-        self._go_on_from(restore(self.engine, self.corpus.train, self.seat, from_disk=True))
+        self.metrics_logger.discard_step()
+        self._go_on_from(restore(self.engine, self.corpus.train, self.rank_context, from_disk=True))
         action, skipped = f"rolled back to step {self.progress.step}", entry.skip_to - entry.skip_from
-        self.seat.report("incident", **incident, action=action + f" and skipped {skipped:,} tokens" * bool(skipped))
-        self.seat.report("rollback", step=self.progress.step, **entry.model_dump())
-        if setback.ends_with:
-            raise RunError(setback.ends_with)
+        self.rank_context.report(
+            "incident", **incident, action=action + f" and skipped {skipped:,} tokens" * bool(skipped)
+        )
+        self.rank_context.report("rollback", step=self.progress.step, **entry.model_dump())
+        if rollback_required.ends_with:
+            raise RunError(rollback_required.ends_with)
 
     def _make_up_for_the_restart(self) -> None:
         """The failure may have cost a snapshot its second copy, and a checkpoint its commit."""
@@ -242,8 +248,8 @@ class Loop:
 
     def _keeps_failing_here(self) -> bool:
         """The next step has failed twice. If it ends the job, the ranks get no chance to save this one."""
-        history = self.seat.care and self.seat.care.start.history
-        return bool(history and len(history.fruitless) >= 2 and history.furthest_step == self.progress.step)
+        history = self.rank_context.agent_resources and self.rank_context.agent_resources.start.history
+        return bool(history and len(history.without_progress) >= 2 and history.furthest_step == self.progress.step)
 
     def _keep_this_step(self) -> None:
         if not self._snapshot_now():
@@ -251,7 +257,12 @@ class Loop:
 
     def _votes(self) -> Votes:
         no_snapshot = not (self.snapshots and self.snapshots.ready())
-        return Votes(self.seat.stop_requested(), self.saves.overdue(), no_snapshot, self.instruments.tracer.asked())
+        return Votes(
+            self.rank_context.stop_requested(),
+            self.checkpoint_manager.overdue(),
+            no_snapshot,
+            self.metrics_logger.tracer.asked(),
+        )
 
     def _due(self, every: int | str) -> bool:
         return isinstance(every, int) and every > 0 and self.progress.step % every == 0
@@ -269,16 +280,16 @@ class Loop:
         if self.evaluator is None:
             return
         began = time.monotonic()
-        with self.recorder.during("evaluating", self.patience.limit(rounds=1) + self.recorder.allowance):
+        with self.recorder.during("evaluating", self.hang_timeout.limit(rounds=1) + self.recorder.allowance):
             losses = self.evaluator.losses()
         self._eval_pending = False
-        self.instruments.log.write("eval", step=self.progress.step, **losses, seconds=time.monotonic() - began)
-        self.instruments.log.restart_clock()
+        self.metrics_logger.log.write("eval", step=self.progress.step, **losses, seconds=time.monotonic() - began)
+        self.metrics_logger.log.restart_clock()
 
     def _snapshot(self) -> None:
         if self.snapshots:
-            recent = self.instruments.log.recent()
-            pace = self.saves.pace() | {"longest_round": self.patience.longest_round, "recent": recent}
+            recent = self.metrics_logger.log.recent()
+            pace = self.checkpoint_manager.pace() | {"longest_round": self.hang_timeout.longest_round, "recent": recent}
             with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
                 meta = self._meta() | {"pace": pace, SPARED: self._spared}
                 self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
@@ -297,38 +308,38 @@ class Loop:
 
     def _save(self) -> None:
         self.guard.inspect(self.progress)
-        with self.ballast.holding():
-            self.saves.save(self.progress.step, self._meta(), self._spared)
+        with self.power_smoother.hold_level():
+            self.checkpoint_manager.save(self.progress.step, self._meta(), self._spared)
         self._expect_wait_for_copy()
-        self.instruments.log.restart_clock()
+        self.metrics_logger.log.restart_clock()
 
     def _save_and_wait(self) -> None:
         if self.progress.step > self._saved_step:
             self._save()
-            self.saves.finish()
+            self.checkpoint_manager.finish()
 
     def _finish(self, asked_to_stop: bool) -> None:
         """A start that finds the last step saved, and no `done` in the log, evaluates it."""
         self.guard.inspect(self.progress)
         if self.evaluator:
-            with self.ballast.holding():
+            with self.power_smoother.hold_level():
                 self._save_last()
             self._evaluate()
-        with self.ballast.ramping_down(asked_to_stop):
+        with self.power_smoother.ramping_down(asked_to_stop):
             self._save_last()
 
     def _stop(self) -> None:
         if self.progress.step > self._saved_step:
             self.guard.inspect(self.progress)
-            if self.seat.fence and self.snapshots and self.interruptions.wait_until(self.snapshots.free, 0):
+            if self.rank_context.fence and self.snapshots and self.interruptions.wait_until(self.snapshots.free, 0):
                 self._snapshot()  # The next ranks then need not read the disk.
-        with self.ballast.ramping_down(asked_to_stop=True):
+        with self.power_smoother.ramping_down(asked_to_stop=True):
             self._save_last()
 
     def _save_last(self) -> None:
-        if self.progress.step > self._saved_step or self.saves.has_gone(self.progress.step):
+        if self.progress.step > self._saved_step or self.checkpoint_manager.has_gone(self.progress.step):
             try:
-                self.saves.save_last(self.progress.step, self._meta(), self._spared)
+                self.checkpoint_manager.save_last(self.progress.step, self._meta(), self._spared)
             except RunError:
                 self._can_save = False  # These ranks have used their tries, and leave the state to a rescue.
                 self._snapshot_now()
@@ -337,20 +348,20 @@ class Loop:
 
     def _save_before_failing(self, error: Exception) -> None:
         """Where every rank fails between the same two updates, the steps since the last snapshot can be kept too."""
-        kind, step = failure_of(self.seat.rank, error).kind, self.progress.step
+        kind, step = failure_of(self.rank_context.rank, error).kind, self.progress.step
         is_own = kind in ("input", "run")
-        ends_the_job = is_own or kind in OUT_OF_MEMORY or (kind == "error" and not self.seat.care)
+        ends_the_job = is_own or kind in OUT_OF_MEMORY or (kind == "error" and not self.rank_context.agent_resources)
         # After any other error a device's stream may be held up for good, by a collective that some rank never began.
-        can_copy = is_own or self.engine.mesh.device.type == "cpu" or self.seat.world_size == 1
+        can_copy = is_own or self.engine.mesh.device.type == "cpu" or self.rank_context.world_size == 1
         with suppress(Exception):  # The first error is the one to tell of, and a failed save is in the log.
             if isinstance(error, RunError | InputError):
-                self.saves.finish()
+                self.checkpoint_manager.finish()
             if not (ends_the_job and can_copy and self._can_save and step > self._saved_step):
                 return
-            if not all_ranks_failed(self.store, step, self.seat.world_size):
+            if not all_ranks_failed(self.store, step, self.rank_context.world_size):
                 return
             if not is_own:  # No collective can be trusted, and this makes none.
-                self.saves.save(step, self._meta(), self._spared)
-                self.saves.finish()
+                self.checkpoint_manager.save(step, self._meta(), self._spared)
+                self.checkpoint_manager.finish()
             elif not self._snapshot_now():  # Otherwise the agents rescue it.
                 self._save_last()

@@ -8,21 +8,20 @@ from functools import partial
 
 import torch
 
-from phalanx.comm.mesh import Mesh
-from phalanx.data import Samples, Stream
+from phalanx.checkpoint.rollbacks import Rollback
+from phalanx.data.stream import Samples, Stream
+from phalanx.distributed.mesh import Mesh
 from phalanx.errors import InputError
-from phalanx.fleet.seat import never
+from phalanx.runtime.process.rank import never
 from phalanx.spec.job import Job
-from phalanx.store.rollbacks import Rollback
-from phalanx.train.batch import Batch, read_batch
-from phalanx.train.faults import spoil
-from phalanx.train.progress import Progress
+from phalanx.train.batch import Batch, Progress, read_batch
+from phalanx.train.guards.fault_injection import spoil
 
 BLOCKED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Step:
+class PreparedStep:
     batch: Batch
     before: Progress
     after: Progress
@@ -40,7 +39,7 @@ def prefetched_steps(
     job: Job,
     mesh: Mesh,
     stop_requested: Callable[[], bool] = never,
-) -> Generator[Step, None, None]:
+) -> Generator[PreparedStep, None, None]:
     def bind_device() -> None:
         # Each thread has a current device of its own, and pinning memory would start a context on the first.
         if mesh.device.type != "cpu":
@@ -53,21 +52,23 @@ def prefetched_steps(
         place = replace(mesh.place, dp=(mesh.place.dp + shift) % mesh.layout.dp)
         return read_batch(read, at.next_batch_size(job), job, replace(mesh, place=place))
 
-    def plan(last: Progress, read: bool) -> Step:
+    def plan(last: Progress, read: bool) -> PreparedStep:
         at, batch = last.past_skipped_data(rollbacks, stream), None
         if read:
             with suppress(InputError):  # The loop reads it again, together with the other ranks.
                 batch = batch_of(at, 0)
         stand_in = batch or read_batch(placeholders, at.next_batch_size(job), job, mesh)
-        return Step(stand_in, at, at.after_step(job, stream), at is not last, partial(batch_of, at), bool(batch))
+        return PreparedStep(
+            stand_in, at, at.after_step(job, stream), at is not last, partial(batch_of, at), bool(batch)
+        )
 
     def placeholders(rows: Sequence[int]) -> Samples:
         return stream.placeholders(len(rows), job.shape.vocab)
 
-    def fetch(last: Progress) -> Future[Step] | None:
+    def fetch(last: Progress) -> Future[PreparedStep] | None:
         return None if last.finished(job) else reader.submit(plan, last, True)
 
-    def collect(coming: Future[Step], last: Progress) -> Step:
+    def collect(coming: Future[PreparedStep], last: Progress) -> PreparedStep:
         """A file server that is down may block a read instead of failing it, and a stop must not wait for that."""
         while wait([coming], BLOCKED_SECONDS).not_done:
             if stop_requested():

@@ -17,23 +17,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from phalanx.checkpoint.recall import DamagedSnapshot, Recall
-from phalanx.checkpoint.write import write_pieces
-from phalanx.comm.values import broadcast_json, gather_json
+from phalanx.checkpoint.commit import RankSaveReport, abandon, assemble, begin, commit
+from phalanx.checkpoint.retention import Retention
+from phalanx.checkpoint.rollbacks import is_void, read_rollbacks, surviving_checkpoints
+from phalanx.checkpoint.save import write_tensor_shards
+from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
+from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import InputError, RunError
-from phalanx.fleet.protocol import Held, Snapshot
-from phalanx.fleet.recorder import Recorder
-from phalanx.fleet.seat import Care, Seat
-from phalanx.fleet.slot import Slot
-from phalanx.health.patience import STORAGE_SECONDS
+from phalanx.health.flight_recorder import STORAGE_SECONDS
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.rank import AgentResources, RankContext
+from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
+from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
-from phalanx.spec.saved_shape import shape_to_json
-from phalanx.store.commit import abandon, begin, commit
-from phalanx.store.reports import Report, assemble
-from phalanx.store.retention import Retention
-from phalanx.store.rollbacks import is_void, read_rollbacks, surviving_checkpoints
+from phalanx.spec.model.shape import shape_to_json
+from phalanx.train.checkpoint_manager import LAST_SAVE_TRIES, RETRY_SECONDS
 from phalanx.train.device import join_ranks
-from phalanx.train.saves import LAST_SAVE_TRIES, RETRY_SECONDS
 
 CPU = torch.device("cpu")
 
@@ -42,73 +41,85 @@ class NotWritten(RunError):
     """The snapshot is whole, and the destination would not take it. Every rank raises the same one."""
 
 
-def rescue(job: Job, seat: Seat, care: Care, recorder: Recorder) -> None:
+def rescue(job: Job, rank_context: RankContext, agent_resources: AgentResources, recorder: FlightRecorder) -> None:
     """Saves the furthest snapshot that is whole, ahead of the disk, and on no branch that a rollback gave up."""
-    join_ranks(replace(seat, device_type="cpu"), timedelta(days=1), job.run.train)
+    join_ranks(replace(rank_context, device_type="cpu"), timedelta(days=1), job.run.train)
     recorder.enter("saving", STORAGE_SECONDS)
     rollbacks, saved_step = [], 0
-    if seat.rank == 0:
-        run_dir = _destination(job, seat)
+    if rank_context.rank == 0:
+        run_dir = _destination(job, rank_context)
         with suppress(InputError):  # The next start judges the checkpoint, once the ledger has been mended.
             rollbacks = read_rollbacks(run_dir)
             saved_step = max((each.step for each in surviving_checkpoints(run_dir)), default=0)
     saved_step = broadcast_json(saved_step, CPU)
-    for offered in care.start.snapshots:
+    for offered in agent_resources.start.snapshots:
         if offered.step <= saved_step:
             break
         try:
-            writer = SnapshotWriter(offered, job, seat, care)
+            writer = SnapshotWriter(offered, job, rank_context, agent_resources)
             if broadcast_json(is_void(offered.step, writer.meta, rollbacks), CPU):
                 continue
-            _write_with_retries(writer, job, seat)
+            _write_with_retries(writer, job, rank_context)
         except DamagedSnapshot as error:
-            seat.report("incident", cause="corruption", evidence=str(error), action="left that snapshot unsaved")
+            rank_context.report(
+                "incident", cause="corruption", evidence=str(error), action="left that snapshot unsaved"
+            )
             continue
         saved_step = offered.step
-    seat.report("stopped", step=saved_step)
+    rank_context.report("stopped", step=saved_step)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _destination(job: Job, seat: Seat) -> Path:
+def _destination(job: Job, rank_context: RankContext) -> Path:
     """Only rank 0's counts."""
-    return seat.claim.destination() if seat.claim and seat.rank == 0 else job.run.run_dir
+    return rank_context.claim.destination() if rank_context.claim and rank_context.rank == 0 else job.run.run_dir
 
 
-def _write_with_retries(writer: "SnapshotWriter", job: Job, seat: Seat) -> None:
+def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankContext) -> None:
     """A full disk gets a while to be cleared, and checkpoints beyond `checkpoint.keep` give way."""
     for _ in range(LAST_SAVE_TRIES - 1):
         try:
-            writer.write(_destination(job, seat), seat.fence)
+            writer.write(_destination(job, rank_context), rank_context.fence)
             return
         except NotWritten as error:
-            seat.report("incident", cause="storage", step=writer.step, evidence=str(error), action="tried again")
-            if seat.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-                Retention(job.run.checkpoint.keep).give_up_an_anchor(_destination(job, seat), writer.step)
+            rank_context.report(
+                "incident", cause="storage", step=writer.step, evidence=str(error), action="tried again"
+            )
+            if rank_context.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+                Retention(job.run.checkpoint.keep).give_up_an_anchor(_destination(job, rank_context), writer.step)
         time.sleep(RETRY_SECONDS)
-    writer.write(_destination(job, seat), seat.fence)
+    writer.write(_destination(job, rank_context), rank_context.fence)
 
 
 class SnapshotWriter:
     """All ranks make one, and call `write` together. Only rank 0 has the `meta`."""
 
-    def __init__(self, offered: Snapshot, job: Job, seat: Seat, care: Care) -> None:
+    def __init__(
+        self, offered: CompleteSnapshot, job: Job, rank_context: RankContext, agent_resources: AgentResources
+    ) -> None:
         holders = broadcast_json(offered.holders, CPU)  # Only rank 0's node was told where all the parts are.
         snapshot = replace(offered, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
-        self.step, self._seat, self._recall = snapshot.step, seat, Recall(snapshot, care)
-        self._parts = _parts_to_write(snapshot, seat, care)
-        self.meta = self._on_all_ranks(lambda: self._recall.meta(part=0) if seat.rank == 0 else {})[0]
+        self.step, self._rank_context, self._snapshot_loader = (
+            snapshot.step,
+            rank_context,
+            SnapshotLoader(snapshot, agent_resources),
+        )
+        self._parts = _parts_to_write(snapshot, rank_context, agent_resources)
+        self.meta = self._on_all_ranks(lambda: self._snapshot_loader.meta(part=0) if rank_context.rank == 0 else {})[0]
         # The last records before a failure may never have reached the log.
         self._records = [json.loads(line) for line in self.meta.pop("pace", {}).get("recent", "").splitlines()]
         self.meta |= {"config": job.model.config, "shape": shape_to_json(job.shape)}
 
     def write(self, destination: Path, fence: Path | None) -> Path:
         """`destination` is a run's folder. Returns the checkpoint in it."""
-        began, leads, claim = time.monotonic(), self._seat.rank == 0, self._seat.claim
+        began, leads, claim = time.monotonic(), self._rank_context.rank == 0, self._rank_context.claim
         folder = Path(self._on_all_ranks(lambda: str(begin(destination, fence, claim)) if leads else None)[0])
         try:
             by_rank = self._on_all_ranks(lambda: [[part, self._write_part(folder, part)] for part in self._parts])
-            reports = [Report.model_validate(report) for _, report in sorted(each for own in by_rank for each in own)]
+            reports = [
+                RankSaveReport.model_validate(report) for _, report in sorted(each for own in by_rank for each in own)
+            ]
             path = Path(self._on_all_ranks(lambda: self._commit(folder, reports, fence) if leads else None)[0])
         except (NotWritten, DamagedSnapshot):
             if leads:
@@ -117,14 +128,14 @@ class SnapshotWriter:
         size = sum(report.files.data_bytes for report in reports if report.files)
         seconds = time.monotonic() - began
         figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
-        self._seat.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
+        self._rank_context.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
         return path
 
     def _write_part(self, folder: Path, part: int) -> dict[str, Any]:
-        return write_pieces(folder, part, self._recall.primary_pieces(part)).model_dump()
+        return write_tensor_shards(folder, part, self._snapshot_loader.primary_tensor_shards(part)).model_dump()
 
-    def _commit(self, folder: Path, reports: list[Report], fence: Path | None) -> str:
-        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence, self._seat.claim))
+    def _commit(self, folder: Path, reports: list[RankSaveReport], fence: Path | None) -> str:
+        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence, self._rank_context.claim))
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
         """Every rank's result. If any rank fails, all raise its error."""
@@ -143,14 +154,22 @@ class SnapshotWriter:
         return results
 
 
-def _parts_to_write(snapshot: Snapshot, seat: Seat, care: Care) -> list[int]:
+def _parts_to_write(
+    snapshot: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources
+) -> list[int]:
     """A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any."""
-    held = [label.held for fd in care.slot_fds if (label := Slot(fd).label())]
-    own = [each.rank for each in held if each == Held(snapshot.generation, snapshot.step, snapshot.ranks, each.rank)]
-    everyone = gather_json([care.address, own], CPU)
+    held = [label.held for fd in agent_resources.snapshot_fds if (label := SnapshotBuffer(fd).label())]
+    own = [
+        each.rank
+        for each in held
+        if each == SnapshotShardId(snapshot.generation, snapshot.step, snapshot.ranks, each.rank)
+    ]
+    everyone = gather_json([agent_resources.address, own], CPU)
     writers = {part: rank for rank, (_, parts) in enumerate(everyone) for part in parts}
-    first_ranks = {tuple(everyone[rank][0]): rank for rank in range(0, seat.world_size, seat.local_world_size)}
+    first_ranks = {
+        tuple(everyone[rank][0]): rank for rank in range(0, rank_context.world_size, rank_context.local_world_size)
+    }
     for part, holders in snapshot.holders.items():
-        nearby = [first_ranks[each] + part % seat.local_world_size for each in holders if each in first_ranks]
-        writers.setdefault(part, nearby[0] if nearby else part % seat.world_size)
-    return [part for part, rank in writers.items() if rank == seat.rank]
+        nearby = [first_ranks[each] + part % rank_context.local_world_size for each in holders if each in first_ranks]
+        writers.setdefault(part, nearby[0] if nearby else part % rank_context.world_size)
+    return [part for part, rank in writers.items() if rank == rank_context.rank]

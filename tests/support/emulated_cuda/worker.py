@@ -52,7 +52,7 @@ def _start(variables):
     # This process never uses the device, so it is itself the fork server that ranks on GPUs need.
     forking = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda method=None: forking
-    _mark_steps(import_module("phalanx.train.guard").Guard)
+    _mark_steps(import_module("phalanx.train.guards.guard").Guard)
 
 
 def _mark_steps(guard):

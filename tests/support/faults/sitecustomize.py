@@ -18,9 +18,10 @@ def _install():
     import torch
     import torch.distributed as dist
 
-    from phalanx.checkpoint import recall, saver
+    from phalanx.checkpoint import async_save, snapshots
     from phalanx.model.block import Block
-    from phalanx.train import engine, loop, step_log
+    from phalanx.train import engine, loop
+    from phalanx.train.hooks import metrics
 
     folder = Path(os.environ["TEST_FAULTS"])
     plan, now = json.loads((folder / "plan.json").read_text()), {"step": 0}
@@ -65,11 +66,11 @@ def _install():
     before(loop.Schedule, "rate", begin_step)
     before(engine.Engine, "_measure", lambda *_: visit("reduction"))
     before(engine.Engine, "infer", lambda *_: visit("inference"))
-    before(step_log.StepLog, "step", lambda *_: visit("update"))
-    before(saver, "write_pieces", lambda *_: visit("save"))
-    before(recall.Recall, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))
-    before(loop.Snapshots, "_seal", lambda *_: visit("snapshot"))
+    before(metrics.StepLog, "step", lambda *_: visit("update"))
+    before(async_save, "write_tensor_shards", lambda *_: visit("save"))
+    before(snapshots.SnapshotLoader, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))
+    before(loop.SnapshotManager, "_seal", lambda *_: visit("snapshot"))
 
 
-if "TEST_FAULTS" in os.environ and "phalanx.fleet.server" in sys.orig_argv:
+if "TEST_FAULTS" in os.environ and "phalanx.runtime.process.fork_server" in sys.orig_argv:
     os.register_at_fork(after_in_child=_install)

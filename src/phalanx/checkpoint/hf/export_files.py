@@ -1,0 +1,123 @@
+"""The files of an export besides its weights: the config, the generation config and the tokenizer."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from phalanx.checkpoint.hf.farskip_code import MODELING_CODE
+from phalanx.checkpoint.hf.model_folder import CONFIG
+from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
+from phalanx.data.auto_tokenizer import PIPELINE, ExportedTokenizer, exported_tokenizer, same_vocabulary, template_files
+from phalanx.data.position import LEGACY_READING
+from phalanx.errors import InputError, RunError
+from phalanx.spec.config.load import recorded_section
+from phalanx.spec.hf.explicit_config import explicit_config, one_or_many
+from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder, token_list
+from phalanx.spec.hf.hub import GENERATION_CONFIG
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.model.farskip import MODELING_FILE, marked
+from phalanx.spec.model.routing_limit import CONFIG_KEY
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+}
+
+
+@dataclass(frozen=True)
+class SmallFiles:
+    contents: dict[str, bytes]
+    warnings: list[str]
+    farskip_layers: int
+    limit: str | None
+
+
+def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
+    """`meta` is a checkpoint's."""
+    config, warnings, shape = explicit_config(meta["config"]), list[str](), meta.get("shape", {})
+    limit, rewired = (shape.get("experts") or {}).get("limit"), shape.get("farskip_layers", 0)
+    family = config["model_type"]
+    legacy = meta.get("data", {}).get("reading", LEGACY_READING) == LEGACY_READING
+    tokenizer = exported_tokenizer(run_dir / "tokenizer", family, legacy, read_text=any(run_dir.glob("data/*.bin")))
+    record = read_model_record(run_dir) or _recovered_record(run_dir, config, warnings.append)
+    separator = recorded_section(run_dir, "data").get("separator")
+    if "eos_token_id" not in meta["config"] and tokenizer.eos is not None:
+        config["eos_token_id"] = tokenizer.eos  # The family's default is for the family's own tokenizer.
+    generation = _settle_tokens(config, record.generation_config, tokenizer, separator)
+    # `transformers` 5 reads dtype, and earlier releases read torch_dtype.
+    config |= {"architectures": [_ARCHITECTURES[family]], "dtype": dtype, "torch_dtype": dtype}
+    if limit:
+        config[CONFIG_KEY] = limit
+    contents = tokenizer.files | {
+        CONFIG: as_json(marked(config, rewired) if rewired else config),
+        GENERATION_CONFIG: as_json(generation),
+    }
+    if rewired:
+        code = Template(MODELING_CODE).substitute(family=family, architecture=_ARCHITECTURES[family])
+        contents[MODELING_FILE] = code.encode()
+    if tokenizer.files and record.chat_templates:
+        contents |= template_files(tokenizer, record.chat_templates)
+    return SmallFiles(contents, [*warnings, *tokenizer.warnings], rewired, limit and limit["kind"])
+
+
+def as_json(document: dict[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def _settle_tokens(
+    config: dict[str, Any], source: dict[str, Any], tokenizer: ExportedTokenizer, separator: int | None
+) -> dict[str, Any]:
+    """Gives `config` the special tokens that training used, and returns the `source` generation config with them."""
+    configured, generating = token_list(config["eos_token_id"]), token_list(source.get("eos_token_id"))
+    generating = [] if generating == configured else generating  # `save_pretrained` copies the config's.
+    # A config that the tokenizer contradicts was left at its defaults, or written for another tokenizer.
+    if tokenizer.eos is not None and tokenizer.eos not in configured:
+        configured = [tokenizer.eos, *(token for token in configured if token in tokenizer.added)]
+    known = min(config["vocab_size"], tokenizer.vocab_size or config["vocab_size"])
+
+    def distinct(*tokens: int | None) -> list[int]:
+        return [token for token in dict.fromkeys(tokens) if token is not None and 0 <= token < known]
+
+    config["eos_token_id"] = one_or_many(distinct(*configured, separator))
+    # With its mark, a generation config is made afresh from the model's config.
+    generation = {key: value for key, value in source.items() if key != "_from_model_config"}
+    generation["eos_token_id"] = one_or_many(distinct(*generating, *token_list(config["eos_token_id"])))
+    if tokenizer.bos is not None:
+        config["bos_token_id"] = generation["bos_token_id"] = tokenizer.bos
+    for key in ("bos_token_id", "pad_token_id"):
+        if generation.get(key) not in range(known):
+            generation[key] = config.get(key) if config.get(key) in range(known) else None
+    return {key: value for key, value in generation.items() if value is not None}
+
+
+def _recovered_record(run_dir: Path, config: dict[str, Any], warn: Callable[[str], None]) -> ModelRecord:
+    """A run that kept no record still names its sources. They count only while they hold what it trained with."""
+    if not (model := recorded_section(run_dir, "model").get("source")):
+        return ModelRecord()
+    words = recorded_section(run_dir, "data").get("tokenizer") or model
+    generation, templates = {}, {}
+    try:
+        if explicit_config(read_model(model).config) != config:
+            raise InputError("It holds another config now.")
+        generation = read_generation_config(source_folder(model))
+    except (InputError, RunError) as error:
+        warn(f"The export lacks any generation config of {model}, of which the run kept no copy. {error}")
+    try:
+        if words != "bytes" and (run_dir / "tokenizer" / PIPELINE).exists():
+            folder = source_folder(words)
+            if found := read_chat_templates(folder):
+                if not same_vocabulary(folder, run_dir / "tokenizer"):
+                    raise InputError("It holds another tokenizer now.")
+                templates = found
+    except (InputError, RunError) as error:
+        warn(f"The export lacks any extra chat templates of {words}, of which the run kept no copy. {error}")
+    return ModelRecord(generation, templates)

@@ -1,0 +1,54 @@
+"""Filling pieces from a Hugging Face model's weights."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from phalanx.distributed.shards import TensorShard
+from phalanx.errors import InputError
+from phalanx.spec.hf.source import ModelSource
+from phalanx.spec.hf.weights import StoredWeight, find_weights
+
+# What has been read from a mapped file stays resident until it is closed, so a file is reopened after this much.
+_BYTES_PER_OPENING = 256 << 20
+
+
+@torch.no_grad()
+def load_pretrained(model: ModelSource, tensor_shards: Iterable[TensorShard]) -> None:
+    """Reads only each piece's box, and casts it to the piece's dtype. Pieces go by bare parameter names."""
+    weights = find_weights(model)
+    by_file: dict[Path, list[TensorShard]] = defaultdict(list)
+    for tensor_shard in tensor_shards:
+        by_file[weights.parameters[tensor_shard.name].file].append(tensor_shard)
+    for file, waiting in by_file.items():
+        while waiting:
+            with safe_open(file, framework="pt") as tensors:
+                read = 0
+                while waiting and read < _BYTES_PER_OPENING:
+                    tensor_shard = waiting.pop()
+                    stored = weights.parameters[tensor_shard.name]
+                    tensor_shard.data.copy_(_read_box(tensors, stored, tensor_shard))
+                    read += tensor_shard.data.nbytes
+                    if twin := weights.twins.get(tensor_shard.name):
+                        _check_twin(stored, twin, tensor_shard)
+
+
+def _read_box(tensors: Any, stored: StoredWeight, tensor_shard: TensorShard) -> torch.Tensor:
+    rows, *columns = tensor_shard.box
+    box = (slice(stored.row + rows.start, stored.row + rows.stop), *columns)
+    if stored.expert is None:
+        return tensors.get_slice(stored.key)[box]
+    return tensors.get_slice(stored.key)[(slice(stored.expert, stored.expert + 1), *box)][0]
+
+
+def _check_twin(stored: StoredWeight, twin: StoredWeight, tensor_shard: TensorShard) -> None:
+    with safe_open(twin.file, framework="pt") as tensors:
+        if not torch.equal(_read_box(tensors, twin, tensor_shard).to(tensor_shard.data), tensor_shard.data):
+            raise InputError(
+                f"model.source: {twin.key} in {twin.file} differs from {stored.key}, and the config makes them one "
+                "parameter. If the output matrix is separate, set tie_word_embeddings to false in the config."
+            )

@@ -1,0 +1,130 @@
+"""Putting an exported model in place whole, without harming anything else in its folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from phalanx.errors import InputError
+from phalanx.spec.hf.hub import TEMPLATE_FOLDER
+from phalanx.storage.files import sync_folder, write_durably
+from phalanx.storage.lock import claim
+
+CONFIG = "config.json"
+RECORD = "phalanx-export.json"
+"""Lists the files of an export, which are the only ones that a later export may replace."""
+_RECORD_FORMAT = 1
+_INCOMING = ".incoming.json"
+# `transformers` would read these in place of an export's own files, or together with them.
+_WEIGHT_RIVALS = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json")
+_TOKENIZER_RIVALS = ("special_tokens_map.json", "added_tokens.json")
+
+
+@contextmanager
+def model_folder(out: Path, names: list[str], steps: list[int]) -> Iterator[Path]:
+    """Gives an empty folder in which to write the files `names`. They reach `out` only if the block succeeds."""
+    existed = out.exists()
+    if existed and not out.is_dir():
+        raise InputError(f"--out: {out} is a file. Name a new folder.")
+    # An existing folder may be a mount point or someone's working directory, so it is filled and never swapped.
+    work = out / ".phalanx-partial" if existed else out.with_name(f".{out.name}.phalanx-partial")
+    files, earlier = work / "files", work / "earlier"
+    with claim(work, "--out"):
+        try:
+            _undo_replacement(out, earlier)  # The last export here may have been killed.
+            if existed:
+                _earlier_export(out, names)
+            shutil.rmtree(files, ignore_errors=True)
+            subfolders = {(files / name).parent for name in names}
+            for folder in subfolders:
+                folder.mkdir(parents=True, exist_ok=True)
+            yield files
+            _write_record(files / RECORD, names, steps)
+            for folder in subfolders:
+                sync_folder(folder)
+            if existed:
+                _replace(out, files, names, earlier)
+            else:
+                files.rename(out)
+                sync_folder(out.parent)
+        finally:
+            # If this fails too, `work` stays, and with it the earlier export.
+            _undo_replacement(out, earlier)
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _replace(out: Path, files: Path, names: list[str], earlier: Path) -> None:
+    """Deletes nothing, so that it can be undone for as long as `earlier` exists."""
+    ours = _earlier_export(out, names)  # Again, as writing the weights may have taken an hour.
+    earlier.mkdir()
+    # The config goes first and comes last: in between nothing loads, so nobody gets a mix of two models.
+    for name in sorted(ours, key=lambda name: name != CONFIG):
+        _move(out / name, earlier / name)
+    # From here on, the files that this lists are new, and those of the earlier export are all out of the way.
+    write_durably(files.with_name(RECORD), [(files / RECORD).read_bytes()])
+    sync_folder(earlier)
+    files.with_name(RECORD).replace(earlier / _INCOMING)
+    for name in sorted([RECORD, *names], key=lambda name: name == CONFIG):
+        _move(files / name, out / name)
+    sync_folder(out)
+    shutil.rmtree(discarded := earlier.with_name("discarded"), ignore_errors=True)
+    earlier.rename(discarded)
+    with suppress(OSError):  # Empty if only the earlier export had templates.
+        (out / TEMPLATE_FOLDER).rmdir()
+
+
+def _undo_replacement(out: Path, earlier: Path) -> None:
+    if not earlier.is_dir():
+        return
+    if (earlier / _INCOMING).exists():
+        arrived = _present(out) & {RECORD, *_read_record(earlier / _INCOMING)}
+        for name in sorted(arrived, key=lambda name: name != CONFIG):
+            (out / name).unlink()
+        (earlier / _INCOMING).unlink()
+    for name in sorted(_present(earlier), key=lambda name: name == CONFIG):
+        _move(earlier / name, out / name)
+    shutil.rmtree(earlier)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    source.replace(target)
+
+
+def _present(folder: Path) -> set[str]:
+    """The names in a folder that an export could have written."""
+    paths = [*folder.iterdir(), *(folder / TEMPLATE_FOLDER).glob("*")]
+    return {os.fspath(path.relative_to(folder)) for path in paths} - {TEMPLATE_FOLDER}
+
+
+def _earlier_export(out: Path, names: list[str]) -> set[str]:
+    """The files in `out` that we wrote. Refuses if someone else's would be overwritten or mistaken for ours."""
+    present = _present(out)
+    listed = {RECORD, *_read_record(out / RECORD)} if RECORD in present else set()
+    ours = {name for name in present & listed if not (out / name).is_dir()}
+    rivals = {*names, *_WEIGHT_RIVALS, *(_TOKENIZER_RIVALS if "tokenizer.json" in names else ())}
+    if in_the_way := sorted(present & rivals - ours):
+        raise InputError(
+            f"--out: {out / in_the_way[0]} was not written by phalanx export, and is in the way. "
+            "Move it, or name a new folder."
+        )
+    return ours
+
+
+def _read_record(file: Path) -> set[str]:
+    try:
+        record = json.loads(file.read_bytes())
+        if record["format"] > _RECORD_FORMAT:
+            raise InputError(f"--out: {file} has format {record['format']}, from a newer Phalanx. Name a new folder.")
+        return set(record["files"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(
+            f"--out: {file} is damaged, so the files beside it may not be ours. Name a new folder."
+        ) from None
+
+
+def _write_record(file: Path, names: list[str], steps: list[int]) -> None:
+    record = {"format": _RECORD_FORMAT, "steps": steps, "files": sorted(set(names))}
+    write_durably(file, [json.dumps(record, indent=2).encode()])

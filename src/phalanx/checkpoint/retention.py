@@ -1,0 +1,131 @@
+"""Which checkpoints a run keeps."""
+
+import fcntl
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from phalanx.checkpoint.commit import discard
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
+from phalanx.checkpoint.format import MANIFEST
+from phalanx.checkpoint.history import stored_history
+from phalanx.checkpoint.rollbacks import Rollback, surviving_checkpoints
+from phalanx.errors import InputError
+
+SPARED = "spared"
+"""In a checkpoint's meta: it is one of an anneal's, and is never deleted."""
+DETECTION_STEPS = 3
+"""A lasting spike is found this long after it began."""
+MOST_ANCHORS = 2
+"""An anchor is a checkpoint beyond `keep` that is held for a rollback."""
+ROOM_TO_SPARE = 1.05
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep: int
+    margin: int = 0
+    """How many steps a rollback goes back from a spike. 0 for a run that never does."""
+
+    def prune(self, run_dir: Path, step: int) -> None:
+        """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step <= step]
+        anchors = self._anchors([checkpoint.step for checkpoint in checkpoints if checkpoint.step < step], step)
+        for checkpoint in self._beyond_keep(checkpoints):
+            if checkpoint.step not in anchors:
+                _delete(checkpoint)
+
+    def make_room(self, run_dir: Path, step: int) -> None:
+        """Gives up anchors, oldest first, until the disk has room to save `step`. New work is worth more."""
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+        for anchor in reversed(self._beyond_keep(checkpoints)):
+            disk = shutil.disk_usage(run_dir)
+            if not disk.total or disk.free >= ROOM_TO_SPARE * bytes_on_disk(checkpoints[0]):
+                return
+            _delete(anchor)
+
+    def give_up_an_anchor(self, run_dir: Path, step: int) -> bool:
+        """For a save that has run out of room all the same, as under a quota. Returns whether there was one."""
+        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+        return any(map(_delete, reversed(self._beyond_keep(checkpoints))))
+
+    def _beyond_keep(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Those that neither `keep`, an anneal nor a change of settings holds. Both lists are newest first."""
+        # The newest whole one says where the changes were, since a damaged one cannot.
+        changes = next((changed_at(each) for each in checkpoints if _is_ours_and_whole(each)), set())
+        beyond, kept = [], 0
+        for checkpoint in checkpoints:
+            with suppress(InputError):  # One from a newer release is not ours to judge.
+                if kept < self.keep:
+                    kept += looks_whole(checkpoint)
+                elif checkpoint.step not in changes and not is_spared(checkpoint):
+                    beyond.append(checkpoint)
+        return beyond
+
+    def _anchors(self, older: list[int], step: int) -> set[int]:
+        """The newest that a rollback could use now, and the one that will take its place. Step 0 needs no file."""
+        if not self.margin:
+            return set()
+        anchor = max((each for each in older if each <= step - self.margin - DETECTION_STEPS), default=0)
+        return {anchor, min((each for each in older if each >= anchor + self.margin), default=0)}
+
+
+def _delete(checkpoint: Checkpoint) -> bool:
+    """What is pinned by a reader, foreign or stuck stays until a later save can deal with it."""
+    with suppress(OSError), (checkpoint.path / MANIFEST).open("r+b") as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        discard(checkpoint.path)
+        return True
+    return False
+
+
+def bytes_on_disk(checkpoint: Checkpoint) -> int:
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in checkpoint.path.iterdir())
+    return 0
+
+
+def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
+    """Shortens a rollback that would send a long run back to its start, past a change, or to an anneal of long ago."""
+    whole = [each for each in surviving_checkpoints(run_dir) if each.step <= entry.found_at and looks_whole(each)]
+    last_change = max(changed_at(whole[0]), default=0) if whole else 0
+    older = [each for each in whole if last_change <= each.step <= entry.sound_step]
+    nearest = next((each for each in reversed(whole) if each.step > entry.sound_step), None)
+    if not nearest or (entry.found_at <= 3 * margin and not last_change):
+        return entry
+    if older and not (is_spared(older[0]) and nearest.step <= entry.found_at - margin):
+        return entry
+    # The steps that stay have read their data, and a replay of them must read it too.
+    offset = nearest.meta["tokens"] + nearest.meta.get("skipped", 0)
+    skip_from = min(max(entry.skip_from, offset), entry.skip_to)
+    return entry.model_copy(update={"sound_step": nearest.step, "skip_from": skip_from})
+
+
+def changed_at(checkpoint: Checkpoint) -> set[int]:
+    """The steps up to this checkpoint after which the run's settings or data changed."""
+    with suppress(DamagedCheckpoint):
+        if history := stored_history(checkpoint.meta):
+            return set(history.changed_at)
+    return set()
+
+
+def is_spared(checkpoint: Checkpoint) -> bool:
+    with suppress(DamagedCheckpoint):
+        return bool(checkpoint.meta.get(SPARED))
+    return False
+
+
+def _is_ours_and_whole(checkpoint: Checkpoint) -> bool:
+    with suppress(InputError):
+        return looks_whole(checkpoint)
+    return False
+
+
+def looks_whole(checkpoint: Checkpoint) -> bool:
+    try:
+        for rank in checkpoint.manifest.ranks:
+            checkpoint.data_file(rank)
+    except DamagedCheckpoint:
+        return False
+    return True

@@ -1,0 +1,100 @@
+"""`RUN_DIR/rollbacks.json`: the ledger of the states that the run gave up, and of the data that it skips.
+
+It lies outside the checkpoints, since it must outlive going back to one.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
+from phalanx.storage.files import Count
+from phalanx.storage.ledger import Record, read_ledger, write_ledger
+
+FILE_NAME = "rollbacks.json"
+SETTINGS = "settings"
+"""The cause of a spike that no skipping of data cured."""
+
+
+class Rollback(Record, frozen=True):
+    cause: str
+    found_at: Count
+    sound_step: Count
+    """Every state after this step that was made before this entry is void."""
+    skip_from: Count = 0
+    skip_to: Count = 0
+    """In tokens of the data stream, counting those skipped before."""
+
+    @model_validator(mode="after")
+    def _skips_forwards(self) -> Self:
+        if self.skip_to < self.skip_from:
+            raise ValueError(f"skip_to ({self.skip_to}) is below skip_from ({self.skip_from})")
+        return self
+
+
+class RollbackRequired(Exception):
+    """The state cannot be trusted. The loop enters `rollback` in the ledger and goes back."""
+
+    def __init__(self, rollback: Rollback, incident: dict[str, Any], ends_with: str | None = None) -> None:
+        """With `ends_with`, the run goes back and then ends with that message."""
+        self.rollback, self.incident, self.ends_with = rollback, incident, ends_with
+
+
+class _Ledger(Record, frozen=True):
+    version: Literal[1] = 1
+    rollbacks: list[Rollback]
+
+
+def read_rollbacks(run_dir: Path) -> list[Rollback]:
+    ledger = read_ledger(run_dir / FILE_NAME, _Ledger, "skip no data")
+    return ledger.rollbacks if ledger else []
+
+
+def write_rollbacks(run_dir: Path, rollbacks: Sequence[Rollback]) -> None:
+    write_ledger(run_dir / FILE_NAME, _Ledger(rollbacks=list(rollbacks)))
+
+
+def is_void(step: int, meta: dict[str, Any], rollbacks: Sequence[Rollback]) -> bool:
+    """Whether a saved state lies on a branch that was given up. Its `meta` counts the entries that it knew."""
+    return any(step > entry.sound_step for entry in rollbacks[meta.get("rollbacks", 0) :])
+
+
+def surviving_checkpoints(run_dir: Path) -> list[Checkpoint]:
+    """Newest first. Those of a branch that was given up stay on disk until the run next loads."""
+    checkpoints, rollbacks = list_checkpoints(run_dir), read_rollbacks(run_dir)
+    for checkpoint in list(checkpoints) if rollbacks else ():
+        with suppress(DamagedCheckpoint):
+            if is_void(checkpoint.step, checkpoint.meta, rollbacks):
+                checkpoints.remove(checkpoint)
+    return checkpoints
+
+
+def withdraw_skips(rollbacks: Sequence[Rollback], step: int) -> list[Rollback]:
+    """Gives back the data that was skipped for spikes after `step`, once the settings have proved to be their cause.
+
+    The entries stay, because the states that they gave up remain void.
+    """
+    cleared = {"cause": SETTINGS, "skip_from": 0, "skip_to": 0}
+    return [
+        entry.model_copy(update=cleared) if entry.cause == "spike" and entry.sound_step >= step else entry
+        for entry in rollbacks
+    ]
+
+
+def offset_before(offset: int, tokens: int, rollbacks: Sequence[Rollback]) -> int:
+    """Where in the stream the run stood `tokens` trained tokens before it reached `offset`."""
+    for entry in sorted(rollbacks, key=lambda entry: -entry.skip_to):
+        if offset - tokens < entry.skip_to and entry.skip_from < offset:
+            offset, tokens = entry.skip_from, tokens - max(0, offset - entry.skip_to)
+    return max(0, offset - tokens)
+
+
+def tokens_to_skip(offset: int, rollbacks: Sequence[Rollback]) -> int:
+    end = offset
+    for entry in sorted(rollbacks, key=lambda entry: entry.skip_from):
+        if entry.skip_from <= end < entry.skip_to:
+            end = entry.skip_to
+    return end - offset

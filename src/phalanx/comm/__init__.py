@@ -1,1 +1,0 @@
-"""Process groups, and the collectives that run on them."""

@@ -1,0 +1,126 @@
+"""The documents of text, JSONL, Parquet and Arrow files, streamed."""
+
+import io
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from phalanx.data.files import unreadable
+from phalanx.data.formats import ARROW_FILE, READ_ERRORS, Format, decompressed
+from phalanx.data.text.json_lines import LongString, not_text, read_records
+from phalanx.errors import InputError
+
+BLOCK = 2**15
+"""A document is handed over in blocks of this many characters."""
+_ROWS = 256
+
+
+def read_documents(
+    path: Path, kind: Format, text_key: str, on_read: Callable[[int], None]
+) -> Iterator[Iterable[str] | None]:
+    """Each document as its blocks, to be used up before the next, or None for a row whose text is null.
+
+    `on_read` hears how many bytes of `path` are done.
+    """
+    try:
+        with path.open("rb") as file:
+
+            def report() -> None:
+                on_read(file.tell())
+
+            stream = decompressed(path, file)
+            if kind == "text":
+                yield _text_blocks(path, stream, report)
+                return
+            rows = _json_rows(path, stream, text_key) if kind == "jsonl" else _table_rows(path, kind, stream, text_key)
+            for number, (place, value) in enumerate(rows):
+                if number % 64 == 0:
+                    report()
+                # NaN is what pandas makes of a missing text.
+                is_null = value is None or (isinstance(value, float) and math.isnan(value))
+                yield None if is_null else _field_blocks(place, text_key, value)
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
+
+
+def _text_blocks(path: Path, stream: BinaryIO, report: Callable[[], None]) -> Iterator[str]:
+    line = 1
+    try:
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as text:
+            while block := text.read(BLOCK):
+                block.encode()  # Fails at the very character that did not decode, which gives its line.
+                line += block.count("\n")
+                report()
+                yield block
+    except UnicodeEncodeError as error:
+        line += error.object.count("\n", 0, error.start)
+        raise not_text(f"{path}, line {line}") from None
+    except READ_ERRORS as error:
+        raise unreadable(path, error) from None
+
+
+def _json_rows(path: Path, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
+    for place, record in read_records(path, stream):
+        if record is not None and key not in record:
+            raise _no_field(place, key, record)
+        yield place, None if record is None else record[key]
+
+
+def _table_rows(path: Path, kind: Format, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
+    import pyarrow
+
+    try:
+        names, batches = _parquet_batches(stream, key) if kind == "parquet" else _arrow_batches(stream)
+        if key not in names:
+            raise _no_field(str(path), key, names)
+        number = 0
+        for batch in batches:
+            column = batch.column(names.index(key) if kind == "arrow" else 0)
+            column.validate(full=True)  # Arrow trusts a file's offsets, and damaged ones would crash the process.
+            for start in range(0, len(column), _ROWS):
+                for value in column.slice(start, _ROWS).to_pylist():
+                    number += 1
+                    yield f"{path}, row {number}", value
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise unreadable(path, error) from None
+
+
+def _parquet_batches(stream: BinaryIO, key: str) -> tuple[list[str], Iterable[Any]]:
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    return table.schema_arrow.names, table.iter_batches(batch_size=_ROWS, columns=[key], use_threads=False)
+
+
+def _arrow_batches(stream: Any) -> tuple[list[str], Iterable[Any]]:
+    """Hugging Face's `datasets` writes Arrow's stream format, and Feather is its file format."""
+    import pyarrow.ipc
+
+    if stream.peek(len(ARROW_FILE)).startswith(ARROW_FILE):
+        table = pyarrow.ipc.open_file(stream)
+        return table.schema.names, map(table.get_batch, range(table.num_record_batches))
+    batches = pyarrow.ipc.open_stream(stream)
+    return batches.schema.names, batches
+
+
+def _no_field(place: str, key: str, names: Iterable[str]) -> InputError:
+    found = ", ".join(repr(name[:40]) for name in list(names)[:10]) or "none"
+    return InputError(f"{place}: no field {key!r} (it has {found}); name the text with `phalanx prepare --text-key`")
+
+
+def _field_blocks(place: str, key: str, value: object) -> Iterator[str]:
+    if not isinstance(value, str | LongString):
+        raise InputError(f"{place}: {key!r} is {type(value).__name__}, not text; correct or remove the record")
+    rest = ""
+    for part in [value] if isinstance(value, str) else value:
+        try:
+            part.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{place}: {key!r} holds half of a surrogate pair; correct or remove the record") from None
+        text = rest + part
+        whole = len(text) - len(text) % BLOCK
+        yield from (text[at : at + BLOCK] for at in range(0, whole, BLOCK))
+        rest = text[whole:]
+    if rest:
+        yield rest

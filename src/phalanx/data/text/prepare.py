@@ -1,0 +1,207 @@
+"""Tokenises documents into a Megatron pair, on every core and in bounded memory."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from phalanx.data.files import holds_tokens, unreadable
+from phalanx.data.formats import find_format, format_by_suffix
+from phalanx.data.text.documents import read_documents
+from phalanx.data.tokenizer import ByteTokenizer, Tokenizer
+from phalanx.data.tokens.megatron import token_type, write_pair
+from phalanx.data.tokens.staging import pair_of, staged_pair
+from phalanx.errors import InputError
+
+Progress = Callable[[int, int], None]
+"""Hears the bytes of input read so far, and their total."""
+
+LONGEST_UNCUT = 2**24
+_BATCH_CHARACTERS = 2**21
+_BATCH_PIECES = 2**13
+_CONTEXT = 128
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    documents: int
+    tokens: int
+    dtype: str
+    eos: int | None
+    """The token put after each document, if any."""
+    bos: int | None
+    skipped: int
+    """Rows whose text is null."""
+    file_tokens: tuple[int, ...]
+
+
+class _Piece(NamedTuple):
+    text: str
+    skip: int
+    """How many tokens at the front belong to the piece before."""
+    begins_document: bool
+    ends_document: bool
+    file: int
+
+
+def prepare_tokens(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    prefix: Path,
+    *,
+    text_key: str = "text",
+    append_eos: bool = True,
+    overwrite: bool = False,
+    setting: str = "--out",
+    legacy: bool = False,
+    on_progress: Progress | None = None,
+) -> Prepared:
+    """Writes PREFIX.bin and PREFIX.idx. On any failure, what was there before is left as it was.
+
+    `setting` is where the user chose `prefix`. For a `legacy` run, a file's suffix alone says what it holds.
+    """
+    if tokenised := next(filter(holds_tokens, files), None):
+        raise InputError(f"{tokenised} already holds tokens; name it in data.train as it is")
+    for output in filter(os.path.exists, pair_of(prefix)):
+        if same := next((file for file in files if file.exists() and file.samefile(output)), None):
+            raise InputError(f"{output} is the input {same}; choose another {setting}")
+    eos = tokenizer.eos if append_eos else None
+    dtype = token_type(tokenizer.vocab_size)
+    pieces = _Pieces(files, tokenizer, text_key, legacy, on_progress or (lambda done, total: None))
+    file_tokens = [0] * len(files)
+
+    def counted() -> Iterator[tuple[np.ndarray, bool]]:
+        for piece, tokens in _tokens(pieces, tokenizer, _ending(tokenizer, append_eos)):
+            file_tokens[piece.file] += len(tokens)
+            yield tokens, piece.ends_document
+
+    try:
+        with staged_pair(prefix, overwrite, setting) as (data, index):
+            documents, tokens = write_pair(data, index, dtype, counted())
+    except OSError as error:
+        raise InputError(
+            f"{prefix}.bin cannot be written ({error.strerror}); choose a folder that is writable and has room"
+        ) from None
+    return Prepared(documents, tokens, dtype.name, eos, tokenizer.bos, pieces.skipped, tuple(file_tokens))
+
+
+def _ending(tokenizer: Tokenizer, append_eos: bool) -> tuple[int, ...]:
+    """What follows each document. A template that ends with the EOS does not get a second one."""
+    after = tokenizer.after[:-1] if tokenizer.after[-1:] == (tokenizer.eos,) else tokenizer.after
+    return (*after, tokenizer.eos) if append_eos and tokenizer.eos is not None else after
+
+
+@dataclass
+class _Pieces:
+    files: Sequence[Path]
+    tokenizer: Tokenizer
+    text_key: str
+    legacy: bool
+    on_progress: Progress
+    skipped: int = 0
+
+    def __iter__(self) -> Iterator[_Piece]:
+        try:
+            sizes = [path.stat().st_size for path in self.files]
+        except OSError as error:
+            raise unreadable(error.filename, error) from None
+        # All at the start, so that a file that cannot be read is not found after hours of work on the others.
+        kinds = list(map(format_by_suffix if self.legacy else find_format, self.files))
+        done, total, empty = 0, sum(sizes), True
+
+        def on_read(offset: int) -> None:
+            self.on_progress(done + offset, total)
+
+        for number, path in enumerate(self.files):
+            for blocks in read_documents(path, kinds[number], self.text_key, on_read):
+                self.skipped += blocks is None
+                for piece in _cut(path, number, blocks or (), self.tokenizer):
+                    empty = False
+                    yield piece
+            done += sizes[number]
+            on_read(0)
+        if empty:
+            others = " or the files after it" if len(self.files) > 1 else ""
+            raise InputError(f"there is no text in {self.files[0]}{others}; give files that hold some")
+
+
+def _cut(path: Path, file: int, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
+    """Cuts a document into pieces whose tokens, joined, are those of the whole.
+
+    A piece starts with the end of the one before, since many tokenizers treat the start of a text specially.
+    """
+    held: list[str] = []
+    skip, length, is_first = 0, 0, True
+    for block in blocks:
+        if held and (cut := _find_cut(block, tokenizer)):
+            context, end, context_tokens = cut
+            yield _Piece("".join(held) + block[:end], skip, is_first, False, file)
+            held, skip, length, is_first, block = [], context_tokens, 0, False, block[context:]
+        held.append(block)
+        length += len(block)
+        if length > LONGEST_UNCUT:
+            raise InputError(
+                f"{path} has over {LONGEST_UNCUT:,} characters in a row with no space or punctuation at which this "
+                "tokenizer ends a token; split it into documents"
+            )
+    if held:
+        yield _Piece("".join(held), skip, is_first, True, file)
+
+
+def _find_cut(block: str, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
+    """A word end past which text changes no earlier token, as (start of its context, the end, tokens between)."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return 0, 0, 0
+    for match in islice(_WORD_END.finditer(block, _CONTEXT, len(block) - _CONTEXT), 32):
+        start, end = match.start() - _CONTEXT, match.start()
+        before = tokenizer.encode(block[start:end])
+        if before and tokenizer.encode(block[start : end + _CONTEXT])[: len(before)] == before:
+            return start, end, len(before)
+    return None
+
+
+def _tokens(
+    pieces: Iterable[_Piece], tokenizer: Tokenizer, ending: Sequence[int]
+) -> Iterator[tuple[_Piece, np.ndarray]]:
+    before, after = np.array(tokenizer.before, np.int32), np.array(ending, np.int32)
+
+    def framed(piece: _Piece, tokens: np.ndarray) -> np.ndarray:
+        tokens = tokens[piece.skip :]
+        if piece.begins_document and len(before):
+            tokens = np.concatenate([before, tokens])
+        return np.concatenate([tokens, after]) if piece.ends_document else tokens
+
+    def encode(batch: list[_Piece]) -> list[tuple[_Piece, np.ndarray]]:
+        encoded = tokenizer.encode_batch([piece.text for piece in batch])
+        return [(piece, framed(piece, tokens)) for piece, tokens in zip(batch, encoded, strict=True)]
+
+    # `tokenizers` spreads a batch over the cores without holding the GIL; meanwhile this thread reads and writes.
+    with ThreadPoolExecutor(1) as pool:
+        pending: deque[Future[list[tuple[_Piece, np.ndarray]]]] = deque()
+        for batch in _batches(pieces):
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 1:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,57 @@
+"""datatrove's token files: bare tokens in NAME.ds, and the end of each document in NAME.ds.index."""
+
+import os
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from phalanx.data.files import DiskArray, FileReader, damaged
+from phalanx.data.formats import refuse_lfs_pointer
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentEnds:
+    ends: DiskArray
+    """Counted in tokens."""
+
+    @property
+    def documents(self) -> int:
+        return len(self.ends)
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The first tokens of the documents that begin in [start, stop), counted from `start`."""
+        first = bisect_left(self.ends, start)
+        last = bisect_left(self.ends, stop, first)
+        nearby = self.ends.read(max(0, first - 2), min(len(self.ends), last + 2))
+        if np.any(nearby[1:] < nearby[:-1]):
+            raise damaged(self.ends.path, f"its documents are out of order near {first:,}")
+        starts = self.ends.read(first, last) - start
+        return starts if start else np.concatenate([[0], starts])
+
+
+def describe(reader: FileReader, path: Path, size: int) -> tuple[np.dtype | None, DocumentEnds | None]:
+    """The token type and the documents of `path`, as far as the files beside it tell them."""
+    width = _stated_width(reader, Path(f"{path}.metadata"))
+    index_path, index = Path(f"{path}.index"), None
+    if os.path.lexists(index_path) and size:
+        index_size = index_path.stat().st_size
+        refuse_lfs_pointer(index_path, reader.read(index_path, 0, min(index_size, 64)))
+        if index_size % 8 or not index_size:
+            raise damaged(index_path, f"it has {index_size:,} bytes")
+        index = DocumentEnds(DiskArray(reader, index_path, 0, np.dtype("<i8"), index_size // 8))
+        tokens = index.ends[index.documents - 1]
+        if size not in ([tokens * width] if width else [tokens * 2, tokens * 4]):
+            raise damaged(path, f"it has {size:,} bytes where {index_path.name} describes {tokens:,} tokens")
+        width = size // tokens
+    return np.dtype(f"<u{width}") if width else None, index
+
+
+def _stated_width(reader: FileReader, path: Path) -> int | None:
+    """The first line is the tokenizer's name, which newer releases follow with `|` and the bytes in a token."""
+    if not path.is_file():
+        return None
+    stated = re.match(rb".*\|([24])\r?\n", reader.read(path, 0, min(path.stat().st_size, 2**13)))
+    return int(stated[1]) if stated else None

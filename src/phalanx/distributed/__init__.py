@@ -1,0 +1,1 @@
+"""Process groups, collectives, and a file for each axis of parallelism."""

@@ -1,0 +1,136 @@
+"""All-gather and reduce-scatter by rows, each by the quickest route that the backend has.
+
+Gloo's own versions go through extra copies, and its reduce-scatter is a whole all-reduce, so there the ranks swap
+their slices directly.
+
+Differentiable collectives. Each one's backward pass is its mirror image, and none scales a gradient.
+
+Small values between ranks, as JSON. PyTorch's own object collectives would unpickle what a socket gave them.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from phalanx.distributed.mesh import Axis
+from phalanx.distributed.monitoring.checksums import received, sent, summed, wants_ordered_sums
+from phalanx.distributed.torch_private import group_named
+
+# PyTorch 2.13 renamed these two and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def all_gather_into(whole: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
+    if not is_gloo(group):
+        _all_gather(whole, own, group=group)
+        return
+    slices = whole.view(group.size(), *own.shape)
+    if slices[group.rank()].data_ptr() != own.data_ptr():
+        slices[group.rank()] = own
+    peers = _peers(group)
+    exchange([(peer, own) for peer in peers], [(peer, slices[peer]) for peer in peers], group)
+
+
+def reduce_scatter_into(own: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
+    if is_gloo(group):
+        reduce_scatter_in_order(own, whole, group)
+    else:
+        _reduce_scatter(own, whole, group=group)
+
+
+def reduce_scatter_in_order(own: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
+    """The library only moves the terms, and this rank adds them in a fixed order, so the bits always repeat."""
+    slices = whole.view(group.size(), *own.shape)
+    peers = _peers(group)
+    arrivals = [own, *(torch.empty_like(own) for _ in peers[1:])]
+    exchange([(peer, slices[peer]) for peer in peers], list(zip(peers, arrivals, strict=True)), group)
+    for addend in (slices[group.rank()], *arrivals[1:]):
+        own += addend
+
+
+def exchange(
+    sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup
+) -> None:
+    """Sends and receives as one batch, which cannot deadlock. Peers are ranks within the group."""
+    moves = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in receives]
+    moves += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sends]
+    for work in dist.batch_isend_irecv(moves) if moves else ():
+        work.wait()
+
+
+def is_gloo(group: dist.ProcessGroup) -> bool:
+    return dist.get_backend(group) == "gloo"
+
+
+def _peers(group: dist.ProcessGroup) -> list[int]:
+    return [(group.rank() + step) % group.size() for step in range(1, group.size())]
+
+
+def all_gather(own: Tensor, axis: Axis) -> Tensor:
+    """Every rank's rows, in rank order."""
+    return own if axis.size == 1 else _gather(own, axis.size, axis.group_name)
+
+
+def reduce_scatter(partial: Tensor, axis: Axis) -> Tensor:
+    """This rank's share of the rows of the sum over ranks."""
+    return partial if axis.size == 1 else _scatter(partial, axis.size, axis.group_name)
+
+
+# Registered as operators so that a compiled block can call them without breaking its graph.
+@torch.library.custom_op("phalanx::gather_rows", mutates_args=())
+def _gather(own: Tensor, size: int, group_name: str) -> Tensor:
+    whole = _gathered_like(own, size, group_name)
+    all_gather_into(whole, sent(own.contiguous()), group_named(group_name))
+    return received(whole)
+
+
+@torch.library.custom_op("phalanx::sum_and_scatter_rows", mutates_args=())
+def _scatter(partial: Tensor, size: int, group_name: str) -> Tensor:
+    own = _scattered_like(partial, size, group_name)
+    reduce_scatter = reduce_scatter_in_order if wants_ordered_sums() else reduce_scatter_into
+    reduce_scatter(own, sent(partial.contiguous()), group_named(group_name))
+    return summed(own)
+
+
+def _gathered_like(own: Tensor, size: int, group_name: str) -> Tensor:
+    return own.new_empty(own.shape[0] * size, *own.shape[1:])
+
+
+def _scattered_like(partial: Tensor, size: int, group_name: str) -> Tensor:
+    return partial.new_empty(partial.shape[0] // size, *partial.shape[1:])
+
+
+def _remember_axis(ctx: Any, inputs: tuple[Tensor, int, str], output: Tensor) -> None:
+    ctx.axis = inputs[1:]
+
+
+_gather.register_fake(_gathered_like)
+_scatter.register_fake(_scattered_like)
+_gather.register_autograd(lambda ctx, grad: (_scatter(grad, *ctx.axis), None, None), setup_context=_remember_axis)
+_scatter.register_autograd(lambda ctx, grad: (_gather(grad, *ctx.axis), None, None), setup_context=_remember_axis)
+
+
+def gather_json(value: Any, device: torch.device) -> list[Any]:
+    """Every rank's value, by rank, on every rank."""
+    text = json.dumps(value).encode()
+    longest = torch.tensor(len(text), device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8).to(device)
+    everyone = own.new_empty(dist.get_world_size(), len(own))
+    dist.all_gather(list(everyone), own)
+    return [json.loads(row.tobytes()) for row in everyone.cpu().numpy()]
+
+
+def broadcast_json(value: Any, device: torch.device) -> Any:
+    """Rank 0's value, on every rank."""
+    text = json.dumps(value).encode()
+    length = torch.tensor(len(text), device=device)
+    dist.broadcast(length, 0)
+    data = torch.frombuffer(bytearray(text.ljust(int(length))[: int(length)]), dtype=torch.uint8).to(device)
+    dist.broadcast(data, 0)
+    return json.loads(data.cpu().numpy().tobytes())

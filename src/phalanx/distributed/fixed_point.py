@@ -1,0 +1,85 @@
+"""`numerics: exact`: sums whose bits do not depend on their order, and so not on the number of data ranks.
+
+The loss is scaled so that one unit of gradient is 2^-43. Each micro-batch's gradient is rounded to whole units, and
+whole numbers below 2^53 add exactly in fp64, in any order. The unit is fixed, so there is no state to keep.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+LOSS_SCALE = 2.0**43
+LARGEST_EXACT_SUM = 2.0**53
+
+_SQUARE_BITS = 40
+_RUN = 2**18
+"""Squares are summed in runs that fit a CPU's cache, and well inside the 23 bits that int64 has to spare."""
+_LIMB_BITS = 30
+
+
+class FixedPointGradients:
+    """Rounds gradients as they are made, and remembers the largest."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.peak = torch.zeros((), dtype=torch.float64, device=device)
+
+    def round(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:  # put off for later, when it comes this way again
+            return None
+        lowest, highest = grad.aminmax()
+        torch.maximum(self.peak, torch.maximum(-lowest, highest), out=self.peak)
+        return grad.round()
+
+    def overflowed(self, terms: int) -> Tensor:
+        """Whether a sum of `terms` gradients could have been rounded on this rank. Starts afresh."""
+        overflowed = self.peak * terms >= LARGEST_EXACT_SUM
+        self.peak.zero_()
+        return overflowed
+
+
+def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The norm over all ranks. Squares are scaled by the largest, cut to integers and summed as integers."""
+    # Offloaded gradients are on the host, and their figures go to the device together.
+    zero = grads[0].new_zeros(()) if grads else torch.zeros((), device=device)
+    extremes = [extreme for grad in grads for extreme in grad.aminmax()]
+    largest = torch.stack([zero, *extremes]).to(device).double().abs().max()
+    # A maximum over ranks may lose a NaN, but not an infinity.
+    largest = largest.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp(min=1 / LOSS_SCALE)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    scale = 2.0 ** (_SQUARE_BITS // 2) / largest
+    sums, factor = [zero.long()], scale.to(zero)
+    for grad in grads:
+        runs = grad.flatten().split(_RUN if grad.is_cpu else 16 * _RUN)
+        sums += [(run * factor).square_().long().sum() for run in runs]
+    stacked = torch.stack(sums).to(device)
+    limbs = torch.stack([(stacked >> _LIMB_BITS).sum(), (stacked % 2**_LIMB_BITS).sum()])
+    dist.all_reduce(limbs)
+    return _joined(limbs[0], limbs[1]).sqrt() / scale
+
+
+def exact_squares(
+    stacks: Sequence[Tensor], over_ranks: Callable[..., Tensor], to_stacks: Callable[[Tensor], Sequence[Tensor]]
+) -> Tensor:
+    """Likewise each logical tensor's sum of squares, scaled by its own largest. Stacks are [boxes, rows, columns].
+
+    `over_ranks` reduces figures for each stack's boxes to one for each tensor, and `to_stacks` hands those back.
+    """
+    peaks = [torch.maximum(stack.amax((1, 2)), -stack.amin((1, 2))).double() for stack in stacks]
+    largest = over_ranks(peaks, torch.float64, dist.ReduceOp.MAX).clamp(min=1 / LOSS_SCALE)
+    # A power of two, which multiplies without rounding.
+    scale = (largest.frexp().mantissa / largest) * 2.0 ** (_SQUARE_BITS // 2)
+    highs, lows = [], []
+    for stack, factor in zip(stacks, to_stacks(scale), strict=True):
+        rows = max(1, (_RUN if stack.is_cpu else 16 * _RUN) // (len(stack) * stack.shape[2]))
+        sums = torch.cat([(run * factor).square_().round_().long().sum(2) for run in stack.split(rows, 1)], 1)
+        highs.append((sums >> _LIMB_BITS).sum(1))
+        lows.append((sums % 2**_LIMB_BITS).sum(1))
+    high, low = (over_ranks(limbs, torch.int64, dist.ReduceOp.SUM) for limbs in (highs, lows))
+    return _joined(high, low) / scale.square()
+
+
+def _joined(high: Tensor, low: Tensor) -> Tensor:
+    """Carries first, because how a sum falls into two limbs depends on how it was cut."""
+    return (high + (low >> _LIMB_BITS)).double() * 2**_LIMB_BITS + (low % 2**_LIMB_BITS).double()

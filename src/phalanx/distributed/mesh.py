@@ -1,0 +1,83 @@
+"""The process groups of a layout."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from phalanx.distributed.torch_private import group_named
+from phalanx.spec.layout.layout import Layout, RankCoordinates, ShardCoordinates
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A group of ranks, by name, so that compiled code can hold it. The default is a rank on its own."""
+
+    size: int = 1
+    index: int = 0
+    group_name: str = ""
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return group_named(self.group_name)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    place: RankCoordinates
+    device: torch.device
+    tp: Axis
+    cp: Axis
+    ep: Axis
+    pp: Axis
+    dense: DeviceMesh
+    """The ranks that compute with the same dense tensors, as full copies by shards."""
+    experts: DeviceMesh
+
+
+def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> Mesh:
+    """Every rank of the default process group must call this together."""
+    rank = dist.get_rank()
+    place = layout.place(rank)
+
+    def new_group(size: int, stride: int) -> dist.ProcessGroup:
+        members = torch.arange(layout.ranks).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
+        group = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+        # NCCL starts a communicator at its first call. That needs every member, while a pipeline's sends involve only
+        # two, and it takes time and memory that the first step, with its hang limit, should not be charged.
+        if size > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+        return group
+
+    def axis(size: int, stride: int) -> Axis:
+        if size == 1:
+            return Axis()
+        group = new_group(size, stride)
+        return Axis(size, group.rank(), group.group_name)
+
+    def copies_by_shards(share: ShardCoordinates, stride: int) -> DeviceMesh:
+        groups = [new_group(share.copies, share.shards * stride), new_group(share.shards, stride)]
+        first = rank - (share.copy * share.shards + share.shard) * stride
+        ranks = first + stride * torch.arange(share.copies * share.shards).view(share.copies, share.shards)
+        return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("copies", "shards"))
+
+    dense = copies_by_shards(place.dense, layout.tp)
+    return Mesh(
+        layout,
+        place,
+        device,
+        tp=axis(layout.tp, 1),
+        cp=axis(layout.cp, layout.tp),
+        ep=axis(layout.ep, 1),
+        pp=axis(layout.pp, layout.stage_ranks),
+        dense=dense,
+        experts=dense if layout.tp == layout.ep == 1 else copies_by_shards(place.experts, layout.ep),
+    )
+
+
+def all_ranks() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD

@@ -1,0 +1,1 @@
+"""What listens to collectives: the flight recorder, step timings and checksums."""

@@ -1,0 +1,101 @@
+"""Checksums of what a rank computes and receives during one pass over a batch, in the order that it does so."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from phalanx.health.corruption import Checksum, Site
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+ENORMOUS = 1e12
+"""For the norm of a micro-batch's hidden states. The largest single values of sound models are below a million."""
+
+
+def sum_of_bits(values: Tensor) -> Tensor:
+    """The raw bits summed as wrapping integers, which any one flip changes. A floating-point sum could round it off."""
+    flat = values.detach().reshape(-1)
+    if flat.nbytes % 8 or not flat.numel():
+        return flat.view(INTEGERS[flat.itemsize]).sum()
+    # The same values must give the same sum wherever they lie, since a snapshot is compared with its source.
+    if flat.storage_offset() * flat.itemsize % 8 or flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.int64).sum()
+
+
+class ChecksumRecorder:
+    """Nothing leaves the device until the marks are asked for."""
+
+    def __init__(self, device: torch.device, thorough: bool, sizes: bool = False, ordered_sums: bool = False) -> None:
+        """`thorough` takes in every exchange within a layer too. `sizes` notes each tensor's norm beside its bits.
+
+        With `ordered_sums` the ranks of a layer add their terms themselves, in a fixed order.
+        """
+        self.thorough, self.ordered_sums, self._device, self._with_sizes = thorough, ordered_sums, device, sizes
+        self._sites: list[Site] = []
+        self._sums = [torch.zeros((), dtype=torch.int64, device=device)]
+        self._sizes: list[Tensor] = []
+        self.saw_enormous = torch.zeros((), dtype=torch.bool, device=device)
+
+    def watch(self, hidden: Tensor) -> None:
+        self.saw_enormous |= torch.linalg.vector_norm(hidden.detach()) > ENORMOUS
+
+    def note(self, values: Tensor, site: Site) -> None:
+        self._sites.append(site)
+        self._sums.append(sum_of_bits(values).to(self._device))
+        if self._with_sizes:
+            self._sizes.append(torch.linalg.vector_norm(values.detach()).double().to(self._device))
+
+    def total(self) -> Tensor:
+        """32 bits for the whole pass, whether or not it was thorough."""
+        sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if site.at_an_edge]
+        total = torch.stack([self._sums[0], *sums]).sum()
+        return (total ^ (total >> 32)) & (2**32 - 1)
+
+    def marks(self) -> list[Checksum]:
+        sizes = torch.stack(self._sizes).tolist() if self._sizes else [0.0] * len(self._sites)
+        return [
+            Checksum(*fields) for fields in zip(self._sites, torch.stack(self._sums).tolist()[1:], sizes, strict=True)
+        ]
+
+
+# Global, because collectives inside compiled blocks and on autograd's threads can be handed nothing but tensors.
+current: ChecksumRecorder | None = None
+
+_SENT = Site("what it sent to the other ranks of a layer", detail=True)
+_RECEIVED = Site("what it received from the other ranks of a layer", received=True, detail=True)
+LAYER_SUM = Site("a sum over the ranks of a layer", received=True, summed="in a layer")
+
+
+@contextmanager
+def witnessed_by(checksum_recorder: ChecksumRecorder | None) -> Iterator[None]:
+    global current
+    current = checksum_recorder
+    try:
+        yield
+    finally:
+        current = None
+
+
+def sent(values: Tensor) -> Tensor:
+    if current and current.thorough:
+        current.note(values, _SENT)
+    return values
+
+
+def received(values: Tensor) -> Tensor:
+    if current and current.thorough:
+        current.note(values, _RECEIVED)
+    return values
+
+
+def summed(values: Tensor) -> Tensor:
+    """Noted in every pass, since a sum's last bit would otherwise be blamed on the rank that computed on with it."""
+    if current:
+        current.note(values, LAYER_SUM)
+    return values
+
+
+def wants_ordered_sums() -> bool:
+    return current is not None and current.ordered_sums

@@ -1,0 +1,161 @@
+"""Keeping activations and gradients in host memory. FSDP2 does the same for parameters, and AdamW for its moments."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from phalanx.distributed import torch_private
+from phalanx.distributed.shards import ParameterShard
+from phalanx.distributed.side_stream import SideStreamCopy
+from phalanx.spec.layout.layout import PREFETCH_BYTES
+
+
+@dataclass(eq=False)
+class _Group:
+    """What was saved between the ends of two of FSDP2's units, within one forward pass of one stage."""
+
+    previous: "_Group | None"
+    members: "list[weakref.ref[_Activation]]" = field(default_factory=list)
+    """Weak, so that an activation goes as soon as autograd has done with it."""
+    reached: bool = False
+    """Whether the backward pass has asked for one of them."""
+
+    def last_first(self) -> "list[_Activation]":
+        return [activation for member in reversed(self.members) if (activation := member())]
+
+
+@dataclass(eq=False)
+class _Activation:
+    """A compiled backward pass expects the strides that it saved, so `host` is the tensor's whole stretch of memory."""
+
+    host: Tensor
+    shape: torch.Size
+    strides: tuple[int, ...]
+    group: _Group
+    prefetched: Tensor | None = None
+
+
+class ActivationOffload:
+    """What the forward pass saves waits in host memory. Both ways it travels on a side stream."""
+
+    def __init__(self, stages: Sequence[nn.Module], device: torch.device) -> None:
+        self._device = device
+        self._group = _Group(None)
+        self._leaving: list[SideStreamCopy] = []
+        self._arriving: dict[_Activation, SideStreamCopy] = {}
+        for stage in stages:
+            stage.register_forward_pre_hook(self._begin_stage)
+            for module in stage.modules():
+                if isinstance(module, FSDPModule):
+                    # Ahead of FSDP2's hook, which frees the gathered weights: a saved tensor may be an alias of one.
+                    module.register_forward_hook(torch.compiler.disable(self._end_unit), prepend=True)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            yield
+        self._begin_stage()
+
+    def _begin_stage(self, *_: Any) -> None:
+        self._end_unit()
+        self._group = _Group(None)
+        while self._arriving:  # Autograd may never ask for what was prefetched.
+            self._arriving.popitem()[1].wait()
+
+    def _end_unit(self, *_: Any) -> None:
+        """The computation waits here for the unit's copies, so the device holds one unit's activations at most."""
+        if self._leaving:
+            self._leaving[-1].wait()  # They share a stream, and so end in order.
+            self._leaving.clear()
+            self._group = _Group(self._group)
+
+    def _pack(self, saved: Tensor) -> Tensor | _Activation:
+        if saved.is_cpu or isinstance(saved, nn.Parameter) or isinstance(torch_private.base_of(saved), nn.Parameter):
+            return saved.detach()
+        span = 1 + sum((size - 1) * step for size, step in zip(saved.shape, saved.stride(), strict=True))
+        stretch = saved.detach().as_strided((span if saved.numel() else 0,), (1,))
+        host = torch.empty(stretch.shape, dtype=saved.dtype, pin_memory=True)
+        self._leaving.append(SideStreamCopy([(host, stretch)], self._device, "offload"))
+        activation = _Activation(host, saved.shape, saved.stride(), self._group)
+        self._group.members.append(weakref.ref(activation))
+        return activation
+
+    def _unpack(self, activation: Tensor | _Activation) -> Tensor:
+        if isinstance(activation, Tensor):
+            return activation
+        if not activation.group.reached:
+            activation.group.reached = True
+            for each in (*activation.group.last_first(), *_needed_next(activation.group)):
+                self._prefetch(each)
+        stretch = self._prefetch(activation)  # A split backward pass asks for some a second time.
+        activation.prefetched = None
+        if copy := self._arriving.pop(activation, None):
+            copy.wait()
+        return stretch.as_strided(activation.shape, activation.strides)
+
+    def _prefetch(self, activation: _Activation) -> Tensor:
+        if activation.prefetched is None:
+            activation.prefetched = torch.empty_like(activation.host, device=self._device)
+            pair = activation.prefetched, activation.host
+            self._arriving[activation] = SideStreamCopy([pair], self._device, "offload")
+        return activation.prefetched
+
+
+def _needed_next(group: _Group) -> Iterator[_Activation]:
+    """What was saved just before the group, until `PREFETCH_BYTES` are reached."""
+    ahead = 0
+    while group.previous and not group.previous.reached:
+        group = group.previous
+        for activation in group.last_first():
+            yield activation
+            if (ahead := ahead + activation.host.nbytes) >= PREFETCH_BYTES:
+                return
+
+
+class GradientOffload:
+    """Moves each reduced gradient to the host as FSDP2 hands it over, on the stream on which FSDP2 reduced it."""
+
+    def __init__(self, shards: Sequence[ParameterShard]) -> None:
+        self._streams: set[Any] = set()
+        for shard in shards:
+            shard.parameter.register_post_accumulate_grad_hook(partial(self._move, shard))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The host may read the gradients only once this has ended."""
+        yield
+        while self._streams:
+            self._streams.pop().synchronize()
+
+    def _move(self, shard: ParameterShard, _: Tensor) -> None:
+        host, shard.offloaded_grad = shard.offloaded_grad, None
+        arrived = shard.grad
+        shard.drop_grad()
+        if not arrived.is_cpu:
+            self._streams.add(stream := torch.get_device_module(arrived.device).current_stream())
+            arrived.record_stream(stream)
+        if host is None:
+            host = torch.empty_like(arrived, device="cpu", pin_memory=not arrived.is_cpu)
+        else:
+            # The device adds, because the host would have to wait for each tensor before it could.
+            arrived += host.to(arrived.device, non_blocking=True)
+        shard.offloaded_grad = host.copy_(arrived, non_blocking=True)
+
+
+def offloads_of(
+    offload: Sequence[str], stages: Sequence[nn.Module], shards: Sequence[ParameterShard], device: torch.device
+) -> list[ActivationOffload | GradientOffload]:
+    """A step's forward and backward passes must run while all of these are active."""
+    offloads: list[ActivationOffload | GradientOffload] = []
+    if "activations" in offload:
+        offloads.append(ActivationOffload(stages, device))
+    if "gradients" in offload and "parameters" not in offload:
+        offloads.append(GradientOffload(shards))
+    return offloads

@@ -1,1 +1,0 @@
-"""Rehearses a run under faults: for real on this machine, or on a virtual clock. Nothing here imports PyTorch."""

@@ -1,0 +1,175 @@
+"""A sink's process. It follows the event log until its standard input closes, and notes how far it has come."""
+
+import hashlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from phalanx.events.log import Record, read_events
+from phalanx.events.reader import Follower, landmarks
+from phalanx.events.sinks import LAST_SECONDS
+
+VERSION = 1
+POLL_SECONDS, RETRY_SECONDS = 1.0, 60.0
+RECORDS_AT_ONCE = 1000
+FIRST_WANDB_TO_RESUME_OFFLINE = (0, 32)
+_PREFIXES = {"step": "train", "eval": "eval", "checkpoint": "checkpoint", "telemetry": "telemetry"}
+_NO_FIGURES = ("time", "step", "version")
+
+
+class TensorBoard:
+    resumes = True
+
+    def __init__(self, run_dir: Path) -> None:
+        self._protos = import_module("tensorboard.compat.proto.event_pb2")
+        folder = run_dir / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        # Readers take the files in the order of their names.
+        file = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb")
+        self._writer = import_module("tensorboard.summary.writer.record_writer").RecordWriter(file)
+        self._put(wall_time=time.time(), file_version="brain.Event:2")
+        self._stepped = False
+
+    def send(self, record: Record, step: int) -> None:
+        event, when = record["event"], record["time"]
+        if event in ("start", "rollback") or (event == "step" and not self._stepped):
+            # Has the reader drop steps that were undone, or that an earlier sink sent and did not note.
+            self._put(wall_time=when, step=step + (event != "step"), session_log={"status": "START"})
+            self._stepped = True
+        if values := [{"tag": tag, "simple_value": value} for tag, value in _figures(record)]:
+            self._put(wall_time=when, step=step, summary={"value": values})
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _put(self, **fields: Any) -> None:
+        self._writer.write(self._protos.Event(**fields).SerializeToString())
+
+
+class WeightsAndBiases:
+    """Its own step cannot go back, so charts are drawn against a field, `step`."""
+
+    def __init__(self, run_dir: Path, project: str) -> None:
+        wandb = import_module("wandb")
+        entity, _, project = project.rpartition("/")
+        beginning = _copied_at(run_dir) or next(read_events(run_dir))
+        identity = hashlib.sha256(repr(beginning).encode()).hexdigest()[:16]
+        # Its monitors would describe this process and this node, and not the run.
+        unwatched = dict.fromkeys(["x_disable_stats", "x_disable_meta", "x_disable_machine_info"], True)
+        self._run = wandb.init(
+            entity=entity or None,
+            project=project,
+            name=os.environ.get("WANDB_NAME") or run_dir.name,
+            id=identity,
+            resume="allow",
+            dir=str(run_dir),
+            settings=wandb.Settings(console="off", quiet=True, **unwatched),
+        )
+        self._run.define_metric("*", step_metric="step")
+        release = tuple(int(part) for part in wandb.__version__.split(".")[:2])
+        self.resumes = not (self._run.offline and release < FIRST_WANDB_TO_RESUME_OFFLINE)
+        """Otherwise `wandb sync` may not append this start's folder to the run, so it must hold every step."""
+
+    def send(self, record: Record, step: int) -> None:
+        if record["event"] == "start":
+            self._run.config.update(record.get("settings", {}), allow_val_change=True)
+        if record["event"] in ("start", "rollback"):
+            self._run.log({"step": step, "went_on_from": step})
+        elif figures := dict(_figures(record)):
+            self._run.log({"step": step, **figures})
+
+    def flush(self) -> None:
+        """Its service keeps a file of its own."""
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _figures(record: Record) -> Iterator[tuple[str, float]]:
+    if prefix := _PREFIXES.get(record["event"]):
+        for key, value in record.items():
+            if isinstance(value, int | float) and key not in _NO_FIGURES:
+                yield f"{prefix}/{key}", value
+
+
+def _copied_at(run_dir: Path) -> Record | None:
+    """The launch at which this folder last became a run of its own, if it is a copy."""
+    copies = [record for record in landmarks(run_dir) if record["event"] == "launch" and "copied_from" in record]
+    return copies[-1] if copies else None
+
+
+def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -> None:
+    log, note, step = Follower(run_dir), run_dir / f".{name}.sent", 0
+    # A copy brings TensorBoard's files with it, but its run in W&B is new, and has been sent nothing.
+    if name == "wandb" and (copied := _copied_at(run_dir)):
+        note = run_dir / f".wandb-{copied['time']:.3f}.sent"
+    sink: TensorBoard | WeightsAndBiases | None = None
+    with suppress(OSError, ValueError):
+        version, offset, at = map(int, note.read_text().split())
+        if version == VERSION and 0 <= offset <= log.path.stat().st_size:
+            log.offset, step = offset, at
+    # A sink that is dismissed leaves to the next what the next writer adds.
+    end = None
+    while True:
+        if end is None and dismissed.is_set():
+            end = log.path.stat().st_size
+        records = list(islice(log.news(), RECORDS_AT_ONCE))
+        for record in (each for each in records if each["event"] in (*_PREFIXES, "start", "rollback")):
+            if sink is None:
+                sink = TensorBoard(run_dir) if name == "tensorboard" else WeightsAndBiases(run_dir, setting)
+                if not sink.resumes:
+                    log.offset = step = 0
+                    break
+            # A save ends some steps after the one that it holds.
+            own: int = record.get("step", step)
+            step = step if record["event"] == "checkpoint" else own
+            sink.send(record, own)
+        if sink and records:
+            sink.flush()
+            note.write_text(f"{VERSION} {log.offset} {step}\n")
+        if end is not None and (log.offset >= end or not records):
+            break
+        if len(records) < RECORDS_AT_ONCE:
+            dismissed.wait(POLL_SECONDS)
+    if sink:
+        sink.close()
+
+
+def _main(name: str, run_dir: str, setting: str) -> None:
+    # A scheduler signals every process of the job, and the last steps are still to come.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    dismissed, told = threading.Event(), False
+
+    def await_dismissal() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        dismissed.set()
+        signal.setitimer(signal.ITIMER_REAL, 2 * LAST_SECONDS)  # Fatal, for when the writer is not there to end it.
+
+    threading.Thread(target=await_dismissal, daemon=True).start()
+    while True:
+        was_dismissed = dismissed.is_set()
+        try:
+            return follow(name, Path(run_dir), setting, dismissed)
+        except Exception as error:
+            if not told:
+                print(f"warning: log.{name} failed, and will try again. The run goes on. {error!r}", file=sys.stderr)
+            told = True
+        if was_dismissed:
+            return None
+        dismissed.wait(RETRY_SECONDS)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,1 +1,0 @@
-"""Starting, watching and stopping ranks. Nothing here holds a device."""

@@ -1,0 +1,42 @@
+"""Random initial weights that depend on the seed, the parameter's name and the position, never on the layout."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import xxhash
+
+from phalanx.distributed.shards import TensorShard
+from phalanx.spec.hf.weights import EMBEDDING
+from phalanx.spec.model.parameters import stored_table
+from phalanx.spec.model.shape import ModelShape
+
+BLOCK_ELEMENTS = 2**16
+
+
+def initialise(shape: ModelShape, seed: int, tensor_shards: Iterable[TensorShard], zero_row: int | None = None) -> None:
+    """`zero_row` is the padding token's row of the embedding."""
+    inits = {parameter.name: parameter.init for parameter in stored_table(shape)}
+    for tensor_shard in tensor_shards:
+        if inits[tensor_shard.name] == "normal":
+            _fill_normal(tensor_shard, seed, shape.init_std)
+        else:
+            tensor_shard.data.fill_(inits[tensor_shard.name] == "ones")
+        if (
+            tensor_shard.name == EMBEDDING
+            and zero_row is not None
+            and tensor_shard.box[0].start <= zero_row < tensor_shard.box[0].stop
+        ):
+            tensor_shard.data[zero_row - tensor_shard.box[0].start] = 0
+
+
+def _fill_normal(tensor_shard: TensorShard, seed: int, std: float) -> None:
+    """Each block of rows has a generator of its own, so a rank draws only the blocks that it overlaps."""
+    rows, columns = tensor_shard.box
+    height = max(BLOCK_ELEMENTS // tensor_shard.shape[1], 1)
+    for top in range(rows.start - rows.start % height, rows.stop, height):
+        # NumPy's generator gives the same values on every processor; PyTorch's depends on the instruction set.
+        generator = np.random.default_rng(xxhash.xxh128_intdigest(f"{seed}/{tensor_shard.name}/{top}".encode()))
+        start, stop = max(top, rows.start), min(top + height, rows.stop)
+        block = generator.standard_normal((stop - top, tensor_shard.shape[1]), dtype=np.float32) * np.float32(std)
+        tensor_shard.data[start - rows.start : stop - rows.start] = torch.from_numpy(block[start - top :, columns])

@@ -1,0 +1,103 @@
+"""The ranks that share a layer's experts, the nodes that they are on, and the traffic between them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from phalanx.distributed.collectives import all_gather_into, exchange, is_gloo
+from phalanx.distributed.mesh import Axis
+from phalanx.spec.config.moe import RailSettings
+
+
+@dataclass
+class DispatchTraffic:
+    """What this rank has sent, since the figures were last taken."""
+
+    bytes_in_node: int = 0
+    bytes_between_nodes: int = 0
+    tokens: int = 0
+    rows: int = 0
+    """One for each copy of a token that reached a device, this one included."""
+    loads: list[int] | None = None
+    """The rows that this rank's experts computed in each call, while somebody wants to know."""
+
+
+@dataclass(eq=False)
+class EpGroup:
+    ep: Axis
+    node_ranks: int
+    """This many consecutive ranks of the group share fast links. A rank's place among them is its rail."""
+    device: torch.device
+    rail: RailSettings = field(default_factory=RailSettings)
+    traffic: DispatchTraffic = field(default_factory=DispatchTraffic)
+    blocked: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Is entered around each exchange."""
+
+    @property
+    def nodes(self) -> int:
+        return self.ep.size // self.node_ranks
+
+    @property
+    def node(self) -> int:
+        return self.ep.index // self.node_ranks
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Every rank's small tensor, stacked."""
+        whole = own.new_empty(self.ep.size, *own.shape)
+        with self.blocked():
+            all_gather_into(whole.flatten(0, 1), own.contiguous(), self.ep.group)
+        return whole
+
+    def swap(
+        self, payload: Sequence[Tensor], sends: Sequence[int], receives: Sequence[int], waves: int = 0
+    ) -> list[Tensor]:
+        """An all-to-all of each tensor's rows, which are in the order of the ranks that they go to.
+
+        With `waves` of 1 or -1, one pair of nodes at a time: in wave j this node sends only to the one j further on.
+        """
+        arrived = [rows.new_empty(sum(receives), *rows.shape[1:]) for rows in payload]
+        row_bytes = sum(rows.shape[1:].numel() * rows.itemsize for rows in payload)
+        near = sum(sends[rank] for rank in self._ranks_of(self.node))
+        self.traffic.bytes_in_node += (near - sends[self.ep.index]) * row_bytes
+        self.traffic.bytes_between_nodes += (sum(sends) - near) * row_bytes
+        turns = [(range(self.ep.size), range(self.ep.size))]
+        if waves:
+            steps = [waves * wave for wave in range(self.nodes)]
+            turns = [(self._ranks_of(self.node + step), self._ranks_of(self.node - step)) for step in steps]
+        for targets, sources in turns:
+            self._swap_among(
+                [_rows_of(rows, sends, targets) for rows in payload],
+                [size * (rank in targets) for rank, size in enumerate(sends)],
+                [_rows_of(rows, receives, sources) for rows in arrived],
+                [size * (rank in sources) for rank, size in enumerate(receives)],
+            )
+        return arrived
+
+    def _swap_among(self, payload: list[Tensor], sends: list[int], arrived: list[Tensor], receives: list[int]) -> None:
+        group, own = self.ep.group, self.ep.index
+        if not is_gloo(group):
+            for rows, room in zip(payload, arrived, strict=True):
+                with self.blocked():
+                    dist.all_to_all_single(room, rows, receives, sends, group=group)
+            return
+        # Gloo's all-to-all would trade empty messages with every rank, and so wait for links that it does not use.
+        leaving, coming = [], []
+        for rows, room in zip(payload, arrived, strict=True):
+            parts, places = rows.split(sends), room.split(receives)
+            places[own].copy_(parts[own])
+            leaving += [(rank, part) for rank, part in enumerate(parts) if rank != own and len(part)]
+            coming += [(rank, place) for rank, place in enumerate(places) if rank != own and len(place)]
+        with self.blocked():
+            exchange(leaving, coming, group)
+
+    def _ranks_of(self, node: int) -> range:
+        first = node % self.nodes * self.node_ranks
+        return range(first, first + self.node_ranks)
+
+
+def _rows_of(rows: Tensor, sizes: Sequence[int], ranks: range) -> Tensor:
+    return rows.contiguous()[sum(sizes[: ranks.start]) : sum(sizes[: ranks.stop])]

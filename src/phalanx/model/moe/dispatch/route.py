@@ -1,0 +1,110 @@
+"""The way from a rank's tokens to the experts, as a linear map. Its transpose is the way back.
+
+Copying rows by an index, and its transpose, which sums the copies.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from phalanx.model.moe.dispatch.ep_group import EpGroup
+
+
+class Permutation(NamedTuple):
+    source: Tensor
+    """For each copy, the row that it is of."""
+    by_row: Tensor
+    """The copies, in the order of their rows."""
+    starts: Tensor
+    """Where each row's copies begin in `by_row`."""
+
+    @classmethod
+    def of(cls, index: Tensor, rows: int) -> "Permutation":
+        rising, by_row = index.sort(stable=True)
+        return cls(index, by_row, torch.searchsorted(rising, torch.arange(rows, device=index.device)))
+
+    def spread(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.source)
+
+    def collect(self, copies: Tensor) -> Tensor:
+        """A gather and a sum in a fixed order. Atomic additions would not keep their bits on a GPU."""
+        if not len(copies):
+            return copies.new_zeros(len(self.starts), copies.shape[1])
+        return F.embedding_bag(self.by_row, copies, self.starts, mode="sum")
+
+
+def count(ids: Tensor, kinds: int, amounts: Tensor | None = None) -> Tensor:
+    """Like `bincount`, which would wait for the device to learn its length."""
+    amounts = torch.ones_like(ids) if amounts is None else amounts
+    return ids.new_zeros(kinds).scatter_add_(0, ids.flatten(), amounts.flatten())
+
+
+Payload = Sequence[Tensor]
+"""Hidden states, alone or with their gate weights, which travel too so that a device can sum its experts' results."""
+
+
+class ExpertSlots(NamedTuple):
+    """Where a layer's experts are. Slots are numbered through the ranks in order."""
+
+    starts: tuple[int, ...]
+    """The first slot of each rank, and then the number of slots."""
+    rank_of: Tensor
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], device: torch.device) -> "ExpertSlots":
+        starts = tuple(sum(sizes[:rank]) for rank in range(len(sizes) + 1))
+        return cls(starts, torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(device))
+
+    def on(self, rank: int) -> range:
+        return range(self.starts[rank], self.starts[rank + 1])
+
+
+@dataclass(frozen=True)
+class Hop:
+    """Rows are copied by `permutations`, one for each tensor of the cargo, and then swapped among the ranks."""
+
+    permutations: tuple[Permutation, Permutation]
+    sends: Sequence[int] = ()
+    """Empty for a leg that stays on the rank."""
+    receives: Sequence[int] = ()
+    waves: bool = False
+    unpacks_gates: bool = False
+    """Before it each row has all its token's gates, and after it only one."""
+
+
+@dataclass(frozen=True)
+class Route:
+    ep_group: EpGroup
+    legs: Sequence[Hop]
+    counts: Tensor
+    """At the end the rows are in the order of this rank's slots, and each slot has this many."""
+    top_k: int
+
+    def out(self, payload: Payload) -> Payload:
+        for leg in self.legs:
+            if leg.unpacks_gates:
+                payload = [payload[0], *(gates.reshape(-1, 1) for gates in payload[1:])]
+            payload = [permutation.spread(rows) for permutation, rows in zip(leg.permutations, payload, strict=False)]
+            if leg.sends:
+                payload = self.ep_group.swap(payload, leg.sends, leg.receives, leg.waves)
+        return payload
+
+    def back(self, payload: Payload) -> Payload:
+        for leg in reversed(self.legs):
+            if leg.sends:
+                payload = self.ep_group.swap(payload, leg.receives, leg.sends, -leg.waves)
+            payload = [
+                permutation.collect(rows.contiguous())
+                for permutation, rows in zip(leg.permutations, payload, strict=False)
+            ]
+            if leg.unpacks_gates:
+                payload = [payload[0], *(gates.view(-1, self.top_k) for gates in payload[1:])]
+        return payload
+
+
+DispatchAlgorithm = Callable[[EpGroup, ExpertSlots, Tensor, int], Route]
+"""Plans the way for [tokens, k] chosen slots, given the bytes in a row. Every rank of the group calls it together."""

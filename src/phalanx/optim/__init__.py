@@ -1,1 +1,0 @@
-"""AdamW, SPAM, clipping and learning-rate schedules."""

@@ -1,1 +1,0 @@
-"""A file for each axis, and one function that applies them."""

@@ -1,0 +1,227 @@
+"""The machines that a plan is made for: the built-in ones, and the file that describes any other.
+
+Rates are per second, sizes are in bytes, and both are for one device. Links are rated one way.
+"""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from phalanx.errors import InputError
+from phalanx.spec.config.messages import explain, key_of, nearest, shown
+from phalanx.spec.config.reader import parse_yaml, read_small_text
+from phalanx.spec.config.values import ANY_CASE, Count, CountOrZero, Positive, PositiveOrZero, Switch, as_number
+from phalanx.spec.model.attention import AttentionKernel
+
+FORMAT_VERSION = 1
+LOCAL_FILE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "phalanx" / "local-hardware.yaml"
+_BUILT_IN = Path(__file__).with_name("hardware.yaml")
+_STRICT = ConfigDict(extra="forbid")
+
+Precision = Annotated[Literal["bf16", "fp32", "fp64"], ANY_CASE]
+Generation = Annotated[Literal["ampere", "hopper", "blackwell", "other"], ANY_CASE]
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class Link:
+    bandwidth: Positive
+    latency: PositiveOrZero
+    """Seconds that a tiny message takes. On a CPU: the mean for an `exchange` between bursts of arithmetic."""
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class MatmulRate:
+    """FLOP/s of `rows x inner` by `inner x columns` and its two gradients, which are 6 x rows x inner x columns."""
+
+    precision: Precision
+    rows: Count
+    inner: Count
+    columns: Count
+    flops: Positive
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class AttentionRate:
+    """FLOP/s of causal attention forward and backward, counted as 6 x heads x seq_len^2 x head_dim for a sequence."""
+
+    precision: Precision
+    seq_len: Count
+    head_dim: Count
+    flops: Positive
+    kernel: Annotated[AttentionKernel, ANY_CASE] = "sdpa"
+    deterministic: Switch = False
+    """Whether it was timed in PyTorch's deterministic mode, and repeated its bits."""
+
+
+@with_config(_STRICT)
+@dataclass(frozen=True)
+class Hardware:
+    """On a CPU the device is one core: rates are one thread's, measured while the other cores do the same."""
+
+    name: str
+    memory_bytes: Count
+    """One device's. On a CPU, the whole machine's, which its ranks share."""
+    bf16_flops: Positive
+    """The dense peak. On a CPU, the best rate measured; likewise the next two."""
+    memory_bandwidth: Positive
+    """Bytes read plus bytes written. On a CPU, as measured by an elementwise sum of tensors larger than the cache."""
+    node_link: Link
+    """Between the devices of a node. On a CPU, the bytes that each of two ranks sends while both exchange 8 MiB."""
+    fp32_flops: Positive | None = None
+    fp64_flops: Positive | None = None
+    devices_per_node: Count = 8
+    """On a CPU, the cores. Any number of ranks may share them."""
+    on_cpu: Switch = False
+    generation: Generation = "other"
+    """Whose fitted kernel efficiencies apply."""
+    best_matmul_flops: Positive | None = None
+    """The best bf16 rate that anyone has measured on it."""
+    matmuls: tuple[MatmulRate, ...] = ()
+    """Measured rates, which take the place of the fitted efficiencies. Each shape takes after the nearest."""
+    attention: tuple[AttentionRate, ...] = ()
+    op_seconds: Positive | None = None
+    """The host's time for one operator: a long chain of tiny ones, forward and backward, over twice its length."""
+    peer_bandwidth: Positive | None = None
+    """Where a node has no switch, the link between two of its devices: a group of n reaches n - 1 times this."""
+    rail_link: Link | None = None
+    """Each device's share of its node's network. None is a machine on its own."""
+    pod_devices: CountOrZero = 0
+    """Devices with full bandwidth between them. 0 is all."""
+    oversubscription: Positive = 1.0
+    """By how much the links between pods fall short of the rails within them."""
+    host_memory_bytes: Count = 2**40
+    """A node's."""
+    host_bandwidth: Positive = 25e9
+    """Between a device and the host's memory."""
+    watts: Positive | None = None
+    """One device's rated power, or the cap that its operator has set."""
+    idle_watts: PositiveOrZero | None = None
+    price_per_hour: tuple[PositiveOrZero, PositiveOrZero] = (0.0, 0.0)
+    """US dollars for one device, low and high."""
+    failures_per_1000_node_days: tuple[PositiveOrZero, PositiveOrZero] = (2.34, 6.5)
+    """Low and high. The default is Meta's two A100 clusters (arXiv 2410.21680)."""
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.bf16_flops, self.memory_bandwidth))
+
+    @property
+    def measured(self) -> bool:
+        """Whether the memory's and the node link's rates are measured ones, to which no fitted efficiency applies."""
+        return self.on_cpu or bool(self.matmuls)
+
+    def peak_flops(self, precision: str) -> float:
+        """Without a stated rate, fp32 runs at a sixteenth of the bf16 rate, as on A100 and H100, and fp64 at half."""
+        fp32 = self.fp32_flops or self.bf16_flops / 16
+        return {"bf16": self.bf16_flops, "fp32": fp32, "fp64": self.fp64_flops or fp32 / 2}[precision]
+
+    def rank_memory_bytes(self, ranks: int) -> int:
+        return self.memory_bytes // ranks if self.on_cpu else self.memory_bytes
+
+    def ranks_per_node(self, ranks: int) -> int:
+        return ranks if self.on_cpu and self.rail_link is None else min(ranks, self.devices_per_node)
+
+
+def hardware_names() -> list[str]:
+    return [*_built_in(), "local"]
+
+
+def load_hardware(name_or_file: str | Path) -> Hardware:
+    """A built-in name, `local`, or a file. A file that says `like: NAME` need give only what differs."""
+    name = str(name_or_file).strip().lower()
+    if name in _built_in():
+        return _from_fields({"name": name, **_built_in()[name]}, name)
+    path = LOCAL_FILE if name == "local" else Path(os.path.expanduser(name_or_file))  # noqa: PTH111 (never raises)
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        if name == "local":
+            raise InputError(f"The hardware `local` has not been measured: there is no {path}. Run phalanx doctor.")
+        guess = nearest(name, hardware_names())
+        raise InputError(
+            f"The hardware {shown(str(name_or_file))} is neither a file nor one of {', '.join(hardware_names())}."
+            + (f" Did you mean {guess}?" if guess else "")
+        )
+    return _from_fields({"name": path.stem, **_read_fields(path)}, str(path))
+
+
+def write_hardware(hardware: Hardware, path: Path) -> None:
+    stated = {key: value for key, value in asdict(hardware).items() if value not in (None, ())}
+    text = yaml.safe_dump({"version": FORMAT_VERSION, **stated}, sort_keys=False, default_flow_style=None, width=120)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(f"# For one device: bytes, seconds, bytes a second one way, FLOP/s.\n{text}", encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        if draft.is_file():
+            draft.unlink()
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
+
+
+def with_network(hardware: Hardware, gigabits_per_node: float) -> Hardware:
+    assert hardware.rail_link is not None
+    bandwidth = gigabits_per_node * 1e9 / 8 / hardware.devices_per_node
+    return replace(hardware, rail_link=replace(hardware.rail_link, bandwidth=bandwidth))
+
+
+@cache
+def _built_in() -> dict[str, dict[str, Any]]:
+    return parse_yaml(_BUILT_IN.read_text(encoding="utf-8"))
+
+
+@cache
+def _validator() -> TypeAdapter[Hardware]:
+    return TypeAdapter(Hardware)
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
+    text = read_small_text(path, "a hardware file")
+    try:
+        fields = parse_yaml(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold keys and values, such as `like: h100-sxm`.")
+    version = fields.pop("version", FORMAT_VERSION)
+    if as_number(version) != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: version is {shown(version)}, but this release reads version {FORMAT_VERSION}. Upgrade Phalanx."
+        )
+    return fields
+
+
+def _from_fields(fields: dict[str, Any], origin: str) -> Hardware:
+    while "like" in fields:
+        like = fields.pop("like")
+        base = _built_in().get(str(like).strip().lower())
+        if base is None:
+            raise InputError(f"{origin}: like is {shown(like)}. Use one of {', '.join(_built_in())}.")
+        for key, value in base.items():
+            own = fields.setdefault(key, value)
+            if isinstance(own, dict) and isinstance(value, dict):
+                fields[key] = {**value, **own}
+    try:
+        hardware = _validator().validate_python(fields)
+    except ValidationError as problems:
+        # A misspelt key is also a missing one, and the spelling is what helps.
+        error = min(problems.errors(), key=lambda error: error["type"] != "unexpected_keyword_argument")
+        if error["type"] == "unexpected_keyword_argument":
+            guess = nearest(str(error["loc"][-1]), [*Hardware.__annotations__, *Link.__annotations__, "like"])
+            fix = f"Did you mean {guess}?" if guess else "Remove it."
+            raise InputError(f"{origin}: {shown(key_of(error))} is not a hardware setting. {fix}") from None
+        if error["type"] == "dataclass_type":
+            raise InputError(f"{origin}: {key_of(error)} must hold keys and values.") from None
+        raise InputError(f"{origin}: {explain(error)}") from None
+    if hardware.oversubscription < 1:
+        raise InputError(f"{origin}: oversubscription is {hardware.oversubscription:g}. Write 7 for a ratio of 1:7.")
+    for key in ("price_per_hour", "failures_per_1000_node_days"):
+        low, high = getattr(hardware, key)
+        if low > high:
+            raise InputError(f"{origin}: {key} is [{low:g}, {high:g}]. Put the lower figure first.")
+    return hardware

@@ -1,0 +1,122 @@
+"""The hardware at hand: as `phalanx doctor` measured it, or else as its name suggests."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from phalanx.errors import InputError
+from phalanx.plan.cluster.hardware import Hardware, Link, load_hardware
+
+SNAPSHOT_MEMORY_SHARE = 0.5
+
+_NAMES = {
+    r"\bA100-SXM": "a100-80gb",
+    r"\bH100\b(?! PCIe| NVL)": "h100-sxm",
+    r"\bH200\b(?! NVL)": "h200",
+    r"\bB200\b": "b200",
+    r"\bMI300X\b": "mi300x",
+    r"\bMax 1550\b": "max-1550",
+}
+_USUAL_CORE = Hardware(
+    name="cpu",
+    on_cpu=True,
+    memory_bytes=1,
+    bf16_flops=10e9,
+    fp32_flops=60e9,
+    memory_bandwidth=10e9,
+    op_seconds=5e-6,
+    node_link=Link(bandwidth=1e9, latency=1e-4),
+)
+_USUAL_CARD = Hardware(
+    name="gpu",
+    memory_bytes=24 * 2**30,
+    bf16_flops=200e12,
+    fp32_flops=30e12,
+    memory_bandwidth=1e12,
+    node_link=Link(bandwidth=20e9, latency=5e-6),
+    rail_link=Link(bandwidth=3e9, latency=2e-5),
+)
+
+
+def hardware_at_hand(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
+    """A home folder may be shared by unlike nodes, so the measured file serves only where the device matches it."""
+    guess = guess_hardware(kind, count, name, memory_bytes)
+    with suppress(InputError):
+        local = load_hardware("local")
+        if local.on_cpu == guess.on_cpu and (local.on_cpu or abs(local.memory_bytes / guess.memory_bytes - 1) < 0.02):
+            sizes = ("memory_bytes", "host_memory_bytes", "devices_per_node")
+            return replace(local, **{key: getattr(guess, key) for key in sizes})
+    return guess
+
+
+def hardware_without_torch(device: str) -> Hardware:
+    """What a run with this `train.device` would find here, as far as `doctor`'s file or NVIDIA's own tool can tell."""
+    if device != "cpu":
+        with suppress(InputError):
+            if not (local := load_hardware("local")).on_cpu:
+                return local
+        if cards := _nvidia_cards():
+            return guess_hardware("cuda", len(cards), *cards[0])
+        if device != "auto":
+            raise InputError(f"train.device is {device}, and no such device is known here. Name one with --hardware.")
+    return hardware_at_hand("cpu", None, None, None)
+
+
+def _nvidia_cards() -> list[tuple[str, int]]:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+        cards = [(name, int(mebibytes) * 2**20) for name, mebibytes in (line.rsplit(",", 1) for line in lines)]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return cards if visible is None else cards[: len(re.findall(r"(?:^|,)[^,-]", visible))]
+    return []
+
+
+def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
+    """Memory and device counts are read. Rates are a built-in machine's, or those of a usual core or PCIe card."""
+    host = host_memory_bytes()
+    if kind == "cpu":
+        return replace(_USUAL_CORE, memory_bytes=host, host_memory_bytes=host, devices_per_node=cores())
+    known = next((known for pattern, known in _NAMES.items() if re.search(pattern, name or "")), None)
+    like = load_hardware(known) if known else _USUAL_CARD
+    return replace(
+        like,
+        name=name or like.name,
+        memory_bytes=memory_bytes or like.memory_bytes,
+        host_memory_bytes=host,
+        devices_per_node=count or like.devices_per_node,
+    )
+
+
+def host_memory_bytes() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def snapshot_room(host_bytes: int, on_cpu: bool, copies: int) -> int:
+    """What `copies` snapshots may take together of this much memory.
+
+    Beside a device the checkpoint saver keeps a pinned copy of its own, which comes out of the same share. On a CPU the
+    share is half as large, since the ranks compute and save there too.
+    """
+    share = SNAPSHOT_MEMORY_SHARE / 2 if on_cpu else SNAPSHOT_MEMORY_SHARE * copies / (copies + 1)
+    return int(host_bytes * share)
+
+
+def snapshot_copies(has_peers: bool) -> int:
+    """Two generations of a rank's own state, and two of the state that it keeps for a rank on another node."""
+    return 4 if has_peers else 2
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(allowed, -(-quota // period))
+    return allowed

@@ -1,0 +1,157 @@
+"""The plans for a question, best first, and what else its asker should know."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.plan.cluster.power import Power, device_draw, site_power
+from phalanx.plan.costing import Plan, cost
+from phalanx.plan.output.units import size
+from phalanx.plan.request import PlanRequest, run_with
+from phalanx.plan.search import advice
+from phalanx.plan.search.moe_methods import Method, methods, which_method
+from phalanx.plan.search.search import Choice, Search
+from phalanx.plan.search.space import Space
+from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.job import resolve_job
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.model.parameters import parameter_count
+
+FORMAT_VERSION = 1
+_BEST_FIRST = ("safe", "tight", "oom")
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    request: PlanRequest
+    plans: list[Plan]
+    """Never empty: where nothing fits, it holds the layout that comes nearest."""
+    advice: list[str]
+    notes: list[str]
+    methods: list[Method]
+    """For the first plan, if it spreads its experts."""
+
+    @property
+    def model_name(self) -> str:
+        path = Path(self.request.job.model.location)
+        return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+
+    @property
+    def trainable(self) -> bool:
+        return self.request.job.shape.family in FAMILIES
+
+    @property
+    def ratios_only(self) -> bool:
+        return all(plan.trust.ratios_only for plan in self.plans)
+
+    def power(self, plan: Plan) -> Power | None:
+        """None for hardware without rated watts."""
+        settings = self.request.job.run.power
+        draw = device_draw(settings, plan.space.hardware)
+        return draw and site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
+
+    def to_json(self) -> dict[str, Any]:
+        space, work = self.request.space, self.request.space.work
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.request.job.model.location,
+            "parameters": parameter_count(work.shape),
+            "hardware": space.hardware.name,
+            "gpus": space.ranks,
+            "device_bytes": space.device_bytes,
+            "seq_len": work.seq_len,
+            "global_batch": work.global_batch,
+            "precision": work.precision,
+            "tokens": self.request.tokens,
+            "fits": self.plans[0].verdict != "oom",
+            "plans": [
+                plan.to_json(self.plans[0].time.seconds) | {"power": power and asdict(power)}
+                for plan, power in zip(self.plans, map(self.power, self.plans), strict=True)
+            ],
+            "moe_methods": [asdict(method) for method in self.methods],
+            "advice": self.advice,
+            "notes": self.notes,
+        }
+
+
+def make_plans(request: PlanRequest) -> PlanResult:
+    if request.layout:
+        plans, tips = _one_layout(request, request.layout)
+    else:
+        plans, tips = _search(request)
+    compared = methods(plans[0])
+    if compared and plans[0].verdict != "oom":
+        tips += which_method(plans[0], compared)
+    return PlanResult(request, plans, tips, list(_notes(request, plans[0])), compared)
+
+
+def _one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[str]]:
+    """Exactly that layout, with its best micro-batch if none is given."""
+    space = request.space
+    tried = [cost(space, layout, micro_batch, request.tokens) for micro_batch in space.micro_batches(layout.dp)]
+    plan = min(
+        tried, key=lambda p: (_BEST_FIRST.index(p.verdict), p.memory.total if p.verdict == "oom" else p.time.seconds)
+    )
+    tips: list[str] = []
+    if plan.verdict == "oom":
+        tips += advice.nearest_fits(space, Choice(layout, plan.micro_batch))
+    if plan.verdict == "oom" or (plan.verdict == "tight" and request.from_run_file):
+        tips += advice.what_would_fit(replace(space, fixed=asdict(layout)))
+    elif request.from_run_file:
+        free = space if space.work.exact else replace(space, micro_batch=None)
+        tips += advice.faster_layout(Search(free), plan.time.seconds)
+    return [plan], tips
+
+
+def _search(request: PlanRequest) -> tuple[list[Plan], list[str]]:
+    space = request.space
+    search = Search(space)
+    if not search.grids:
+        fixed = ",".join(f"{key}={value}" for key, value in space.fixed.items())
+        raise InputError(f"--fix: no layout of this model on {space.ranks:,} devices has {fixed}. Fix less.")
+    choices: list[Choice] = search.best(request.top) or [search.leanest()]
+    plans = [cost(space, *choice, request.tokens) for choice in choices]
+    if plans[0].verdict != "safe":
+        return plans, list(advice.what_would_fit(space))
+    seconds = plans[0].time.seconds
+    return plans, [*advice.faster_but_tight(search, seconds), *advice.fewer_devices(space, seconds)]
+
+
+def _notes(request: PlanRequest, best: Plan) -> Iterator[str]:
+    job, space = request.job, request.space
+    if request.assumed:
+        yield f"Assumed: {' '.join(request.assumed)}"
+    if job.shape.family not in FAMILIES:
+        yield f"Phalanx can plan a {job.shape.family} model, but cannot train one."
+    if space.work.placement == "affinity" and best.layout.ep > 1:
+        yield "What affinity saves depends on the trained routers, so the plans count none of it."
+    if space.hardware.on_cpu and not space.hardware.matmuls:
+        yield "This machine's rates are guesses. Run phalanx doctor to measure them."
+    if len(job.timeline.batches) > 1:
+        yield f"The batch ramp is planned at its largest batch, {space.work.global_batch:,}."
+    per_node = space.hardware.ranks_per_node(space.ranks) if job.run.cluster.nodes == 1 else None
+    if request.layout and best.micro_batch == job.micro_batch:
+        yield from job.notices
+    else:
+        yield from resolve_job(run_with(job, best.layout, best.micro_batch), space.ranks, per_node, job.model).notices
+    yield from host_warnings(space, best)
+
+
+def host_warnings(space: Space, plan: Plan) -> Iterator[str]:
+    offloaded, snapshots, room = plan.memory.offloaded, plan.snapshot_bytes, space.host_bytes
+    if offloaded > room:
+        yield f"Offloading needs {size(offloaded)} of host memory for each device, and each has only {size(room)}."
+    elif plan.verdict == "oom":
+        return
+    elif snapshots > space.snapshot_room:
+        yield (
+            f"Snapshots would need {size(snapshots)} of host memory for each device, and may take only "
+            f"{size(space.snapshot_room)}. The run will go without, so a failure returns to the last checkpoint."
+        )
+    elif (needed := offloaded + snapshots + plan.memory.total * space.hardware.on_cpu) > room:
+        yield (
+            f"With its snapshots each device needs {size(needed)} of host memory, and has only {size(room)}. "
+            "Set checkpoint.snapshots to false."
+        )

@@ -1,0 +1,1 @@
+"""The model of step time and goodput."""

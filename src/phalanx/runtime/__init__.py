@@ -1,0 +1,1 @@
+"""The elastic runtime, which starts, watches and restarts ranks. Nothing here holds a device."""

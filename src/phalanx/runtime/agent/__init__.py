@@ -1,0 +1,1 @@
+"""The agent: one process a node, which outlives its ranks."""

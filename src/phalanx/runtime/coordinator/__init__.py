@@ -1,0 +1,1 @@
+"""The coordinator, which decides who runs. It is a state machine, and does no I/O."""

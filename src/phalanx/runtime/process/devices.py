@@ -1,0 +1,69 @@
+"""Which accelerators this node has, found without opening one in the launcher."""
+
+import uuid
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from itertools import cycle, islice
+
+from phalanx.errors import InputError
+from phalanx.runtime.process.fork_server import ForkServer
+from phalanx.runtime.process.gpu_sharing import shares_gpus
+from phalanx.runtime.process.launch import launch
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.pytorch_version import check_pytorch_version
+
+ACCELERATORS = ("cuda", "xpu")
+
+
+@dataclass(frozen=True)
+class Devices:
+    type: str
+    count: int | None = None
+    """None on a CPU, which takes any number of ranks. 0 if the type that was asked for is absent."""
+    name: str | None = None
+    memory_bytes: int | None = None
+    uuids: tuple[str, ...] = ()
+    """As NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
+    shared: bool = False
+    """Whether the user lets several ranks run on one device."""
+
+    @property
+    def most_ranks(self) -> int | None:
+        """How many ranks this node takes, or None if it takes as many as the layout has."""
+        return None if self.shared else self.count
+
+    def identity(self) -> str:
+        """Devices that have no ids are taken for new ones at each start."""
+        return min(self.uuids, default=uuid.uuid4().hex)
+
+    def uuids_by_rank(self, ranks: int) -> tuple[str, ...]:
+        return tuple(islice(cycle(self.uuids), ranks))
+
+
+def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
+    """`wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does."""
+    version = metadata.version("torch")
+    check_pytorch_version(version)
+    if wanted == "cpu" or (wanted == "auto" and version.endswith("+cpu")):
+        return Devices("cpu")
+    return launch(1, f"{__name__}:look", wanted, threads=1, server=server)[0] if server else look(wanted)
+
+
+def look(wanted: str, rank_context: RankContext | None = None) -> Devices:
+    torch = import_module("torch")  # Only ever in a rank's process.
+    for kind in ACCELERATORS if wanted == "auto" else [wanted]:
+        if (backend := getattr(torch, kind)).is_available():
+            first = backend.get_device_properties(0)
+            count = backend.device_count()
+            nvidia = range(count if kind == "cuda" and not torch.version.hip else 0)
+            uuids = tuple(f"GPU-{backend.get_device_properties(index).uuid}" for index in nvidia)
+            return Devices(kind, count, first.name, first.total_memory, uuids, shares_gpus())
+    return Devices("cpu") if wanted == "auto" else Devices(wanted, 0)
+
+
+def refuse_sharing_without_a_gpu(devices: Devices) -> None:
+    if shares_gpus() and not devices.count:
+        raise InputError(
+            "--share-gpu (or PHALANX_SHARE_GPU) asks that ranks share a GPU, and this run would use none. Check "
+            "train.device, or leave it out: a CPU takes any number of ranks."
+        )

@@ -1,0 +1,217 @@
+"""Shared memory that outlives the ranks: the agent owns it, and it goes when the agent does.
+
+A node's snapshots: two slots for each of its ranks, and two for each rank of the node that copies to it.
+"""
+
+import ctypes
+import mmap
+import os
+import struct
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+
+import xxhash
+
+from phalanx.runtime.protocol import Address, SnapshotShardId
+from phalanx.runtime.rendezvous.pacing import DutyCycle
+from phalanx.runtime.rendezvous.wire import Channel, Port
+
+_LABEL = struct.Struct("<7Q")
+_COPIED_AT = _LABEL.size
+_BODY_AT = mmap.ALLOCATIONGRANULARITY
+_HASHED_AT_ONCE = 1 << 24
+_MFD_CLOEXEC = 1
+
+
+def anonymous_memory(name: str) -> int:
+    """A descriptor for memory that has no name to leave behind."""
+    if sys.platform == "linux":
+        # A Python that was built against an old glibc, as conda's is, has no `os.memfd_create`.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(f"phalanx-{name}".encode(), _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+@dataclass(frozen=True)
+class BufferLabel:
+    held: SnapshotShardId
+    data_bytes: int
+    text_bytes: int
+    """The description follows the data."""
+    checksum: int
+
+    @property
+    def size(self) -> int:
+        return self.data_bytes + self.text_bytes
+
+
+class SnapshotBuffer:
+    """Room for one rank's part of one snapshot. It has a label only while its contents are complete."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._body = memoryview(b"")
+
+    def label(self) -> BufferLabel | None:
+        *held, data_bytes, text_bytes, checksum = _LABEL.unpack(
+            os.pread(self.fd, _LABEL.size, 0).ljust(_LABEL.size, b"\0")
+        )
+        return BufferLabel(SnapshotShardId(*held), data_bytes, text_bytes, checksum) if text_bytes else None
+
+    def unseal(self) -> None:
+        os.pwrite(self.fd, bytes(_COPIED_AT + 1), 0)
+
+    def seal(self, label: BufferLabel) -> None:
+        os.pwrite(self.fd, _LABEL.pack(*astuple(label.held), label.data_bytes, label.text_bytes, label.checksum), 0)
+
+    def body(self, size: int) -> memoryview:
+        """The first `size` bytes. The slot grows to hold them, and never shrinks under another reader."""
+        if len(self._body) < size:
+            length = max(os.fstat(self.fd).st_size, _BODY_AT + size)
+            os.ftruncate(self.fd, length)
+            self._body = memoryview(mmap.mmap(self.fd, length))[_BODY_AT:]
+        return self._body[:size]
+
+    def checksum(self, size: int) -> int:
+        digest, body = xxhash.xxh3_64(), self.body(size)
+        for start in range(0, size, _HASHED_AT_ONCE):
+            digest.update(body[start : start + _HASHED_AT_ONCE])
+        return digest.intdigest()
+
+    def intact(self, wanted: SnapshotShardId) -> BufferLabel | None:
+        label = self.label()
+        return label if label and label.held == wanted and self.checksum(label.size) == label.checksum else None
+
+    @property
+    def copied(self) -> bool:
+        return os.pread(self.fd, 1, _COPIED_AT) == b"\1"
+
+    def mark_copied(self) -> None:
+        os.pwrite(self.fd, b"\1", _COPIED_AT)
+
+
+def expendable(pair: Sequence[SnapshotBuffer], keep: tuple[int, int] | None) -> SnapshotBuffer:
+    """The slot of a pair to write next: never the one that has the (generation, step) known to be whole."""
+    first = pair[0].label()
+    return pair[1] if first and (first.held.generation, first.held.step) == keep else pair[0]
+
+
+RETRY_SECONDS = 0.5
+COMPLAIN_SECONDS = 30.0
+LINK_SHARE = 1 / 3
+"""The most of its link that a node's copies take together. A recovery's reads may take all, since the run waits."""
+
+
+@dataclass(frozen=True)
+class SnapshotCopy:
+    label: BufferLabel
+    keep: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class SnapshotOffer:
+    label: BufferLabel | None
+    """None if the part is missing or damaged."""
+
+
+class SnapshotStore:
+    def __init__(self, ranks: int) -> None:
+        self.own = [_pair() for _ in range(ranks)]
+        self.partner: Address | None = None
+        self.trouble: str | None = None
+        """Why a copy has been failing for long. No new snapshot is taken meanwhile."""
+        self._copies: list[list[SnapshotBuffer]] = []
+        self._secret = b""
+        self._floor = 0
+        self._duty_cycle = DutyCycle(LINK_SHARE)
+        self._lock = threading.Lock()
+        self._filling: dict[int, Channel] = {}
+        self._filling_locks = [threading.Lock() for _ in range(ranks)]
+
+    def serve(self, port: Port, secret: bytes) -> None:
+        self._copies, self._secret = [_pair() for _ in self.own], secret
+        port.services |= {"copy": self._accept_copy, "read": self._answer_reads}
+
+    def held(self) -> list[SnapshotShardId]:
+        return [label.held for slot in self._slots() if (label := slot.label())]
+
+    def raise_floor(self, floor: int) -> None:
+        """From now on nothing from a generation up to `floor` changes a slot, so that `held` stays true."""
+        with self._lock:
+            self._floor, self.trouble = floor, None
+            self._duty_cycle = DutyCycle(LINK_SHARE)  # A burst to a lost node would hold up the old one.
+            for channel in self._filling.values():
+                channel.hang_up()
+
+    def replicate(self, held: SnapshotShardId, keep: tuple[int, int] | None) -> None:
+        """Copies a rank's new snapshot to the partner in the background. The rank takes no other until that is done."""
+        pair = self.own[held.rank % len(self.own)]
+        for slot in pair:
+            if (label := slot.label()) and label.held == held:
+                threading.Thread(target=self._send_copy, args=(slot, SnapshotCopy(label, keep)), daemon=True).start()
+
+    def _send_copy(self, slot: SnapshotBuffer, copy: SnapshotCopy) -> None:
+        began, duty_cycle = time.monotonic(), self._duty_cycle
+        while copy.label.held.generation > self._floor:
+            try:
+                if partner := self.partner:
+                    with Channel.to(partner, self._secret) as channel:
+                        channel.send("copy")
+                        channel.send(copy)
+                        channel.send_bulk(slot.body(copy.label.size), duty_cycle)
+                        channel.receive(bool)
+            except OSError as error:
+                if time.monotonic() - began > COMPLAIN_SECONDS:
+                    self.trouble = self.trouble or f"Snapshots cannot be copied to the node at {partner}: {error}"
+                time.sleep(RETRY_SECONDS)
+                continue
+            with self._lock:
+                if copy.label.held.generation > self._floor:
+                    slot.mark_copied()
+            self.trouble = None
+            return
+
+    def _accept_copy(self, channel: Channel) -> None:
+        copy = channel.receive(SnapshotCopy)
+        local_rank, generation = copy.label.held.rank % len(self.own), copy.label.held.generation
+        with self._filling_locks[local_rank]:
+            with self._lock:
+                if generation <= self._floor:
+                    return
+                slot = expendable(self._copies[local_rank], copy.keep)
+                slot.unseal()
+                self._filling[local_rank] = channel
+            try:
+                channel.receive_bulk(slot.body(copy.label.size))
+            finally:
+                with self._lock:
+                    del self._filling[local_rank]
+            slot.seal(copy.label)
+        channel.send(True)
+
+    def _answer_reads(self, channel: Channel) -> None:
+        wanted = channel.receive(SnapshotShardId)
+        for slot in self._slots():
+            if label := slot.intact(wanted):
+                channel.send(SnapshotOffer(label))
+                with suppress(OSError):
+                    while True:
+                        start, stop = channel.receive(list[int])
+                        channel.send_bulk(slot.body(label.size)[start:stop])
+                return
+        channel.send(SnapshotOffer(None))
+
+    def _slots(self) -> list[SnapshotBuffer]:
+        return [slot for pair in self.own + self._copies for slot in pair]
+
+
+def _pair() -> list[SnapshotBuffer]:
+    return [SnapshotBuffer(anonymous_memory("snapshot")) for _ in range(2)]

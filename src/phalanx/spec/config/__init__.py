@@ -1,0 +1,1 @@
+"""The run file: its settings, and reading it with its overrides."""

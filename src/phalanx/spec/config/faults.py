@@ -1,0 +1,46 @@
+"""Checks that each of the run file's `faults` has somewhere to land."""
+
+from pathlib import Path
+
+import xxhash
+
+from phalanx.errors import InputError
+from phalanx.spec.config.run import FaultSettings
+from phalanx.spec.job import Job
+from phalanx.spec.layout.stages import stage_layers
+
+OF_THE_DATA = ("bad_batch", "bad_gradient")
+"""These belong to a place in the data stream. They come again when it is read again, and a rollback skips them."""
+FIRED = ".faults"
+"""The folder in a run's where a rank notes each of the other faults as it fires."""
+
+
+def note_of(job: Job, number: int) -> Path:
+    """The file that the run's fault of this number leaves as it fires."""
+    digest = xxhash.xxh3_64_hexdigest(job.run.faults[number].model_dump_json().encode())
+    return job.run.run_dir / FIRED / f"{number}-{digest}"
+
+
+def refuse_impossible_faults(job: Job) -> None:
+    """One that has fired does not stand in the way of resuming on another layout."""
+    for number, fault in enumerate(job.run.faults):
+        if (problem := _problem(fault, job)) and not note_of(job, number).exists():
+            raise InputError(f"{job.run.origin}: faults[{number}]: {problem}.")
+
+
+def _problem(fault: FaultSettings, job: Job) -> str | None:
+    layout, rank = job.layout, fault.rank or 0
+    if rank >= layout.ranks:
+        return f"the job has no rank {rank}. Choose one below {layout.ranks}"
+    stages = stage_layers(job.shape, layout.stages, job.run.data.seq_len)
+    layers = [layer for stage in layout.stages_of(layout.place(rank).pp) for layer in stages[stage]]
+    if fault.rank is None and fault.kind == "bad_gradient":
+        layers = list(range(job.shape.layers))
+    if fault.layer is not None and fault.layer not in layers:
+        return f"rank {rank} does not run layer {fault.layer}. Choose one of {layers}"
+    if (fault.kind == "bad_gradient" or fault.where == "activation_gradient") and not layers:
+        return f"rank {rank} runs no layer. Choose another"
+    bits = {"fp64": 64, "bf16": 32 if fault.where == "weight" else 16}.get(job.run.train.precision, 32)
+    if fault.bit is not None and fault.bit >= bits:
+        return f"these values have no bit {fault.bit}. Choose one below {bits}"
+    return None

@@ -1,0 +1,193 @@
+"""Reads a run file and its `key=value` overrides.
+
+What the settings of a run's latest start say about its model and tokenizer.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from phalanx.errors import InputError
+from phalanx.spec.config.messages import SECRET, explain, key_of, nearest, shown
+from phalanx.spec.config.moe import Anchor, LimitSettings, RailSettings
+from phalanx.spec.config.paths import anchor_paths, was_once_at
+from phalanx.spec.config.reader import MOST_DEPTH, parse_yaml, read_small_text
+from phalanx.spec.config.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
+from phalanx.spec.config.values import TRUTHS, Settings, as_word, is_off
+
+RESOLVED = "resolved.yaml"
+"""In a run's folder, the settings of its latest start."""
+
+
+def recorded_section(run_dir: Path, section: str) -> dict[str, Any]:
+    """Empty if the run has not started, or its settings cannot be read."""
+    with suppress(InputError, LookupError, TypeError, ValueError):
+        return dict(parse_yaml(read_small_text(run_dir / RESOLVED, "a run file"))[section])
+    return {}
+
+
+def recorded_init(run: RunFile) -> str | None:
+    """The `model.init` of the run's latest start, if that had the same `model.source`."""
+    recorded = recorded_section(run.run_dir, "model")
+    return recorded.get("init") if recorded.get("source") == run.model.source else None
+
+
+def with_recorded_init(run: RunFile) -> RunFile:
+    """A run that began from pretrained weights need not say so again."""
+    if "init" in run.model.model_fields_set or recorded_init(run) != "pretrained":
+        return run
+    return run.model_copy(update={"model": run.model.model_copy(update={"init": "pretrained"})})
+
+
+_SECTIONS = {
+    name: field.annotation
+    for name, field in RunFile.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+}
+_NESTED: dict[str, type[Settings]] = {
+    "data.train": Source,
+    "data.validation": Source,
+    "train.global_batch": RampStage,
+    "optimizer.adagc": AdaGCSettings,
+    "optimizer.spam": SpamSettings,
+    "moe.limit": LimitSettings,
+    "moe.rail": RailSettings,
+    "moe.rail.anchors": Anchor,
+    "faults": FaultSettings,
+}
+_HEADINGS = ("optimizer.adagc", "optimizer.spam", "moe.rail", "moe.rail.anchors")
+_OPTIONAL = ("data.tokenizer", "data.separator", "data.token_dtype", "moe.limit", "guard.on_incident", "log.wandb")
+_KEYS = [*RunFile.model_fields, *(f"{name}.{key}" for name, model in _SECTIONS.items() for key in model.model_fields)]
+_OTHER_LENGTH = {"steps": "tokens", "tokens": "steps"}
+# What other trainers call a setting, where spelling alone would suggest the wrong key.
+_ELSEWHERE_CALLED = {
+    "learning_rate": "optimizer.lr",
+    "batch_size": "train.global_batch",
+    "max_steps": "train.steps",
+    "output_dir": "run_dir",
+    "grad_clip": "optimizer.max_grad_norm",
+    "tensor_parallel": "layout.tp",
+    "pipeline_parallel": "layout.pp",
+}
+
+
+def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
+    """Paths in the result are absolute. Nothing that they point to has been opened yet."""
+    path = Path(path)
+    text = read_small_text(path, "a run file")
+    beside = path.parent.resolve()
+    try:
+        tree = _tree(text)
+        anchor_paths(tree, [beside])
+        if path.name == RESOLVED and was_once_at(beside, tree.get("run_dir")):
+            tree["run_dir"] = str(beside)
+        tree.setdefault("run_dir", str(beside / "runs" / path.stem))
+        overridden = _override(tree, overrides, [Path.cwd(), beside])
+        _drop_unset(tree)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if auto_layout := as_word(tree.get("layout")) == "auto":
+        del tree["layout"]
+    for name in _SECTIONS:
+        if tree.get(name) is None:
+            tree[name] = {}
+    try:
+        run = RunFile.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(f"{path}: {_first_mistake(error.errors(), overridden)}") from None
+    run._origin, run._auto_layout = str(path), auto_layout
+    return with_recorded_init(run)
+
+
+def _tree(text: str) -> dict[str, Any]:
+    tree = parse_yaml(text)
+    if not isinstance(tree, dict | None):
+        raise InputError("a run file must hold keys and values, such as `seed: 0`. `phalanx init` writes an example.")
+    return tree or {}
+
+
+def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]) -> set[str]:
+    """Applies the overrides in order, and returns their keys."""
+    done: set[str] = set()
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        dotted = dotted.strip().lower()
+        *sections, last = keys = dotted.split(".")
+        if not equals or not all(keys) or len(keys) > MOST_DEPTH:
+            raise InputError(f"the override {shown(override)} must be key=value, such as train.steps=100.")
+        try:
+            patch: Any = text if text.startswith("*") else parse_yaml(text)  # a glob, not an alias
+        except InputError as error:
+            raise InputError(f"in the override {SECRET if dotted == SECRET else shown(override)}, {error}") from None
+        for key in reversed(keys):
+            patch = {key: patch}
+        anchor_paths(patch, starts)
+        place = tree
+        for key in sections:
+            if place.get(key) is None:
+                place[key] = {}
+            if not isinstance(place[key], dict):
+                raise InputError(
+                    f"the override {shown(override)} reaches inside {shown(key)}, which is {shown(place[key])}. "
+                    "Override that whole value instead."
+                )
+            place, patch = place[key], patch[key]
+        place[last] = patch[last]
+        other = _OTHER_LENGTH.get(last) if sections == ["train"] and place[last] is not None else None
+        if other and f"train.{other}" not in done:
+            place.pop(other, None)
+        done.add(dotted)
+    return done
+
+
+def _drop_unset(tree: dict[str, Any], prefix: str = "") -> None:
+    """A heading with nothing under it takes its defaults, and `wandb: off` does not name a project."""
+    for key, value in list(tree.items()):
+        dotted, word = prefix + key, as_word(value) if isinstance(value, str) else ""
+        if isinstance(value, dict):
+            _drop_unset(value, f"{dotted}.")
+        elif (value is None and dotted in _HEADINGS) or (dotted in _OPTIONAL and is_off(word)):
+            del tree[key]
+        elif dotted == "log.wandb" and word in TRUTHS:
+            raise InputError(f"log.wandb must name a project, such as my-team/my-project, but is {shown(value)}.")
+
+
+def _first_mistake(errors: list[ErrorDetails], overridden: set[str]) -> str:
+    # A misspelt key comes first: it is the reason why the right one is missing.
+    error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
+    key = key_of(error)
+    message = _unknown_key(key, error["input"]) if error["type"] == "extra_forbidden" else explain(error)
+    plain = key.partition("[")[0]
+    from_override = any(given == plain or given.startswith(f"{plain}.") for given in overridden)
+    return f"in an override, {message}" if from_override and plain not in _SECTIONS else message
+
+
+def _unknown_key(key: str, value: Any) -> str:
+    section, _, leaf = key.rpartition(".")
+    if nested := _NESTED.get(re.sub(r"\[\d+\]", "", section)):
+        known = list(nested.model_fields)
+        guess = nearest(leaf, known)
+    else:
+        known = list(_SECTIONS.get(section, RunFile).model_fields)
+        guess = _nearest_key(section, leaf, known, holds_keys=isinstance(value, dict))
+    if guess == key:
+        return f"{key} is written as one key. In a file, put `{leaf}:` on its own line, indented under `{section}:`."
+    fix = f"Did you mean {guess}?" if guess else f"The keys there are {', '.join(known)}."
+    return f"{key if re.fullmatch(r'[!-~]{1,80}', key) else shown(key)} is not a known key. {fix}"
+
+
+def _nearest_key(section: str, leaf: str, siblings: list[str], holds_keys: bool) -> str | None:
+    """A near miss in the same section, or else the same or a like name anywhere."""
+    if holds_keys and not section and (guess := nearest(leaf, _SECTIONS)):
+        return guess
+    own = {name: f"{section}.{name}".lstrip(".") for name in siblings}
+    anywhere = {**_ELSEWHERE_CALLED, **{key.rpartition(".")[2]: key for key in reversed(_KEYS)}, **own}
+    for names, cutoff in ((anywhere, 1.0), (own, 0.75), (anywhere, 0.75), (own, 0.5), (anywhere, 0.6)):
+        if guess := nearest(leaf, names, cutoff):
+            return names[guess]
+    return None

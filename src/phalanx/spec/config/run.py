@@ -1,0 +1,452 @@
+"""The run file, as frozen settings. `phalanx.spec.config.load` reads one from disk."""
+
+import hashlib
+import os
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from phalanx.spec.config.moe import MoeSettings
+from phalanx.spec.config.values import (
+    ANY_CASE,
+    Amount,
+    AmountOrZero,
+    Count,
+    CountOrZero,
+    Positive,
+    PositiveOrZero,
+    Settings,
+    Share,
+    Switch,
+    as_share,
+    as_word,
+    is_off,
+    names_files,
+    real,
+    switch,
+    whole,
+)
+from phalanx.spec.layout.layout import Offload, Recompute, Schedule
+from phalanx.spec.model.attention import AttentionKernel
+
+MOST_RANKS = 2**20
+
+
+def _name(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError("must be a path or a name")
+    return text
+
+
+def _form(value: Any) -> str:
+    """Picks one side of a union, so that a mistake gets one message. The brackets keep these tags out of key names."""
+    return "<list>" if isinstance(value, list | tuple) else "<one>"
+
+
+Name = Annotated[str, BeforeValidator(_name)]
+Degree = Annotated[int, whole(1, MOST_RANKS)]
+Beta = Annotated[float, real(below=1)]
+Size = Annotated[int, whole(1, 2**30)]
+TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
+
+
+class ModelSettings(Settings):
+    source: Name
+    init: Annotated[Literal["random", "pretrained"], ANY_CASE] = "random"
+    """A first start must give it if `source` holds weights."""
+
+
+class Source(Settings):
+    """A file, a glob or a token-file prefix, and its weight in a blend."""
+
+    path: Name
+    weight: Annotated[float, real(percent=True)] | None = None
+
+
+def _as_sources(value: Any) -> list[Any]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry if isinstance(entry, dict | Source) else {"path": _name(entry)} for entry in entries]
+
+
+def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
+    if not sources:
+        raise ValueError("must name at least one source")
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("must give a weight to every source or to none")
+    if all(source.weight == 0 for source in sources):
+        raise ValueError("must give at least one source a weight above 0")
+    return sources
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)]
+
+
+class DataSettings(Settings):
+    train: Sources
+    validation: (
+        Annotated[Annotated[Sources, Tag("<list>")] | Annotated[Share, Tag("<one>")], Discriminator(_form)] | None
+    ) = None
+    """Sources of its own, or the fraction to hold back from the end of the training data."""
+    tokenizer: Name | None = None
+    """None takes the model's own tokenizer if it has one, and bytes if not."""
+    seq_len: Size = 256
+    document_mask: Switch = False
+    separator: CountOrZero | None = None
+    """The token that ends a document."""
+    token_dtype: Annotated[TokenType, ANY_CASE] | None = None
+    """The type of the tokens in files that have no header."""
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _fraction_or_sources(cls, value: Any) -> Any:
+        if names_files(value):
+            return _as_sources(value)
+        return None if is_off(value) or as_share(value) == 0 else value
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _bytes_in_any_case(cls, value: str | None) -> str | None:
+        return "bytes" if as_word(value) == "bytes" else value
+
+
+class RampStage(Settings):
+    from_tokens: AmountOrZero
+    batch: Size
+
+
+def _check_ramp(ramp: tuple[RampStage, ...]) -> tuple[RampStage, ...]:
+    if not ramp or ramp[0].from_tokens != 0:
+        raise ValueError("must start with a stage that has from_tokens: 0")
+    if any(earlier.from_tokens >= later.from_tokens for earlier, later in pairwise(ramp)):
+        raise ValueError("must list its stages by rising from_tokens")
+    return ramp
+
+
+Ramp = Annotated[tuple[RampStage, ...], AfterValidator(_check_ramp)]
+
+
+class TrainSettings(Settings):
+    steps: Amount | None = None
+    tokens: Amount | None = None
+    global_batch: Annotated[Annotated[Size, Tag("<one>")] | Annotated[Ramp, Tag("<list>")], Discriminator(_form)] = 16
+    micro_batch: Size | None = None
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp64"], ANY_CASE] = "auto"
+    compile: Annotated[Literal["auto"] | bool, switch(auto=True)] = "auto"
+    numerics: Annotated[Literal["repeatable", "exact", "fast"], ANY_CASE] = "repeatable"
+    attention: Annotated[Literal["auto", AttentionKernel], ANY_CASE] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda", "xpu"], ANY_CASE] = "auto"
+    threads: Annotated[Literal["auto"] | int, whole(1, 4096, auto=True)] = "auto"
+    eval_every: AmountOrZero = 500
+    """0 evaluates only at the end."""
+    eval_samples: Count = 2048
+    """The most validation samples that one evaluation reads. A smaller set is read whole."""
+    sample_tokens: CountOrZero = 200
+
+    @field_validator("micro_batch", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if as_word(value) == "auto" else value
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.tokens is not None:
+            raise ValueError("train.steps and train.tokens are both set. Keep one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _kernel_keeps_the_promise(self) -> Self:
+        if self.attention == "cudnn" and self.numerics != "fast":
+            raise ValueError(
+                "train.attention: cudnn does not repeat its bits. Set train.numerics=fast, or train.attention=auto"
+            )
+        return self
+
+
+class AdaGCSettings(Settings):
+    ratio: Positive = 1.04
+    """How far a tensor's norm may exceed its running mean."""
+    beta: Beta = 0.99
+    warmup_steps: CountOrZero = 100
+
+    @field_validator("ratio")
+    @classmethod
+    def _lets_thresholds_hold(cls, value: float) -> float:
+        if value < 1:
+            raise ValueError("must be at least 1, or every gradient would shrink to nothing")
+        return value
+
+
+class SpamSettings(Settings):
+    period: Count = 500
+    warmup_steps: CountOrZero = 150
+    threshold: Positive = 5000.0
+    grace_steps: CountOrZero = 20
+
+    @model_validator(mode="after")
+    def _fit_in_a_period(self) -> Self:
+        for key in ("warmup_steps", "grace_steps"):
+            if getattr(self, key) >= self.period:
+                raise ValueError(
+                    f"optimizer.spam.{key} ({getattr(self, key)}) is not below optimizer.spam.period ({self.period}). "
+                    "Lower it"
+                )
+        return self
+
+
+class OptimizerSettings(Settings):
+    name: Annotated[Literal["adamw", "spam"], ANY_CASE] = "adamw"
+    lr: PositiveOrZero = 3e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: PositiveOrZero = 0.1
+    schedule: Annotated[Literal["cosine", "constant", "linear", "wsd"], ANY_CASE] = "cosine"
+    warmup_steps: AmountOrZero = 20
+    min_lr: PositiveOrZero = Field(default=None, validate_default=True)
+    clip: Annotated[Literal["global", "adagc", "none"], ANY_CASE] = "global"
+    max_grad_norm: Positive = 1.0
+    adagc: AdaGCSettings = AdaGCSettings()
+    spam: SpamSettings = SpamSettings()
+    z_loss: PositiveOrZero = 0.0
+    anneal: Share = 0.0
+    """The share of the run, at its end, over which the rate falls to zero."""
+
+    @field_validator("betas", mode="before")
+    @classmethod
+    def _pair(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise ValueError("must be a list of two numbers, such as [0.9, 0.95]")
+        return value
+
+    @field_validator("min_lr", mode="before")
+    @classmethod
+    def _tenth_of_lr(cls, value: Any, info: ValidationInfo) -> Any:
+        return info.data.get("lr", 0) / 10 if value is None else value
+
+    @model_validator(mode="after")
+    def _decays(self) -> Self:
+        if self.min_lr > self.lr and self.schedule != "constant":
+            raise ValueError(
+                f"optimizer.min_lr ({self.min_lr:g}) is above optimizer.lr ({self.lr:g}). "
+                f"Lower it: optimizer.min_lr={self.lr / 10:g}"
+            )
+        return self
+
+
+class LayoutSettings(Settings):
+    dp: Degree | None = None
+    """None takes the ranks that the other axes leave."""
+    zero: Annotated[int, whole(0, 3)] = 3
+    replicas: Degree = 1
+    tp: Degree = 1
+    pp: Degree = 1
+    cp: Degree = 1
+    ep: Degree = 1
+    schedule: Annotated[Schedule, ANY_CASE] = "1f1b"
+    chunks: Degree | None = None
+    recompute: Annotated[Recompute, ANY_CASE] = "none"
+    offload: tuple[Annotated[Offload, ANY_CASE], ...] = ()
+
+    @field_validator("dp", "chunks", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if as_word(value) == "auto" else value
+
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if value is None or as_word(value) == "none":
+            return ()
+        return re.split("[+,]", value) if isinstance(value, str) else value
+
+    @field_validator("offload")
+    @classmethod
+    def _in_order(cls, value: tuple[Offload, ...]) -> tuple[Offload, ...]:
+        return tuple(kind for kind in get_args(Offload) if kind in value)
+
+
+def _fingerprint(secret: str) -> str:
+    """Enough to tell whether two nodes, or two starts, have the same secret."""
+    return f"(hidden {hashlib.sha256(os.fsencode(secret)).hexdigest()[:8]})"
+
+
+class GuardSettings(Settings):
+    hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
+    data_wait_seconds: Annotated[float, real(positive=True, below=1e9)] = 120.0
+    on_incident: Annotated[Name, PlainSerializer(_fingerprint)] | None = Field(default=None, repr=False)
+    """A shell command or a webhook's URL. It often holds a token, so dumped settings have only a fingerprint."""
+    checksums: Switch = True
+    """Without them no step is recomputed, since nothing could be compared."""
+    audit_every: CountOrZero = 200
+    spikes: Annotated[Literal["auto", "skip", "report"], ANY_CASE] = "auto"
+    rollback_steps: Count = 100
+    skip_batches: Count = 200
+    reset_moments: Switch = False
+    stragglers: Switch = True
+    admission: Switch = True
+    telemetry: Switch = True
+
+
+class CheckpointSettings(Settings):
+    every: Annotated[Literal["auto"] | int, whole(1, auto=True, suffixes=True)] = "auto"
+    keep: Count = 3
+    snapshots: Switch = True
+    anneal_keep: Count = 5
+    """Checkpoints spread evenly over the anneal, which retention spares."""
+
+
+class ClusterSettings(Settings):
+    nodes: Degree = 1
+    ranks_per_node: Annotated[Literal["auto"] | int, whole(1, MOST_RANKS, auto=True)] = "auto"
+    spares: CountOrZero = 0
+    min_nodes: Degree | None = None
+    """None means `nodes`."""
+    rendezvous: Name | None = None
+    node: Name | None = None
+    wait_seconds: Positive = 900.0
+    hardware: Name | None = None
+    """What `phalanx plan` plans for: a built-in name or a file. A run takes the devices that it finds."""
+
+    @property
+    def can_lose_a_node(self) -> bool:
+        return self.spares > 0 or (self.min_nodes or self.nodes) < self.nodes
+
+    @field_validator("rendezvous")
+    @classmethod
+    def _host_and_port(cls, value: str | None) -> str | None:
+        if value and not ((match := re.fullmatch(r"\S+:([0-9]{1,5})", value)) and int(match[1]) < 2**16):
+            raise ValueError("must be a host and a port, such as node0:29400")
+        return value
+
+    @model_validator(mode="after")
+    def _shrinks(self) -> Self:
+        # Left unset, `nodes` may yet come from a scheduler.
+        if "nodes" in self.model_fields_set and (self.min_nodes or 0) > self.nodes:
+            raise ValueError(f"cluster.min_nodes ({self.min_nodes}) is above cluster.nodes ({self.nodes}). Lower it")
+        return self
+
+
+class PowerSettings(Settings):
+    max_ramp: Positive | None = None
+    """Watts a second, for the whole job."""
+    stop_seconds: PositiveOrZero = 20.0
+    """The longest ramp down after a signal. Slurm and Kubernetes allow 30 s unless told otherwise."""
+    device_watts: Positive | None = None
+    idle_watts: PositiveOrZero | None = None
+
+    @model_validator(mode="after")
+    def _idle_is_less(self) -> Self:
+        if self.device_watts and (self.idle_watts or 0) >= self.device_watts:
+            raise ValueError("power.idle_watts is not below power.device_watts. Lower it")
+        return self
+
+
+class LogSettings(Settings):
+    tensorboard: Switch = False
+    wandb: Name | None = None
+    """A project, or `entity/project`."""
+
+    @property
+    def sinks(self) -> dict[str, str]:
+        return {name: str(setting) for name, setting in self if setting}
+
+    @field_validator("wandb")
+    @classmethod
+    def _a_project(cls, value: str | None) -> str | None:
+        if value and not re.fullmatch(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}", value):
+            raise ValueError("must be a project or entity/project, with none of \\ # ? % :")
+        return value
+
+
+class FaultSettings(Settings):
+    kind: Annotated[Literal["bitflip", "slow", "hang", "crash", "bad_gradient", "bad_batch"], ANY_CASE]
+    step: Count
+    rank: CountOrZero | None = None
+    """None is rank 0 or, for a bad batch, every rank."""
+    steps: Count | None = None
+    """How long it lasts. None is one step or, for a slow rank, for good."""
+    persistent: Switch = False
+    where: Annotated[Literal["activation", "activation_gradient", "gradient", "weight"], ANY_CASE] = "gradient"
+    layer: CountOrZero | None = None
+    bit: Annotated[int, whole(0, 63)] | None = None
+    index: CountOrZero | None = None
+    factor: Positive | None = None
+
+    @model_validator(mode="after")
+    def _keys_suit_the_kind(self) -> Self:
+        keys = {
+            "bitflip": {"persistent", "where", "layer", "bit", "index"},
+            "slow": {"steps", "factor"},
+            "bad_gradient": {"steps", "layer", "factor"},
+            "bad_batch": {"steps"},
+        }.get(self.kind, set())
+        for key, field in type(self).model_fields.items():
+            if key not in {"kind", "step", "rank", *keys} and getattr(self, key) != field.default:
+                raise ValueError(f"faults: a {self.kind} fault takes no {key}. Remove it")
+        if self.persistent and self.where == "weight":
+            raise ValueError("faults: a flip in a weight stays by itself. Remove persistent")
+        if self.kind == "slow" and (self.factor or 1) < 1:
+            raise ValueError("faults: the factor of a slow fault must be at least 1")
+        return self
+
+
+class RunFile(Settings):
+    run_dir: Annotated[Path, BeforeValidator(_name)] = Path("runs/run")
+    seed: CountOrZero = 0
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    moe: MoeSettings = MoeSettings()
+    guard: GuardSettings = GuardSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    power: PowerSettings = PowerSettings()
+    log: LogSettings = LogSettings()
+    faults: tuple[FaultSettings, ...] = ()
+
+    _origin: str = PrivateAttr("the run file")
+    _auto_layout: bool = PrivateAttr(False)
+
+    @property
+    def origin(self) -> str:
+        """The file that these settings came from, for messages."""
+        return self._origin
+
+    @property
+    def auto_layout(self) -> bool:
+        """Whether the file says `layout: auto`. Then `layout` means nothing until the planner has filled it in."""
+        return self._auto_layout
+
+    def with_layout(self, layout: LayoutSettings, micro_batch: int | None) -> Self:
+        run = self.model_copy(
+            update={"layout": layout, "train": self.train.model_copy(update={"micro_batch": micro_batch})}
+        )
+        run._auto_layout = False
+        return run
+
+    @field_validator("faults", mode="before")
+    @classmethod
+    def _none_is_empty(cls, value: Any) -> Any:
+        return () if value is None else value
+
+    @model_validator(mode="after")
+    def _has_length(self) -> Self:
+        if self.train.steps is None and self.train.tokens is None:
+            raise ValueError("the run has no length. Set train.steps or train.tokens")
+        return self

@@ -1,0 +1,1 @@
+"""Hugging Face configs, model folders and the hub."""

@@ -1,0 +1,45 @@
+"""The files of a model and a tokenizer that only generation reads, and that an export passes on."""
+
+from pathlib import Path
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.spec.config.messages import shown
+from phalanx.spec.config.reader import read_small_text
+from phalanx.spec.hf.hub import GENERATION_CONFIG, TEMPLATE_FOLDER, hub_folder, is_tokenizer_name
+from phalanx.spec.hf.source import parse_config
+
+
+def source_folder(source: str) -> Path:
+    """The folder of a `model.source` or a `data.tokenizer`. From the hub, it has the files for generation."""
+    if is_tokenizer_name(source):
+        return hub_folder(source, [GENERATION_CONFIG])
+    if not Path(source).exists():
+        raise InputError(f"{source} does not exist.")
+    return Path(source) if Path(source).is_dir() else Path(source).parent
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    file = folder / GENERATION_CONFIG
+    if not file.exists():
+        return {}
+    text = read_small_text(file, "a generation config")
+    try:
+        config = parse_config(text, GENERATION_CONFIG)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    ends = config.get("eos_token_id")
+    if any(type(token) is not int for token in token_list(ends)):
+        raise InputError(f"{file}: eos_token_id must be a token's number or a list of them, but is {shown(ends)}.")
+    return config
+
+
+def read_chat_templates(folder: Path) -> dict[str, str]:
+    """The templates beyond the default one, by name."""
+    files = sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
+    return {file.stem: read_small_text(file, "a chat template") for file in files}
+
+
+def token_list(value: Any) -> list[Any]:
+    """The tokens of a key such as `eos_token_id`, which may be null, one token or a list."""
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,224 @@
+"""Where each parameter lies in a Hugging Face model's safetensors files, checked from their headers alone.
+
+Recognises a model's pretrained weights under any path, without reading them whole.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_64
+
+from phalanx.errors import InputError
+from phalanx.spec.hf.hub import is_cached, list_files, remember_absent
+from phalanx.spec.hf.source import ModelSource
+from phalanx.spec.model.parameters import Parameter, stored_table
+from phalanx.spec.model.shape import ModelShape
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+_USUAL_FILES = (SINGLE_FILE, SHARD_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ANY_WEIGHTS = re.compile(r"[^/]*\.(safetensors(\.index\.json)?|gguf)|pytorch_model[^/]*\.bin.*|consolidated.*\.pth")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight")
+_MIXTRAL_MATRICES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A parameter is the tensor `key` of `file`; or, where experts are stacked, its rows from `row` in `expert`."""
+
+    file: Path
+    key: str
+    expert: int | None = None
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    folder: Path
+    parameters: dict[str, StoredWeight]
+    twins: dict[str, StoredWeight] = field(default_factory=dict)
+    """Second copies of parameters, such as a tied output matrix. They must hold the same values."""
+
+
+@dataclass(frozen=True)
+class _Header:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def find_weights(model: ModelSource) -> WeightFiles:
+    """Finds the weights, downloading them if need be, and checks that they are exactly the model's parameters."""
+    folder, files = _weight_files(model)
+    headers = _read_headers(files)
+    # Old releases of `transformers` saved the rotary angles, which every release computes afresh.
+    unused = {key for key in headers if not key.endswith("rotary_emb.inv_freq")}
+    predicting = tuple(f"layers.{layer}." for layer in model.prediction_layers)
+    # Without shared experts, `transformers` still saves their empty matrices.
+    unused = {
+        key for key in unused if all(headers[key].shape) and not key.removeprefix("model.").startswith(predicting)
+    }
+    weights = WeightFiles(folder, {})
+    for parameter in stored_table(model.shape):
+        found = []
+        for key, shape, expert, row in _spellings(model.shape, parameter):
+            if header := headers.get(key):
+                _check(key, header, shape)
+                unused.discard(key)
+                found.append(StoredWeight(header.file, key, expert, row))
+        if not found:
+            raise InputError(
+                f"model.source: the weights in {folder} lack {parameter.name}, which the config calls for. "
+                "Use the config that came with these weights, or set model.init to random."
+            )
+        weights.parameters[parameter.name] = found[0]
+        if len(found) > 1:
+            weights.twins[parameter.name] = found[1]
+    if unused:
+        key = min(unused)
+        raise InputError(
+            f"model.source: {headers[key].file} holds {key}, which the config has no place for ({len(unused)} such "
+            "tensors in all). Use the config that came with these weights."
+        )
+    return weights
+
+
+def holds_weights(model: ModelSource) -> bool:
+    """Whether the model's folder has weights, in a format that Phalanx reads or not. Downloads none of them."""
+    folder = model.folder()
+    if any(_ANY_WEIGHTS.fullmatch(path.name) for path in folder.glob("*")):
+        return True
+    if not model.on_hub or all(is_cached(model.location, file) is False for file in _USUAL_FILES):
+        return False
+    if any(map(_ANY_WEIGHTS.fullmatch, list_files(model.location, "list of files", folder).files)):
+        return True
+    remember_absent(folder, set(_USUAL_FILES))
+    return False
+
+
+def mixtral_name(name: str) -> str:
+    """A parameter's name in Mixtral's published files."""
+    if match := _EXPERT.fullmatch(name):
+        name = name.replace(match[2], _MIXTRAL_MATRICES[match[2]])
+    return name.replace(".mlp.", ".block_sparse_moe.")
+
+
+def _spellings(model: ModelShape, parameter: Parameter) -> Iterator[tuple[str, tuple[int, ...], int | None, int]]:
+    """Each key that may hold the parameter, with the shape that it must have and the parameter's place in it."""
+    names = [parameter.name, mixtral_name(parameter.name), parameter.name.removeprefix("model.")]
+    if model.tied and parameter.name == EMBEDDING:
+        names.append(_OUTPUT)
+    for name in dict.fromkeys(names):
+        yield name, parameter.shape, None, 0
+    if model.experts and (match := _EXPERT.fullmatch(parameter.name)):
+        (rows, columns), count = parameter.shape, model.experts.count
+        for stack in (match[1], mixtral_name(match[1])):
+            if match[2] == "down_proj":
+                yield f"{stack}.down_proj", (count, rows, columns), parameter.expert, 0
+            else:
+                first = rows if match[2] == "up_proj" else 0
+                yield f"{stack}.gate_up_proj", (count, 2 * rows, columns), parameter.expert, first
+
+
+def _check(key: str, header: _Header, shape: tuple[int, ...]) -> None:
+    if header.dtype not in _FLOATS:
+        raise InputError(
+            f"model.source: {key} in {header.file} is {header.dtype}, and training needs one of "
+            f"{', '.join(_FLOATS)}. Use a copy of the model that is not quantised."
+        )
+    if header.shape != shape:
+        raise InputError(
+            f"model.source: {key} in {header.file} has the shape {list(header.shape)}, and the config calls for "
+            f"{list(shape)}. Use the config that came with these weights."
+        )
+
+
+def _weight_files(model: ModelSource) -> tuple[Path, list[Path]]:
+    folder = model.folder()
+    if not any((folder / name).is_file() for name in (SINGLE_FILE, SHARD_INDEX)):
+        folder = _fetch(model, [SINGLE_FILE, SHARD_INDEX])
+    if (folder / SINGLE_FILE).is_file():
+        return folder, [folder / SINGLE_FILE]
+    if (folder / SHARD_INDEX).is_file():
+        names = _shard_names(folder / SHARD_INDEX)
+        folder = _fetch(model, names)
+        return folder, [folder / name for name in names]
+    if pickled := sorted(folder.glob("pytorch_model*.bin")):
+        raise InputError(
+            f"model.source: {pickled[0]} is a pickle, which can run code when opened, so Phalanx reads only "
+            "safetensors. If you trust it, load it with transformers and call save_pretrained."
+        )
+    raise InputError(
+        f"model.source: {model.location} has no {SINGLE_FILE} or {SHARD_INDEX}. "
+        "Name a model with safetensors weights, or set model.init to random."
+    )
+
+
+def _fetch(model: ModelSource, files: list[str]) -> Path:
+    """Refuses quantised weights before the download. A config may still name the quantisation of an earlier copy."""
+    if model.on_hub and any(is_cached(model.location, file) is None for file in files):
+        dtypes = list_files(model.location, files[0], model.folder()).dtypes
+        others = sorted(dtypes.difference(_FLOATS))
+        if others or (not dtypes and (model.config.get("quantization_config") or model.config.get("quantization"))):
+            evidence = f"it has tensors of {', '.join(others)}" if others else "its config says so"
+            raise InputError(
+                f"model.source: {model.location} is quantised ({evidence}), and training needs one of "
+                f"{', '.join(_FLOATS)}. Use a copy of the model that is not quantised."
+            )
+    return model.folder(files)
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
+        outside = [name for name in names if Path(name).name != name]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"model.source: {index} has no readable weight_map. Fetch the model again.") from None
+    if outside:
+        raise InputError(f"model.source: {index} names {outside[0]!r}. Every shard must lie beside its index.")
+    return names
+
+
+def _read_headers(files: list[Path]) -> dict[str, _Header]:
+    headers: dict[str, _Header] = {}
+    for file in files:
+        try:
+            with safe_open(file, framework="numpy") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                    if key in headers:
+                        raise InputError(
+                            f"model.source: {key} is in both {headers[key].file} and {file}. Fetch the model again."
+                        )
+                    tensor = tensors.get_slice(key)
+                    headers[key] = _Header(file, tensor.get_dtype(), tuple(tensor.get_shape()))
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"model.source: {file} is missing, cut short or not safetensors ({error}). Fetch the model again."
+            ) from None
+    return headers
+
+
+WINDOWS, WINDOW_BYTES = 16, 4096
+
+
+def weights_digest(model: ModelSource) -> str | None:
+    """A digest of each file's length and of evenly spaced windows. None if no weights can be read."""
+    digest = xxh3_64()
+    try:
+        for path in sorted({stored.file for stored in find_weights(model).parameters.values()}):
+            size = path.stat().st_size
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for number in range(1, WINDOWS + 1):
+                    file.seek(max(0, size * number // WINDOWS - WINDOW_BYTES))
+                    digest.update(file.read(WINDOW_BYTES))
+    except (InputError, OSError):
+        return None
+    return digest.hexdigest()

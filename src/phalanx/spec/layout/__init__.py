@@ -1,0 +1,1 @@
+"""Parallel layouts: how ranks are arranged, which layouts are valid, and what each rank holds."""

@@ -1,0 +1,133 @@
+"""How ranks are arranged, and where one rank stands among them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe"]
+Recompute = Literal["none", "selective", "full"]
+Offload = Literal["parameters", "gradients", "optimizer", "activations"]
+
+PREFETCH_BYTES = 1 << 29
+"""How far ahead offloaded activations return: about 20 ms of a PCIe 4 bus, or a large layer's backward pass."""
+
+
+@dataclass(frozen=True)
+class ShardCoordinates:
+    """A rank's part in a set of ranks that compute with the same tensor: which shard of which full copy it keeps."""
+
+    shard: int
+    shards: int
+    copy: int
+    copies: int
+
+
+@dataclass(frozen=True)
+class RankCoordinates:
+    """One rank's index on each axis."""
+
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+    ep: int
+    dense: ShardCoordinates
+    experts: ShardCoordinates
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered with tp innermost, then cp, dp and pp, so that the chattiest axes share a node.
+
+    The ep axis is laid over the same ranks as dp, cp and tp, from the inside.
+    """
+
+    dp: int = 1
+    zero: int = 3
+    replicas: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    schedule: Schedule = "1f1b"
+    chunks: int | None = None
+    """Stages on each pipeline rank. None takes the schedule's usual number."""
+    recompute: Recompute = "none"
+    offload: tuple[Offload, ...] = ()
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * self.cp * self.tp * self.pp
+
+    @property
+    def stage_ranks(self) -> int:
+        """The ranks at one position of the pipeline."""
+        return self.dp * self.cp * self.tp
+
+    @property
+    def stages_per_rank(self) -> int:
+        if self.pp == 1:
+            return 1
+        return self.chunks or (2 if self.schedule in ("interleaved", "dualpipe") else 1)
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.stages_per_rank
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether weight gradients are put off to fill the pipeline's idle time."""
+        return self.pp > 1 and self.schedule in ("zero-bubble", "dualpipe")
+
+    @property
+    def dense_shards(self) -> int:
+        return self.dp * self.cp // self.replicas if self.zero else 1
+
+    @property
+    def expert_shards(self) -> int:
+        return self.stage_ranks // (self.ep * self.replicas) if self.zero else 1
+
+    def stages_of(self, pp_index: int) -> tuple[int, ...]:
+        if self.pp > 1 and self.schedule == "dualpipe":
+            return (pp_index, self.stages - 1 - pp_index)
+        return tuple(range(pp_index, self.stages, self.pp))
+
+    def place(self, rank: int) -> RankCoordinates:
+        pp, in_stage = divmod(rank, self.stage_ranks)
+        data, tp = divmod(in_stage, self.tp)
+        dp, cp = divmod(data, self.cp)
+        expert_data, ep = divmod(in_stage, self.ep)
+        dense = _share(data, self.dp * self.cp, self.dense_shards)
+        experts = _share(expert_data, self.stage_ranks // self.ep, self.expert_shards)
+        return RankCoordinates(pp, dp, cp, tp, ep, dense, experts)
+
+    def describe(self) -> str:
+        """The settings that matter, spelt as they are typed: `dp=2,zero=3,tp=2`."""
+        words = [f"dp={self.dp}", f"zero={self.zero}"]
+        words += [f"{axis}={n}" for axis in ("replicas", "tp", "pp", "cp", "ep") if (n := getattr(self, axis)) > 1]
+        if self.pp > 1:
+            words.append(f"schedule={self.schedule}")
+            if self.chunks:
+                words.append(f"chunks={self.chunks}")
+        if self.recompute != "none":
+            words.append(f"recompute={self.recompute}")
+        if self.offload:
+            words.append(f"offload={'+'.join(self.offload)}")
+        return ",".join(words)
+
+
+def _share(index: int, ranks: int, shards: int) -> ShardCoordinates:
+    return ShardCoordinates(shard=index % shards, shards=shards, copy=index // shards, copies=ranks // shards)
+
+
+def even_split(total: int, parts: int, index: int) -> range:
+    """Part `index` of `range(total)`. The first `total % parts` parts hold one more than the rest."""
+    size, extra = divmod(total, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def with_implied_offloads(offload: tuple[Offload, ...]) -> tuple[Offload, ...]:
+    """The parameters take the gradients and the optimizer to the host with them."""
+    if "parameters" not in offload:
+        return offload
+    return ("parameters", "gradients", "optimizer", *(kind for kind in offload if kind == "activations"))

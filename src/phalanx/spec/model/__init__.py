@@ -1,0 +1,1 @@
+"""A model's shape, and the table of its parameters."""

@@ -1,0 +1,89 @@
+"""Which layers of a model have FarSkip's wiring: in a run, and in the config of an exported folder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from phalanx.errors import InputError
+from phalanx.spec.config.messages import shown
+from phalanx.spec.config.run import RunFile
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.model.shape import ModelShape
+
+PREFIX = "farskip_"
+"""Before the family in `model_type`. The weights would load into the ordinary wiring with no error at all."""
+MODELING_FILE = "modeling_farskip.py"
+_FORMAT = 1
+
+
+def marked(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """The config of a folder whose weights belong to the wiring in `MODELING_FILE`."""
+    module = MODELING_FILE.removesuffix(".py")
+    return config | {
+        "model_type": PREFIX + config["model_type"],
+        "architectures": ["FarSkipForCausalLM"],
+        "auto_map": {"AutoConfig": f"{module}.FarSkipConfig", "AutoModelForCausalLM": f"{module}.FarSkipForCausalLM"},
+        "farskip_layers": layers,
+        "farskip_format": _FORMAT,
+    }
+
+
+def take_mark(config: dict[str, Any]) -> int:
+    """Leaves the family's own config, and returns how many layers it said were rewired."""
+    name = str(config.get("model_type")).strip().lower()
+    if not name.startswith(PREFIX) and "farskip_layers" not in config:
+        return 0
+    layers, version = config.pop("farskip_layers", None), config.pop("farskip_format", _FORMAT)
+    if version != _FORMAT:
+        raise InputError(f"farskip_format is {shown(version)}, and this release reads {_FORMAT}. Upgrade Phalanx.")
+    if type(layers) is not int or layers < 1:
+        raise InputError(f"farskip_layers is {shown(layers)}. Set it to how many layers, from the last, are rewired.")
+    config["model_type"] = name.removeprefix(PREFIX)
+    return layers
+
+
+def share_of(layers: int, shape: ModelShape) -> str:
+    return f"{layers / shape.layers:.4g}"
+
+
+def wired_for(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
+    """`stored` is the number of layers that the model's own config says are rewired."""
+    moe = run.moe
+    layers = max(1, round(moe.farskip * shape.layers)) if moe.farskip else 0
+    if stored and moe.distill:
+        raise InputError(
+            f"{run.origin}: moe.distill needs a model with the ordinary wiring as its teacher, and model.source has "
+            "been converted already. Name the original, or use `phalanx train` without moe.distill."
+        )
+    if stored and layers != stored and "farskip" in moe.model_fields_set:
+        raise InputError(
+            f"{run.origin}: moe.farskip is {moe.farskip:g}, but model.source has FarSkip's wiring in {stored} of its "
+            f"{shape.layers} layers. Remove moe.farskip, or set moe.farskip={share_of(stored, shape)}."
+        )
+    lacking = ["model.init=pretrained"] * (run.model.init != "pretrained") + ["moe.farskip=0.75"] * (not layers)
+    if moe.distill and lacking:
+        raise InputError(
+            f"{run.origin}: moe.distill teaches a pretrained model FarSkip's wiring, so it needs model.init: "
+            f"pretrained and moe.farskip above 0. Set {' '.join(lacking)}, or train without moe.distill."
+        )
+    return replace(shape, farskip_layers=stored or layers)
+
+
+def wiring_notices(run: RunFile, shape: ModelShape, stored: int) -> Iterator[str]:
+    which = f"the last {shape.farskip_layers} of {shape.layers} layers"
+    if stored:
+        yield f"model.source has FarSkip's wiring in {which}, and keeps it."
+    elif run.moe.distill:
+        size = parameter_count(shape) * (8 if run.train.precision == "fp64" else 4)
+        yield (
+            f"Converting {which} to FarSkip's wiring (moe.farskip={run.moe.farskip:g}). Estimates of memory and time "
+            f"leave out the teacher: {size / 1e9:,.2f} GB more of weights, sharded like the student's, its last hidden "
+            "states for a step's tokens, and one more forward pass."
+        )
+        if run.data.validation is None:
+            yield "Without data.validation, nothing will tell how near the student has come to its teacher."
+    elif shape.farskip_layers and run.model.init == "pretrained":
+        yield (
+            f"moe.farskip rewires {which} of a model that was trained with the ordinary wiring, so its loss starts "
+            "high. `phalanx convert` distils it from the original, which FarSkip's authors found far better."
+        )

@@ -1,0 +1,168 @@
+"""The parameter table: every logical tensor of a model, and the dimension that each axis splits.
+
+The engine builds its tensors from this table and checkpoints are keyed by it. Names are those of `transformers`.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from phalanx.spec.model.shape import Latent, ModelShape
+
+Init = Literal["normal", "ones", "zeros"]
+Split = Literal["heads", "kv_heads", "mlp_width", "vocab"]
+ROUTER_BIAS = "e_score_correction_bias"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    fused_into: str
+    """The engine stacks the parameters of a unit that agree here by rows, and keeps them as one tensor."""
+    init: Init = "normal"
+    split: Split | None = None
+    """What tensor parallelism divides along `split_dim`. None leaves the parameter whole on every tensor rank."""
+    split_dim: int = 0
+    expert: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def embedding_parameters(shape: ModelShape) -> list[Parameter]:
+    table = [Parameter("model.embed_tokens.weight", (shape.vocab, shape.hidden), "embedding", split="vocab")]
+    if shape.learned_positions:
+        table.append(Parameter("model.embed_positions.weight", (shape.learned_positions, shape.hidden), "positions"))
+    return table
+
+
+def head_parameters(shape: ModelShape) -> list[Parameter]:
+    """The final norm and then the output matrix, which a tied model knows by the embedding's name."""
+    output = replace(embedding_parameters(shape)[0], fused_into="output")
+    return [*_norm("model.norm", "norm", shape), output if shape.tied else replace(output, name="lm_head.weight")]
+
+
+def layer_parameters(shape: ModelShape, layer: int) -> list[Parameter]:
+    """A layer's parameters, apart from its routed experts."""
+    at = f"model.layers.{layer}."
+    table = _norm(f"{at}input_layernorm", "attention_norm", shape)
+    table += _attention(f"{at}self_attn.", shape)
+    table += _norm(f"{at}post_attention_layernorm", "mlp_norm", shape)
+    if shape.output_norms:
+        table += _norm(f"{at}pre_feedforward_layernorm", "attention_output_norm", shape)
+        table += _norm(f"{at}post_feedforward_layernorm", "mlp_output_norm", shape)
+    if not (shape.experts and shape.has_experts(layer)):
+        return table + _mlp(f"{at}mlp.", shape.mlp_width, shape)
+    table.append(Parameter(f"{at}mlp.gate.weight", (shape.experts.count, shape.hidden), "router"))
+    if shape.experts.shared_width:
+        table += _mlp(f"{at}mlp.shared_experts.", shape.experts.shared_width, shape)
+    return table
+
+
+def expert_parameters(shape: ModelShape, layer: int, expert: int) -> list[Parameter]:
+    assert shape.experts is not None
+    at, width = f"model.layers.{layer}.mlp.experts.{expert}.", shape.experts.width
+    return [
+        Parameter(f"{at}gate_proj.weight", (width, shape.hidden), "gate_up", expert=expert),
+        Parameter(f"{at}up_proj.weight", (width, shape.hidden), "gate_up", expert=expert),
+        Parameter(f"{at}down_proj.weight", (shape.hidden, width), "down", expert=expert),
+    ]
+
+
+def parameter_table(shape: ModelShape) -> Iterator[Parameter]:
+    """Every logical parameter once, from input to output."""
+    yield from embedding_parameters(shape)
+    for layer in range(shape.layers):
+        yield from layer_parameters(shape, layer)
+        if shape.experts and shape.has_experts(layer):
+            for expert in range(shape.experts.count):
+                yield from expert_parameters(shape, layer, expert)
+    *norm, output = head_parameters(shape)
+    yield from norm
+    if not shape.tied:
+        yield output
+
+
+def router_biases(shape: ModelShape) -> dict[int, Parameter]:
+    """By layer. They are stored among the weights, but are not in the table: no gradient moves them."""
+    if not (shape.experts and shape.experts.sigmoid):
+        return {}
+    return {
+        layer: Parameter(f"model.layers.{layer}.mlp.gate.{ROUTER_BIAS}", (shape.experts.count,), "router_bias", "zeros")
+        for layer in shape.experts.layers
+    }
+
+
+def stored_table(shape: ModelShape) -> Iterator[Parameter]:
+    """Every tensor of a model's files."""
+    yield from parameter_table(shape)
+    yield from router_biases(shape).values()
+
+
+def parameter_count(shape: ModelShape) -> int:
+    """The size of the table, from one layer of each kind and one expert."""
+    sparse = shape.experts.layers if shape.experts else ()
+    dense = sorted(set(range(shape.layers)).difference(sparse))
+    head = head_parameters(shape)
+    counted = [(1, embedding_parameters(shape)), (1, head[:-1] if shape.tied else head)]
+    counted += [(len(layers), layer_parameters(shape, layers[0])) for layers in (dense, sparse) if layers]
+    if shape.experts:
+        counted.append((len(sparse) * shape.experts.count, expert_parameters(shape, 0, 0)))
+    return sum(copies * parameter.size for copies, table in counted for parameter in table)
+
+
+def _attention(at: str, shape: ModelShape) -> list[Parameter]:
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    if shape.latent:
+        table = _latent_projections(at, shape, shape.latent)
+    else:
+        table = _linear(f"{at}q_proj", (queries, hidden), "qkv", "heads", 0, shape.qkv_bias)
+        table += _linear(f"{at}k_proj", (keys, hidden), "qkv", "kv_heads", 0, shape.qkv_bias)
+        table += _linear(f"{at}v_proj", (keys, hidden), "qkv", "kv_heads", 0, shape.qkv_bias)
+    table += _linear(f"{at}o_proj", (hidden, shape.heads * shape.value_dim), "out", "heads", 1, shape.out_bias)
+    if shape.qk_norm:
+        widths = {"q_norm": queries, "k_norm": keys}
+        for name, width in widths.items():
+            table.append(
+                Parameter(f"{at}{name}.weight", (width if shape.wide_qk_norm else shape.head_dim,), name, "ones")
+            )
+    return table
+
+
+def _latent_projections(at: str, shape: ModelShape, latent: Latent) -> list[Parameter]:
+    queries, bias = shape.heads * shape.head_dim, shape.qkv_bias
+    keys_and_values = shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
+    if latent.query_rank:
+        table = _linear(f"{at}q_a_proj", (latent.query_rank, shape.hidden), "q_down", None, 0, bias)
+        table.append(Parameter(f"{at}q_a_layernorm.weight", (latent.query_rank,), "q_norm", "ones"))
+        table += _linear(f"{at}q_b_proj", (queries, latent.query_rank), "q", "heads", 0, False)
+    else:
+        table = _linear(f"{at}q_proj", (queries, shape.hidden), "q", "heads", 0, False)
+    table += _linear(
+        f"{at}kv_a_proj_with_mqa", (latent.kv_rank + latent.rope_dim, shape.hidden), "kv_down", None, 0, bias
+    )
+    table.append(Parameter(f"{at}kv_a_layernorm.weight", (latent.kv_rank,), "kv_norm", "ones"))
+    return table + _linear(f"{at}kv_b_proj", (keys_and_values, latent.kv_rank), "kv", "heads", 0, False)
+
+
+def _mlp(at: str, width: int, shape: ModelShape) -> list[Parameter]:
+    table = []
+    for name in ("gate_proj", "up_proj") if shape.gated_mlp else ("up_proj",):
+        table += _linear(at + name, (width, shape.hidden), "gate_up", "mlp_width", 0, shape.mlp_bias)
+    return table + _linear(f"{at}down_proj", (shape.hidden, width), "down", "mlp_width", 1, shape.mlp_bias)
+
+
+def _norm(name: str, fused: str, shape: ModelShape) -> list[Parameter]:
+    weight = Parameter(f"{name}.weight", (shape.hidden,), fused, "ones")
+    bias = Parameter(f"{name}.bias", (shape.hidden,), f"{fused}_bias", "zeros")
+    return [weight, bias] if shape.norm_bias else [weight]
+
+
+def _linear(name: str, size: tuple[int, int], fused: str, split: Split | None, dim: int, bias: bool) -> list[Parameter]:
+    weight = Parameter(f"{name}.weight", size, fused, split=split, split_dim=dim)
+    if not bias:
+        return [weight]
+    return [weight, Parameter(f"{name}.bias", size[:1], f"{fused}_bias", "zeros", split if dim == 0 else None)]

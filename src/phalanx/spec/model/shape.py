@@ -1,0 +1,185 @@
+"""The shape of a decoder: all that decides its maths, and nothing else.
+
+A model's shape as checkpoints store it, and whether a stored shape is still the same model.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position angles, with every default already filled in."""
+
+    theta: float = 10_000.0
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    original_positions: int = 0
+    # llama3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    # yarn
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0
+
+    share: float = 1.0
+    """The part of each head that is rotated, from its start."""
+    interleaved: bool = False
+    """Whether neighbouring channels are paired, rather than the two halves."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A token takes its experts from `per_token` of `groups` equal groups, whatever ranks those are on."""
+
+    kind: Literal["prune", "t-route"]
+    groups: int
+    per_token: int
+    order: tuple[tuple[int, ...], ...] = ()
+    """For each layer with experts, the list of them that is cut into the groups. Empty for their own order."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The mixture of experts that replaces the MLP in `layers`."""
+
+    count: int
+    top_k: int
+    width: int
+    layers: tuple[int, ...]
+    normalize: bool = True
+    """Whether the chosen experts' weights are rescaled to sum to one."""
+    balance_weight: float = 0.0
+    shared_width: int = 0
+    """The width of an MLP that every token passes through as well."""
+    sigmoid: bool = False
+    """Whether each expert is scored on its own, and chosen with a bias that levels the load."""
+    groups: int = 1
+    top_groups: int = 1
+    """A token chooses among this many of the `groups` equal runs of experts."""
+    scale: float = 1.0
+    """Multiplies the chosen experts' weights."""
+    limit: Limit | None = None
+
+    def order_in(self, layer: int) -> tuple[int, ...]:
+        """Empty where the experts stand in their own order."""
+        listed = self.limit.order if self.limit and layer in self.layers else ()
+        return listed[self.layers.index(layer)] if listed else ()
+
+
+@dataclass(frozen=True)
+class Latent:
+    """DeepSeek's attention, whose queries, keys and values pass through narrow projections."""
+
+    query_rank: int
+    """0 projects the queries directly."""
+    kv_rank: int
+    rope_dim: int
+    """The part of `head_dim` that is rotated. All heads share that part of the key."""
+    value_dim: int
+    score_factor: float = 1.0
+    """What YaRN multiplies the attention scores by."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    family: str
+    vocab: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    norm_eps: float = 1e-6
+    rope: Rope = field(default_factory=Rope)
+    window: int | None = None
+    """How many keys a query sees, itself included, in the layers of `windowed_layers`."""
+    windowed_layers: tuple[int, ...] = ()
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied: bool = False
+    experts: Experts | None = None
+    init_std: float = 0.02
+    pad_token: int | None = None
+    """As in `transformers`, looking this token up sends no gradient to its embedding."""
+    eos_tokens: tuple[int, ...] = ()
+    farskip_layers: int = 0
+    """How many layers, from the last, have FarSkip's wiring."""
+    latent: Latent | None = None
+
+    # The planner counts what follows, and the engine builds none of it.
+    gated_mlp: bool = True
+    learned_positions: int = 0
+    norm_bias: bool = False
+    output_norms: bool = False
+    """Whether attention and the MLP have a norm after them as well as before."""
+    wide_qk_norm: bool = False
+    """Whether the query and key norms span all heads."""
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.latent.rope_dim if self.latent else int(self.head_dim * self.rope.share)
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 3 if self.gated_mlp else 2
+
+    def window_of(self, layer: int) -> int | None:
+        return self.window if layer in self.windowed_layers else None
+
+    def farskips(self, layer: int) -> bool:
+        return layer >= self.layers - self.farskip_layers
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+
+# These may change on resume: they alter neither the tensors nor what the model computes from them.
+_FREE = {"init_std", "eos_tokens", "experts.balance_weight"}
+
+
+def shape_to_json(shape: ModelShape) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(shape)))
+
+
+def shape_differences(saved_json: dict[str, Any], shape: ModelShape) -> list[str]:
+    """One phrase for each change, such as `layers was 4, is now 6`. A field that was not saved had its default."""
+    return list(_differences(saved_json, shape, ""))
+
+
+def _differences(saved: dict[str, Any], current: Any, prefix: str) -> Iterator[str]:
+    for each in fields(current):
+        name, now = prefix + each.name, getattr(current, each.name)
+        if name in _FREE:
+            continue
+        default = None if each.default is MISSING else each.default
+        was = saved.get(each.name, default if each.default_factory is MISSING else asdict(each.default_factory()))
+        if is_dataclass(now) and isinstance(was, dict):
+            yield from _differences(was, now, f"{name}.")
+        elif not _same(was, now):
+            yield f"{name} was {_text(was)}, is now {_text(now)}"
+    for unknown in sorted(saved.keys() - {each.name for each in fields(current)}):
+        yield f"{prefix}{unknown} was {_text(saved[unknown])}, which this release does not know"
+
+
+def _same(was: Any, now: Any) -> bool:
+    if isinstance(was, float) and isinstance(now, float):
+        # Yarn's attention factor comes from a logarithm, whose last bit depends on the platform.
+        return math.isclose(was, now, rel_tol=1e-12)
+    return _text(was) == _text(now) or was == now
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=asdict)

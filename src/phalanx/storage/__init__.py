@@ -1,0 +1,1 @@
+"""A run's files: atomic writes, locks and fencing."""

@@ -1,0 +1,32 @@
+"""`RUN_DIR/attention.json`: the attention kernels that a run has taken, since its bits depend on them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from phalanx.spec.model.attention import AttentionKernel
+from phalanx.storage.ledger import Record, read_ledger, write_ledger
+
+FILE_NAME = "attention.json"
+
+
+class AttentionChoice(Record, frozen=True):
+    key: dict[str, bool | int | str]
+    """The settings for which it was chosen."""
+    kernel: AttentionKernel
+    text: str
+
+
+class _AttentionChoices(Record, frozen=True):
+    version: Literal[1] = 1
+    choices: list[AttentionChoice]
+
+
+def read_attention_choices(run_dir: Path) -> list[AttentionChoice] | None:
+    """None if the run has no such file."""
+    ledger = read_ledger(run_dir / FILE_NAME, _AttentionChoices, "go on with the kernel that train.attention names")
+    return ledger.choices if ledger else None
+
+
+def write_attention_choices(run_dir: Path, choices: Sequence[AttentionChoice]) -> None:
+    write_ledger(run_dir / FILE_NAME, _AttentionChoices(choices=list(choices)))

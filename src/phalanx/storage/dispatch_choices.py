@@ -1,0 +1,33 @@
+"""`RUN_DIR/dispatch.json`: what `moe.dispatch: auto` has chosen, since the run's bits depend on it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from phalanx.spec.config.moe import DispatcherName
+from phalanx.storage.files import Positive
+from phalanx.storage.ledger import Record, read_ledger, write_ledger
+
+FILE_NAME = "dispatch.json"
+
+
+class DispatchChoice(Record, frozen=True):
+    key: dict[str, int | str]
+    """The settings for which it was chosen."""
+    choice: DispatcherName
+    node_ranks: Positive
+    text: str
+
+
+class _DispatchChoices(Record, frozen=True):
+    version: Literal[1] = 1
+    choices: list[DispatchChoice]
+
+
+def read_choices(run_dir: Path) -> list[DispatchChoice]:
+    ledger = read_ledger(run_dir / FILE_NAME, _DispatchChoices, "measure again")
+    return ledger.choices if ledger else []
+
+
+def write_choices(run_dir: Path, choices: Sequence[DispatchChoice]) -> None:
+    write_ledger(run_dir / FILE_NAME, _DispatchChoices(choices=list(choices)))

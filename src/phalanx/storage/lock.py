@@ -1,0 +1,127 @@
+"""One writer to a folder at a time."""
+
+import fcntl
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from phalanx.errors import InputError
+from phalanx.storage.claim import Claim
+
+LOCK = ".lock"
+LEASE_SECONDS = 10.0
+"""A lock that another host has renewed within this time may be held, whatever `flock` says."""
+_SHARED = ", one of several nodes"
+_HOLDER_BYTES = 300
+
+
+class RunLock:
+    """The lock on a run's folder, in the process that holds it."""
+
+    def __init__(self, folder: Path, descriptor: int, shared: bool, fallbacks: Sequence[Path]) -> None:
+        self._descriptor, self._holder = descriptor, _holder(shared)
+        status, file = os.fstat(descriptor), folder / LOCK
+        # The folders above on the same file system, which every node sees, come first.
+        above = [parent for parent in folder.resolve().parents if parent.stat().st_dev == folder.stat().st_dev]
+        contents = {file: _SHARED.encode() if shared else self._holder}
+        self.claim = Claim(folder, file, (status.st_dev, status.st_ino), contents, [*above, *fallbacks])
+
+    def renew(self) -> None:
+        """Shows hosts that `flock` does not keep out that the job lives. Call it only while the claim is in place."""
+        with suppress(OSError):
+            if os.pread(self._descriptor, _HOLDER_BYTES, 0) != self._holder:  # Another of this job's nodes came last.
+                os.pwrite(self._descriptor, self._holder, 0)
+            os.utime(self._descriptor)
+
+
+@contextmanager
+def claim_run_dir(run_dir: Path | str, shared: bool = False, fallbacks: Sequence[Path] = ()) -> Iterator[RunLock]:
+    """Creates the folder, proves it writable, and keeps other jobs out until this process leaves or dies.
+
+    The nodes of one job share the claim, and tell another job's nodes apart by themselves. A job that loses the folder
+    saves beside it, or else in one of `fallbacks`.
+    """
+    with _locked(Path(run_dir), "run_dir", shared, leased=True) as descriptor:
+        yield RunLock(Path(run_dir), descriptor, shared, fallbacks)
+
+
+@contextmanager
+def claim(folder: Path, key: str) -> Iterator[Path]:
+    """Locks `folder`. Errors tell the user to change the setting `key`."""
+    with _locked(folder, key, shared=False, leased=False):
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path, key: str, shared: bool, leased: bool) -> Iterator[int]:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # The file stays afterwards: were it removed, two jobs could each lock a file of that name.
+            lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, lock)
+            _take(lock, folder, key, shared)
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                now = os.fstat(probe.fileno()).st_mtime  # By the file server's clock, as the lease is.
+            if leased:
+                _outwait_lease(folder, key, shared, now)
+            # Over the last holder's words, so that a full disk keeps no node from joining.
+            os.pwrite(lock, _holder(shared), 0)
+            os.fsync(lock)
+        except OSError as error:
+            raise InputError(
+                f"{key}: cannot write to {folder} ({error.strerror}). Choose a folder that you can write to."
+            ) from None
+        yield lock
+
+
+def _take(lock: int, folder: Path, key: str, shared: bool) -> None:
+    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
+    try:
+        try:
+            fcntl.flock(lock, mode)
+        except BlockingIOError:
+            time.sleep(0.2)  # `phalanx status` takes a free lock for an instant, to see that it is free.
+            fcntl.flock(lock, mode)
+    except BlockingIOError:
+        raise _in_use(folder, key, _read(folder)[0]) from None
+    except OSError as error:
+        raise InputError(
+            f"{key}: cannot lock {folder} ({error.strerror}). Choose a file system that supports flock."
+        ) from None
+
+
+def _outwait_lease(folder: Path, key: str, shared: bool, now: float) -> None:
+    """Under NFS's `nolock` or `local_lock`, and Lustre's `localflock`, each host has locks of its own."""
+    holder, renewed = _read(folder)
+    first_seen, deadline = renewed, time.monotonic() + LEASE_SECONDS - max(0.0, now - renewed)
+    while holder.startswith("host ") and not holder.startswith(f"host {socket.gethostname()},"):
+        if shared and holder.endswith(_SHARED):
+            return
+        if renewed != first_seen:
+            raise _in_use(folder, key, holder)
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
+        holder, renewed = _read(folder)
+
+
+def _read(folder: Path) -> tuple[str, float]:
+    """The holder, and when it last renewed the lock. NFS fetches both anew when a file is opened."""
+    with (folder / LOCK).open("rb") as file:
+        return file.read(_HOLDER_BYTES).decode(errors="replace").strip(), os.fstat(file.fileno()).st_mtime
+
+
+def _holder(shared: bool) -> bytes:
+    return f"host {socket.gethostname()}, pid {os.getpid()}{_SHARED if shared else ''}".ljust(_HOLDER_BYTES).encode()
+
+
+def _in_use(folder: Path, key: str, holder: str) -> InputError:
+    return InputError(
+        f"{key}: {folder} is in use by another job ({holder or 'just starting'}). Stop that job, or choose another "
+        f"{key}."
+    )

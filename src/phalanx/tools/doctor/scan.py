@@ -1,0 +1,96 @@
+"""The doctor's quick form: one device, alone, for a fraction of a second on a CPU."""
+
+import os
+import platform
+import time
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xxhash
+
+from phalanx.health.scans import Scan
+from phalanx.tools.doctor import known_answers
+from phalanx.train.device import has_fast_bf16
+
+KERNEL_SETTINGS = (
+    "MKL_CBWR",
+    "MKL_ENABLE",
+    "ATEN_",
+    "ONEDNN_",
+    "DNNL_",
+    "OPENBLAS_CORE",
+    "CUBLAS",
+    "NVIDIA_TF32",
+    "TORCH_",
+)
+"""The beginnings of variables that choose kernels, and so bits."""
+CPU_IDENTITY = ("model", "cpu family", "stepping", "cache size", "flags", "Features", "CPU part")
+CPU_MEMORY_WORDS, GPU_MEMORY_WORDS = 2**18, 2**27
+CPU_DIGEST_SIDE, GPU_DIGEST_SIDE = 128, 2048
+CPU_TIMED_SIDE, GPU_TIMED_SIDE = 160, 8192
+
+
+def scan(device_type: str, index: int) -> Scan:
+    on_cpu = device_type == "cpu"
+    device = torch.device("cpu") if on_cpu else torch.device(device_type, index)
+    if not on_cpu:
+        torch.get_device_module(device).set_device(device)
+    dtypes = [torch.float32, torch.bfloat16] if has_fast_bf16(device) else [torch.float32]
+    faults = [fault for dtype in dtypes for fault in known_answers.check_matmul(dtype, device)]
+    faults += known_answers.check_memory(CPU_MEMORY_WORDS if on_cpu else GPU_MEMORY_WORDS, device)
+    return Scan(_make(device), _digest(dtypes, device), _best_flops(dtypes[-1], device), on_cpu, faults)
+
+
+def _digest(dtypes: list[torch.dtype], device: torch.device) -> str:
+    """Rounding, exponentials and square roots, which the known answers in whole numbers never call on."""
+    side, digest = CPU_DIGEST_SIDE if device.type == "cpu" else GPU_DIGEST_SIDE, xxhash.xxh3_64()
+    seeded = torch.from_numpy(np.random.default_rng(0).integers(-(2**20), 2**20, (4, side, side)) / 2**20)
+    for dtype in dtypes:
+        hidden, query, up, down = seeded.to(device, dtype)
+        attended = torch.softmax(hidden @ query @ hidden.T / side, -1) @ hidden
+        inner = F.silu(F.layer_norm(hidden + attended, (side,)) @ up)
+        for result in (attended, inner, inner @ down):
+            digest.update(result.cpu().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _best_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """The best of many short timings, since other work can only make one longer."""
+    side, timings = (CPU_TIMED_SIDE, 50) if device.type == "cpu" else (GPU_TIMED_SIDE, 30)
+    square, product = torch.ones(2, side, side, dtype=dtype, device=device)
+    wait, seconds = torch.get_device_module(device).synchronize, []
+    for _ in range(timings):
+        wait()
+        started = time.perf_counter()
+        torch.mm(square, square, out=product)
+        wait()
+        seconds.append(time.perf_counter() - started)
+    return float(f"{2 * side**3 / min(seconds):.3g}")
+
+
+def _make(device: torch.device) -> str:
+    """Errs towards telling nodes apart: that loses a comparison, while the opposite accuses a sound node."""
+    facts: list[object] = [
+        torch.__version__,
+        torch.__config__.show(),
+        np.__version__,
+        platform.machine(),
+        platform.libc_ver(),
+    ]
+    facts += [
+        torch.get_num_threads(),
+        sorted(each for each in os.environ.items() if each[0].startswith(KERNEL_SETTINGS)),
+    ]
+    with suppress(OSError):
+        if device.type == "cpu":
+            with Path("/proc/cpuinfo").open() as cores:
+                facts += [line for line in takewhile(str.strip, cores) if line.startswith(CPU_IDENTITY)]
+        else:
+            found = torch.get_device_module(device).get_device_properties(device)
+            facts += [getattr(found, each, None) for each in ("name", "multi_processor_count", "driver_version")]
+            facts.append(Path("/proc/driver/nvidia/version").read_text())
+    return xxhash.xxh3_64_hexdigest(repr(facts).encode(errors="replace"))[:10]

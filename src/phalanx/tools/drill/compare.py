@@ -1,0 +1,53 @@
+"""Compares two runs bit for bit, on whatever layouts they ended."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from phalanx.checkpoint.directory import Checkpoint
+from phalanx.checkpoint.format import DTYPE_BYTES, Entry
+from phalanx.events.log import read_events
+from phalanx.events.reader import surviving_steps
+from phalanx.storage.files import checksum
+
+MOST_NAMED = 8
+
+
+def compare(run_dir: Path, twin_dir: Path, steps: int) -> dict[str, Any]:
+    """The loss and gradient norm of every step, and every tensor of the last one's checkpoint."""
+    ours, theirs = (_digests(Checkpoint.expected(folder, steps)) for folder in (run_dir, twin_dir))
+    unlike = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    mine, twins = _figures(run_dir, steps), _figures(twin_dir, steps)
+    first = min((step for step in mine if mine[step] != twins.get(step)), default=None)
+    return {
+        "identical": not unlike and first is None,
+        "tensors": len(theirs),
+        "steps": len(mine),
+        "unlike_tensors": unlike[:MOST_NAMED],
+        "first_unlike_step": first,
+    }
+
+
+def _figures(run_dir: Path, last: int) -> dict[int, tuple[Any, Any]]:
+    steps = surviving_steps(read_events(run_dir), 1, last)
+    return {step: (record["loss"], record.get("grad_norm")) for step, (record, _) in steps.items()}
+
+
+def _digests(checkpoint: Checkpoint) -> dict[str, str]:
+    boxes: dict[str, list[tuple[Path, Entry]]] = defaultdict(list)
+    for rank in checkpoint.manifest.ranks:
+        file, index = checkpoint.data_file(rank), checkpoint.index(rank)
+        for name, entry in index.entries.items():
+            boxes[name].append((file, entry))
+    return {name: _digest(parts) for name, parts in boxes.items()}
+
+
+def _digest(boxes: list[tuple[Path, Entry]]) -> str:
+    whole = np.zeros(boxes[0][1].shape, f"u{DTYPE_BYTES[boxes[0][1].dtype]}")
+    for file, entry in boxes:
+        place = tuple(slice(at, at + size) for at, size in zip(entry.offset, entry.size, strict=True))
+        whole[place] = np.fromfile(file, whole.dtype, math.prod(entry.size), offset=entry.start).reshape(entry.size)
+    return checksum(whole.data)

@@ -1,0 +1,152 @@
+"""The nodes of a drill: one `phalanx train` each, all on this machine, and none that outlives the drill.
+
+Where a drill works. It is never the run's own folder, and never one that holds anything.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from os.path import lexists
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from phalanx.errors import InputError
+from phalanx.plan.cluster.this_machine import host_memory_bytes
+from phalanx.runtime.process.devices import find_devices
+from phalanx.runtime.process.fork_server import ForkServer, when_parent_dies
+from phalanx.spec.config.run import RunFile
+
+NODE_BYTES = 2**29
+"""An agent, and the process that its ranks fork from."""
+FAREWELL_SECONDS = 10.0
+OF_A_SCHEDULER = ("SLURM", "PET_", "TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+Environments = dict[str, dict[str, str]]
+
+
+def environments(run: RunFile) -> Environments:
+    """By the node's name. Each is hidden from any scheduler, and has accelerators of its own."""
+    cluster = run.cluster
+    count = cluster.nodes + cluster.spares
+    too_many = f"{run.origin}: cluster.nodes and cluster.spares make {count:,} nodes, and a drill starts them all here"
+    fix = "Lower them and the layout, or add --simulate."
+    if count * NODE_BYTES > host_memory_bytes():
+        raise InputError(f"{too_many}, where memory holds {host_memory_bytes() // NODE_BYTES}. {fix}")
+    common = {name: value for name, value in os.environ.items() if not name.startswith(OF_A_SCHEDULER)}
+    names = [f"node{number}" for number in range(count)]
+    if count == 1:
+        return {names[0]: common}
+    with ForkServer() as server:
+        devices = find_devices(run.train.device, server)
+    if not devices.count:
+        return dict.fromkeys(names, common)
+    each = max(1, devices.count // count) if cluster.ranks_per_node == "auto" else cluster.ranks_per_node
+    if each * count > devices.count:
+        raise InputError(f"{too_many}, on {devices.count} devices where they need {each * count}. {fix}")
+    variable = "CUDA_VISIBLE_DEVICES" if devices.type == "cuda" else "ZE_AFFINITY_MASK"
+    visible = common[variable].split(",") if common.get(variable) else list(map(str, range(devices.count)))
+    return {name: common | {variable: ",".join(visible[at * each :][:each])} for at, name in enumerate(names)}
+
+
+class Nodes:
+    def __init__(self, words: Sequence[str], environments: Environments, output: Path) -> None:
+        """`words` follow `phalanx train`. What a node prints goes to `output`, with its name added."""
+        self._words, self._environments, self._output = words, environments, output
+        self._agents: dict[str, psutil.Popen] = {}
+        self._seen: set[psutil.Process] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for name in self._agents:
+            self.signal_all_of(name, signal.SIGKILL)
+        _send(self._seen, signal.SIGKILL)
+        for agent in self._agents.values():
+            agent.wait()
+        self._await_the_rest()
+
+    def start(self, name: str) -> None:
+        with self.output_of(name).open("ab") as output:
+            self._agents[name] = psutil.Popen(
+                [sys.executable, "-P", "-m", "phalanx", "train", *self._words, f"cluster.node={name}"],
+                env=self._environments[name],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=partial(when_parent_dies, signal.SIGKILL),
+            )
+
+    def output_of(self, name: str) -> Path:
+        return self._output.with_name(f"{self._output.name}-{name}.txt")
+
+    def exits(self) -> dict[str, int]:
+        return {name: status for name, agent in self._agents.items() if (status := agent.poll()) is not None}
+
+    def signal_agent(self, name: str, number: int) -> None:
+        _send(self.family(name)[:1], number)
+
+    def signal_rank(self, name: str, pid: int | None, number: int) -> None:
+        _send([each for each in self.family(name) if each.pid == pid], number)
+
+    def signal_all_of(self, name: str, number: int) -> None:
+        _send(self.family(name), number)
+
+    def family(self, name: str) -> list[psutil.Process]:
+        """The agent first."""
+        agent = self._agents[name]
+        if agent.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                self._seen.update(children := agent.children(recursive=True))
+                return [agent, *children]
+        return []
+
+    def dismiss(self) -> list[int]:
+        """For a run that is done. Returns the processes that did not end with their nodes."""
+        for name in self._agents:
+            self.signal_all_of(name, signal.SIGCONT)
+            self.signal_agent(name, signal.SIGTERM)  # One that is still starting has missed the end.
+        self._seen.update(agent for agent in self._agents.values() if agent.poll() is None)
+        return [each.pid for each in self._await_the_rest()]
+
+    def _await_the_rest(self) -> list[psutil.Process]:
+        for _ in range(round(FAREWELL_SECONDS / 0.05)):
+            if not (alive := list(filter(_lives, self._seen))):
+                break
+            psutil.wait_procs(alive, 0.05)
+        return alive
+
+
+def _send(processes: Sequence[psutil.Process] | set[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # psutil also refuses a pid that has been reused.
+            process.send_signal(number)
+
+
+def _lives(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def new_folder(run: RunFile, asked: Path | None, word: str) -> Path:
+    own = run.run_dir.resolve()
+    beside = (own.parent / f"{own.name}-{word}-{number}" for number in count(1))
+    folder = (asked or next(each for each in beside if not lexists(each))).resolve()
+    try:
+        if asked and (folder.is_relative_to(own) or own.is_relative_to(folder)):
+            raise InputError(f"--out: {folder} overlaps run_dir, which a drill leaves alone. Name another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise InputError(f"--out: {folder} is not empty. Name a new folder.")
+    except OSError as error:
+        raise InputError(f"--out: cannot make {folder} ({error.strerror}). Name a folder that you can write.") from None
+    return folder

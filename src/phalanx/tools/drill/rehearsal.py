@@ -1,0 +1,192 @@
+"""A real drill: the run undisturbed, the run under faults, and the verdict."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import Any
+
+from phalanx.errors import InputError, RunError
+from phalanx.events.log import Record, read_events
+from phalanx.plan.cluster.this_machine import hardware_without_torch
+from phalanx.plan.output.units import counted
+from phalanx.spec.config.load import load_run
+from phalanx.spec.config.run import RunFile
+from phalanx.spec.job import resolve_job
+from phalanx.storage.attention_choices import FILE_NAME as ATTENTION_CHOICES
+from phalanx.storage.dispatch_choices import FILE_NAME as DISPATCH_CHOICES
+from phalanx.tools.drill.compare import compare
+from phalanx.tools.drill.fault_injection import ExternalFaultInjector
+from phalanx.tools.drill.nodes import Nodes, environments, new_folder
+from phalanx.tools.drill.score import score
+from phalanx.tools.drill.script import KINDS, SAVE_EVERY, ScriptedFault, write_script
+from phalanx.tools.report.goodput import ledger_of
+
+VERSION = 1
+LEAST_PATIENCE = 300.0
+
+
+class Rehearsal:
+    def __init__(
+        self, run_file: Path, overrides: Sequence[str], faults: int, seed: int, say: Callable[[str], None]
+    ) -> None:
+        self._run = run = load_run(run_file, overrides)
+        self._environments, self._chance, self._seed, self._say = environments(run), Random(seed), seed, say
+        left_out = _kinds_left_out(run)
+        lengthened = any(word.lower().lstrip().startswith("train.steps") for word in overrides)
+        self._script, self._steps = write_script(faults, self._chance, left_out, (run.train.steps or 0) * lengthened)
+        changes = [f"train.steps={self._steps}", "train.tokens=null", f"checkpoint.every={SAVE_EVERY}"]
+        changes += ["guard.on_incident=null", "log.wandb=null", "cluster.rendezvous=127.0.0.1:0"]
+        changes.append(f"model.init={run.model.init}")  # The drill's runs are first starts, even if this is not.
+        self._words = [str(run_file), *overrides, *changes]
+        self._notes = list(self._cautions(left_out))
+
+    def perform(self, out: Path | None) -> dict[str, Any]:
+        folder = new_folder(self._run, out, "drill")
+        twin_dir, run_dir = folder / "twin", folder / "run"
+        self._say(f"A drill of {counted(len(self._script), 'fault')} in {self._steps} steps, in {folder}")
+        for note in self._notes:
+            self._say(note)
+        self._say("The undisturbed twin runs first.")
+        try:
+            self._train(twin_dir, [], [], float("inf"))
+        except InputError:
+            shutil.rmtree(folder)
+            raise
+        except RunError as error:
+            raise RunError(f"The run fails without any fault. {error}") from None
+        twin = list(read_events(twin_dir))
+        usual = median(record["seconds"] for record in twin if record["event"] == "step")
+        self._aim(_sizes(twin)[0])
+        _pass_on(twin_dir, run_dir)
+        leaked, failure = [], None
+        try:
+            leaked = self._train(
+                run_dir, self._script, [each.entry(usual) for each in self._script], self._hang_timeout(twin)
+            )
+        except (InputError, RunError) as error:
+            failure = str(error)
+
+        records = list(read_events(run_dir))
+        rows, unprovoked = score(self._script, records, usual)
+        bits = None if failure else compare(run_dir, twin_dir, self._steps) | self._promise(records)
+        problems = [failure] if failure else list(_problems(rows, bits or {}, leaked))
+        ledger = ledger_of(records)
+        result = {
+            "version": VERSION,
+            "verdict": "failed" if problems else "passed",
+            "problems": problems,
+            "run_dir": str(run_dir),
+            "twin_dir": str(twin_dir),
+            "seed": self._seed,
+            "steps": self._steps,
+            "goodput": ledger.goodput,
+            "twin_goodput": ledger_of(twin).goodput,
+            "elapsed_seconds": ledger.elapsed,
+            "lost_seconds": ledger.lost,
+            "same_bits": bool(bits and bits["identical"]),
+            "bits": bits,
+            "faults": rows,
+            "unprovoked_incidents": unprovoked,
+            "leaked_processes": leaked,
+            "notes": self._notes,
+        }
+        (folder / "drill.json").write_text(json.dumps(result, indent=2))
+        return result
+
+    def _train(
+        self, run_dir: Path, script: list[ScriptedFault], entries: list[dict[str, Any]], hang_timeout: float
+    ) -> list[int]:
+        """Returns the processes that outlived the run."""
+        words = [*self._words, f"run_dir={json.dumps(str(run_dir), ensure_ascii=False)}", f"faults={entries}"]
+        run_dir.mkdir(exist_ok=True)
+        with Nodes(words, self._environments, run_dir) as nodes:
+            for name in self._environments:
+                nodes.start(name)
+            ExternalFaultInjector(run_dir, nodes, script, self._say).run(hang_timeout)
+            return nodes.dismiss()
+
+    def _aim(self, ranks: int) -> None:
+        """Only at ranks that the job has at its smallest."""
+        cluster = self._run.cluster
+        for scripted in self._script:
+            scripted.rank = self._chance.randrange(ranks * (cluster.min_nodes or cluster.nodes) // cluster.nodes)
+
+    def _hang_timeout(self, twin: list[Record]) -> float:
+        longest = max(later["time"] - earlier["time"] for earlier, later in pairwise(twin))
+        fixed = self._run.guard.hang_seconds
+        return LEAST_PATIENCE + 20 * longest + (0 if fixed == "auto" else fixed)
+
+    def _promise(self, records: list[Record]) -> dict[str, Any]:
+        numerics, why = self._run.train.numerics, None
+        if numerics == "fast":
+            why = "train.numerics: fast promises no bits"
+        elif numerics != "exact" and len(set(_sizes(records))) > 1:
+            why = "the job shrank, and only train.numerics: exact keeps its bits through that"
+        return {"promised": why is None, "why_not_promised": why}
+
+    def _cautions(self, left_out: dict[str, str]) -> Iterator[str]:
+        run, every = self._run, self._run.guard.audit_every
+        also = ", no guard.on_incident" * bool(run.guard.on_incident) + ", no log.wandb" * bool(run.log.wandb)
+        also += ", none of its own faults" * bool(run.faults)
+        yield f"It takes your settings, but with train.steps={self._steps}, checkpoint.every={SAVE_EVERY}{also}."
+        for why in dict.fromkeys(left_out.values()):
+            yield f"It deals no {' or '.join(KINDS[kind].words for kind in left_out if left_out[kind] == why)}: {why}."
+        if "bitflip" not in left_out and every != 1:
+            audited = f"only in the one step of {every} that is audited" if every else "never, with audits off"
+            yield f"Its bit flips are large ones. A small one is caught {audited}."
+        if run.train.numerics == "fast":
+            yield "train.numerics: fast promises no bits, so they do not count in the verdict."
+        elif run.train.numerics != "exact" and run.cluster.min_nodes not in (None, run.cluster.nodes):
+            yield "If the job shrinks it will leave the twin's bits, unless you set train.numerics=exact."
+
+
+def _kinds_left_out(run: RunFile) -> dict[str, str]:
+    """With the reason for each."""
+    why: dict[str, str] = {}
+    if run.cluster.nodes + run.cluster.spares == 1:
+        why |= dict.fromkeys(("node_lost", "node_silent"), "the job has one node (try cluster.spares=1)")
+    if run.train.numerics == "fast" or not run.guard.checksums:
+        why["bitflip"] = "under train.numerics: fast or guard.checksums: false, nothing would catch it"
+    if not run.guard.stragglers:
+        why["slow"] = "guard.stragglers is off"
+    elif _ranks(run) == 1:
+        why["slow"] = "a lone rank has none to be compared with"
+    return why
+
+
+def _ranks(run: RunFile) -> int:
+    hardware = hardware_without_torch(run.train.device)
+    if not hardware.on_cpu and run.cluster.ranks_per_node == "auto":
+        return max(1, hardware.devices_per_node // (run.cluster.nodes + run.cluster.spares)) * run.cluster.nodes
+    return resolve_job(run.with_layout(run.layout, run.train.micro_batch)).layout.ranks
+
+
+def _sizes(records: list[Record]) -> list[int]:
+    return [len(record["workers"]) for record in records if record["event"] == "start"]
+
+
+def _pass_on(twin_dir: Path, run_dir: Path) -> None:
+    """The tokenised text, and the dispatchers and attention kernels that the twin chose by timing them."""
+    run_dir.mkdir()
+    if (twin_dir / "data").exists():
+        (run_dir / "data").symlink_to(Path("..", twin_dir.name, "data"))
+    for name in (DISPATCH_CHOICES, ATTENTION_CHOICES):
+        if (twin_dir / name).exists():
+            shutil.copy(twin_dir / name, run_dir)
+
+
+def _problems(rows: list[dict[str, Any]], bits: dict[str, Any], leaked: list[int]) -> Iterator[str]:
+    for row in rows:
+        fault = f"The {KINDS[row['kind']].words} at step {row['step']}"
+        if not row["detected"]:
+            yield f"{fault} {'went unnoticed' if row['dealt'] else 'could not be dealt'}."
+        elif row["blamed_rightly"] is False:
+            yield f"{fault} was not put down to its victim."
+    if bits["promised"] and not bits["identical"]:
+        yield "The run did not end with the twin's bits."
+    if leaked:
+        yield f"Processes {leaked} outlived their nodes."

@@ -1,0 +1,137 @@
+"""Which fault comes at which step, and the entry under `faults:` that deals it or gives the drill its cue.
+
+Llama 3's 419 unplanned interruptions in 54 days (arXiv 2407.21783, Table 5), and the fault that stands for each.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from random import Random
+from typing import Any, NamedTuple
+
+DAYS = 54.0
+
+
+class Kind(NamedTuple):
+    words: str
+    incident: str
+    """The `cause` under which the run should report it."""
+    blames: str | None
+    """The incident's field that should name the victim."""
+
+
+KINDS = {
+    "crash": Kind("killed rank", "crash", "rank"),
+    "hang": Kind("stuck rank", "hang", "rank"),
+    "preempt": Kind("preemption", "preempted", None),
+    "bitflip": Kind("bit flip", "corruption", "rank"),
+    "node_lost": Kind("killed node", "node_lost", "node"),
+    "freeze": Kind("frozen rank", "hang", "rank"),
+    "slow": Kind("slow device", "straggler", "rank"),
+    "storage": Kind("failed save", "storage", None),
+    "node_silent": Kind("silent node", "node_lost", "node"),
+}
+
+
+class Cause(NamedTuple):
+    name: str
+    times: int
+    kind: str
+    hardware: bool = True
+
+
+CAUSES = (
+    Cause("faulty GPU", 148, "crash"),
+    Cause("GPU HBM3", 72, "crash"),
+    Cause("software bug", 54, "crash", hardware=False),
+    Cause("switch or cable", 35, "hang"),
+    Cause("host maintenance", 32, "preempt"),
+    Cause("GPU SRAM", 19, "crash"),
+    Cause("GPU system processor", 17, "freeze"),
+    Cause("NIC", 7, "node_silent"),
+    Cause("NCCL watchdog timeout", 7, "hang", hardware=False),
+    Cause("silent data corruption", 6, "bitflip"),
+    Cause("GPU thermal interface", 6, "slow"),
+    Cause("SSD", 3, "storage"),
+    Cause("power supply", 3, "node_silent"),
+    Cause("chassis", 2, "node_lost"),
+    Cause("IO board", 2, "node_lost"),
+    Cause("dependency", 2, "crash", hardware=False),
+    Cause("CPU", 2, "node_lost"),
+    Cause("host memory", 2, "node_lost"),
+)
+INTERRUPTIONS = sum(cause.times for cause in CAUSES)
+
+
+def draw(count: int, chance: Random, without: Collection[str] = ()) -> list[Cause]:
+    """One of each kind first, and then each cause as near to its share as can be. 419 give the table itself."""
+    causes = [cause for cause in CAUSES if cause.kind not in without]
+    drawn = Counter([next(c for c in causes if c.kind == kind) for kind in KINDS if kind not in without][:count])
+    for _ in range(count - drawn.total()):
+        drawn[max(causes, key=lambda cause: cause.times / (drawn[cause] + 0.5))] += 1  # Sainte-Laguë's rule.
+    return chance.sample(list(drawn.elements()), count)
+
+
+GAP_STEPS = 5
+SAVE_EVERY = 10
+FIRST_SLOW_STEPS, SLOW_STEPS = 26, 60
+"""A straggler must show in four windows of timings. These are short at a start, and grow with every step after it."""
+SLOW_STEP_SECONDS = 0.5
+LEAST_SLOWDOWN, MOST_SLOWDOWN = 3.0, 100.0
+
+
+@dataclass
+class ScriptedFault:
+    cause: Cause
+    step: int
+    steps: int = 1
+    rank: int = 0
+    node: str | None = None
+    time: float | None = None
+    """None until it is dealt."""
+    obeyed: bool = False
+    """A preempted node has left with the status that says so."""
+
+    @property
+    def kind(self) -> str:
+        return self.cause.kind
+
+    def entry(self, step_seconds: float) -> dict[str, Any]:
+        """A rank waits at its cue for what comes from outside: for good, or where it must go on, for a moment."""
+        if self.kind in ("slow", "preempt", "storage"):
+            factor = min(max(SLOW_STEP_SECONDS / step_seconds, LEAST_SLOWDOWN), MOST_SLOWDOWN)
+            factor = 1 if self.kind == "storage" else round(factor, 1)
+            return {"kind": "slow", "step": self.step, "rank": self.rank, "steps": self.steps, "factor": factor}
+        kind = self.kind if self.kind in ("crash", "bitflip") else "hang"
+        return {"kind": kind, "step": self.step, "rank": self.rank}
+
+
+def write_script(
+    count: int, chance: Random, without: Collection[str], least_steps: int
+) -> tuple[list[ScriptedFault], int]:
+    """Also returns the run's length."""
+    causes = draw(count, chance, without)
+    order, slow = [c for c in causes if c.kind != "slow"], [c for c in causes if c.kind == "slow"]
+    for cause in slow[1:]:
+        order.insert(1 + chance.choice([at for at, each in enumerate(order) if each.kind == "crash"]), cause)
+    order = slow[:1] + order
+    script, steps = _spaced(order, GAP_STEPS)
+    if spare_steps := max(least_steps - steps - 2 * SAVE_EVERY, 0):
+        script, steps = _spaced(order, GAP_STEPS + spare_steps // max(count, 1))
+    return script, max(steps, least_steps)
+
+
+def _spaced(order: list[Cause], gap: int) -> tuple[list[ScriptedFault], int]:
+    script: list[ScriptedFault] = []
+    free = 1
+    """The first step that no fault has a use for."""
+    for cause in order:
+        if cause.kind == "slow":
+            scripted = ScriptedFault(cause, free + 1, SLOW_STEPS if script else FIRST_SLOW_STEPS)
+        elif cause.kind == "storage":  # A save's failure is sure to be reported only by the time of the next.
+            scripted = ScriptedFault(cause, -(-(free + gap - 1) // SAVE_EVERY) * SAVE_EVERY, SAVE_EVERY)
+        else:
+            scripted = ScriptedFault(cause, free + gap - 1)
+        script.append(scripted)
+        free = scripted.step + scripted.steps
+    return script, free + GAP_STEPS

@@ -1,0 +1,1 @@
+"""Takes past steps again, and compares them with the log."""

@@ -1,0 +1,79 @@
+"""What one rank of `phalanx replay` does: take past steps again, and write nothing."""
+
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from phalanx.checkpoint.directory import Checkpoint
+from phalanx.checkpoint.load import load
+from phalanx.checkpoint.rollbacks import RollbackRequired, read_rollbacks
+from phalanx.data.corpus import open_corpus
+from phalanx.distributed.collectives import gather_json
+from phalanx.distributed.mesh import build_mesh
+from phalanx.distributed.monitoring.checksums import sum_of_bits
+from phalanx.errors import RunError
+from phalanx.runtime.process.rank import RankContext, tell_nobody
+from phalanx.spec.job import Job
+from phalanx.train.autotune.attention import require_attention
+from phalanx.train.autotune.dispatch import recall_dispatch
+from phalanx.train.batch import Progress
+from phalanx.train.device import choose_compilation, choose_precision, join_ranks
+from phalanx.train.distill import engine_for
+from phalanx.train.engine import Engine
+from phalanx.train.guards.guard import Guard
+from phalanx.train.guards.host_metrics import Votes
+from phalanx.train.prefetch import prefetched_steps
+from phalanx.train.restore import begin_anew
+
+TIMEOUT = timedelta(hours=1)
+
+
+def replay(
+    order: tuple[Job, Checkpoint | None, dict[int, float], Checkpoint | None], rank_context: RankContext
+) -> tuple[dict[int, dict[str, Any]], list[str]]:
+    """`order`: the job, where to begin, the learning rate of each step to take, and what the last should lead to.
+
+    Returns each step's figures, and the names of the tensors that ended unlike that last checkpoint's.
+    """
+    job, origin, rates, result = order
+    device, _ = join_ranks(rank_context, TIMEOUT, job.run.train)
+    mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
+    require_attention(job, device)
+    engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
+    recall_dispatch(engine)
+    stream, rollbacks = open_corpus(job).train, read_rollbacks(job.run.run_dir)
+    if origin:
+        engine.load(partial(load, origin))
+    progress = Progress.from_meta(origin.step, origin.meta, stream) if origin else begin_anew(engine, stream)
+    guard = Guard(engine, replace(rank_context, report=tell_nobody))
+    guard.resume(progress.step, origin.meta if origin else {}, rollbacks)
+
+    figures = {}
+    for step in prefetched_steps(stream, progress, rollbacks, job, mesh):
+        try:
+            found = guard.take(step, rates[step.after.step], Votes()).host_metrics
+        except RollbackRequired as rollback_required:
+            raise RunError(
+                f"The replay went wrong at step {step.after.step}: {rollback_required.incident['evidence']}"
+            ) from None
+        figures[step.after.step] = {"loss": found.loss, "grad_norm": found.grad_norm, "checksum": found.checksum}
+        if step.after.step == max(rates):
+            break
+    unlike = gather_json(_unlike(engine, result) if result else [], device)
+    torch.distributed.destroy_process_group()
+    return figures, sorted({name for names in unlike for name in names})
+
+
+def _unlike(engine: Engine, checkpoint: Checkpoint) -> list[str]:
+    """Loads over the state, which is no longer needed, so that the comparison takes no memory."""
+    tensor_shards = engine.state.tensor_shards()
+    before = [int(sum_of_bits(tensor_shard.data)) for tensor_shard in tensor_shards]
+    load(checkpoint, tensor_shards)
+    return [
+        tensor_shard.name
+        for tensor_shard, bits in zip(tensor_shards, before, strict=True)
+        if int(sum_of_bits(tensor_shard.data)) != bits
+    ]

@@ -1,0 +1,185 @@
+"""The page's pictures of ranks: where they are, where their time goes, who is slow, and what their experts get."""
+
+from collections import defaultdict
+from contextlib import suppress
+from statistics import fmean
+from typing import Any, get_args
+
+import numpy as np
+
+from phalanx.events.log import Record
+from phalanx.plan.time.schedules import program
+from phalanx.spec.layout.layout import Layout, Schedule
+from phalanx.spec.layout.rules import gradient_accumulation_steps
+from phalanx.tools.report.charts import ChartAxis, boxes
+from phalanx.tools.report.fields import moment, number, numbers, table, tables, text, whole
+from phalanx.tools.report.history import RunHistory
+from phalanx.tools.report.status import run_settings
+from phalanx.tools.report.wording import clipped
+
+AXES = ("pp", "dp", "cp", "tp", "ep")
+PARTS = {
+    "compute": "computing",
+    "data": "waiting for data",
+    **{axis: f"waiting on {axis}" for axis in ("dp", "tp", "cp", "ep")},
+    "all": "job-wide sums",
+    "pp": "pipeline bubble",
+}
+MOST_RANKS_NAMED = 128
+MOST_TILES = 2048
+MOST_LANES = 8
+MOST_BARS = 256
+_MOST_ACTIONS = 4096
+_ACTIONS = {"forward": 1, "input-gradient": 1, "weight-gradient": 1, "backward": 2}
+"""In the order of the planner's kinds, with the length that each is drawn at."""
+
+
+def layout_of(start: Record) -> Layout:
+    given = table(start, "layout")
+    degrees: dict[str, Any] = {key: whole(given, key) or 1 for key in (*AXES, "replicas")}
+    schedule: Any = given["schedule"] if given.get("schedule") in get_args(Schedule) else "1f1b"
+    chunks = whole(given, "chunks") or 1
+    return Layout(**degrees, zero=whole(given, "zero") or 0, schedule=schedule, chunks=chunks if chunks > 1 else None)
+
+
+def node_map(history: RunHistory) -> Record:
+    """A few ranks are each drawn with their place. Of many, a tile is a node, or a run of neighbouring nodes."""
+    layout, nodes = layout_of(history.start), defaultdict(list)
+    workers = tables(history.start, "workers")
+    for index, worker in enumerate(workers):
+        nodes[text(worker, "node")].append(index if (rank := whole(worker, "rank")) is None else rank)
+    blamed_nodes = {each.node for each in history.incidents}
+    blamed_ranks = {each.rank for each in history.incidents}
+    axes = [axis for axis in AXES if getattr(layout, axis) > 1]
+
+    def cell(rank: int) -> Record:
+        stage = rank * layout.pp // layout.ranks
+        data, tp = divmod(rank % layout.stage_ranks, layout.tp)
+        place = {"pp": stage, "dp": data // layout.cp, "cp": data % layout.cp, "tp": tp, "ep": rank % layout.ep}
+        where = " ".join(f"{axis}{place[axis]}" for axis in axes)
+        return {"rank": rank, "where": where, "hue": 215 - stage * 180 // layout.pp, "blamed": rank in blamed_ranks}
+
+    named, names, tiles = len(workers) <= MOST_RANKS_NAMED, list(nodes), []
+    together = -(-len(names) // MOST_TILES) or 1
+    for first in range(0, len(names), together):
+        group = names[first : first + together]
+        ranks = [rank for name in group for rank in nodes[name]]
+        tiles.append(
+            {
+                "name": clipped(group[0], 100) + f" and {len(group) - 1} more" * (len(group) > 1),
+                "blamed": not (blamed_nodes.isdisjoint(group) and (named or blamed_ranks.isdisjoint(ranks))),
+                "cells": [cell(rank) for rank in (ranks if named else (ranks[0], ranks[-1]))],
+            }
+        )
+    return {"named": named, "tiles": tiles, "nodes": len(names), "together": together}
+
+
+def timeline(history: RunHistory, clock: ChartAxis) -> Record | None:
+    """Each lane's time, part upon part, over the run. Only the reports that have the newest one's lanes are drawn."""
+    sample, (_, shape) = history.samples["pace"], _lanes(history.latest.get("pace", {}))
+    count, width = shape
+    if not count:
+        return None
+    drawn: dict[str, list[Any]] = defaultdict(list)
+    totals = np.zeros((len(PARTS), count))
+    for record in sample.records:
+        shares, own_shape = _lanes(record)
+        if own_shape != shape or (end := moment(record)) is None:
+            continue
+        seconds = number(record, "seconds")
+        totals += shares * (seconds or 1)
+        left, right = clock.at(np.array([end - seconds, end + seconds * (sample.stride - 1)])).tolist()
+        tops = (np.arange(count) + 0.95 - 0.9 * shares.cumsum(0)) / count
+        for part, heights, part_tops in zip(PARTS, (0.9 * shares / count).tolist(), tops.tolist(), strict=True):
+            drawn[part] += [(left, top, right - left, height) for top, height in zip(part_tops, heights, strict=True)]
+    totals /= np.maximum(totals.sum(0), 1e-30)
+    ranks = max(len(tables(history.start, "workers")), (count - 1) * width + 1)
+    ends = [(lane * width, min((lane + 1) * width, ranks) - 1) for lane in range(count)]
+    means = dict(zip(PARTS, totals.mean(1).tolist(), strict=True))
+    return {
+        "lanes": [f"{first}" + f"-{last}" * (last > first) for first, last in ends],
+        "paths": {part: boxes(drawn[part]) for part in PARTS if means[part]},
+        "shares": [(part, PARTS[part], share) for part, share in means.items() if share],
+        "bubble": means["pp"],
+    }
+
+
+def schedule(history: RunHistory) -> Record | None:
+    """One step as the planner plays it, with equal stages and free sends."""
+    layout, batch = layout_of(history.start), run_settings(history, "train").get("global_batch")
+    ramp = tables({"ramp": batch}, "ramp")
+    sequences, micro_batch = whole(ramp[-1] if ramp else {"batch": batch}, "batch"), whole(history.start, "micro_batch")
+    if not (sequences and micro_batch and 1 < layout.pp <= 32 and layout.stages <= 256):
+        return None
+    rounds = gradient_accumulation_steps(layout, min(sequences, 2**40), micro_batch)
+    shown = rounds if rounds * layout.stages <= _MOST_ACTIONS // 3 else 2 * layout.pp
+    with suppress(AssertionError, LookupError):  # An edited log can hold a layout that cannot run.
+        ends, free, drawn = [0], [0] * layout.pp, defaultdict(list)
+        for rank, cost, awaited in program(layout.schedule, layout.pp, layout.stages_per_rank, shown):
+            kind, length = list(_ACTIONS.items())[cost % 4]
+            start = max(free[rank], ends[awaited])
+            drawn[kind].append((start, rank, length))
+            ends.append(start + length)
+            free[rank] = start + length
+        total, lane = max(free), 1 / layout.pp
+        paths = {
+            kind: boxes(
+                (start / total, (rank + 0.08) * lane, (n - 0.08) / total, 0.84 * lane) for start, rank, n in own
+            )
+            for kind, own in drawn.items()
+        }
+        bubble = 1 - 3 * shown * layout.stages_per_rank / total
+        return {"lanes": range(layout.pp), "paths": paths, "rounds": rounds, "shown": shown, "bubble": bubble}
+    return None
+
+
+def suspects(history: RunHistory) -> list[Record]:
+    reports, seen = history.samples["pace"].records, defaultdict(list)
+    for report in reports:
+        for each in tables(report, "suspects")[:3]:
+            seen[whole(each, "rank"), clipped(text(each, "kind"), 20)].append(each)
+    accused = {each.rank for each in history.incidents if each.cause == "straggler"}
+    rows: list[Record] = [
+        {
+            "rank": rank,
+            "kind": kind,
+            "share": len(own) / len(reports),
+            "mean": fmean(number(each, "slowdown", 1) for each in own),
+            "worst": max(number(each, "slowdown", 1) for each in own),
+            "lateness": max(number(each, "lateness") for each in own),
+            "accused": rank in accused,
+        }
+        for (rank, kind), own in seen.items()
+    ]
+    return sorted(rows, key=lambda row: (-row["accused"], -row["share"] * (row["mean"] - 1)))[:6]
+
+
+def load_bars(record: Record, key: str) -> Record | None:
+    """Where there are too many to draw, a bar is the busiest of some neighbours."""
+    loads = np.array(numbers(record, key))
+    if not loads.sum():
+        return None
+    drawn = np.maximum.reduceat(loads, np.arange(0, len(loads), -(-len(loads) // MOST_BARS))) / loads.max()
+    width = 1 / len(drawn)
+    return {
+        "path": boxes(
+            ((index + 0.1) * width, 1 - load, 0.8 * width, load) for index, load in enumerate(drawn.tolist())
+        ),
+        "count": len(loads),
+        "even": 100 * loads.mean() / loads.max(),
+        "busiest": imbalance(record, key),
+        "idle": int((loads == 0).sum()),
+    }
+
+
+def imbalance(record: Record, key: str) -> float:
+    loads = numbers(record, key)
+    return max(loads) * len(loads) / sum(loads) if sum(loads) else np.nan
+
+
+def _lanes(pace: Record) -> tuple[np.ndarray, tuple[int, int]]:
+    """Shares by part and lane; and the number of lanes, with the ranks in each."""
+    rows = [numbers(table(pace, "split"), part)[:MOST_LANES] for part in PARTS]
+    count = max(map(len, rows))
+    shares = np.array([row + [0] * (count - len(row)) for row in rows], dtype=float)
+    return shares / np.maximum(shares.sum(0), 1e-30), (count, whole(pace, "ranks_per_lane") or 1)

@@ -1,0 +1,141 @@
+"""Where a run stands: the object that `--json` prints, and that the text and the page are made from."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from phalanx.events.log import Record, plain
+from phalanx.storage.lock import LOCK
+from phalanx.tools.report.fields import positive, table, tables, text, whole
+from phalanx.tools.report.history import Incident, RunHistory
+from phalanx.tools.report.steps import LOSS, RATE, STEP, TIME, TOKENS
+
+VERSION = 1
+RECENT_STEPS = 200
+QUIET_SECONDS = 300
+"""Where the lock cannot tell, a run that has written nothing for this long, and for ten steps, counts as dead."""
+_HAPPENINGS = {
+    "crash": "{who} crashed",
+    "hang": "{who} hung",
+    "node_lost": "{node} was lost",
+    "straggler": "{who} was slow",
+    "corruption": "{who} computed a wrong result",
+    "spike": "the loss or the gradient spiked",
+    "storage": "storage failed",
+    "preempted": "the job was told to stop",
+}
+
+
+def status_of(history: RunHistory) -> Record:
+    ledger, start, state = history.keeper.ledger(), history.start, state_of(history)
+    total = whole(start, "total_steps")
+    recent = history.recent_steps(RECENT_STEPS)
+    rates = recent[recent[:, RATE] > 1e-30, RATE]
+    rate = float(np.median(rates)) if len(rates) else None
+    ranks, flops, peak = (
+        len(tables(start, "workers")),
+        positive(start, "flops_per_token"),
+        positive(start, "peak_flops"),
+    )
+    left = None
+    if state == "finished":
+        left = 0.0
+    elif total and (pace := _seconds_a_step(recent)):
+        left = pace * max(0, total - history.step)
+    saves = history.checkpoints
+    figures = {
+        "version": VERSION,
+        "state": state,
+        "step": history.step,
+        "total_steps": total,
+        "tokens": int(recent[-1, TOKENS]) if len(recent) and recent[-1, TOKENS] >= 0 else None,
+        "loss": float(recent[-1, LOSS]) if len(recent) else None,
+        "eval_loss": positive(history.latest.get("eval", {}), "loss"),
+        "ranks": ranks,
+        "seconds_left": left,
+        "quiet_seconds": max(0.0, time.time() - history.now),
+        "tokens_per_s": rate,
+        "model_flops_per_s": rate * flops if rate and flops else None,
+        "mfu": rate * flops / (peak * ranks) if rate and flops and peak and ranks else None,
+        "mfu_basis": text(start, "peak_basis") or None,
+        "elapsed_seconds": ledger.elapsed,
+        "goodput": min(ledger.goodput, 1.0),
+        "useful_seconds": ledger.useful,
+        "lost_seconds": ledger.lost,
+        "checkpoints": {
+            "count": len(saves),
+            "last_step": saves[-1].step if saves else None,
+            **{
+                key: _median(getattr(save, key) for save in saves)
+                for key in ("bytes", "seconds", "stall_seconds", "bytes_per_s", "interval_seconds")
+            },
+        },
+    }
+    return plain(figures) | {
+        "restarts": [vars(each) for each in ledger.restarts],
+        "incidents": [each._asdict() | {"text": told(each)} for each in history.incidents],
+    }
+
+
+def state_of(history: RunHistory) -> str:
+    """`running`, `finished`, `stopped`, `failed`, or `dead`: gone without a word."""
+    if history.ending:
+        return history.ending
+    alive = _is_claimed(history.run_dir)
+    if alive is None:
+        patience = QUIET_SECONDS + 10 * (_seconds_a_step(history.recent_steps(RECENT_STEPS)) or 0)
+        alive = time.time() - history.now < patience
+    if not alive:
+        history.catch_up()  # It may have ended only now.
+    return history.ending or ("running" if alive else "dead")
+
+
+def told(incident: Incident) -> str:
+    """What happened, in a few plain words."""
+    node = f"node {incident.node}" if incident.node else "a node"
+    who = node if incident.node else "a rank"
+    if incident.rank is not None:
+        who = f"rank {incident.rank}" + f" on {node}" * bool(incident.node)
+    known = _HAPPENINGS.get(incident.cause)
+    words = known.format(who=who, node=node) if known else f"an incident ({incident.cause or 'no cause given'})"
+    return words[0].upper() + words[1:]
+
+
+def run_settings(history: RunHistory, section: str) -> Record:
+    return table(table(history.start, "settings"), section)
+
+
+def _seconds_a_step(recent: np.ndarray) -> float | None:
+    """By the clock, so with saves and evaluations. Records come in bunches, which many steps even out."""
+    recent = recent[recent[:, TIME] >= 0]
+    if len(recent) < 2 or not (np.diff(recent[:, STEP]) >= 1).all():
+        return None
+    return float(np.ptp(recent[:, TIME]) / np.ptp(recent[:, STEP]))
+
+
+def _median(values: Iterable[Any]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _is_claimed(run_dir: Path) -> bool | None:
+    """None for a copied log, and on a file system that will not say."""
+    path = run_dir / LOCK
+    try:
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        lock = os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError) or None
+    finally:
+        os.close(lock)
+    return False

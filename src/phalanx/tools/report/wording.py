@@ -1,0 +1,102 @@
+"""A run's status in words, for the terminal and for the page."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from phalanx.events.log import Record
+from phalanx.plan.output.units import amount, counted, duration, rate, size
+from phalanx.tools.report.goodput import CAUSES
+
+INCIDENTS_TOLD = 10
+UNKNOWN = "\N{EN DASH}"
+
+
+def span(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else duration(seconds) if seconds >= 1e-6 else "0 s"
+
+
+def clock(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def headline(status: Record) -> str:
+    total = status["total_steps"]
+    place = f"step {status['step']:,}" + (f" of {total:,}" if total and status["state"] != "finished" else "")
+    ago, resume = f"{span(status['quiet_seconds'])} ago", "The same phalanx train resumes it."
+    return {
+        "running": f"Running, at {place}. The last record came {ago}.",
+        "finished": f"Finished at {place}.",
+        "stopped": f"Stopped at {place}, {ago}. {resume}",
+        "failed": f"Failed at {place}, {ago}. The last incident says why.",
+        "dead": f"Dead at {place}: the job is gone, and did not say why. Its last record came {ago}. {resume}",
+    }[status["state"]]
+
+
+def figures(status: Record) -> list[tuple[str, str, str]]:
+    """Each is a name, a figure, and a remark."""
+    loss, judged, speed, mfu = status["loss"], status["eval_loss"], status["tokens_per_s"], status["mfu"]
+    flops = status["model_flops_per_s"] and rate(status["model_flops_per_s"], "FLOP")
+    total, left, tokens = status["total_steps"], status["seconds_left"], status["tokens"]
+    basis = f"of {clipped(status['mfu_basis'] or 'the peak', 100)}" if mfu else "no peak is known for this device"
+    progress = [f"{amount(tokens)} tokens so far"] if tokens else []
+    progress += [f"{span(left)} of training left"] if left else []
+    return [
+        ("progress", f"{status['step'] * 100 // total}%" if total else f"{status['step']:,}", ", ".join(progress)),
+        ("loss", UNKNOWN if loss is None else f"{loss:.4g}", f"validation {judged:.4g}" if judged else ""),
+        (
+            "goodput",
+            f"{status['goodput']:.1%}",
+            f"{span(status['useful_seconds'])} of {span(status['elapsed_seconds'])}",
+        ),
+        ("tokens/s", amount(speed) if speed else UNKNOWN, f"{flops} of model arithmetic" if flops else ""),
+        ("MFU", f"{mfu:.1%}" if mfu else UNKNOWN, basis),
+        ("incidents", f"{len(status['incidents']):,}", _tally(status["incidents"])),
+    ]
+
+
+def losses(status: Record) -> list[tuple[str, float, str]]:
+    """Each cause with its seconds and meaning, the largest first."""
+    lost = sorted(status["lost_seconds"].items(), key=lambda each: -each[1])
+    return [(cause, seconds, CAUSES[cause]) for cause, seconds in lost]
+
+
+def saving(status: Record) -> str:
+    saves = status["checkpoints"]
+    if not saves["count"]:
+        return "No checkpoint yet."
+    usual = [f"holds {size(saves['bytes'])}"] if saves["bytes"] else []
+    usual += [f"stalls training for {span(saves['stall_seconds'])}"] if saves["stall_seconds"] else []
+    usual += [f"is written at {size(saves['bytes_per_s'])}/s"] if saves["bytes_per_s"] else []
+    usual += [f"comes {span(saves['interval_seconds'])} after the last"] if saves["interval_seconds"] else []
+    newest = "" if saves["last_step"] is None else f", the newest of step {saves['last_step']:,}"
+    return f"{counted(saves['count'], 'checkpoint')}{newest}." + f" The median one {', '.join(usual)}." * bool(usual)
+
+
+def status_text(status: Record) -> str:
+    lines = [headline(status), ""]
+    lines += [f"{name:<10} {figure:>8}  {remark}".rstrip() for name, figure, remark in figures(status)]
+    if lost := losses(status):
+        lines += ["", "Lost time"]
+        for cause, seconds, meaning in lost:
+            lines.append(f"  {cause:<12} {span(seconds):>9} {seconds / status['elapsed_seconds']:>6.1%}  {meaning}")
+    lines += ["", saving(status)]
+    if incidents := status["incidents"]:
+        lines += ["", "Incidents" + f" (the last {INCIDENTS_TOLD})" * (len(incidents) > INCIDENTS_TOLD)]
+    for each in incidents[-INCIDENTS_TOLD:]:
+        told = f"{each['text']} at step {each['step']:,}" + f"; {each['action']}" * bool(each["action"])
+        lines.append(f"  {clock(each['time'])} UTC  {_one_line(told)}.")
+        lines += [f"    {_one_line(each['evidence'])}"] * bool(each["evidence"])
+    return "\n".join(lines)
+
+
+def _tally(incidents: list[Record]) -> str:
+    causes = Counter(each["cause"] for each in incidents).most_common(8)
+    return ", ".join(f"{count:,} {clipped(_one_line(cause), 20)}" for cause, count in causes)
+
+
+def _one_line(text: str) -> str:
+    return clipped(" ".join(text.split()), 300)

@@ -1,0 +1,89 @@
+"""How much of a job this machine can check in about a minute."""
+
+import shutil
+import tempfile
+
+from phalanx.errors import InputError
+from phalanx.plan.cluster.this_machine import host_memory_bytes
+from phalanx.spec.job import Job
+from phalanx.spec.layout.rules import gradient_accumulation_steps
+from phalanx.spec.layout.stages import layer_multiplies
+from phalanx.spec.model.parameters import parameter_count
+from phalanx.tools.verify.remainders import step_batches
+from phalanx.tools.verify.twin import small_layout, twin_of, with_little_data
+
+USUAL_RANKS = 16
+MOST_PARAMETERS = 50_000_000
+"""Each is written, read and compared four times a step, which takes longer than a small batch's arithmetic."""
+MOST_FLOPS = 5e11
+LAYER_CALL_FLOPS = 2e8
+"""The arithmetic that takes as long as one rank's calls and messages for one layer and micro-batch."""
+RANK_BYTES = 2**28
+TENSOR_SHARD_BYTES = 2**31
+"""The activations that one device may hold at a time."""
+
+
+def fit(
+    job: Job, most_ranks: int | None, accelerators: int, real_size: bool, same_kernels: bool = False
+) -> tuple[Job, str | None]:
+    """The job to run and, if that is not the real one, the reason."""
+    fewest = small_layout(job, 1).ranks
+    needed = job.layout.ranks if real_size else fewest
+    if most_ranks is not None and most_ranks < needed:
+        what = "--real-size" if real_size else "keeping every axis of the layout"
+        raise InputError(f"{job.run.origin}: {what} takes {needed} ranks. Raise --max-ranks to {needed} or more.")
+    if real_size:
+        if reason := _too_big(job):
+            raise InputError(f"{job.run.origin}: --real-size does not fit here: {reason}. Leave it out to use a twin.")
+        return job, None
+    if most_ranks is None:
+        most_ranks = (
+            accelerators if accelerators >= fewest else min(USUAL_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
+        )
+    if job.layout.ranks > max(most_ranks, fewest):
+        return twin_of(job, most_ranks, same_kernels), f"the job has {job.layout.ranks:,} ranks"
+    if (reason := _too_slow(job) or _too_big(job)) is None:
+        return job, None
+    brief = with_little_data(job, same_kernels)
+    return twin_of(job, most_ranks, same_kernels) if _too_slow(brief) or _too_big(brief) else brief, reason
+
+
+def one_device_rows(job: Job) -> int:
+    """The whole batch, or as much of it as memory allows."""
+    return max(1, min(job.timeline.batches[-1], TENSOR_SHARD_BYTES // _sequence_bytes(job)))
+
+
+def _too_slow(job: Job) -> str | None:
+    shape, layout, seq_len = job.shape, job.layout, job.run.data.seq_len
+    if (parameters := parameter_count(shape)) > MOST_PARAMETERS:
+        return f"the model has {parameters:,} parameters"
+    multiplies = shape.vocab * shape.hidden + sum(layer_multiplies(shape, at, seq_len) for at in range(shape.layers))
+    batches = step_batches(job)
+    rounds = sum(gradient_accumulation_steps(layout, batch, job.micro_batch) for batch in batches)
+    calls = rounds * shape.layers * layout.stage_ranks
+    if 6 * multiplies * seq_len * sum(batches) + LAYER_CALL_FLOPS * calls > MOST_FLOPS:
+        return f"steps of {batches[-1] * seq_len:,} tokens would take too long"
+    return None
+
+
+def _too_big(job: Job) -> str | None:
+    layout, state = job.layout, 8 * parameter_count(job.shape)
+    if (disk := 4 * state * len(step_batches(job))) > shutil.disk_usage(tempfile.gettempdir()).free:
+        return f"one device's results take {disk / 2**30:,.1f} GiB, more than {tempfile.gettempdir()} has free"
+    # On every data and context rank: gathered weights and whole gradients, besides four sharded states.
+    states = state * layout.dp * layout.cp * (3 + 4 / layout.dense_shards)
+    in_flight = (
+        job.micro_batch * layout.dp * gradient_accumulation_steps(layout, job.timeline.batches[-1], job.micro_batch)
+    )
+    rows = max(one_device_rows(job), in_flight if layout.pp > 1 else job.micro_batch * layout.dp)
+    if (memory := states + rows * _sequence_bytes(job) + layout.ranks * RANK_BYTES) > 0.75 * host_memory_bytes():
+        return f"it takes about {memory / 2**30:,.1f} GiB of memory in fp64"
+    return None
+
+
+def _sequence_bytes(job: Job) -> int:
+    """One sequence's activations in fp64, for which attention may keep its whole matrix of scores."""
+    shape, seq_len = job.shape, job.run.data.seq_len
+    width = max(shape.mlp_width, shape.experts.width * shape.experts.top_k if shape.experts else 0)
+    layer = 8 * shape.hidden + shape.heads * (4 * shape.head_dim + seq_len) + 4 * width
+    return 8 * seq_len * shape.layers * layer

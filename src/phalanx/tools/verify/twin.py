@@ -1,0 +1,304 @@
+"""A small job with the axes and the remainders of a large one."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import accumulate, count, product
+from operator import attrgetter
+
+from phalanx.spec.config.run import LayoutSettings, RampStage
+from phalanx.spec.job import Job
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import layout_problem
+from phalanx.spec.layout.stages import streams_into
+from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.timeline import Timeline
+from phalanx.tools.verify.remainders import (
+    UNEVEN_EXPERT_ROWS,
+    batch_remainders,
+    head_remainders,
+    node_remainders,
+    sequence_multiple,
+    step_batches,
+    uneven_shards,
+)
+
+# The degrees to try besides the real one, with the axis whose real degree is most worth keeping first.
+SMALL_DEGREES = {
+    "tp": (2, 3, 4),
+    "ep": (2, 3, 4, 6, 8),
+    "cp": (2, 3, 4),
+    "pp": (2, 3, 4),
+    "replicas": (2, 3),
+    "dp": (2, 3, 4, 6, 8),
+}
+MOST_CHUNKS = 4
+HEAD_DIM = 16
+"""The smallest that a GPU's fused attention takes."""
+QUERY_RANK, KV_RANK, ROPE_DIM = 20, 12, 8
+HIDDEN, MLP_WIDTH, VOCAB, SEQ_LEN = 32, 24, 64, 24
+KERNEL_POSITIONS = 256
+"""Two of the blocks in which a GPU's attention works, so that whole, partial and skipped blocks all occur."""
+KERNEL_WIDTH_MULTIPLE = 8
+"""The grouped kernel of the experts takes only widths that divide by it."""
+
+_SIZES = {
+    **{axis: f"layout.{axis}" for axis in ("dp", "replicas", "tp", "pp", "cp", "ep")},
+    "chunks": "layout.stages_per_rank",
+    **{size: f"shape.{size}" for size in ("layers", "hidden", "heads", "kv_heads", "head_dim", "mlp_width", "vocab")},
+    "window": "shape.window",
+    "farskip_layers": "shape.farskip_layers",
+    "seq_len": "run.data.seq_len",
+    "micro_batch": "micro_batch",
+}
+
+
+def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
+    """It takes more than `most_ranks` only where fewer cannot keep every axis.
+
+    With `same_kernels` it keeps the sizes by which a GPU's kernels are chosen, even where that loses a remainder.
+    """
+    layout = small_layout(job, most_ranks)
+    shape = _small_shape(job, layout)
+    if same_kernels:
+        shape = _with_same_kernels(shape, job, layout)
+    twin = _with_little_data(job, layout, shape, same_kernels)
+    while _hands_on_late_terms(job) and not _hands_on_late_terms(twin) and not twin.shape.farskips(0):
+        twin = _with_little_data(
+            job, layout, replace(shape, farskip_layers=twin.shape.farskip_layers + 1), same_kernels
+        )
+    return twin
+
+
+def with_little_data(job: Job, same_kernels: bool = False) -> Job:
+    """The real model on the real layout, with few and short sequences."""
+    return _with_little_data(job, job.layout, job.shape, same_kernels)
+
+
+def shrunk(job: Job, twin: Job) -> dict[str, tuple[object, object]]:
+    """The sizes that differ: the real one, then the twin's."""
+
+    def sizes(job: Job) -> dict[str, object]:
+        batches, experts = job.timeline.batches, job.shape.experts
+        return {
+            **{name: attrgetter(path)(job) for name, path in _SIZES.items()},
+            "global_batch": list(batches) if len(batches) > 1 else batches[0],
+            **({"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width} if experts else {}),
+            **({key: getattr(experts, key) for key in ("shared_width", "groups", "top_groups")} if experts else {}),
+            **(vars(job.shape.latent) if job.shape.latent else {}),
+            **({"node_ranks": job.node_ranks} if node_remainders(job, job.layout.ep, job.node_ranks) else {}),
+        }
+
+    small = sizes(twin)
+    return {name: (real, small[name]) for name, real in sizes(job).items() if real != small[name]}
+
+
+def small_layout(job: Job, most_ranks: int) -> Layout:
+    real = job.layout
+    if real.ranks <= most_ranks:
+        return real
+
+    def cost(layout: Layout) -> tuple[object, ...]:
+        changed = [getattr(layout, axis) != getattr(real, axis) for axis in SMALL_DEGREES]
+        # Three ranks have a middle one, which two lack.
+        variety = sum(min(getattr(layout, axis), 3) for axis in SMALL_DEGREES)
+        if node_remainders(job, real.ep, job.node_ranks):
+            variety += min(layout.ep // (_small_node_ranks(job, layout.ep) or 1), 3)
+        return max(layout.ranks, most_ranks), sum(changed), changed, -variety, layout.ranks
+
+    return min(_alike(job), key=cost)
+
+
+def _alike(job: Job) -> Iterator[Layout]:
+    def sharded(layout: Layout) -> tuple[bool, bool]:
+        return layout.dense_shards > 1, job.shape.experts is not None and layout.expert_shards > 1
+
+    real = job.layout
+    chunks = real.chunks and min(real.chunks, MOST_CHUNKS)
+    choices = [
+        [*(degree for degree in degrees if degree < getattr(real, axis)), getattr(real, axis)]
+        for axis, degrees in SMALL_DEGREES.items()
+    ]
+    for tp, ep, cp, pp, replicas, dp in product(*choices):
+        layout = replace(real, tp=tp, ep=ep, cp=cp, pp=pp, replicas=replicas, dp=dp, chunks=chunks)
+        if (
+            layout_problem(job.shape, layout) is None
+            and sharded(layout) == sharded(real)
+            and _small_node_ranks(job, ep)
+        ):
+            yield layout
+
+
+def _small_node_ranks(job: Job, ep: int) -> int | None:
+    """Nodes for a group of `ep` ranks that give the dispatcher the tiers that it really has, if there are any."""
+    met = node_remainders(job, job.layout.ep, job.node_ranks)
+    sizes = [job.node_ranks] if ep == job.layout.ep else range(1, ep + 1)
+    return next((size for size in sizes if ep % size == 0 and node_remainders(job, ep, size) == met), None)
+
+
+def _hands_on_late_terms(job: Job) -> bool:
+    """Whether FarSkip sends two streams from one stage to the next."""
+    return 2 in streams_into(job.shape, job.layout.stages, job.run.data.seq_len)
+
+
+def _first(least: int, fits: Callable[[int], bool]) -> int:
+    return next(filter(fits, count(least)))
+
+
+def _leaves_alike(size: int, parts: int, small_parts: int) -> Callable[[int], bool]:
+    """Whether a number leaves what `size` leaves among `parts`: as much if the parts are as many, or else some."""
+    left = size % parts if parts == small_parts else min(size % parts, 1)
+    return lambda small: small % small_parts == left
+
+
+def _small_shape(job: Job, layout: Layout) -> ModelShape:
+    shape, real = job.shape, job.layout
+    uneven = uneven_shards(job)
+    shards = math.lcm(layout.dense_shards, layout.expert_shards if shape.experts else 1)
+    # Every unit has a tensor whose rows are a multiple of the hidden size.
+    hidden = _first(HIDDEN, lambda size: math.gcd(size, shards) == 1 if uneven else size % shards == 0)
+
+    def split_by_tp(size: int, least: int) -> int:
+        alike = _leaves_alike(size, real.tp, layout.tp)
+        return _first(max(least, layout.tp), lambda n: alike(n) and (bool(uneven) or n // layout.tp % shards == 0))
+
+    heads, kv_heads = _small_heads(shape, real.tp, layout.tp)
+    vocab = split_by_tp(shape.vocab, VOCAB)
+    layers = _model_layers(shape, real, layout)
+    experts = shape.experts and replace(
+        _small_experts(shape.experts, real, layout, UNEVEN_EXPERT_ROWS in uneven),
+        layers=tuple(at for at, layer in enumerate(layers) if shape.has_experts(layer)),
+        shared_width=shape.experts.shared_width and split_by_tp(shape.experts.shared_width, MLP_WIDTH),
+    )
+    if experts and experts.limit and experts.limit.order:
+        order = ((*range(1, experts.count), 0),) * len(experts.layers)
+        experts = replace(experts, limit=replace(experts.limit, order=order))
+    return replace(
+        _with_small_heads(shape),
+        vocab=vocab,
+        hidden=hidden,
+        layers=len(layers),
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp_width=split_by_tp(shape.mlp_width, MLP_WIDTH),
+        windowed_layers=tuple(at for at, layer in enumerate(layers) if layer in shape.windowed_layers),
+        experts=experts,
+        farskip_layers=sum(map(shape.farskips, layers)),
+        init_std=hidden**-0.5,  # Large enough that attention and routing depend on their inputs.
+        pad_token=None if shape.pad_token is None else shape.pad_token * vocab // shape.vocab,
+        eos_tokens=(),
+    )
+
+
+def _with_same_kernels(small: ModelShape, job: Job, layout: Layout) -> ModelShape:
+    """The real sizes of a head, and widths that the grouped kernel takes exactly if it takes the real ones."""
+
+    def alike(size: int, real: int, step: int = 1) -> int:
+        is_taken = real % KERNEL_WIDTH_MULTIPLE == 0
+        if (size % KERNEL_WIDTH_MULTIPLE == 0) == is_taken:
+            return size
+        return _first(size, lambda n: n % math.lcm(KERNEL_WIDTH_MULTIPLE, step) == 0) if is_taken else size + 1
+
+    real, experts, latent = job.shape, small.experts, small.latent
+    hidden = alike(small.hidden, real.hidden, 1 if uneven_shards(job) else layout.dense_shards)
+    if experts and real.experts:
+        experts = replace(experts, width=alike(experts.width, real.experts.width))
+    if latent and real.latent:
+        latent = replace(latent, rope_dim=real.latent.rope_dim, value_dim=real.latent.value_dim)
+    return replace(
+        small,
+        hidden=hidden,
+        init_std=hidden**-0.5,
+        head_dim=real.head_dim,
+        rope=real.rope,
+        experts=experts,
+        latent=latent,
+    )
+
+
+def _with_small_heads(shape: ModelShape) -> ModelShape:
+    if (real := shape.latent) is None:
+        head_dim = min(shape.head_dim, HEAD_DIM)
+        return replace(shape, head_dim=head_dim, rope=replace(shape.rope, share=max(shape.rope.share, 2 / head_dim)))
+    rope_dim = min(real.rope_dim, ROPE_DIM)
+    head_dim = min(shape.head_dim - real.rope_dim, HEAD_DIM) + rope_dim
+    # Values stay narrower than keys, as wide, or wider.
+    value_dim = head_dim + max(-rope_dim, min(real.value_dim - shape.head_dim, rope_dim))
+    ranks = {"query_rank": min(real.query_rank, QUERY_RANK), "kv_rank": min(real.kv_rank, KV_RANK)}
+    return replace(
+        shape, head_dim=head_dim, latent=replace(real, **ranks, rope_dim=rope_dim, value_dim=max(value_dim, 1))
+    )
+
+
+def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
+    def finer_points(heads: int, kv_heads: int, tp: int) -> tuple[bool, ...]:
+        """Kept where this tp allows: several KV heads, copied unevenly, or more than one of them on a rank."""
+        return kv_heads > 1, kv_heads < tp and tp % kv_heads > 0, kv_heads > tp, heads > tp
+
+    met = head_remainders(shape.heads, shape.kv_heads, real_tp)
+    finer = finer_points(shape.heads, shape.kv_heads, real_tp)
+    choices = [
+        (kv_heads * group, kv_heads)
+        for kv_heads, group in product(range(1, 2 * tp + 1), range(1, 2 * tp + 2))
+        if kv_heads * group >= tp and head_remainders(kv_heads * group, kv_heads, tp) == met
+    ]
+    return min(choices, key=lambda two: (sum(map(bool.__ne__, finer_points(two[0], two[1], tp), finer)), two))
+
+
+def _model_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:
+    """For each of the twin's layers, the real layer that it takes after. Every kind of layer is among them."""
+
+    def kind(layer: int) -> tuple[bool, ...]:
+        is_owed = shape.farskips(layer - 1) and shape.has_experts(layer - 1)
+        return shape.has_experts(layer), layer in shape.windowed_layers, shape.farskips(layer), is_owed
+
+    kinds = {kind(layer): layer for layer in range(shape.layers)}
+    least = max(len(kinds), layout.pp, layout.stages - (2 if shape.layers < real.stages else 0), min(shape.layers, 2))
+    spare = _first(least, _leaves_alike(shape.layers, real.stages, layout.stages)) - len(kinds)
+    return sorted([*kinds.values(), *(at * shape.layers // spare for at in range(spare))])
+
+
+def _small_experts(experts: Experts, real: Layout, layout: Layout, uneven_rows: bool) -> Experts:
+    alike, ep = _leaves_alike(experts.count, real.ep, layout.ep), layout.ep
+    least = max(min(experts.count // real.ep, 2) * ep, min(experts.count, 4))
+    groups = 1
+    if experts.top_groups < experts.groups or experts.limit:
+        # With no factor in common, a multiple of the groups can leave any remainder among the ranks.
+        groups = _first(2, lambda n: math.gcd(n, ep * layout.expert_shards) == 1)
+        least = max(least, 3 * groups)  # A group is judged by its best two, so it has a third.
+    number = _first(
+        least, lambda n: n % groups == 0 and alike(n) and (not uneven_rows or n // ep % layout.expert_shards > 0)
+    )
+    small = replace(experts, count=number, top_k=min(experts.top_k, 2), width=min(experts.width, max(MLP_WIDTH, ep)))
+    if experts.limit:
+        return replace(small, limit=replace(experts.limit, groups=groups, per_token=1))
+    return replace(small, groups=groups, top_groups=max(1, min(experts.top_groups, groups - 1, 2)))
+
+
+def _with_little_data(job: Job, layout: Layout, shape: ModelShape, same_kernels: bool) -> Job:
+    run, real_len, multiple = job.run, job.run.data.seq_len, sequence_multiple(layout)
+    alike = _leaves_alike(real_len, sequence_multiple(job.layout), multiple)
+    least = KERNEL_POSITIONS * layout.cp if same_kernels else SEQ_LEN
+    seq_len = _first(min(max(least, 2 * multiple), real_len), alike)
+    if shape.window is not None:
+        shape = replace(shape, window=min(shape.window, -(-seq_len // 3)) if shape.window < real_len else seq_len)
+    micro_batch = min(job.micro_batch, 2)
+    batches = sorted({_small_batch(job, batch, layout, micro_batch) for batch in step_batches(job)})
+    starts = accumulate((batch * seq_len for batch in batches), initial=0)
+    ramp = tuple(RampStage(from_tokens=start, batch=batch) for start, batch in zip(starts, batches, strict=False))
+    length = {"steps": len(ramp), "tokens": None}
+    train = run.train.model_copy(update={**length, "global_batch": ramp, "micro_batch": micro_batch})
+    data = run.data.model_copy(update={"seq_len": seq_len})
+    run = run.model_copy(update={"train": train, "data": data, "layout": LayoutSettings(**vars(layout))})
+    model, node_ranks = replace(job.model, shape=shape), _small_node_ranks(job, layout.ep) or 1
+    return Job(run, model, layout, micro_batch, Timeline(train, seq_len), node_ranks=node_ranks)
+
+
+def _small_batch(job: Job, batch: int, layout: Layout, micro_batch: int) -> int:
+    met = batch_remainders(job.layout, batch, job.micro_batch)
+    each_round = layout.dp * micro_batch
+    # Enough for a pipeline to reach its steady state, and for accumulation to have a middle.
+    rounds = min(-(-batch // (job.layout.dp * job.micro_batch)), max(layout.stages + layout.pp, 3))
+    sizes = range(1, (rounds + 4 * layout.pp) * each_round + 1)
+    alike = (size for size in sizes if batch_remainders(layout, size, micro_batch) == met)
+    return min(alike, key=lambda size: (size < micro_batch, abs(-(-size // each_round) - rounds), -size))

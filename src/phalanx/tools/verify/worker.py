@@ -1,0 +1,173 @@
+"""What one rank of `phalanx verify` does: steps of the real engine, written down or set against what was written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from phalanx.data.stream import Samples
+from phalanx.distributed.mesh import build_mesh
+from phalanx.distributed.shards import TensorShard
+from phalanx.model.initialize import initialise
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.job import Job
+from phalanx.spec.model.parameters import stored_table
+from phalanx.tools.verify.trial import LEARNING_RATE, Reading, Trial, TrialReadings
+from phalanx.tools.verify.watchdog import Watchdog
+from phalanx.train.autotune.attention import select_attention, with_attention
+from phalanx.train.batch import Batch, read_batch
+from phalanx.train.device import choose_compilation, choose_precision, join_ranks
+from phalanx.train.distill import engine_for
+from phalanx.train.engine import Engine
+
+DOCUMENTS_A_SAMPLE = 3
+NUDGE = 0.2
+SKEW = 4.0
+"""More than any two experts' scores differ by."""
+
+
+def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
+    job, watchdog = trial.job, Watchdog(rank_context, trial.patience)
+    # Longer than the watchdog waits, since that can say where every rank is.
+    timeout = timedelta(seconds=2 * trial.patience + 60)
+    device, _ = join_ranks(rank_context, timeout, job.run.train)
+    compiled, _ = choose_compilation(job.run.train, device)
+    if trial.real:
+        job = with_attention(job, select_attention(trial.real, device, compiled).kernel)
+    # A teacher with the student's random weights would leave a KL and a gradient that are mostly rounding.
+    mesh, fill = build_mesh(job.layout, device, timeout), partial(_randomise, job, job.run.seed + 1)
+    engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled, fill)
+    _randomise(job, job.run.seed, engine.state.weights())
+    readings = TrialReadings(engine.precision.name, compiled, attention=job.run.train.attention)
+
+    def meet(step: int, part: str, tensor_shards: list[TensorShard], adopt: bool = False) -> None:
+        file = str(trial.folder / f"{step}-{part}.safetensors")
+        if trial.is_reference:
+            save_file({tensor_shard.name: tensor_shard.data.cpu() for tensor_shard in tensor_shards}, file)
+            readings.shapes |= {(step, tensor_shard.name): tensor_shard.shape for tensor_shard in tensor_shards}
+        else:
+            with safe_open(file, "pt") as reference:
+                for tensor_shard in tensor_shards:
+                    expected = reference.get_slice(tensor_shard.name)[tensor_shard.box]
+                    readings.tensor_shards.append(_read(step, tensor_shard, expected))
+                    if adopt:
+                        tensor_shard.data.copy_(expected)
+        watchdog.reset()
+
+    for step, sequences in enumerate(trial.batches, 1):
+        is_skewed = trial.fixed_routing or step == len(trial.batches)
+        with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():
+            device_metrics = engine.gradients(_random_batch(engine, sequences, step))
+        figures = {"loss": device_metrics.loss, "gradient norm": device_metrics.grad_norm}
+        if device_metrics.kl is not None:
+            figures["KL"] = device_metrics.kl
+        if job.run.optimizer.z_loss:
+            figures["z-loss"] = device_metrics.z_loss
+        if job.shape.experts:
+            figures |= {"expert load": device_metrics.layer_load, "balance loss": device_metrics.balance_loss}
+        gradients = [
+            replace(tensor_shard, name=f"gradient/{tensor_shard.name}")
+            for tensor_shard in engine.gradient_tensor_shards()
+        ]
+        # Once read, gradients give way to one device's. Adam turns the last bits of a gradient near zero into a whole
+        # step, and that noise would hide a wrong update and spoil the next step.
+        meet(step, "gradients", [*_figures(figures), *gradients], adopt=True)
+        engine.apply(device_metrics, LEARNING_RATE)
+        engine.placement.shuffle(np.random.default_rng([job.run.seed, 2, step]))
+        meet(
+            step,
+            "state",
+            [
+                tensor_shard
+                for tensor_shard in engine.state.tensor_shards()
+                if tensor_shard.name not in engine.state.placement
+            ],
+        )
+        if step == 1:  # Between steps, so that whatever it leaves behind shows in the next.
+            batch = _random_batch(engine, sequences, 0)
+            loss = engine.infer(batch.micro_batches, "loss", 1 / batch.tokens)
+            engine.release()
+            meet(step, "validation", _figures({"validation loss": loss}))
+    dist.barrier()
+    dist.destroy_process_group()
+    return readings
+
+
+def _randomise(job: Job, seed: int, tensor_shards: list[TensorShard]) -> None:
+    """Norms at one and biases at zero would hide a fault that skips them, or applies them twice."""
+    initialise(job.shape, seed, tensor_shards)
+    neutral = {each.name: at for at, each in enumerate(stored_table(job.shape)) if each.init != "normal"}
+    for tensor_shard in tensor_shards:
+        if tensor_shard.name in neutral:
+            noise = np.random.default_rng([seed, 0, neutral[tensor_shard.name]]).uniform(
+                -NUDGE, NUDGE, tensor_shard.shape
+            )
+            tensor_shard.data.add_(torch.from_numpy(noise[tensor_shard.box]).to(tensor_shard.data))
+
+
+@contextmanager
+def _skewed_routing(engine: Engine, fixed: bool) -> Iterator[None]:
+    """Every token takes the first expert, and none the later half, so that whole ranks and nodes get no rows.
+
+    With `fixed`, every token prefers the experts in the order of their numbers.
+    """
+    blocks = {block: block.router_bias for stage in engine.stages for block in stage.layers().values()}
+    if experts := engine.job.shape.experts:
+        skew = torch.zeros(experts.count, dtype=engine.precision.master, device=engine.mesh.device)
+        skew[0], skew[max(experts.top_k, experts.count // 2) :] = SKEW, -SKEW
+        if fixed:
+            skew = -SKEW * torch.arange(experts.count).to(skew)
+        for block, bias in blocks.items():
+            block.router_bias = skew if bias is None else skew + bias
+    yield
+    for block, bias in blocks.items():
+        block.router_bias = bias
+
+
+def _random_batch(engine: Engine, sequences: int, number: int) -> Batch:
+    job = engine.job
+    generator = np.random.default_rng([job.run.seed, 1, number])
+    size = (sequences, job.run.data.seq_len + 1)
+    tokens = generator.integers(job.shape.vocab, size=size)
+    starts = generator.random(size) < DOCUMENTS_A_SAMPLE / size[1]
+
+    def read(rows: Sequence[int]) -> Samples:
+        return Samples(tokens[list(rows)], starts[list(rows)] if job.run.data.document_mask else None)
+
+    return read_batch(read, sequences, job, engine.mesh)
+
+
+def _figures(figures: dict[str, Tensor]) -> list[TensorShard]:
+    """Every rank has the whole of a figure, so all but the first hold copies."""
+    return [
+        TensorShard(name, (each.numel(),), (0,), each.view(-1), dist.get_rank() == 0) for name, each in figures.items()
+    ]
+
+
+def _read(step: int, tensor_shard: TensorShard, expected: Tensor) -> Reading:
+    actual = tensor_shard.data.cpu().contiguous()
+    digest = xxhash.xxh3_128_hexdigest(actual.view(torch.uint8).numpy().data)
+    actual, expected = actual.double().view(len(actual), -1), expected.double().reshape(len(actual), -1)
+    missed = (actual - expected).square_().sum(1)
+    rows = (~(missed < 1e-12 * missed.max())).nonzero() + tensor_shard.offset[0]
+    return Reading(
+        step,
+        tensor_shard.name,
+        tensor_shard.offset,
+        tuple(tensor_shard.data.shape),
+        tensor_shard.primary,
+        digest,
+        missed=float(missed.sum()),
+        product=float(actual.flatten() @ expected.flatten()),
+        expected=float(expected.flatten() @ expected.flatten()),
+        rows=(int(rows[0]), int(rows[-1])),
+    )

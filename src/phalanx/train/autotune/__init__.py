@@ -1,0 +1,1 @@
+"""Settings that are chosen by measurement, once for a run."""

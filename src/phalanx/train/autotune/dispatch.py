@@ -1,0 +1,102 @@
+"""Settles `moe.dispatch: auto`: once for a run and its layout, after which every restart and replay does the same."""
+
+import operator
+import time
+from functools import partial
+from typing import Any
+
+import torch
+
+from phalanx.data.stream import Stream
+from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.model.moe.dispatch.cost_model import choose
+from phalanx.model.moe.dispatch.survey import survey
+from phalanx.runtime.process.rank import RankContext
+from phalanx.storage.dispatch_choices import FILE_NAME, DispatchChoice, read_choices, write_choices
+from phalanx.train.batch import Progress, Together, read_batch
+from phalanx.train.engine import Engine
+
+
+def settle_dispatch(
+    engine: Engine, stream: Stream, progress: Progress, rank_context: RankContext, together: Together = operator.call
+) -> None:
+    job = engine.job
+    if job.run.moe.dispatch != "auto" or job.layout.ep == 1:
+        return
+    spans_nodes, by_affinity = job.node_ranks < job.layout.ep, job.run.moe.placement == "affinity"
+    found: dict[str, Any]
+    if engine.fixed_point:
+        found = {"choice": "plain", "text": "Exact numerics must not depend on a measurement."}
+    elif kept := recall_dispatch(engine, any_nodes=job.run.moe.node_ranks == "auto"):
+        again = f"Delete {FILE_NAME} in the run's folder to choose again."
+        found = {"choice": kept.choice, "text": f"The run chose it earlier, and keeps its bits. {again}", "kept": True}
+    else:
+        text = "Each ep group lies within one node" + ", and moe.placement=affinity needs it" * by_affinity
+        found = {"choice": "dedup" if by_affinity else "plain", "text": f"{text}."}
+        found = _store(engine, _measure(engine, stream, progress, together) if spans_nodes else found, rank_context)
+        engine.token_dispatcher.dispatch = str(found["choice"])
+    rank_context.report("dispatch", **found)
+    if spans_nodes or by_affinity or found["choice"] != "plain":
+        wasted = " So moe.placement=affinity saves few rows: set moe.dispatch=dedup."
+        wasted *= by_affinity and found["choice"] == "plain"
+        rank_context.report("notice", text=f"moe.dispatch: auto takes {found['choice']}. {found['text']}{wasted}")
+
+
+def recall_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchChoice | None:
+    """Applies the stored choice for these settings. With `any_nodes`, it may be from nodes of another size."""
+    job = engine.job
+    if job.run.moe.dispatch != "auto" or job.layout.ep == 1 or engine.fixed_point:
+        return None
+    choices = [each for each in read_choices(job.run.run_dir) if each.key == _key(engine)]
+    alike = [each for each in choices if each.node_ranks == job.node_ranks]
+    stored = [each.model_dump() for each in alike or choices * any_nodes]
+    # Nodes may be late to see a file on a shared disk.
+    if not (stored := broadcast_json(stored, engine.mesh.device)):
+        return None
+    kept = DispatchChoice(**stored[-1])
+    engine.token_dispatcher.dispatch = kept.choice
+    if kept.choice in ("two-hop", "rail"):  # Their order of summation follows the nodes.
+        engine.token_dispatcher.ep_group.node_ranks = kept.node_ranks
+    return kept
+
+
+def _key(engine: Engine) -> dict[str, Any]:
+    """Neither `dp` nor the nodes are in it: a run that shrinks, or is replayed on one machine, keeps its choice."""
+    job = engine.job
+    return {
+        **{axis: getattr(job.layout, axis) for axis in ("ep", "tp", "cp")},
+        "placement": job.run.moe.placement,
+        "tokens": job.micro_batch * job.run.data.seq_len,
+        "precision": str(engine.precision.compute).removeprefix("torch."),
+        "device": engine.mesh.device.type,
+    }
+
+
+def _measure(engine: Engine, stream: Stream, progress: Progress, together: Together) -> dict[str, Any]:
+    """On the routing of the next micro-batch. All ep groups measure at once, as they will send at once."""
+    job, token_dispatcher, began = engine.job, engine.token_dispatcher, time.monotonic()
+    sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)
+    batch = together(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))
+    token_dispatcher.routed = []
+    # Uncompiled, an accelerator's masked attention would hold every score.
+    with torch.compiler.set_stance("force_eager" if engine.mesh.device.type == "cpu" else "default"):
+        engine.infer(batch.micro_batches[:1], "loss")
+    engine.release()
+    layers, token_dispatcher.routed = token_dispatcher.routed, None
+    # A pipeline stage may have no experts.
+    surveyed = survey(token_dispatcher.ep_group, layers, job.shape.hidden, engine.precision.compute) if layers else None
+    speaks = surveyed and torch.distributed.get_rank() % job.layout.stage_ranks == 0
+    verdicts = gather_json(choose(surveyed) if surveyed and speaks else None, engine.mesh.device)
+    return next(filter(None, verdicts)) | {"seconds": time.monotonic() - began}
+
+
+def _store(engine: Engine, found: dict[str, Any], rank_context: RankContext) -> dict[str, Any]:
+    job = engine.job
+    if rank_context.rank == 0:
+        rank_context.check_may_write()
+        chosen = DispatchChoice(key=_key(engine), choice=found["choice"], node_ranks=job.node_ranks, text=found["text"])
+        try:
+            write_choices(job.run.run_dir, [*read_choices(job.run.run_dir), chosen])
+        except OSError as error:
+            found = found | {"choice": "plain", "text": f"{FILE_NAME} cannot be written: {error.strerror}."}
+    return broadcast_json(found, engine.mesh.device)

@@ -1,0 +1,183 @@
+"""When the run goes to disk, and what becomes of each attempt."""
+
+import errno
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveFailed, SaveSucceeded
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.retention import SPARED
+from phalanx.checkpoint.staging import StagingCost
+from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.errors import InputError, RunError
+from phalanx.health.flight_recorder import STORAGE_SECONDS
+from phalanx.plan.time.goodput import save_interval
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.model.shape import shape_to_json
+from phalanx.storage.claim import Claim, FolderLost
+from phalanx.train.engine import Engine
+
+NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
+"""Until the run has a rate of its own. From the worse of Meta's two research clusters (arXiv 2410.21680)."""
+FIRST_SAVE_SECONDS = 60.0
+"""The first save comes early, to measure the stall and to find out that saving works."""
+LEAST_SECONDS = 5.0
+LAST_SAVE_TRIES = 6
+RETRY_SECONDS = 5.0
+LOOK_SECONDS = 2.0
+
+
+class RemovalWatch:
+    """Notices that all the run's checkpoints have been removed. A thread looks, so a slow disk holds up no step."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.removed = False
+        self.expected = False
+        """Whether the run should have a checkpoint."""
+        threading.Thread(target=self._watch, args=(claim,), name="checkpoint watch", daemon=True).start()
+
+    def _watch(self, claim: Claim) -> None:
+        was_missing = False
+        while True:
+            time.sleep(LOOK_SECONDS)
+            with suppress(InputError, OSError):
+                missing = self.expected and not list_checkpoints(claim.path) and claim.in_place()
+                # Twice, since the rest of the folder may be about to follow.
+                self.removed, was_missing = missing and was_missing, missing
+
+
+class CheckpointManager:
+    def __init__(
+        self,
+        engine: Engine,
+        rank_context: RankContext,
+        store: dist.Store,
+        recorder: FlightRecorder,
+        pace: dict[str, Any],
+        snapshots: bool,
+    ) -> None:
+        self._engine, self._rank_context, self._recorder, self._report = (
+            engine,
+            rank_context,
+            recorder,
+            rank_context.report,
+        )
+        run = engine.job.run
+        keep, margin = run.checkpoint.keep, run.guard.rollback_steps * (run.guard.spikes == "auto")
+        self._saver = AsyncCheckpointWriter(
+            run.run_dir,
+            rank_context.rank,
+            rank_context.world_size,
+            store,
+            keep,
+            fence=rank_context.fence,
+            margin=margin,
+            claim=rank_context.claim,
+        )
+        self._watch = RemovalWatch(rank_context.claim) if rank_context.claim and rank_context.rank == 0 else None
+        self._began = time.monotonic()
+        self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
+        self._stall: float | None = pace.get("stall")
+        self._staging_cost = StagingCost()
+        self._worth_retrying = self._last_failed = False
+        self._covered = snapshots and run.cluster.can_lose_a_node
+
+    def pace(self) -> dict[str, Any]:
+        """For a snapshot to carry, so that frequent restarts cannot put off saving for ever."""
+        return {"unsaved_seconds": time.monotonic() - self._saved_at, "stall": self._stall}
+
+    def expect_checkpoints(self, expected: bool) -> None:
+        if self._watch:
+            self._watch.expected, self._watch.removed = expected, False
+
+    def overdue(self) -> bool:
+        """Rank 0 decides for all, and never while the disk is still busy with the last."""
+        if self._rank_context.rank != 0 or self._saver.busy:
+            return False
+        if self._watch and self._watch.expected and self._watch.removed:
+            self.expect_checkpoints(False)
+            evidence = f"Every checkpoint in {self._engine.job.run.run_dir} has been removed."
+            self._report("incident", cause="storage", evidence=evidence, action="saved at once")
+            self._worth_retrying = True
+        if self._worth_retrying:
+            return True
+        return self._engine.job.run.checkpoint.every == "auto" and time.monotonic() - self._saved_at > self._interval()
+
+    def save(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
+        job, state = self._engine.job, self._engine.state
+        meta = meta | {"config": job.model.config, "shape": shape_to_json(job.shape), SPARED: spared}
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            self._log(self._saver.wait())
+            self._worth_retrying = False
+            began = time.monotonic()
+            staging = self._saver.save(step, state.tensor_shards(), meta, state.before_next_change)
+        self._saved_at = time.monotonic()
+        self._stall = self._saved_at - began
+        if staging.overlaps:
+            self._staging_cost.follow(staging, self._stall)
+
+    def end_step(self) -> None:
+        """On a device, a save's whole stall is known only once its copy has ended and the next update has come."""
+        if (stall := self._staging_cost.end_step(time.monotonic())) is not None:
+            self._stall = stall
+
+    def save_last(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
+        """Returns once the step is on disk. Only these ranks hold it, so a full disk gets a while to be cleared."""
+        for attempt in range(LAST_SAVE_TRIES):
+            with self._recorder.during("saving", STORAGE_SECONDS):
+                time.sleep(RETRY_SECONDS * (attempt > 0))
+                self.save(step, meta, spared)
+                failures = [outcome.message for outcome in self.finish() if isinstance(outcome, SaveFailed)]
+                if not (failures := gather_json(failures, self._engine.mesh.device)[0]):
+                    return
+        raise RunError(failures[0])
+
+    def has_gone(self, step: int) -> bool:
+        """Whether a step that was saved has since been removed, or lost with the run's folder. All ranks call it."""
+        gone, claim = False, self._rank_context.claim
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            if step and claim and self._rank_context.rank == 0:
+                with suppress(InputError, FolderLost):
+                    gone = all(checkpoint.step != step for checkpoint in list_checkpoints(claim.destination()))
+            return broadcast_json(gone, self._engine.mesh.device)
+
+    def poll(self) -> None:
+        self._log(self._saver.poll())
+
+    def finish(self) -> list[SaveSucceeded | SaveFailed]:
+        with self._recorder.during("saving", STORAGE_SECONDS):
+            outcomes = self._saver.wait()
+        self._log(outcomes)
+        return outcomes
+
+    def _interval(self) -> float:
+        if self._stall is None:
+            return FIRST_SAVE_SECONDS
+        rank_context = self._rank_context
+        between_failures = NODE_SECONDS_BETWEEN_FAILURES * rank_context.local_world_size / rank_context.world_size
+        if rank_context.agent_resources and rank_context.agent_resources.start.failures:
+            watched = rank_context.agent_resources.start.watched_seconds + time.monotonic() - self._began
+            between_failures = min(between_failures, watched / rank_context.agent_resources.start.failures)
+        return max(LEAST_SECONDS, save_interval(self._stall, between_failures, self._covered))
+
+    def _log(self, outcomes: list[SaveSucceeded | SaveFailed]) -> None:
+        for outcome in outcomes:
+            if isinstance(outcome, SaveFailed):
+                # Its folder may have been away for a moment.
+                interrupted = os.strerror(errno.ENOENT) in outcome.message and not self._last_failed
+                self._worth_retrying, self._last_failed = outcome.made_room or interrupted, True
+                action = "gave up an anchor to try again" if outcome.made_room else "kept the checkpoint before"
+                self._report("incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action)
+                continue
+            self._last_failed = False
+            self.expect_checkpoints(True)
+            figures = {"bytes": outcome.bytes, "seconds": outcome.seconds, "stall_seconds": self._stall}
+            if self._engine.job.run.checkpoint.every == "auto":
+                figures["interval_seconds"] = self._interval()
+            self._report("checkpoint", step=outcome.step, path=str(outcome.path), **figures)

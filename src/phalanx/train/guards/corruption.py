@@ -1,0 +1,259 @@
+"""Computing a step again, here and on other devices, to learn whether the hardware got it right."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from phalanx.distributed.collectives import exchange, gather_json, reduce_scatter
+from phalanx.distributed.mesh import all_ranks
+from phalanx.distributed.monitoring.checksums import LAYER_SUM, ChecksumRecorder, sum_of_bits, witnessed_by
+from phalanx.health.corruption import (
+    Blame,
+    Checksum,
+    Difference,
+    Site,
+    blame,
+    far_apart,
+    first_difference,
+    first_wilder,
+    odd_copies,
+)
+from phalanx.runtime.process.rank import RankContext
+from phalanx.storage.files import checksum
+from phalanx.train.batch import Batch
+from phalanx.train.engine import DeviceMetrics, Engine
+from phalanx.train.guards.fault_injection import FaultInjector
+from phalanx.train.guards.known_answer import wrong_rows
+from phalanx.train.guards.layer_hooks import LayerHooks
+
+MOST_PASSES = 4
+TRIAL_SUMS = 64
+REDUCED = Site("the gradient after its sum over ranks", received=True, detail=True, summed="after the pass")
+NORM = REDUCED._replace(detail=False)
+
+
+@dataclass(frozen=True)
+class CheckedPass:
+    device_metrics: DeviceMetrics
+    checksum_recorder: ChecksumRecorder | None
+
+    @cached_property
+    def marks(self) -> list[Checksum]:
+        assert self.checksum_recorder
+        return self.checksum_recorder.marks()
+
+    @property
+    def thorough(self) -> bool:
+        return self.checksum_recorder is not None and self.checksum_recorder.thorough
+
+    def far_from(self, other: "CheckedPass") -> bool:
+        assert self.checksum_recorder and other.checksum_recorder
+        norms = float(self.device_metrics.grad_norm), float(other.device_metrics.grad_norm)
+        return far_apart(*norms) or bool(self.checksum_recorder.saw_enormous != other.checksum_recorder.saw_enormous)
+
+
+class CorruptionFinding(NamedTuple):
+    kind: str
+    """`transient`, `persistent`, `replicas`, `unrepeatable` when no rank stands out, or `sums`, which is no fault."""
+    ranks: list[int]
+    """The rank at fault, or those between which nothing decides."""
+    evidence: str
+    layer: int | None = None
+
+
+class SdcChecker:
+    """Every rank makes the same calls, and gets the same findings."""
+
+    def __init__(self, engine: Engine, rank_context: RankContext) -> None:
+        run = engine.job.run
+        self._engine, self._device = engine, engine.mesh.device
+        self.faults = FaultInjector(engine, rank_context) if run.faults else None
+        self.checksums = run.guard.checksums and run.train.numerics != "fast"
+        self._layer_hooks = LayerHooks(engine.stages) if self.checksums or self.faults else None
+        self._ordered_sums = False
+
+    def try_sums(self) -> CorruptionFinding | None:
+        """Repeats a sum of a layer's size, so that not even the first audit is blind to what follows such a sum."""
+        job, mesh = self._engine.job, self._engine.mesh
+        axes = [axis for axis in (mesh.tp, mesh.cp) if axis.size > 1]
+        if not (self.checksums and axes):
+            return None
+        differs = torch.zeros((), dtype=torch.int64, device=self._device)
+        for axis in axes:
+            rows = axis.size * math.ceil(job.micro_batch * job.run.data.seq_len / mesh.cp.size / axis.size)
+            terms = torch.arange(rows * job.shape.hidden, dtype=torch.float32, device=self._device)
+            terms = terms.add_(axis.index).sin_().to(self._engine.precision.compute).view(rows, -1)
+            bits = torch.stack([sum_of_bits(reduce_scatter(terms, axis)) for _ in range(TRIAL_SUMS)])
+            differs += (bits != bits[0]).sum()
+        dist.all_reduce(differs)
+        self._ordered_sums = bool(differs)
+        return _sums_vary(LAYER_SUM) if self._ordered_sums else None
+
+    def compute(self, batch: Batch, thorough: bool = False, sizes: bool = False, shift: int = 0) -> CheckedPass:
+        checksum_recorder = (
+            ChecksumRecorder(self._device, thorough, sizes, self._ordered_sums) if self.checksums else None
+        )
+        if self._layer_hooks and self.faults:
+            self._layer_hooks.tamper = self.faults.for_pass(shift)
+        with witnessed_by(checksum_recorder):
+            device_metrics = self._engine.gradients(batch)
+        if self._layer_hooks:
+            self._layer_hooks.tamper = None
+        if checksum_recorder:
+            for shard in self._engine.shards if thorough else ():
+                checksum_recorder.note(shard.grad, REDUCED)
+            checksum_recorder.note(device_metrics.grad_norm, NORM)
+        return CheckedPass(device_metrics, checksum_recorder)
+
+    def repeat(
+        self, batch: Batch, first: CheckedPass, batch_of: Callable[[int], Batch] | None
+    ) -> tuple[CheckedPass, list[CorruptionFinding]]:
+        """Until two passes agree. The last is returned, and its gradient is in the shards.
+
+        With `batch_of`, which reads the batch of a data rank further on, other devices try the same work as well.
+        """
+        shift = self._shift() if batch_of else 0
+        # Before the others, since its sums come in another order and must not be the ones applied.
+        elsewhere = self.compute(batch_of(shift), sizes=True, shift=shift) if batch_of and shift else None
+        passes = [first]
+        blames: list[Blame] = []
+        while len(passes) < MOST_PASSES:
+            latest = self.compute(batch, thorough=True, sizes=elsewhere is not None)
+            compared = [self._compare(earlier, latest) for earlier in passes]
+            passes.append(latest)
+            if compared[0] and compared[0].rounding and compared[0].site.summed == "in a layer" and not first.thorough:
+                del compared[0]  # That pass did not note the sum's terms, so a kernel may have differed as well.
+            faults = [each for each in compared if each and not each.rounding]
+            sums = [each.site for each in compared if each and each.rounding]
+            blames += faults
+            if not self._ordered_sums and any(site.summed == "in a layer" for site in sums):
+                # Nothing that follows such a sum can be compared, so the audit starts again with sums that repeat.
+                self._ordered_sums = True
+                latest, findings = self.repeat(batch, self.compute(batch, thorough=True), batch_of)
+                if all(each.kind == "sums" for each in findings):  # The kernels repeat, so those faults were flips.
+                    findings += map(_transient, faults)
+                return latest, [_sums_vary(LAYER_SUM), *findings]
+            # Where only sums differ, a third pass may still outvote a flip in one of them.
+            if None in compared or (sums and len(passes) > 2):
+                findings = [_transient(each) for each in faults]
+                if elsewhere and not findings:
+                    findings = self._second_opinion(latest, elsewhere, shift)
+                return latest, [*map(_sums_vary, sums[:1]), *findings]
+        return latest, [self._never_agreed(blames)]
+
+    def inspect(self) -> CorruptionFinding | None:
+        """Gives every device a product with a known answer, and compares every copy of each weight."""
+        tamper = self.faults.in_any_result if self.faults else None
+        # Twice, since a passing upset is no reason to give up a node.
+        wrong = all(wrong_rows(self._engine.precision.compute, self._device, tamper) for _ in range(2))
+        failed, digests = zip(*gather_json([wrong, self._digests()], self._device), strict=True)
+        if any(failed):
+            evidence = "it twice got a matrix product wrong whose answer is known"
+            return CorruptionFinding("persistent", [failed.index(True)], evidence)
+        ranks, outvoted = odd_copies(digests)
+        evidence = "its weights differ from their other copies" if outvoted else "their copies of the weights differ"
+        return CorruptionFinding("replicas", ranks, evidence) if ranks else None
+
+    def _never_agreed(self, blames: list[Blame]) -> CorruptionFinding:
+        """Kernels are called into question only if the passes all differed in them, and not in sums."""
+        evidence = f"no two of {MOST_PASSES} passes over the same batch gave the same bits, first in "
+        if summed := [each.site for each in blames if each.site.summed]:
+            return CorruptionFinding("transient", [], evidence + summed[0].what)
+        layout, (ranks, site, _) = self._engine.mesh.layout, blames[0]
+        # One rank stands out only if others ran the same kernels, and repeated their bits.
+        has_peers = layout.ranks > layout.pp or (layout.pp > 1 and site.layer is not None)
+        if has_peers and len({rank for each in blames for rank in each.ranks}) == 1:
+            return CorruptionFinding("persistent", ranks, evidence + site.what)
+        return CorruptionFinding("unrepeatable", [], evidence + site.what)
+
+    def _compare(self, one: CheckedPass, other: CheckedPass) -> Blame | None:
+        found = self._blame(first_difference(one.marks, other.marks))
+        if found and found.site.summed:
+            return found._replace(rounding=not any(gather_json(one.far_from(other), self._device)))
+        return found
+
+    def _blame(self, own: Difference | None) -> Blame | None:
+        anywhere = torch.tensor(int(own is not None), device=self._device)
+        dist.all_reduce(anywhere)
+        if not anywhere:
+            return None
+        layout = self._engine.mesh.layout
+        return blame([_difference(each) for each in gather_json(own, self._device)], layout.stage_ranks)
+
+    def _shift(self) -> int:
+        """How many data ranks on the nearest devices are that hold the same weights. 0 if there are none."""
+        layout = self._engine.mesh.layout
+        return layout.ep // math.gcd(layout.ep, layout.cp * layout.tp) % layout.dp
+
+    def _second_opinion(self, here: CheckedPass, elsewhere: CheckedPass, shift: int) -> list[CorruptionFinding]:
+        """A device is at fault if its results are far the larger both on its own batch and on its neighbour's."""
+        layout, rank = self._engine.mesh.layout, dist.get_rank()
+        stage_ranks = layout.stage_ranks
+
+        def along(rank: int, turns: int) -> int:
+            return rank - rank % stage_ranks + (rank + turns * shift * layout.cp * layout.tp) % stage_ranks
+
+        own = [mark for mark in here.marks if mark.site.at_an_edge]
+        sizes = [mark.size for mark in elsewhere.marks if mark.site.at_an_edge]
+        lent = torch.tensor(sizes, dtype=torch.float64, device=self._device)
+        theirs = torch.empty_like(lent)
+        exchange([(along(rank, 1), lent)], [(along(rank, -1), theirs)], all_ranks())
+        results = gather_json(first_wilder(own, theirs.tolist()), self._device)
+        ours_wilder = [_difference(each[0]) if each and each[1] else None for each in results]
+        found = blame(ours_wilder, stage_ranks)
+        if not found or not all((each := results[along(rank, 1)]) and not each[1] for rank in found.ranks):
+            return []
+        evidence = f"{found.site.what} came out far larger there than on another device, for each of two batches"
+        return [CorruptionFinding("persistent", found.ranks, evidence, found.site.layer)]
+
+    def _digests(self) -> dict[str, int]:
+        """One for each set of shards that has its copies on the same ranks, under a name that those ranks share."""
+        units = [module.unit for stage in self._engine.stages for module in stage.units()]
+        kinds = {id(fused_parameter): unit.kind for unit in units for fused_parameter in unit.fused_parameters}
+        sets = defaultdict(list)
+        for shard in self._engine.shards:
+            fused_parameter = shard.fused_parameter
+            sets[
+                kinds[id(fused_parameter)],
+                fused_parameter.tied_copy,
+                fused_parameter.sharing and fused_parameter.sharing.versions,
+            ].append(shard)
+        biases = self._engine.state.router_biases.values()
+        digests = {"router biases": int(sum_of_bits(torch.cat(list(biases))))} if biases else {}
+        for shards in sets.values():
+            boxes = [
+                (tensor_shard.name, tensor_shard.offset)
+                for shard in shards
+                for tensor_shard in shard.tensor_shards(shard.weight)
+            ]
+            if boxes:
+                total = torch.stack([sum_of_bits(shard.weight) for shard in shards]).sum()
+                digests[checksum(repr(boxes).encode())] = int(total)
+        return digests
+
+
+def _transient(found: Blame) -> CorruptionFinding:
+    """What a rank received may have been changed by the sender, on the way or by that rank, so it accuses nobody."""
+    site, ranks = found.site, found.ranks
+    what = f"{site.what}, as it reached rank {ranks[0]}," if site.received else site.what
+    evidence = f"{what} had other bits in one pass than in two more over the same batch"
+    return CorruptionFinding("transient", [] if site.received else ranks, evidence, site.layer)
+
+
+def _sums_vary(site: Site) -> CorruptionFinding:
+    if site.summed == "in a layer":
+        what, remedy = "the ranks of a layer", "From now on the ranks add those terms themselves, in a fixed order."
+    else:
+        what, remedy = "ranks, of the gradient or its norm,", "A resume or a replay may not give the same bits."
+    evidence = f"A sum over {what} did not repeat its last bits. No device is to blame, and audits go on. {remedy}"
+    return CorruptionFinding("sums", [], evidence)
+
+
+def _difference(sent: Any) -> Difference | None:
+    return Difference(sent[0], Site(*sent[1])) if sent else None

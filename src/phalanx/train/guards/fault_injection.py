@@ -1,0 +1,168 @@
+"""Deals the run file's `faults`. A run without any has none of this in its way."""
+
+import json
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx.data.stream import Samples
+from phalanx.distributed.monitoring.checksums import INTEGERS
+from phalanx.runtime.process.rank import RankContext
+from phalanx.spec.config.faults import OF_THE_DATA, note_of
+from phalanx.spec.config.run import FaultSettings
+from phalanx.spec.job import Job
+from phalanx.spec.layout.sharding import FsdpUnit
+from phalanx.train.batch import Progress
+from phalanx.train.engine import Engine
+from phalanx.train.guards.layer_hooks import Tamper, Where
+
+SLOWDOWN = 2.0
+GRADIENT_FACTOR = 1e4
+
+
+def spoil(samples: Samples, rows: Sequence[int], before: Progress, job: Job) -> Samples:
+    """Puts random tokens in those of a step's samples that a `bad_batch` covers."""
+    for fault in job.run.faults:
+        if fault.kind == "bad_batch" and _covers(fault, before, job):
+            for at, row in enumerate(rows):
+                data_rank = row // job.micro_batch % job.layout.dp
+                if fault.rank is None or job.layout.place(fault.rank).dp == data_rank:
+                    noise = np.random.default_rng([before.offset, row])
+                    samples.tokens[at] = noise.integers(job.shape.vocab, size=samples.tokens.shape[1])
+    return samples
+
+
+def _covers(fault: FaultSettings, before: Progress, job: Job) -> bool:
+    first, last = (job.timeline.tokens_after(fault.step - 1 + more) for more in (0, fault.steps or 1))
+    return first <= before.offset < last
+
+
+class FaultInjector:
+    """A device's fault leaves a file in the run's folder as it fires: it fires once, and stays with that device."""
+
+    def __init__(self, engine: Engine, rank_context: RankContext) -> None:
+        self._engine, self._job, self._rank_context = engine, engine.job, rank_context
+        self._device = [rank_context.node, rank_context.local_rank]
+        faults = enumerate(self._job.run.faults)
+        self._files = {number: note_of(self._job, number) for number, fault in faults if fault.kind not in OF_THE_DATA}
+        self._fired = {number: file.read_text() for number, file in self._files.items() if file.exists()}
+        self._now: list[FaultSettings] = []
+        self._cpu_time = 0.0
+
+    def begin_step(self, before: Progress) -> None:
+        step, self._now, here = before.step + 1, [], json.dumps(self._device)
+        for number, fault in enumerate(self._job.run.faults):
+            if fault.kind in OF_THE_DATA:
+                self._now += [fault] * (fault.kind == "bad_gradient" and _covers(fault, before, self._job))
+                continue
+            fires = fault.step == step and (fault.rank or 0) == self._rank_context.rank and number not in self._fired
+            if fires:
+                self._rank_context.check_folder()
+                self._files[number].parent.mkdir(exist_ok=True)
+                self._files[number].write_text(here)
+                self._fired[number] = here
+                self._strike(fault)
+            lasts = fault.persistent or (fault.kind == "slow" and (not fault.steps or step < fault.step + fault.steps))
+            if fires or (lasts and self._fired.get(number) == here):
+                self._now.append(fault)
+
+    def for_pass(self, shift: int) -> Tamper | None:
+        """What to do to the results of the step's next pass, in which this rank has data rank `dp + shift`'s batch."""
+        faults = [fault for fault in self._now if fault.kind != "bad_gradient" or self._has_its_data(fault, shift)]
+        self._now = [fault for fault in self._now if fault.kind != "bitflip" or fault.persistent]
+        self._cpu_time = time.thread_time()
+        return partial(self._tamper, faults) if faults else None
+
+    def in_any_result(self, values: Tensor) -> Tensor:
+        """A device with a persistent fault gets other work wrong too."""
+        for fault in self._now:
+            if fault.persistent:
+                values = _flipped(values, _index(fault), fault.bit)
+        return values
+
+    def _strike(self, fault: FaultSettings) -> None:
+        if fault.kind == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif fault.kind == "hang":
+            threading.Event().wait()
+        elif fault.kind == "bitflip" and fault.where == "weight":
+            layer = self._units(fault)
+            held = [
+                each.weight
+                for each in self._engine.shards
+                if any(each.fused_parameter in u.fused_parameters for u in layer)
+            ]
+            weight = max(held, key=Tensor.numel)
+            self._engine.state.wait_for_copies()
+            weight.copy_(_flipped(weight, _index(fault), 0 if fault.bit is None else fault.bit))
+
+    def _tamper(self, faults: list[FaultSettings], values: Tensor, where: Where, unit: FsdpUnit, name: str) -> Tensor:
+        for fault in list(faults):
+            if fault.kind == "slow":
+                self._dawdle(fault.factor or SLOWDOWN)
+            elif fault.kind == "bad_gradient":
+                layer = fault.layer if fault.rank is not None else fault.layer or 0
+                chosen = unit.layer == layer if layer is not None else unit is self._units(fault)[0]
+                if chosen and name == "out":
+                    values = values * (fault.factor or GRADIENT_FACTOR)
+            elif fault.kind == "bitflip" and fault.where == where and self._hits(fault, unit, name):
+                faults.remove(fault)
+                values = _flipped(values, _index(fault), fault.bit)
+        return values
+
+    def _dawdle(self, factor: float) -> None:
+        """In proportion to the work since the last time. Waiting for an accelerator spins, and so counts."""
+        if self._engine.mesh.device.type != "cpu":
+            torch.accelerator.synchronize()
+        time.sleep(max(0.0, min(time.thread_time() - self._cpu_time, 1.0)) * (factor - 1))
+        self._cpu_time = time.thread_time()
+
+    def _hits(self, fault: FaultSettings, unit: FsdpUnit, name: str) -> bool:
+        units = self._units(fault)
+        if not name:
+            return unit is units[0]
+        weights = [(each, fused_parameter.name) for each in units for fused_parameter in each.fused_parameters]
+        target, weight = weights[_index(fault) % len(weights)]
+        return unit is target and name == weight
+
+    def _units(self, fault: FaultSettings) -> list[FsdpUnit]:
+        """Those of the fault's layer. Without one, or on a device that has changed its place, of the first here."""
+        units = [module.unit for stage in self._engine.stages for module in stage.units()]
+        layers = [unit.layer for unit in units if unit.layer >= 0]
+        layer = fault.layer if fault.layer in layers else next(iter(layers), None)
+        return [unit for unit in units if unit.layer == layer] or units[:1]
+
+    def _has_its_data(self, fault: FaultSettings, shift: int) -> bool:
+        if fault.rank is None:
+            return True
+        layout, own = self._job.layout, self._engine.mesh.place
+        own, target = replace(own, dp=(own.dp + shift) % layout.dp), layout.place(fault.rank)
+        return all(getattr(own, axis) == getattr(target, axis) for axis in ("dp", "cp", "tp", "pp"))
+
+
+def _index(fault: FaultSettings) -> int:
+    return random.Random(fault.step).getrandbits(40) if fault.index is None else fault.index
+
+
+def _flipped(values: Tensor, index: int, bit: int | None) -> Tensor:
+    """Without a `bit`, the highest one of the exponent that is clear, which makes the value enormous."""
+    values = values.clone(memory_format=torch.contiguous_format)
+    width, words = 8 * values.itemsize, values.view(-1).view(INTEGERS[values.itemsize])
+    if len(words):
+        index %= len(words)
+        if bit is None:
+            if not values.view(-1)[index]:  # No one bit makes much of a zero, such as an idle expert's gradient.
+                index = int(values.abs().argmax())
+            bit = next((each for each in range(width - 2, 0, -1) if not int(words[index]) >> each & 1), 0)
+        bit %= width
+        words[index] ^= -(1 << bit) if bit == width - 1 else 1 << bit
+    return values

@@ -1,0 +1,90 @@
+"""Hooks at the edges of each layer and on each weight's gradient. They feed the checksums, and are the faults' seam."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from phalanx.distributed.monitoring import checksums
+from phalanx.health.corruption import Site
+from phalanx.model.parallelize import on_gathered_weights
+from phalanx.model.stage import Stage
+from phalanx.spec.layout.sharding import FsdpUnit
+
+Where = Literal["activation", "activation_gradient", "gradient"]
+Tamper = Callable[[Tensor, Where, FsdpUnit, str], Tensor]
+"""Takes a result, its kind, the unit that it belongs to and, for a weight's gradient, the weight's name."""
+
+
+def describe(unit: FsdpUnit) -> str:
+    return f"layer {unit.layer}" if unit.layer >= 0 else f"the {unit.kind}"
+
+
+class LayerHooks:
+    """The hooks lie outside the compiled blocks, and act only in the passes of a training step."""
+
+    def __init__(self, stages: list[Stage]) -> None:
+        self.tamper: Tamper | None = None
+        for stage in stages:
+            chain = [module for module in (stage.embedding, *stage.blocks, stage.head) if module is not None]
+            if stage.embedding is None:
+                stage.register_forward_pre_hook(partial(self._stage_input, chain[0].unit))
+            if stage.head is None:
+                # A stage may hand on more than its last layer's output, so its own output stands for that layer's.
+                last = chain.pop().unit
+                stage.register_forward_hook(partial(self._stage_output, last))
+                stage.register_forward_hook(partial(self._output, last))
+            else:
+                stage.head.register_forward_pre_hook(_watch)
+            for module in chain:
+                module.register_forward_hook(partial(self._output, module.unit))
+            on_gathered_weights(stage, self._tap_weight)
+
+    def _stage_output(self, unit: FsdpUnit, stage: Stage, _: Any, hidden: Tensor) -> None:
+        if checksums.current and hidden.requires_grad:
+            hidden.register_hook(partial(_note, Site("a gradient from the next stage", _layer(unit), True, True)))
+
+    def _stage_input(self, unit: FsdpUnit, stage: Stage, inputs: tuple[Any, ...]) -> None:
+        if checksums.current:
+            name, layer = describe(unit), _layer(unit)
+            checksums.current.note(inputs[0], Site(f"the input of {name}", layer, received=True))
+            if inputs[0].grad_fn:
+                inputs[0].register_hook(partial(_note, Site(f"the gradient of {name}'s input", layer, backward=True)))
+
+    def _output(self, unit: FsdpUnit, module: nn.Module, _: Any, output: Any) -> None:
+        if not (checksums.current or self.tamper):
+            return
+        hidden = output[0] if isinstance(output, tuple) else output
+        if self.tamper and hidden.requires_grad:
+            hidden.data.copy_(self.tamper(hidden.data, "activation", unit, ""))
+        _note(Site(f"the output of {describe(unit)}", _layer(unit)), hidden)
+        if hidden.requires_grad and unit.kind != "head":
+            site = Site(f"the gradient of {describe(unit)}'s output", _layer(unit), backward=True)
+            hidden.register_hook(partial(self._gradient, "activation_gradient", unit, "", site))
+
+    def _gradient(self, where: Where, unit: FsdpUnit, name: str, site: Site, grad: Tensor | None) -> Tensor | None:
+        if grad is None:  # put off for later, when it comes this way again
+            return None
+        changed = self.tamper(grad, where, unit, name) if self.tamper else None
+        _note(site, grad if changed is None else changed)
+        return changed
+
+    def _tap_weight(self, unit: FsdpUnit, name: str, weight: Tensor) -> None:
+        site = Site(f"the gradient of {describe(unit)}'s {name}", _layer(unit), backward=True)
+        weight.register_hook(partial(self._gradient, "gradient", unit, name, site))
+
+
+def _watch(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """An enormous value rides the residual stream to here, and the last norm would hide it from loss and gradient."""
+    if checksums.current:
+        checksums.current.watch(inputs[0])
+
+
+def _note(site: Site, values: Tensor | None) -> None:
+    if checksums.current and values is not None:
+        checksums.current.note(values, site)
+
+
+def _layer(unit: FsdpUnit) -> int | None:
+    return unit.layer if unit.layer >= 0 else None

@@ -1,0 +1,1 @@
+"""What runs beside a step without changing its result."""

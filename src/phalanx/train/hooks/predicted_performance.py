@@ -1,0 +1,71 @@
+"""What the log needs for MFU, and for holding the plan against the run."""
+
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from phalanx.plan.cluster.this_machine import guess_hardware, hardware_at_hand
+from phalanx.plan.costing import cost
+from phalanx.plan.request import job_space
+from phalanx.plan.time.step_time import model_flops
+from phalanx.spec.job import Job
+
+
+def predicted_performance(
+    job: Job, device: torch.device, node_ranks: int, precision: Any, compiled: bool
+) -> dict[str, Any]:
+    """Fields for the `start` event. Where the planner fails, the run goes on without the rest of them."""
+    fields: dict[str, Any] = {}
+    try:
+        name = memory_bytes = None
+        if device.type != "cpu":
+            properties = torch.get_device_module(device).get_device_properties(device)
+            name, memory_bytes = properties.name, properties.total_memory
+        fields["device_name"] = name
+        hardware = hardware_at_hand(device.type, node_ranks, name, memory_bytes)
+        space = job_space(job, hardware, asdict(job.layout))
+        work = replace(space.work, precision=precision, compiled=compiled)
+        fields["flops_per_token"] = model_flops(work) / work.step_tokens
+        # An unknown device gets made-up rates, which are no basis for an MFU.
+        known = hardware.bf16_flops != guess_hardware(device.type, 1, None, None).bf16_flops
+        if known and hardware.on_cpu:
+            cores = min(job.layout.ranks * torch.get_num_threads(), hardware.devices_per_node * job.run.cluster.nodes)
+            fields["peak_flops"] = hardware.peak_flops(precision) * cores / job.layout.ranks
+            fields["peak_basis"] = f"the best {precision} matmul that phalanx doctor measured on these cores"
+        elif known:
+            fields["peak_flops"] = hardware.peak_flops(precision)
+            fields["peak_basis"] = f"the dense {precision} peak of {hardware.name}"
+        plan = cost(replace(space, work=work), job.layout, job.micro_batch, None)
+        fields["plan"] = {
+            "rates": hardware.name if known else None,
+            "step_seconds": plan.time.seconds,
+            "tokens_per_s": plan.tokens_per_s,
+            "time_seconds": plan.time.parts,
+            "memory_bytes": plan.memory.total,
+            "busiest_stage": plan.memory.stage,
+        }
+    except Exception as error:
+        fields["plan"] = {"error": f"{type(error).__name__}: {error}"}
+    return fields
+
+
+def with_peak_memory(report: Callable[..., None], device: torch.device) -> Callable[..., None]:
+    """Adds this rank's peak to each `checkpoint` and `profile`. On a CPU it is the process's growth since this call."""
+    before = _peak_bytes(device)
+
+    def reporting(event: str, **fields: Any) -> None:
+        if event in ("checkpoint", "profile"):
+            fields["peak_memory_bytes"] = _peak_bytes(device) - before
+        report(event, **fields)
+
+    return reporting
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return int(torch.get_device_module(device).max_memory_allocated(device))

@@ -1,0 +1,76 @@
+"""Checks at the start that the disk has room for the checkpoints that the run will hold."""
+
+import math
+import shutil
+
+from phalanx.checkpoint.commit import bytes_of_killed_saves
+from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
+from phalanx.checkpoint.history import history_of
+from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_spared
+from phalanx.errors import InputError
+from phalanx.plan.output.units import counted, size
+from phalanx.spec.config.changes import affects_training, changed_settings, dotted
+from phalanx.spec.job import Job, settings_of
+from phalanx.spec.model.parameters import parameter_count
+
+TENSORS_A_PARAMETER = 3
+"""The weight and Adam's two moments."""
+
+
+def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
+    """Refuses a disk that cannot hold what the settings ask for. Returns a notice if it cannot hold the anchors too."""
+    run, disk = job.run, shutil.disk_usage(job.run.run_dir)
+    if not disk.total:  # Some mounted buckets report no size.
+        return None
+    each = parameter_count(job.shape) * TENSORS_A_PARAMETER * (8 if run.train.precision == "fp64" else 4)
+    each = max(each, bytes_on_disk(newest) if newest else 0)
+    held = _held_for_good(job, newest)
+    rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in held and not is_spared(old)]
+    room = disk.free + sum(map(bytes_on_disk, rotating)) + bytes_of_killed_saves(run.run_dir)
+
+    anneal = _anneal_saves_to_come(job, newest)
+    # A new checkpoint is whole before an old one goes. The anneal's last is the one being written.
+    needed = run.checkpoint.keep + max(1, anneal)
+    most = len(rotating) + _saves_to_come(job, newest) + anneal
+    if (count := min(needed, most)) * each > room:
+        for_anneal = f", and checkpoint.anneal_keep ({anneal} to come)" if anneal else ""
+        raise InputError(
+            f"{run.origin}: run_dir: the disk has {size(room)} for this run's checkpoints, and it needs "
+            f"{size(count * each)}: {counted(count, 'checkpoint')} of {size(each)}, for checkpoint.keep "
+            f"({run.checkpoint.keep}) with the one being written{for_anneal}. Free space, lower checkpoint.keep, or "
+            "choose another run_dir."
+        )
+    if run.guard.spikes == "auto" and min(needed + MOST_ANCHORS, most) * each > room:
+        return (
+            f"The disk has room for {room / each:.1f} checkpoints of {size(each)}. Those kept beyond checkpoint.keep "
+            "for a rollback will give way to new ones, so a rollback may go back less far than guard.rollback_steps."
+        )
+    return None
+
+
+def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
+    """The steps at which the run was resumed with changes, this start included."""
+    if newest is None:
+        return set()
+    history, settings = history_of(newest.step, newest.meta, job.run.run_dir), dotted(settings_of(job))
+    del settings["train.precision"]  # The history holds what `auto` became.
+    changes = changed_settings(history.settings, settings) if history else []
+    if any(affects_training(change.key) for change in changes):
+        return changed_at(newest) | {newest.step}
+    return changed_at(newest)
+
+
+def _anneal_saves_to_come(job: Job, newest: Checkpoint | None) -> int:
+    if not (share := job.run.optimizer.anneal):
+        return 0
+    reached = job.timeline.reached(newest.step, newest.meta["tokens"]) if newest else 0
+    left = min(1, max(0, 1 - reached / job.timeline.total_tokens) / share)
+    return math.ceil(job.run.checkpoint.anneal_keep * left - 1e-9)
+
+
+def _saves_to_come(job: Job, newest: Checkpoint | None) -> int:
+    every, timeline = job.run.checkpoint.every, job.timeline
+    steps = timeline.total_steps
+    if newest:
+        steps -= int(timeline.steps_reached(newest.step, newest.meta["tokens"]))
+    return max(0, steps if every == "auto" else -(-steps // every))

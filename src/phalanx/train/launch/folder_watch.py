@@ -1,0 +1,91 @@
+"""The log's writer watches the run's folder, and sets up a rescue folder from which to resume if that is lost."""
+
+import shlex
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from phalanx.checkpoint import rollbacks
+from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.hf import model_record
+from phalanx.events.sinks import Sinks
+from phalanx.spec.config.faults import FIRED
+from phalanx.spec.config.load import RESOLVED
+from phalanx.storage import attention_choices, dispatch_choices
+from phalanx.storage.claim import Claim
+from phalanx.storage.files import write_durably
+from phalanx.storage.lock import RunLock
+
+LOOK_SECONDS = 0.25
+_LEDGERS = (rollbacks.FILE_NAME, attention_choices.FILE_NAME, dispatch_choices.FILE_NAME)
+_NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED}/*", ".wandb*.sent")
+
+
+class FolderWatch:
+    """A thread renews the lock. If the folder is lost it calls `on_loss`, once, and ends."""
+
+    def __init__(self, lock: RunLock, sinks: Sinks, on_loss: Callable[[], None]) -> None:
+        self._lock, self._claim, self._sinks, self._on_loss = lock, lock.claim, sinks, on_loss
+        self._files: dict[Path, tuple[int, bytes]] = {}
+        """Each one's time of change and its contents, by its path within the folder."""
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="folder watch", daemon=True)
+        self._thread.start()
+
+    def remember_files(self) -> None:
+        """Keeps in memory the small files that a resume needs. One that has gone is not forgotten."""
+        if not self._claim.in_place():
+            return
+        run_dir, files = self._claim.path, dict(self._files)
+        for pattern in _NEEDED_TO_RESUME:
+            with suppress(OSError):
+                for file in filter(Path.is_file, run_dir.glob(pattern)):
+                    name, changed = file.relative_to(run_dir), file.stat().st_mtime_ns
+                    if name not in files or files[name][0] != changed:
+                        files[name] = changed, file.read_bytes()
+        if self._claim.in_place():
+            self._files = files
+
+    def restore_files(self, folder: Path) -> None:
+        for name, (_, contents) in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            write_durably(folder / name, [contents])
+
+    def close(self) -> None:
+        """Looks one last time."""
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        closed = False
+        while not closed:
+            closed = self._closed.wait(LOOK_SECONDS)
+            if self._claim.in_place() and not self._claim.rescue_folder():
+                self._lock.renew()
+                continue
+            self._sinks.suspend()
+            if self._claim.lost():
+                self._sinks.kill()
+                self._on_loss()
+                return
+            self._sinks.resume()
+
+
+def describe_loss(claim: Claim, several_nodes: bool, trouble: str | None) -> str:
+    """`trouble` is the error, if any, with which the job ended."""
+    lost = (
+        f"This job lost its run_dir: {claim.path}, or its .lock or .fleet, was removed, moved or replaced. "
+        "The job wrote nothing more there."
+    )
+    folder = claim.rescue_folder()
+    if folder is None or not (saved := list_checkpoints(folder)):
+        kept = f" What it could keep is in {folder}." if folder else ""
+        why = f" The last error was: {trouble.rstrip('.')}." if trouble else ""
+        return f"{lost} It saved no state elsewhere.{kept}{why}"
+    if not (folder / RESOLVED).exists():
+        command = f"the same command with {shlex.quote(f'run_dir={folder}')}"
+    else:
+        command = f"phalanx train {shlex.quote(str(folder / RESOLVED))}"
+    where = " on every node" if several_nodes else ""
+    return f"{lost} Step {saved[0].step} is saved in {folder}. To go on, run{where}: {command}"

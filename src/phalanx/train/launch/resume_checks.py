@@ -1,0 +1,97 @@
+"""Refuses a resume whose changes could not take effect. Those that can are listed by `train/resume.py`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint
+from phalanx.checkpoint.history import TrainingHistory, history_of
+from phalanx.data.position import LEGACY_READING, saved_position
+from phalanx.data.tokenizer import load_tokenizer
+from phalanx.errors import InputError
+from phalanx.events.reader import landmarks
+from phalanx.spec.hf.source import read_model
+from phalanx.spec.hf.weights import weights_digest
+from phalanx.spec.job import Job
+
+
+def refuse_changes_without_effect(job: Job, newest: Checkpoint) -> None:
+    with suppress(DamagedCheckpoint):  # The ranks set it aside, and say so.
+        if history := history_of(newest.step, newest.meta, job.run.run_dir):
+            _refuse_other_weights(job, history, newest.step)
+            _refuse_an_end_in_the_past(job, history, newest)
+
+
+def finished_earlier(job: Job) -> bool:
+    """Whether the run once finished at this job's length. A script that chains phases asks for each at every start."""
+    length, same_length = job.run.train.model_dump(include={"steps", "tokens"}), False
+    with suppress(LookupError, TypeError):  # The log may have been edited.
+        for record in landmarks(job.run.run_dir):
+            if record["event"] == "start":
+                same_length = all(record["settings"]["train"][key] == value for key, value in length.items())
+            elif record["event"] == "done" and same_length:
+                return True
+    return False
+
+
+def refuse_another_tokenizer(job: Job, kept: Path, fresh: Path) -> None:
+    """Both are folders of tokenizer files. Merges, added tokens, normalisers and special tokens all count."""
+    # The first release kept fewer files, so for its runs alone tokenizer.json and the end token may decide.
+    saved = saved_position(job.run.run_dir)
+    for legacy in (False, True) if saved and saved.reading == LEGACY_READING else (False,):
+        try:
+            trained_with = load_tokenizer(kept, legacy)
+        except InputError:
+            return  # The run's copy is damaged, so there is nothing to compare with, and it is replaced.
+        if trained_with.fingerprint == load_tokenizer(fresh, legacy).fingerprint:
+            return
+    raise InputError(
+        f"{job.run.origin}: data.tokenizer is not the one that {job.run.run_dir} has trained with, which is kept in "
+        f"{kept}. Restore the setting, or choose another run_dir."
+    )
+
+
+def _refuse_other_weights(job: Job, history: TrainingHistory, step: int) -> None:
+    model, run_dir = job.run.model, job.run.run_dir
+    began_pretrained = history.weights is not None or history.settings.get("model.init") == "pretrained"
+    goes_on = f"{run_dir} goes on from its own weights, at step {step}"
+    if model.init == "pretrained" and not began_pretrained:
+        raise InputError(
+            f"{job.run.origin}: model.init is pretrained, which cannot take effect: {goes_on}, and began from random "
+            "ones. Set model.init=random to go on, or choose another run_dir to start from the pretrained weights."
+        )
+    if model.init == "random" and "init" in model.model_fields_set and began_pretrained:
+        raise InputError(
+            f"{job.run.origin}: model.init is random, which cannot take effect: {goes_on}, and began from pretrained "
+            "ones. Set model.init=pretrained to go on, or choose another run_dir to start from random weights."
+        )
+    earlier = history.settings.get("model.source")
+    # The hub's cache keeps the revision that the run began with, and a node without it need not download the weights.
+    if not began_pretrained or (earlier == model.source and not Path(job.model.location).is_absolute()):
+        return
+    began_from = history.weights or _digest_at(earlier)
+    if began_from and weights_digest(job.model) not in (None, began_from):
+        raise InputError(
+            f"{job.run.origin}: model.source holds other weights than those that the run began from ({earlier}), "
+            f"which cannot take effect: {goes_on}. Restore model.source, or choose another run_dir."
+        )
+
+
+def _digest_at(source: str | None) -> str | None:
+    """For a run from the first release, which kept no digest."""
+    with suppress(InputError):
+        return weights_digest(read_model(source)) if source else None
+    return None
+
+
+def _refuse_an_end_in_the_past(job: Job, history: TrainingHistory, newest: Checkpoint) -> None:
+    train, tokens = job.run.train, newest.meta["tokens"]
+    key, length, done = ("steps", train.steps, newest.step) if train.steps else ("tokens", train.tokens, tokens)
+    was_finished = any(
+        (limit := history.settings.get(f"train.{name}")) and reached >= limit
+        for name, reached in (("steps", newest.step), ("tokens", tokens))
+    )
+    if length and length < done and not was_finished:
+        raise InputError(
+            f"{job.run.origin}: train.{key} is {length:,}, which cannot take effect: {job.run.run_dir} has already "
+            f"trained {done:,} {key}. Raise it, or choose another run_dir."
+        )

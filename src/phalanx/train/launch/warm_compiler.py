@@ -1,0 +1,10 @@
+"""Imported by the fork server on a CPU node, so that no rank pays for the compiler's start-up."""
+
+from contextlib import suppress
+
+from phalanx.distributed.torch_private import check_pytorch, warm_cpu_compiler
+from phalanx.errors import InputError
+
+with suppress(InputError):  # The ranks make the same check, and report it.
+    check_pytorch(compiling=True)
+    warm_cpu_compiler()

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+from support.outside import shared_file
+
+from benchmarks.planner import validation
+from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.cluster.this_machine import guess_hardware
+from phalanx.plan.time import error_bounds as trust_module
+from phalanx.plan.time.error_bounds import trust, validated
+from phalanx.plan.workload import Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.model.shape import ModelShape
+
+WORK = Workload(ModelShape("llama", 32_000, 4096, 32, 32, 8, 128, 14_336), 4096, 512)
+H100 = load_hardware("h100-sxm")
+
+
+def test_the_stated_errors_are_those_of_todays_model():
+    """If this fails, run `python -m benchmarks.planner --quick --refit`."""
+    shared_file("data/runs")
+    now = validation.by_kind(validation.held_out_runs())
+    assert now.keys() == validated().keys()
+    for kind, seen in now.items():
+        errors = {name: pytest.approx(seen[name], abs=1e-3) for name in ("mean", "tail")}
+        assert validated()[kind] == seen | errors
+
+
+def test_a_plan_among_the_measured_runs_states_their_error():
+    found = trust(WORK, Layout(dp=64), H100)
+    assert (found.kind, found.extrapolation, found.ratios_only) == ("data parallel", [], False)
+    assert f"{validated()['data parallel']['mean']:.1%}" in found.why
+
+
+@pytest.mark.parametrize(
+    ("work", "layout", "hardware", "reason"),
+    [
+        (WORK, Layout(dp=4096), H100, "ranks is 4,096"),
+        (WORK, Layout(dp=2, tp=2), H100, "ranks is 4, and the measured runs had only 8"),
+        (WORK, Layout(dp=64), load_hardware("mi300x"), "mi300x"),
+        (WORK, Layout(dp=64, offload=("optimizer",)), H100, "offloaded optimizer"),
+        (WORK, Layout(dp=8, pp=8, schedule="dualpipe"), H100, "dualpipe"),
+        (replace(WORK, precision="fp32"), Layout(dp=64), H100, "fp32"),
+        (replace(WORK, precision="fp32"), Layout(dp=2), guess_hardware("cpu", None, None, None), "assumed rates"),
+    ],
+)
+def test_a_plan_outside_them_says_how(work, layout, hardware, reason):
+    assert reason in " ".join(trust(work, layout, hardware).extrapolation)
+
+
+@pytest.mark.parametrize(
+    ("seen", "why"), [({"runs": 4}, "only 4"), ({"mean": 0.151}, "15.1%"), ({"tail": 0.31}, "one held-out run in ten")]
+)
+def test_a_kind_that_fails_its_gate_gets_ratios_only(monkeypatch, seen, why):
+    kinds = {"data parallel": validated()["data parallel"] | seen}
+    monkeypatch.setattr(trust_module, "validated", lambda: kinds)
+    found = trust(WORK, Layout(dp=64), H100)
+    assert found.ratios_only
+    assert why in found.why

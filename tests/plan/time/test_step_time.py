@@ -1,0 +1,103 @@
+import random
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+from support.outside import shared_file
+
+from benchmarks.planner import fit, published, time_rows
+from phalanx.plan.cluster.hardware import AttentionRate, Hardware, Link, MatmulRate, load_hardware
+from phalanx.plan.time.compute import busiest_expert_rank
+from phalanx.plan.time.constants import Constants
+from phalanx.plan.time.step_time import least_seconds, model_flops, step_time
+from phalanx.plan.workload import PHALANX, Workload
+from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import layout_problem
+from phalanx.spec.model.shape import Experts, ModelShape
+
+DENSE = ModelShape("llama", 32_000, 4096, 16, 32, 8, 128, 14_336)
+ROUTED = replace(DENSE, experts=Experts(16, 2, 2048, tuple(range(1, 16)), balance_weight=0.01))
+H100 = load_hardware("h100-sxm")
+
+
+def random_plans(count):
+    generator = random.Random(0)
+    pick = generator.choice
+    while count:
+        shape = pick([DENSE, ROUTED, replace(DENSE, tied=True, heads=28, kv_heads=4)])
+        layout = Layout(
+            **{axis: pick([1, 1, 2, 3, 4]) for axis in ("dp", "tp", "pp", "cp", "ep")},
+            zero=pick(range(4)),
+            schedule=pick(["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe"]),
+            recompute=pick(["none", "selective", "full"]),
+            offload=pick([(), (), ("optimizer",), ("parameters", "activations")]),
+        )
+        if layout_problem(shape, layout) is None:
+            count -= 1
+            yield Workload(shape, pick([1000, 4096]), pick([7, 64]), compiled=pick([True, False])), layout, pick([1, 2])
+
+
+def test_no_step_beats_the_peak_or_the_searchs_bound():
+    for work, layout, micro_batch in random_plans(200):
+        seconds = step_time(work, layout, micro_batch, H100).seconds
+        at_peak = model_flops(work) / (layout.ranks * H100.bf16_flops)
+        assert at_peak < least_seconds(work, layout, micro_batch, H100) <= seconds * (1 + 1e-9), layout
+
+
+@pytest.mark.parametrize(
+    "better",
+    [{"best_matmul_flops": 950e12}, {"memory_bandwidth": 5e12}, {"rail_link": Link(100e9, 5e-6)}],
+)
+def test_a_better_machine_is_never_slower(better):
+    ratios = [
+        step_time(*plan, replace(H100, **better)).seconds / step_time(*plan, H100).seconds for plan in random_plans(60)
+    ]
+    assert max(ratios) <= 1.005  # shorter weight gradients fill a little less of a pipeline's idle time
+    assert min(ratios) < 0.97
+
+
+def test_where_only_matmuls_take_time_a_step_is_six_flops_a_weight():
+    free = 1e30
+    rates = {"matmuls": (MatmulRate("bf16", 1, 1, 1, 1e14),), "attention": (AttentionRate("bf16", 1, 1, free),)}
+    hardware = Hardware("ideal", 2**40, 1e14, free, Link(free, 0), op_seconds=1 / free, **rates)
+    weights = 16 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14_336) + 32_000 * 4096
+    for layout in (Layout(), Layout(dp=4), Layout(dp=2, tp=2, cp=2)):
+        seconds = step_time(Workload(DENSE, 2048, 16), layout, 2, hardware).seconds
+        assert seconds == pytest.approx(6 * weights * 2048 * 16 / (1e14 * layout.ranks))
+
+
+def test_the_wall_is_the_link_that_starves():
+    work, slow = Workload(DENSE, 4096, 64), replace(H100, rail_link=Link(1e9, 1e-5))
+    assert step_time(work, Layout(dp=8, zero=1), 2, H100).wall == "compute"
+    assert step_time(work, Layout(dp=32), 1, slow).wall == "dp over the rails between nodes"
+    assert step_time(work, Layout(tp=16), 1, slow).wall == "tp over the rails between nodes"
+    assert step_time(Workload(ROUTED, 4096, 512), Layout(dp=16, ep=16, zero=1), 1, slow).wall.startswith("ep over")
+
+
+def test_one_data_rank_is_never_the_wall():
+    work, slow = Workload(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
+    for layout in (Layout(), Layout(pp=4), Layout(tp=2)):
+        assert "dp" not in step_time(work, layout, 1, H100).parts
+    assert step_time(work, Layout(cp=2), 1, slow).wall == "ZeRO over the node's links"
+
+
+@pytest.mark.parametrize(("count", "ep"), [(8, 8), (64, 8), (256, 64)])
+def test_the_busiest_expert_rank_is_as_sampled(count, ep):
+    generator, ratios = random.Random(0), []
+    for _ in range(200):
+        loads = [sum(generator.gauss(1, 0.3) for _ in range(count // ep)) for _ in range(ep)]
+        ratios.append(max(loads) / fmean(loads))
+    assert busiest_expert_rank(Experts(count, 2, 1, ()), ep, 1e9) == pytest.approx(fmean(ratios), rel=0.05)
+
+
+def test_a_fit_finds_a_planted_constant():
+    planted, work = Constants(matmul_hopper=0.6), Workload(DENSE, 512, 64)
+    runs = [published.Run({}, work, Layout(dp=dp), size, H100, PHALANX, None) for dp in (1, 4) for size in (2, 16)]
+    found = fit.fit([[replace(run, seconds=fit.predicted_seconds(run, planted)) for run in runs]])
+    assert found.matmul_hopper == pytest.approx(0.6, rel=0.05)
+
+
+@pytest.mark.parametrize(("table", "target"), [("vTrain, many nodes", 0.10), ("LLM Foundry", 0.07), ("SimuMax", 0.05)])
+def test_held_out_runs_meet_their_targets(table, target):
+    shared_file("data/runs")
+    assert fmean(map(abs, time_rows.errors(fit.fitted_tables()[table]))) <= target

@@ -1,0 +1,81 @@
+"""Scans in real children of a fork server."""
+
+import time
+
+import psutil
+import pytest
+
+from phalanx.runtime.agent.scans import SPARE_SECONDS, Scanner, ScanSpec
+from phalanx.runtime.process.fork_server import ForkServer
+from phalanx.runtime.protocol import Failure
+
+SCAN = "phalanx.tools.doctor.scan"
+
+
+def hang(device_type, index):
+    time.sleep(1000)
+
+
+def fail(device_type, index):
+    raise RuntimeError("the device fell off the bus")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ForkServer() as server:
+        for module in (SCAN, __name__):
+            server.preload(module)
+        until(lambda: server.collect_all() or server.warm)
+        yield server
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def admitted(server, entry, devices=1):
+    scanner = Scanner(ScanSpec(entry, "cpu", devices, 30))
+    until(lambda: scanner.tend(server, False, 0) or scanner.admitted)
+    return scanner
+
+
+def test_sound_devices_agree_and_are_scanned_again_only_for_a_reason(server):
+    scanner = admitted(server, f"{SCAN}:scan", devices=3)
+    first = scanner.result
+    assert first.digest.isalnum() and first.flops > 0 and not (first.faults or first.trouble)
+
+    def starts(standing_by, now):
+        before = len(server.exit_codes)
+        scanner.tend(server, standing_by, now)
+        until(lambda: scanner.tend(server, False, now) or not (scanner._worker_group or scanner.doubted))
+        return len(server.exit_codes) > before
+
+    assert not starts(True, SPARE_SECONDS - 1) and not starts(False, SPARE_SECONDS) and starts(True, SPARE_SECONDS)
+    for message, rescans in [("SIGKILL", False), ("SIGKILL", False), ("SIGSEGV", False), ("SIGSEGV", True)]:
+        scanner.note_failures([Failure(0, f"Rank 0 was killed by {message}.", "death")], 700)
+        assert starts(False, 700) == rescans
+    assert (scanner.result.make, scanner.result.digest) == (first.make, first.digest)
+
+
+def test_a_scan_that_raises_or_hangs_is_survived(server):
+    assert "fell off the bus" in admitted(server, f"{__name__}:fail").result.trouble
+    scanner = Scanner(ScanSpec(f"{__name__}:hang", "cpu", 1, 30))
+    for now in (0, 29, 31):
+        assert not scanner.admitted
+        scanner.tend(server, False, now)
+    assert scanner.admitted and "hung" in scanner.result.trouble
+    until(lambda: not psutil.pid_exists(list(server.exit_codes)[-1]))
+
+
+def test_an_order_to_scan_after_a_hang_is_carried_out_once(server):
+    scanner = admitted(server, f"{SCAN}:scan")
+    scanner.note_hang(0)
+    assert not scanner.doubted
+    before = len(server.exit_codes)
+    for _ in range(2):
+        scanner.note_hang(4)
+        until(lambda: scanner.tend(server, False, 1) or not scanner.doubted)
+    assert len(server.exit_codes) == before + 1

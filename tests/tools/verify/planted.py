@@ -1,0 +1,211 @@
+"""Faults that other trainers shipped, each planted in the real engine inside a forked rank."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from phalanx.distributed import gradient_sync, pipeline
+from phalanx.distributed.shards import ParameterShard
+from phalanx.model import embedding_and_loss, stage
+from phalanx.model.forward_context import ForwardContext
+from phalanx.model.moe import router
+from phalanx.model.stage import Stage
+from phalanx.tools.verify.worker import examine
+from phalanx.train.engine import Engine
+
+
+def enter(argument, rank_context):
+    """The one device runs the faulty code too, as it would in a faulty release."""
+    fault, trial = argument
+    globals()[fault](trial.job.layout)
+    return examine(trial, rank_context)
+
+
+def wrap(owner, name):
+    """Replaces `owner.name` by the decorated function, which gets the original first."""
+
+    def plant(faulty):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **options: faulty(original, *args, **options))
+
+    return plant
+
+
+def scale_gradients(factor, chosen=lambda parameter: True):
+    @wrap(Engine, "_measure")
+    def _(measure, engine, *args):
+        for shard in engine.shards:
+            if chosen(shard.fused_parameter.parts[0].parameter):
+                shard.grad.mul_(factor)
+        return measure(engine, *args)
+
+
+def leave_out_of_the_tensor_sum(*names):
+    @wrap(gradient_sync, "sum_over_tensor_ranks")
+    def _(add_up, shards, mesh):
+        add_up([shard for shard in shards if shard.fused_parameter.name not in names], mesh)
+
+
+def mean_of_means(layout):
+    @wrap(ForwardContext, "next_batch")
+    def _(next_batch, forward_context, index):
+        batch = next_batch(forward_context, index)
+        forward_context.token_weight = 1 / (max(int(batch.counted.sum()), 1) * len(forward_context.batches) * layout.dp)
+        return batch
+
+
+def pipeline_rescales(layout):
+    @wrap(pipeline.Pipeline, "_new_schedule")
+    def _(new_schedule, *args):
+        schedule = new_schedule(*args)
+        schedule.scale_grads = True
+        return schedule
+
+
+def context_ranks_averaged(layout):
+    scale_gradients(1 / layout.cp)
+
+
+def experts_scale_with_ep(layout):
+    scale_gradients(layout.ep, lambda parameter: parameter.expert is not None)
+
+
+def routers_summed_twice_when_axes_combine(layout):
+    scale_gradients(layout.tp if layout.dp > 1 else 1, lambda parameter: parameter.fused_into == "router")
+
+
+def qk_norms_not_summed(layout):
+    leave_out_of_the_tensor_sum("q_norm", "k_norm")
+
+
+def copied_kv_heads_not_summed(layout):
+    leave_out_of_the_tensor_sum("kv")
+
+
+def tied_embeddings_not_summed(layout):
+    gradient_sync.sum_tied_embeddings = lambda shards, mesh: None
+
+
+def loss_ignores_the_vocabulary_split(layout):
+    @wrap(embedding_and_loss, "gather_rows")
+    def _(gather, own, axis):
+        return own if len(own) == 1 else gather(own, axis)
+
+
+def last_vocabulary_row_is_dropped(layout):
+    @wrap(Engine, "_measure")
+    def _(measure, engine, *args):
+        for tensor_shard in engine.gradient_tensor_shards():
+            if (
+                tensor_shard.name == "lm_head.weight"
+                and tensor_shard.box[0].stop == tensor_shard.shape[0]
+                and tensor_shard.shape[0] % layout.tp
+            ):
+                tensor_shard.data[-1] = 0
+        return measure(engine, *args)
+
+
+def context_drops_the_document_mask(layout):
+    @wrap(stage, "visibility")
+    def _(visibility, spans, positions, document_start, *rest):
+        return visibility(spans, positions, document_start if len(spans) == 1 else None, *rest)
+
+
+def balance_from_local_load(layout):
+    @wrap(Engine, "_forward_backward")
+    def _(forward_backward, engine, *args):
+        with patch("phalanx.train.engine.dist"):
+            forward_backward(engine, *args)
+
+
+def recomputation_counts_twice(layout):
+    @wrap(Stage, "_run_blocks")
+    def _(run_blocks, own, hidden, batch, forward_context):
+        before = forward_context.load.clone()
+        hidden = run_blocks(own, hidden, batch, forward_context)
+        if layout.recompute == "full":
+            forward_context.load += forward_context.load - before
+        return hidden
+
+
+def copies_count_in_the_norm(layout):
+    @wrap(Engine, "_measure")
+    def _(measure, *args):
+        with patch.object(ParameterShard, "primary", True) if layout.tp > 1 else nullcontext():
+            return measure(*args)
+
+
+def one_replica_drifts_by_a_bit(layout):
+    @wrap(Engine, "apply")
+    def _(apply, engine, *args):
+        apply(engine, *args)
+        if engine.mesh.place.dense.copy:
+            weight = engine.shards[-1].weight
+            weight.copy_(weight.nextafter(weight + 1))
+
+
+def later_stages_keep_their_biases(layout):
+    @wrap(Engine, "apply")
+    def _(apply, engine, *args):
+        with patch.object(engine.state, "router_biases", {}) if engine.mesh.place.pp else nullcontext():
+            apply(engine, *args)
+
+
+def ranks_without_rows_make_up_a_gradient(layout):
+    @wrap(Engine, "_measure")
+    def _(measure, engine, *args):
+        for shard in engine.shards if layout.ep > 1 else ():
+            if shard.fused_parameter.parts[0].parameter.expert is not None and not shard.grad.any():
+                shard.grad.fill_(1e-3)
+        return measure(engine, *args)
+
+
+def master_weights_in_bf16(layout):
+    @wrap(Engine, "apply")
+    def _(apply, engine, *args):
+        apply(engine, *args)
+        for shard in engine.shards if engine.precision.compute == torch.bfloat16 else ():
+            shard.weight.copy_(shard.weight.bfloat16())
+
+
+def near_ties_settle_otherwise(layout):
+    """No fault: rounding does this in a deep model."""
+
+    @wrap(router, "_choose")
+    def _(choose, merits, experts):
+        nudge = 0.04 * torch.arange(merits.numel()).view_as(merits).sin() if layout.tp > 1 else 0
+        return choose(merits + nudge, experts)
+
+
+def near_ties_and_large_expert_gradients(layout):
+    near_ties_settle_otherwise(layout)
+    scale_gradients(1.4 if layout.tp > 1 else 1, lambda parameter: parameter.expert is not None)
+
+
+def validation_counts_padding(layout):
+    @wrap(Engine, "infer")
+    def _(infer, engine, batches, *args):
+        if layout.dp > 1:
+            batches = [replace(batch, counted=torch.ones_like(batch.counted)) for batch in batches]
+        return infer(engine, batches, *args)
+
+
+def second_rank_does(misdeed):
+    @wrap(Engine, "gradients")
+    def _(gradients, *args):
+        if dist.get_rank() == 1:
+            misdeed()
+        return gradients(*args)
+
+
+def rank_raises(layout):
+    second_rank_does(partial(int, "planted"))
+
+
+def rank_hangs(layout):
+    second_rank_does(partial(time.sleep, 600))
