@@ -75,7 +75,7 @@ def compile_block(case, folder):
     config = write_config(folder / case.family, case.family, **USUAL_SIZES | SIZES.get(case.family, {}))
     job, length, dtype = make_job(config, data={"seq_len": case.length}), case.length, DTYPES[case.precision]
     shape, layout = job.shape, job.layout
-    mesh = Mesh(layout, layout.place(0), torch.device("cpu"), Axis(), Axis(), Axis(), Axis(), None, None)
+    mesh = Mesh(layout, layout.coordinates(0), torch.device("cpu"), Axis(), Axis(), Axis(), Axis(), None, None)
     stage = Stage(shape, mesh, None, 0, length, torch.float32)
     layer, block = max(stage.layers().items())
     angles = rotation(torch.arange(length), stage.turns, shape.rope)

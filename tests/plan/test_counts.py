@@ -28,7 +28,7 @@ def test_the_planner_counts_what_the_fullest_rank_of_each_stage_builds(tmp_path,
     shape = read_model(write_config(tmp_path, family)).shape
     layout = Layout(dp=2, tp=tp, pp=pp, ep=ep if shape.experts else 1)
     built = [0] * pp
-    for place in map(layout.place, range(layout.ranks)):
+    for place in map(layout.coordinates, range(layout.ranks)):
         held = sum(
             each.size for unit in stage_units(shape, layout, place, place.pp, 16) for each in unit.fused_parameters
         )

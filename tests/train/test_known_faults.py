@@ -34,7 +34,7 @@ def counting_only(counted):
     def make_batch(engine, step):
         tokens, mesh = tokens_of(engine.job, step), engine.mesh
         rows = [
-            turn * mesh.layout.dp + mesh.place.dp
+            turn * mesh.layout.dp + mesh.coordinates.dp
             for turn in range(gradient_accumulation_steps(mesh.layout, len(tokens), 1))
         ]
         micro = [cut_micro_batch(Samples(tokens[r : r + 1], None), counted[r : r + 1], 1, mesh) for r in rows]

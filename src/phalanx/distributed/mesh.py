@@ -27,7 +27,7 @@ class Axis:
 @dataclass(frozen=True)
 class Mesh:
     layout: Layout
-    place: RankCoordinates
+    coordinates: RankCoordinates
     device: torch.device
     tp: Axis
     cp: Axis
@@ -41,7 +41,7 @@ class Mesh:
 def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> Mesh:
     """Every rank of the default process group must call this together."""
     rank = dist.get_rank()
-    place = layout.place(rank)
+    coordinates = layout.coordinates(rank)
 
     def new_group(size: int, stride: int) -> dist.ProcessGroup:
         members = torch.arange(layout.ranks).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
@@ -64,17 +64,17 @@ def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None =
         ranks = first + stride * torch.arange(share.copies * share.shards).view(share.copies, share.shards)
         return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("copies", "shards"))
 
-    dense = copies_by_shards(place.dense, layout.tp)
+    dense = copies_by_shards(coordinates.dense, layout.tp)
     return Mesh(
         layout,
-        place,
+        coordinates,
         device,
         tp=axis(layout.tp, 1),
         cp=axis(layout.cp, layout.tp),
         ep=axis(layout.ep, 1),
         pp=axis(layout.pp, layout.stage_ranks),
         dense=dense,
-        experts=dense if layout.tp == layout.ep == 1 else copies_by_shards(place.experts, layout.ep),
+        experts=dense if layout.tp == layout.ep == 1 else copies_by_shards(coordinates.experts, layout.ep),
     )
 
 

@@ -37,7 +37,7 @@ class TensorShard:
 @dataclass
 class ParameterShard:
     fused_parameter: FusedParameter
-    share: ShardCoordinates
+    coordinates: ShardCoordinates
     parameter: nn.Parameter
     offloaded_grad: Tensor | None = None
     experts: Sequence[int] = ()
@@ -45,7 +45,7 @@ class ParameterShard:
 
     @property
     def primary(self) -> bool:
-        return self.fused_parameter.is_primary(self.share)
+        return self.fused_parameter.is_primary(self.coordinates)
 
     @property
     def weight(self) -> Tensor:
@@ -60,7 +60,7 @@ class ParameterShard:
 
     def parts(self) -> Iterator[tuple[int, ParameterSlice]]:
         """The boxes that it holds now, each with its first row."""
-        for row, part in self.fused_parameter.shard_parts(self.share):
+        for row, part in self.fused_parameter.shard_parts(self.coordinates):
             named, was = part.parameter, part.parameter.expert
             if self.experts and was is not None:
                 name = named.name.replace(f".experts.{was}.", f".experts.{self.experts[was]}.")

@@ -39,7 +39,7 @@ def build_stages(
     slots = job.run.moe.slots_among(layout.ep, job.shape.experts)
     stages = [
         Stage(job.shape, mesh, token_dispatcher, index, seq_len, precision.master, slots)
-        for index in layout.stages_of(mesh.place.pp)
+        for index in layout.stages_of(mesh.coordinates.pp)
     ]
     for stage in stages:
         if job.run.train.attention != "auto":
@@ -54,7 +54,7 @@ def build_stages(
                 stage, partial(_prepare, fixed_point, precision.reduce if layout.splits_backward else None)
             )
     shards = [
-        ParameterShard(fused_parameter, module.unit.share(mesh.place), getattr(module, fused_parameter.name))
+        ParameterShard(fused_parameter, module.unit.share(mesh.coordinates), getattr(module, fused_parameter.name))
         for stage in stages
         for module in stage.units()
         for fused_parameter in module.unit.fused_parameters

@@ -42,7 +42,7 @@ class Stage(nn.Module):
         self.embedding: Embedding | None = None
         self.blocks = nn.ModuleList()
         self.head: Head | None = None
-        for unit in stage_units(shape, mesh.layout, mesh.place, index, seq_len, sliced=slots > 0):
+        for unit in stage_units(shape, mesh.layout, mesh.coordinates, index, seq_len, sliced=slots > 0):
             if unit.kind == "embedding":
                 self.embedding = Embedding(unit, dtype, shape, mesh.tp)
             elif unit.kind == "layer":

@@ -43,7 +43,7 @@ def read_batch(read: Reader, sequences: int, job: Job, mesh: Mesh) -> Batch:
     size, layout = job.micro_batch, mesh.layout
     micro_batches = []
     for turn in range(gradient_accumulation_steps(layout, sequences, size)):
-        first = (turn * layout.dp + mesh.place.dp) * size
+        first = (turn * layout.dp + mesh.coordinates.dp) * size
         samples = read(range(first, min(first + size, sequences)))
         counted = np.ones((len(samples.tokens), job.run.data.seq_len), dtype=bool)
         micro_batches.append(cut_micro_batch(samples, counted, size, mesh))

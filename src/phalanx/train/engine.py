@@ -65,7 +65,7 @@ class Engine:
     def load(self, fill: Callable[[list[TensorShard]], T]) -> T:
         """Takes the whole state from `fill`, with the experts where they were. Uses no collectives of its own."""
         self.state.wait_for_copies()
-        if self.placement.names_tensor_shards:
+        if self.placement.migrates_experts:
             fill(self.state.placement_tensor_shards())
             self.placement.adopt()
         result = fill(self.state.tensor_shards())

@@ -83,6 +83,6 @@ def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruption
 
 def next_token_logits(engine: Engine, tokens: list[int]) -> torch.Tensor:
     counted = np.zeros((1, len(tokens)), dtype=bool)
-    counted[0, -1] = engine.mesh.place.dp == 0
+    counted[0, -1] = engine.mesh.coordinates.dp == 0
     samples = Samples(np.array([[*tokens, 0]], dtype=np.int64), None)
     return engine.infer([cut_micro_batch(samples, counted, 1, engine.mesh)], "logits")

@@ -175,7 +175,7 @@ class Loop:
 
         self.checkpoint_manager.end_step()
         self.metrics_logger.end_step(step, lr, outcome, self.snapshots.end_step() if self.snapshots else 0)
-        if self.engine.placement.news:
+        if self.engine.placement.event_fields:
             self._follow_experts()
         if not traced:
             self.hang_timeout.learn(time.monotonic() - began - outcome.audit_seconds, rounds)
@@ -210,7 +210,7 @@ class Loop:
         """After an error. It is false while the tensors may not be those of `progress`."""
 
     def _follow_experts(self) -> None:
-        if self.snapshots and self.engine.placement.names_tensor_shards:
+        if self.snapshots and self.engine.placement.migrates_experts:
             self.snapshots.rename(self.engine.state.tensor_shards())
 
     def _go_back(self, rollback_required: RollbackRequired) -> None:

@@ -49,8 +49,8 @@ def prefetched_steps(
         def read(rows: Sequence[int]) -> Samples:
             return spoil(stream.read(at.position, rows), rows, at, job)
 
-        place = replace(mesh.place, dp=(mesh.place.dp + shift) % mesh.layout.dp)
-        return read_batch(read, at.next_batch_size(job), job, replace(mesh, place=place))
+        coordinates = replace(mesh.coordinates, dp=(mesh.coordinates.dp + shift) % mesh.layout.dp)
+        return read_batch(read, at.next_batch_size(job), job, replace(mesh, coordinates=coordinates))
 
     def plan(last: Progress, read: bool) -> PreparedStep:
         at, batch = last.past_skipped_data(rollbacks, stream), None

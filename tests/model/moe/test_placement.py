@@ -161,7 +161,7 @@ def test_a_gather_sends_as_much_under_any_layout(model):
 
 def rows_between_nodes(rank, job):
     engine, rows = new_engine(job), {}
-    swap = engine.token_dispatcher.ep_group.swap
+    swap = engine.token_dispatcher.ep_group.all_to_all
 
     def counting(payload, sends, *others):
         if len(payload) == 2:
@@ -170,7 +170,7 @@ def rows_between_nodes(rank, job):
             )
         return swap(payload, sends, *others)
 
-    engine.token_dispatcher.ep_group.swap = counting
+    engine.token_dispatcher.ep_group.all_to_all = counting
     for engine.token_dispatcher.dispatch in ("plain", "two-hop"):
         engine.infer(batch_of(engine, 0).micro_batches, "loss")
     return rows["plain"], rows["two-hop"]

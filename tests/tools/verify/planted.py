@@ -144,7 +144,7 @@ def one_replica_drifts_by_a_bit(layout):
     @wrap(Engine, "apply")
     def _(apply, engine, *args):
         apply(engine, *args)
-        if engine.mesh.place.dense.copy:
+        if engine.mesh.coordinates.dense.copy:
             weight = engine.shards[-1].weight
             weight.copy_(weight.nextafter(weight + 1))
 
@@ -152,7 +152,7 @@ def one_replica_drifts_by_a_bit(layout):
 def later_stages_keep_their_biases(layout):
     @wrap(Engine, "apply")
     def _(apply, engine, *args):
-        with patch.object(engine.state, "router_biases", {}) if engine.mesh.place.pp else nullcontext():
+        with patch.object(engine.state, "router_biases", {}) if engine.mesh.coordinates.pp else nullcontext():
             apply(engine, *args)
 
 

@@ -53,7 +53,7 @@ class ChecksumRecorder:
         total = torch.stack([self._sums[0], *sums]).sum()
         return (total ^ (total >> 32)) & (2**32 - 1)
 
-    def marks(self) -> list[Checksum]:
+    def checksums(self) -> list[Checksum]:
         sizes = torch.stack(self._sizes).tolist() if self._sizes else [0.0] * len(self._sites)
         return [
             Checksum(*fields) for fields in zip(self._sites, torch.stack(self._sums).tolist()[1:], sizes, strict=True)
@@ -69,7 +69,7 @@ LAYER_SUM = Site("a sum over the ranks of a layer", received=True, summed="in a 
 
 
 @contextmanager
-def witnessed_by(checksum_recorder: ChecksumRecorder | None) -> Iterator[None]:
+def recording_checksums(checksum_recorder: ChecksumRecorder | None) -> Iterator[None]:
     global current
     current = checksum_recorder
     try:

@@ -59,7 +59,7 @@ class HostTimer:
         for part, amount in [*self._step.items(), ("rounds", rounds)]:
             self._seconds[part] += amount
 
-    def rest(self) -> None:
+    def end_step(self) -> None:
         """Every step ends with this, timed or not."""
 
     def take(self) -> dict[str, float]:
@@ -91,7 +91,7 @@ class DeviceTimer:
         self._module = torch.get_device_module(device)
         self._stream = self._module.current_stream()
         self._steps: list[tuple[list[tuple[str, Any]], float, int]] = []
-        self.rest()
+        self.end_step()
 
     def begin(self, data_seconds: float) -> None:
         self._marks, self._data_seconds = [("", self._rested), ("data", self._event())], data_seconds
@@ -106,7 +106,7 @@ class DeviceTimer:
         self.mark("compute")
         self._steps.append((self._marks, self._data_seconds, rounds))
 
-    def rest(self) -> None:
+    def end_step(self) -> None:
         self._rested = self._event()
 
     def take(self) -> dict[str, float]:
@@ -127,7 +127,7 @@ class DeviceTimer:
         return event
 
 
-_attached: "WaitTap | None" = None
+_attached: "WaitTimingHook | None" = None
 
 
 @contextmanager
@@ -140,7 +140,7 @@ def waiting_for(axis: str) -> Iterator[None]:
         tap.timer.mark(axis)
 
 
-class WaitTap(CollectiveHook):
+class WaitTimingHook(CollectiveHook):
     """Marks each wait on a timer. It listens between `attach` and `detach` only, so that other steps pay nothing."""
 
     def __init__(self, mesh: Mesh, timer: HostTimer | DeviceTimer) -> None:

@@ -66,7 +66,7 @@ class ShardedExperts(ExpertParallelExperts):
     def _gather(self, heights: list[int], payload: Payload) -> Payload:
         columns, (sends, receives) = payload[0].shape[1], self._sizes(heights, len(payload[0]) // self.count)
         leaving = self._replicas.spread(payload[0].view(self.count, -1)).view(-1, columns)
-        slices = self.token_dispatcher.ep_group.swap([leaving], sends, receives)[0].split(receives)
+        slices = self.token_dispatcher.ep_group.all_to_all([leaving], sends, receives)[0].split(receives)
         matrices = [rows.view(-1, height, columns) for rows, height in zip(slices, heights, strict=True)]
         return [torch.cat(matrices, 1).view(-1, columns)]
 
@@ -76,7 +76,7 @@ class ShardedExperts(ExpertParallelExperts):
         rows_each = len(matrices) // self._slots_here * heights[self.token_dispatcher.ep_group.ep.index]
         receives, sends = self._sizes(heights, rows_each)
         leaving = torch.cat([rows.flatten(0, 1) for rows in matrices.split(heights, 1)])
-        arrived = self.token_dispatcher.ep_group.swap([leaving], sends, receives)[0]
+        arrived = self.token_dispatcher.ep_group.all_to_all([leaving], sends, receives)[0]
         return [self._replicas.collect(arrived.view(-1, rows_each * columns)).view(-1, columns)]
 
     def _sizes(self, heights: list[int], rows_each: int) -> tuple[list[int], list[int]]:

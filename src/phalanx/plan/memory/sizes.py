@@ -116,7 +116,7 @@ def _tensors(shape: ModelShape, tp: int, alone: bool) -> tuple[list[_Tensor], ..
     """Those of the embedding, a dense layer, a layer with experts, one expert, and the head."""
     index = fullest_tensor_rank(shape, tp)
     layout = Layout(tp=tp, ep=shape.experts.count if shape.experts else 1, zero=0, dp=_experts(shape))
-    place = layout.place(index)
+    place = layout.coordinates(index)
     sparse = set(shape.experts.layers if shape.experts else ())
     dense = min(set(range(shape.layers + 1)) - sparse)
     routed, expert = layer_units(shape, layout, place, min(sparse)) if sparse else (None, None)

@@ -120,7 +120,7 @@ def rank_map(plan: Plan) -> dict[str, Any]:
     strides = {"tp": 1, "cp": layout.tp, "dp": layout.tp * layout.cp, "pp": layout.stage_ranks, "ep": 1}
 
     def cell(rank: int, axis: str) -> dict[str, Any]:
-        place, degree = layout.place(rank), getattr(layout, axis)
+        place, degree = layout.coordinates(rank), getattr(layout, axis)
         where = ", ".join(f"{each} {getattr(place, each)}" for each in _AXES if getattr(layout, each) > 1)
         index = getattr(place, axis)
         return {

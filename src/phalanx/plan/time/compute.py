@@ -231,7 +231,7 @@ def layer_cost(setting: Setting, layer: int) -> UnitCost:
 def _fused_parameters(shape: ModelShape, tp: int, layer: int) -> tuple[FusedParameter, ...]:
     """The first tensor rank's, which is never smaller than another's."""
     layout = Layout(tp=tp, ep=shape.experts.count if shape.experts else 1)
-    return layer_units(shape, layout, Layout().place(0), layer)[0].fused_parameters
+    return layer_units(shape, layout, Layout().coordinates(0), layer)[0].fused_parameters
 
 
 def _activation(counter: CostCounter, elements: float) -> None:

@@ -33,7 +33,7 @@ def _problem(fault: FaultSettings, job: Job) -> str | None:
     if rank >= layout.ranks:
         return f"the job has no rank {rank}. Choose one below {layout.ranks}"
     stages = stage_layers(job.shape, layout.stages, job.run.data.seq_len)
-    layers = [layer for stage in layout.stages_of(layout.place(rank).pp) for layer in stages[stage]]
+    layers = [layer for stage in layout.stages_of(layout.coordinates(rank).pp) for layer in stages[stage]]
     if fault.rank is None and fault.kind == "bad_gradient":
         layers = list(range(job.shape.layers))
     if fault.layer is not None and fault.layer not in layers:

@@ -91,7 +91,7 @@ class Layout:
             return (pp_index, self.stages - 1 - pp_index)
         return tuple(range(pp_index, self.stages, self.pp))
 
-    def place(self, rank: int) -> RankCoordinates:
+    def coordinates(self, rank: int) -> RankCoordinates:
         pp, in_stage = divmod(rank, self.stage_ranks)
         data, tp = divmod(in_stage, self.tp)
         dp, cp = divmod(data, self.cp)

@@ -163,7 +163,7 @@ def _unequal_copies(layout: Layout, tensor_shards: list[tuple[int, Reading]]) ->
 
 
 def _axes_between(layout: Layout, *ranks: int) -> list[str]:
-    one, other = map(layout.place, ranks)
+    one, other = map(layout.coordinates, ranks)
     axes = [axis for axis in ("dp", "cp", "tp", "pp") if getattr(one, axis) != getattr(other, axis)]
     only_replica = layout.replicas > 1 and one.dense.shard == other.dense.shard
     return ["replicas" if axis == "dp" and only_replica else axis for axis in axes]

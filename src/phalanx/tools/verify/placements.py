@@ -34,7 +34,7 @@ class _Holder(NamedTuple):
 
 
 def check_placements(job: Job) -> list[Finding]:
-    places = [job.layout.place(rank) for rank in range(job.layout.ranks)]
+    places = [job.layout.coordinates(rank) for rank in range(job.layout.ranks)]
     # What follows the groups takes them for granted.
     return list(_groups(job, places)) or [*_samples(job), *_positions(job), *_tensors(job, places)]
 

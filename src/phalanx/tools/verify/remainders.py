@@ -59,7 +59,7 @@ def batch_remainders(layout: Layout, batch: int, micro_batch: int) -> dict[str, 
 def uneven_shards(job: Job) -> set[str]:
     layout = job.layout
     # Splits hand their extra rows to the first ranks, so the two ends hold every size.
-    places = [layout.place(rank) for rank in {0, layout.tp - 1, layout.ep - 1}]
+    places = [layout.coordinates(rank) for rank in {0, layout.tp - 1, layout.ep - 1}]
     return {
         UNEVEN_EXPERT_ROWS if unit.kind == "experts" else UNEVEN_ROWS
         for place in places

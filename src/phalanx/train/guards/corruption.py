@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from phalanx.distributed.collectives import exchange, gather_json, reduce_scatter
 from phalanx.distributed.mesh import all_ranks
-from phalanx.distributed.monitoring.checksums import LAYER_SUM, ChecksumRecorder, sum_of_bits, witnessed_by
+from phalanx.distributed.monitoring.checksums import LAYER_SUM, ChecksumRecorder, recording_checksums, sum_of_bits
 from phalanx.health.corruption import (
     Blame,
     Checksum,
@@ -46,7 +46,7 @@ class CheckedPass:
     @cached_property
     def marks(self) -> list[Checksum]:
         assert self.checksum_recorder
-        return self.checksum_recorder.marks()
+        return self.checksum_recorder.checksums()
 
     @property
     def thorough(self) -> bool:
@@ -101,7 +101,7 @@ class SdcChecker:
         )
         if self._layer_hooks and self.faults:
             self._layer_hooks.tamper = self.faults.for_pass(shift)
-        with witnessed_by(checksum_recorder):
+        with recording_checksums(checksum_recorder):
             device_metrics = self._engine.gradients(batch)
         if self._layer_hooks:
             self._layer_hooks.tamper = None

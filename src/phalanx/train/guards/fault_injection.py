@@ -35,7 +35,7 @@ def spoil(samples: Samples, rows: Sequence[int], before: Progress, job: Job) -> 
         if fault.kind == "bad_batch" and _covers(fault, before, job):
             for at, row in enumerate(rows):
                 data_rank = row // job.micro_batch % job.layout.dp
-                if fault.rank is None or job.layout.place(fault.rank).dp == data_rank:
+                if fault.rank is None or job.layout.coordinates(fault.rank).dp == data_rank:
                     noise = np.random.default_rng([before.offset, row])
                     samples.tokens[at] = noise.integers(job.shape.vocab, size=samples.tokens.shape[1])
     return samples
@@ -144,8 +144,8 @@ class FaultInjector:
     def _has_its_data(self, fault: FaultSettings, shift: int) -> bool:
         if fault.rank is None:
             return True
-        layout, own = self._job.layout, self._engine.mesh.place
-        own, target = replace(own, dp=(own.dp + shift) % layout.dp), layout.place(fault.rank)
+        layout, own = self._job.layout, self._engine.mesh.coordinates
+        own, target = replace(own, dp=(own.dp + shift) % layout.dp), layout.coordinates(fault.rank)
         return all(getattr(own, axis) == getattr(target, axis) for axis in ("dp", "cp", "tp", "pp"))
 
 

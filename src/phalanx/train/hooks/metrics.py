@@ -105,7 +105,7 @@ class RoutingLog:
         ep_group, exposed = token_dispatcher.ep_group, token_dispatcher.comm_stream.exposed.stop()
         sent, ep_group.traffic = ep_group.traffic, DispatchTraffic()
         # Call by call, since every rank waits for the busiest each time.
-        busiest = int(ep_group.gather(torch.tensor([0, *(sent.loads or ())], device=device)).amax(0).sum())
+        busiest = int(ep_group.all_gather(torch.tensor([0, *(sent.loads or ())], device=device)).amax(0).sum())
         own = [sent.tokens, sent.rows, sum(sent.loads or ()), busiest, exposed]
         own += [sent.bytes_in_node, sent.bytes_between_nodes]
         table = torch.empty(dist.get_world_size(), len(own), dtype=torch.float64, device=device)
@@ -150,7 +150,7 @@ class MetricsLogger:
             self._routing.begin_step()
 
     def end_step(self, step: PreparedStep, lr: float, outcome: StepOutcome, snapshot_seconds: float) -> None:
-        after, audited, placed = step.after, bool(outcome.audit_seconds), self._engine.placement.news
+        after, audited, placed = step.after, bool(outcome.audit_seconds), self._engine.placement.event_fields
         if audited or placed or self.tracer.active:
             self.discard_step()
         elif self._stragglers:

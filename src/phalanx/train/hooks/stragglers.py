@@ -9,7 +9,7 @@ from torch import Tensor
 
 from phalanx.distributed.collectives import all_gather_into
 from phalanx.distributed.mesh import all_ranks
-from phalanx.distributed.monitoring.step_timings import DeviceTimer, HostTimer, WaitTap, instant, seconds_between
+from phalanx.distributed.monitoring.step_timings import DeviceTimer, HostTimer, WaitTimingHook, instant, seconds_between
 from phalanx.health.step_timings import COLUMNS, TimingComparison, TimingWindow
 from phalanx.health.stragglers import StragglerJudge
 from phalanx.model.moe.experts import ExpertParallelExperts
@@ -36,7 +36,10 @@ class StragglerWatch:
         job, self._device, self._ranks = engine.job, engine.mesh.device, engine.job.layout.ranks
         self._on_cpu = self._device.type == "cpu"
         self._timer = HostTimer() if self._on_cpu else DeviceTimer(self._device)
-        self._tap, self._probe = WaitTap(engine.mesh, self._timer), _Probe(self._device, engine.precision.compute)
+        self._tap, self._probe = (
+            WaitTimingHook(engine.mesh, self._timer),
+            _Probe(self._device, engine.precision.compute),
+        )
         self._judge = None
         if rank_context.rank == 0:
             comparison = TimingComparison(job.layout, job.shape, self._on_cpu)
@@ -74,7 +77,7 @@ class StragglerWatch:
     def discard_step(self) -> None:
         """In place of `end_step`, for a step that was recomputed or rolled back."""
         self._tap.detach()
-        self._timer.rest()
+        self._timer.end_step()
 
     def finish(self, step: int) -> None:
         """Reports the steps since the last report. May run a collective."""

@@ -18,7 +18,7 @@ from phalanx.spec.config.moe import RailPath, RailSettings
 
 def plain(ep_group: EpGroup, slots: ExpertSlots, chosen: Tensor, row_bytes: int) -> Route:
     (tokens, top_k), ep, own = chosen.shape, ep_group.ep, slots.on(ep_group.ep.index)
-    everyone = ep_group.gather(count(chosen, slots.starts[-1]))
+    everyone = ep_group.all_gather(count(chosen, slots.starts[-1]))
     # The one wait for the device in a layer: a dropless all-to-all needs its sizes on the host.
     on_host = everyone.cpu()
     sends = [int(on_host[ep.index, slots.starts[rank] : slots.starts[rank + 1]].sum()) for rank in range(ep.size)]
@@ -58,7 +58,7 @@ class MultiHopRouteBuilder:
         chosen, size, own = self._chosen, self.ep_group.ep.size, self.ep_group.ep.index
         via = via.where(chosen != ELSEWHERE, size)
         wanted = torch.zeros(size + 1, len(chosen), dtype=torch.bool, device=via.device).scatter_(0, via.T, True)[:size]
-        sizes = self.ep_group.gather(wanted.sum(1)).cpu()
+        sizes = self.ep_group.all_gather(wanted.sum(1)).cpu()
         ranks, rows = wanted.nonzero().unbind(1)
         permutation, sends, receives = (
             Permutation.of(rows.contiguous(), len(chosen)),
@@ -66,7 +66,7 @@ class MultiHopRouteBuilder:
             sizes[:, own].tolist(),
         )
         leaving = chosen[rows].where(via[rows] == ranks[:, None], ELSEWHERE).int()
-        self._chosen = self.ep_group.swap([leaving], sends, receives, waves)[0].long()
+        self._chosen = self.ep_group.all_to_all([leaving], sends, receives, waves)[0].long()
         self._legs.append(Hop((permutation, permutation), sends, receives, waves))
 
     def cross(self, waves: bool = False) -> None:
@@ -104,7 +104,7 @@ def rail(ep_group: EpGroup, slots: ExpertSlots, chosen: Tensor, row_bytes: int) 
     node_of = relay.ranks // width
     records = torch.zeros(len(chosen), nodes, dtype=torch.long, device=chosen.device).scatter_(1, node_of, 1)
     records[:, ep_group.node] = 0
-    demand = ep_group.gather(records.sum(0)).view(nodes, width, nodes)
+    demand = ep_group.all_gather(records.sum(0)).view(nodes, width, nodes)
     path = choose_path(ep_group.rail, demand.cpu(), row_bytes)
     if path in ("rail", "joint") and width > 1 and nodes > 1:
         rails = proxies(records, demand[ep_group.node], ep_group.ep.index % width)

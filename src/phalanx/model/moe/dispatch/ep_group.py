@@ -45,14 +45,14 @@ class EpGroup:
     def node(self) -> int:
         return self.ep.index // self.node_ranks
 
-    def gather(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """Every rank's small tensor, stacked."""
         whole = own.new_empty(self.ep.size, *own.shape)
         with self.blocked():
             all_gather_into(whole.flatten(0, 1), own.contiguous(), self.ep.group)
         return whole
 
-    def swap(
+    def all_to_all(
         self, payload: Sequence[Tensor], sends: Sequence[int], receives: Sequence[int], waves: int = 0
     ) -> list[Tensor]:
         """An all-to-all of each tensor's rows, which are in the order of the ranks that they go to.

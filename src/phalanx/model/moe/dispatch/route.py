@@ -90,13 +90,13 @@ class Route:
                 payload = [payload[0], *(gates.reshape(-1, 1) for gates in payload[1:])]
             payload = [permutation.spread(rows) for permutation, rows in zip(leg.permutations, payload, strict=False)]
             if leg.sends:
-                payload = self.ep_group.swap(payload, leg.sends, leg.receives, leg.waves)
+                payload = self.ep_group.all_to_all(payload, leg.sends, leg.receives, leg.waves)
         return payload
 
     def back(self, payload: Payload) -> Payload:
         for leg in reversed(self.legs):
             if leg.sends:
-                payload = self.ep_group.swap(payload, leg.receives, leg.sends, -leg.waves)
+                payload = self.ep_group.all_to_all(payload, leg.receives, leg.sends, -leg.waves)
             payload = [
                 permutation.collect(rows.contiguous())
                 for permutation, rows in zip(leg.permutations, payload, strict=False)

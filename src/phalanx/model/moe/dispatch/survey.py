@@ -77,7 +77,7 @@ def survey(ep_group: EpGroup, layers: Sequence[Routed], hidden: int, dtype: torc
     tried = [
         DispatchTrial(bench.count(name, slots, chosen[:count]), count, timed[name, count]) for name, count in trials
     ]
-    stacks = ep_group.gather(torch.tensor([_network_stack()], device=ep_group.device))
+    stacks = ep_group.all_gather(torch.tensor([_network_stack()], device=ep_group.device))
     on_loopback = ep_group.device.type == "cpu" and len(stacks.unique()) == 1
     return Survey(machine, calls, tried, _routing(ep_group, layers), on_loopback)
 
@@ -121,7 +121,7 @@ class _Bench:
         each = max(size // (2 * self._itemsize * max(len(peers), 1)), 1)
         sizes = [each * (rank in peers) for rank in range(self.ep_group.ep.size)]
         payload = [self._ones(sum(sizes), 1)]
-        return lambda: self.ep_group.swap(self.ep_group.swap(payload, sizes, sizes), sizes, sizes)
+        return lambda: self.ep_group.all_to_all(self.ep_group.all_to_all(payload, sizes, sizes), sizes, sizes)
 
     def probe_size(self, peers: Sequence[int], most: int) -> int:
         """The bytes, up to `most`, that spend about `PROBE_SECONDS` on the wire, and far more than the latency."""
@@ -160,7 +160,7 @@ class _Bench:
         return DISPATCHERS[name](self.ep_group, slots, chosen, self.row_bytes)
 
     def _gather(self, own: Sequence[float]) -> Tensor:
-        return self.ep_group.gather(torch.tensor(own, dtype=torch.float64, device=self.ep_group.device)).cpu()
+        return self.ep_group.all_gather(torch.tensor(own, dtype=torch.float64, device=self.ep_group.device)).cpu()
 
 
 def _routing(ep_group: EpGroup, layers: Sequence[Routed]) -> dict[str, float]:
@@ -169,7 +169,7 @@ def _routing(ep_group: EpGroup, layers: Sequence[Routed]) -> dict[str, float]:
     devices = torch.zeros(len(ranks), ep_group.ep.size, device=ranks.device).scatter_(1, ranks, 1)
     nodes = devices.view(len(ranks), ep_group.nodes, -1).amax(2).mean(0)
     own = torch.stack([devices.sum(1).mean(), nodes.sum(), nodes.sum() - nodes[ep_group.node]])
-    by_device, by_node, leaving = ep_group.gather(own).cpu().T
+    by_device, by_node, leaving = ep_group.all_gather(own).cpu().T
     rails = leaving.view(ep_group.nodes, -1)
     return {
         "experts": ranks.shape[1],

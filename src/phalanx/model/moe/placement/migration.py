@@ -43,7 +43,7 @@ def migrate(
         whole = _unsharded(values, shard, mesh)
         payload = torch.cat([whole[:0], *(whole.narrow(0, run.source_row, run.rows) for run in leaving)])
         arrived = token_dispatcher.comm_stream.start(
-            lambda payload: token_dispatcher.ep_group.swap(payload, sends, receives), [payload]
+            lambda payload: token_dispatcher.ep_group.all_to_all(payload, sends, receives), [payload]
         )()[0]
         for run, rows in zip(coming, arrived.split([run.rows for run in coming]), strict=True):
             values.narrow(0, run.target_row, run.rows).copy_(rows)
@@ -56,8 +56,8 @@ def _runs(shard: ParameterShard, came_from: Sequence[int], mesh: Mesh) -> list[_
     homes = [(rank, at * height) for rank, own in enumerate(slots) for at in range(len(own))]
     runs = []
     for slot, (target, top) in enumerate(homes):
-        rows = -(-len(slots[target]) * height // shard.share.shards)
-        top -= rows * shard.share.shard
+        rows = -(-len(slots[target]) * height // shard.coordinates.shards)
+        top -= rows * shard.coordinates.shard
         start, stop, (source, first) = max(top, 0), min(top + height, rows), homes[came_from[slot]]
         if start < stop and came_from[slot] != slot:
             runs.append(_Run(source, target, first + start - top, start, stop - start))
@@ -65,7 +65,7 @@ def _runs(shard: ParameterShard, came_from: Sequence[int], mesh: Mesh) -> list[_
 
 
 def _unsharded(values: Tensor, shard: ParameterShard, mesh: Mesh) -> Tensor:
-    share = shard.share
+    share = shard.coordinates
     if share.shards == 1:
         return values.to(mesh.device)
     rows = -(-shard.fused_parameter.shape[0] // share.shards)

@@ -29,7 +29,7 @@ SAMPLED_TOKENS = 8192
 class ExpertPlacement:
     """`fixed`: whole experts, cut into equal runs in their own order or in that of `moe.limit`."""
 
-    names_tensor_shards = False
+    migrates_experts = False
     """Whether it decides which pieces a rank has, and so must be restored before them."""
 
     def __init__(
@@ -40,7 +40,7 @@ class ExpertPlacement:
         self.size = job.shape.layers, len(state.expert_load)
         # Exact numerics keep their bits on any number of nodes.
         self.node_ranks = job.layout.ep if job.run.train.numerics == "exact" else job.node_ranks
-        self.news: dict[str, Any] = {}
+        self.event_fields: dict[str, Any] = {}
         """The fields of a `placement` event, if the latest step makes one."""
         self._order = np.tile(np.arange(self.size[1]), (self.size[0], 1))
         """The expert in each of a layer's slots."""
@@ -115,7 +115,7 @@ class BalancedPlacement(ExpertPlacement):
 class AffinityPlacement(ExpertPlacement):
     """A step that ends in a placement samples its own routing, so no counts are kept from one step to the next."""
 
-    names_tensor_shards = True
+    migrates_experts = True
 
     def set_up(self) -> None:
         experts, ranks = self.size[1], self.mesh.ep.size
@@ -137,7 +137,7 @@ class AffinityPlacement(ExpertPlacement):
         """Routing changes fastest at the start, so updates 1, 2, 4, 8 and so on come before the first interval ends."""
         number, every = int(self._updates[0]) + 1, self.job.run.moe.place_every
         due = number % every == 0 or (number < every and number.bit_count() == 1)
-        self._share, self.news = due * SAMPLED_TOKENS / tokens, {}
+        self._share, self.event_fields = due * SAMPLED_TOKENS / tokens, {}
         self._samples.clear()
 
     def update(self, layer_load: Tensor, norm: Tensor) -> None:
@@ -173,9 +173,9 @@ class AffinityPlacement(ExpertPlacement):
         if changes.any():
             self._move(self._order + changes)
         before, after = (figures[:, 1:].sum(0) / max(figures[:, 0].sum(), 1)).tolist()
-        self.news = {"moved": int(np.count_nonzero(changes)), "rows_before": before, "rows_after": after}
+        self.event_fields = {"moved": int(np.count_nonzero(changes)), "rows_before": before, "rows_after": after}
         if changes.any() and self.job.shape.experts:
-            self.news["order"] = self._order[list(self.job.shape.experts.layers)].tolist()
+            self.event_fields["order"] = self._order[list(self.job.shape.experts.layers)].tolist()
 
     def _regrouped(self, layer: int, drawn: np.ndarray) -> list[int]:
         """The change to each slot's expert; then the tokens held out, and their rows before and after."""
