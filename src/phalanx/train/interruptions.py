@@ -20,7 +20,7 @@ RETRY_SECONDS = 0.25
 OUTAGE_SECONDS = 5.0
 """Data that is away for this long is an incident, and the run saves while it waits."""
 FAILING_SECONDS = 3.0
-"""How long a rank that has failed waits to see whether all the others have."""
+"""A rank that has failed waits this long to see whether all the others have."""
 
 
 class Stopped(Exception):
@@ -28,12 +28,13 @@ class Stopped(Exception):
 
 
 class Interruptions:
-    """Every rank makes the same calls."""
+    """Lets all ranks stop, or wait for data, at the same point. Every rank makes the same calls."""
 
     def __init__(self, run: RunFile, rank_context: RankContext, device: torch.device, recorder: FlightRecorder) -> None:
         self._run, self._rank_context, self._device, self._recorder = run, rank_context, device, recorder
 
     def check_stop(self) -> None:
+        """Raises `Stopped` on every rank if any was asked to stop."""
         self.read(lambda: None)
 
     def read(self, work: Callable[[], T], during_outage: Callable[[], None] | None = None) -> T:
@@ -74,26 +75,28 @@ class Interruptions:
             time.sleep(RETRY_SECONDS)
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
-        """Returns whether it came to hold on every rank in that time."""
+        """Returns whether the condition came to hold on every rank in that time."""
         deadline = time.monotonic() + seconds
         while True:
-            holds, late = zip(*gather_json([condition(), time.monotonic() > deadline], self._device), strict=True)
-            if all(holds) or any(late):
-                return all(holds)
+            by_rank = gather_json({"holds": condition(), "late": time.monotonic() > deadline}, self._device)
+            if all(each["holds"] for each in by_rank):
+                return True
+            if any(each["late"] for each in by_rank):
+                return False
             time.sleep(0.01)
 
     def _what_is_away(self, error: InputError | None, waited: float) -> tuple[str, float]:
-        """The first rank's trouble, and rank 0's clock. Raises an error that waiting cannot mend."""
-        where = (
-            f"On node {self._rank_context.node}, "
-            if self._rank_context.local_world_size < self._rank_context.world_size
-            else ""
-        )
-        by_rank = gather_json([error and f"{where}{error}", isinstance(error, Unavailable), waited], self._device)
-        errors = [(message, may_mend) for message, may_mend, _ in by_rank if message]
-        if lasting := next((message for message, may_mend in errors if not may_mend), None):
-            raise InputError(lasting)
-        return errors[0][0], by_rank[0][2]
+        """Returns the first rank's error and the wait by rank 0's clock. Raises an error that waiting cannot mend."""
+        message = None if error is None else str(error)
+        if message and self._rank_context.local_world_size < self._rank_context.world_size:
+            message = f"On node {self._rank_context.node}, {message}"
+        own = {"message": message, "may_mend": isinstance(error, Unavailable), "waited": waited}
+        by_rank = gather_json(own, self._device)
+        errors = [each for each in by_rank if each["message"]]
+        for each in errors:
+            if not each["may_mend"]:
+                raise InputError(each["message"])
+        return errors[0]["message"], by_rank[0]["waited"]
 
 
 def all_ranks_failed(store: dist.Store, step: int, ranks: int) -> bool:

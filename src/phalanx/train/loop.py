@@ -92,7 +92,7 @@ class Loop:
             self._save_before_failing(error)
             raise
         finally:
-            self.power_smoother.rest()
+            self.power_smoother.stop_filler()
             self.metrics_logger.tracer.close()
         self.metrics_logger.finish(self.progress.step)
         return finished
@@ -168,7 +168,7 @@ class Loop:
 
         self.engine.state.before_next_change(self._note_change)
         outcome = self.guard.take(step, lr, self._votes()._replace(no_batch=not step.is_read))
-        self.power_smoother.rest()
+        self.power_smoother.stop_filler()
         self.progress, self._can_save = after, True
         self._spared = self.schedule.anneal_mark(step.before.step, step.before.tokens, after.tokens)
         self._audited |= bool(outcome.audit_seconds)

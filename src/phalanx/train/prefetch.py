@@ -1,4 +1,4 @@
-"""Reads the next batch while this one trains."""
+"""The data loader: a thread reads this rank's part of the next batch while the current one trains."""
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,21 +15,24 @@ from phalanx.errors import InputError
 from phalanx.runtime.process.rank import never
 from phalanx.spec.job import Job
 from phalanx.train.batch import Batch, Progress, read_batch
-from phalanx.train.guards.fault_injection import spoil
+from phalanx.train.guards.fault_injection import inject_bad_batches
 
 BLOCKED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class PreparedStep:
+    """One step's batch, and the run's progress before and after that step."""
+
     batch: Batch
     before: Progress
     after: Progress
     follows_skip: bool
+    """Whether a rollback made the run skip the data just before this batch."""
     batch_of: Callable[[int], Batch]
-    """Reads what the data rank this many further on has."""
+    """It reads the batch of the data rank that is the given number further on. 0 reads this rank's own."""
     is_read: bool = True
-    """If not, `batch` holds placeholders. With those this rank can tell the others so in the step's own collectives."""
+    """If false, `batch` holds placeholders, on which this rank computes so that it can tell the others in the step."""
 
 
 def prefetched_steps(
@@ -40,6 +43,8 @@ def prefetched_steps(
     mesh: Mesh,
     stop_requested: Callable[[], bool] = never,
 ) -> Generator[PreparedStep, None, None]:
+    """Yields every step from `progress` to the end of the run."""
+
     def bind_device() -> None:
         # Each thread has a current device of its own, and pinning memory would start a context on the first.
         if mesh.device.type != "cpu":
@@ -47,32 +52,37 @@ def prefetched_steps(
 
     def batch_of(at: Progress, shift: int) -> Batch:
         def read(rows: Sequence[int]) -> Samples:
-            return spoil(stream.read(at.position, rows), rows, at, job)
+            return inject_bad_batches(stream.read(at.position, rows), rows, at, job)
 
         coordinates = replace(mesh.coordinates, dp=(mesh.coordinates.dp + shift) % mesh.layout.dp)
         return read_batch(read, at.next_batch_size(job), job, replace(mesh, coordinates=coordinates))
 
-    def plan(last: Progress, read: bool) -> PreparedStep:
-        at, batch = last.past_skipped_data(rollbacks, stream), None
-        if read:
-            with suppress(InputError):  # The loop reads it again, together with the other ranks.
-                batch = batch_of(at, 0)
-        stand_in = batch or read_batch(placeholders, at.next_batch_size(job), job, mesh)
-        return PreparedStep(
-            stand_in, at, at.after_step(job, stream), at is not last, partial(batch_of, at), bool(batch)
-        )
-
     def placeholders(rows: Sequence[int]) -> Samples:
         return stream.placeholders(len(rows), job.shape.vocab)
 
+    def prepare(last: Progress, read: bool) -> PreparedStep:
+        before = last.past_skipped_data(rollbacks, stream)
+        batch = None
+        if read:
+            with suppress(InputError):  # The loop reads it again, together with the other ranks.
+                batch = batch_of(before, 0)
+        return PreparedStep(
+            batch=batch or read_batch(placeholders, before.next_batch_size(job), job, mesh),
+            before=before,
+            after=before.after_step(job, stream),
+            follows_skip=before is not last,
+            batch_of=partial(batch_of, before),
+            is_read=batch is not None,
+        )
+
     def fetch(last: Progress) -> Future[PreparedStep] | None:
-        return None if last.finished(job) else reader.submit(plan, last, True)
+        return None if last.finished(job) else reader.submit(prepare, last, read=True)
 
     def collect(coming: Future[PreparedStep], last: Progress) -> PreparedStep:
         """A file server that is down may block a read instead of failing it, and a stop must not wait for that."""
         while wait([coming], BLOCKED_SECONDS).not_done:
             if stop_requested():
-                return plan(last, read=False)
+                return prepare(last, read=False)
         return coming.result()
 
     reader = ThreadPoolExecutor(1, "prefetch", bind_device)
@@ -80,7 +90,8 @@ def prefetched_steps(
         coming = fetch(progress)
         while coming is not None:
             step = collect(coming, progress)
-            progress, coming = step.after, fetch(step.after)
+            progress = step.after
+            coming = fetch(progress)
             yield step
     finally:
         reader.shutdown(wait=False, cancel_futures=True)

@@ -91,7 +91,7 @@ def starts(rank, job, on_one_node):
     run = on_one_node.run  # A replay names the nodes of the start that it follows.
     run = run.model_copy(update={"moe": run.moe.model_copy(update={"node_ranks": 4})})
     replaying = new_engine(replace(on_one_node, run=run))
-    dispatch.recall_dispatch(replaying)
+    dispatch.apply_stored_dispatch(replaying)
     assert (replaying.token_dispatcher.dispatch, replaying.token_dispatcher.ep_group.node_ranks) == ("two-hop", 2)
     return measured, kept, start(rank, job), start(rank, on_one_node)
 

@@ -6,15 +6,15 @@ from .findings import HOST_WAIT, STEP
 
 # Work that only some steps do, by a function that is on the stack, and the waits that it may add to such a step.
 OCCASIONAL = {
-    "train/stragglers.py": 3,
+    "train/hooks/stragglers.py": 3,
 }
-AUDIT = "train/audit.py:repeat"
+AUDIT = "train/guards/corruption.py:audit"
 # Work that is rare and slow anyway, whose waits are not counted.
 RARE = (
-    "train/guard.py:inspect",
+    "train/guards/guard.py:inspect",
     "train/loop.py:_evaluate",
     "train/loop.py:_save",
-    "train/routing_log.py",
+    "train/hooks/routing_metrics.py",
 )
 
 

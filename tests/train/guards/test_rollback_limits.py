@@ -24,9 +24,9 @@ CHANGED = TrainingHistory(
 @pytest.fixture
 def sdc_checker(monkeypatch):
     sdc_checker = MagicMock(checksums=False, faults=None, **{"try_sums.return_value": None})
-    monkeypatch.setattr(guard_module, "Auditor", lambda *_: sdc_checker)
+    monkeypatch.setattr(guard_module, "SdcChecker", lambda *_: sdc_checker)
     for module in (guard_module, spikes):
-        monkeypatch.setattr(module, "read_out", lambda computed, _: computed)
+        monkeypatch.setattr(module, "read_metrics", lambda computed, _: computed)
     return sdc_checker
 
 

@@ -18,7 +18,7 @@ from phalanx.errors import RunError
 from phalanx.runtime.process.rank import RankContext, tell_nobody
 from phalanx.spec.job import Job
 from phalanx.train.autotune.attention import require_attention
-from phalanx.train.autotune.dispatch import recall_dispatch
+from phalanx.train.autotune.dispatch import apply_stored_dispatch
 from phalanx.train.batch import Progress
 from phalanx.train.device import choose_compilation, choose_precision, join_ranks
 from phalanx.train.distill import engine_for
@@ -43,7 +43,7 @@ def replay(
     mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
     require_attention(job, device)
     engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
-    recall_dispatch(engine)
+    apply_stored_dispatch(engine)
     stream, rollbacks = open_corpus(job).train, read_rollbacks(job.run.run_dir)
     if origin:
         engine.load(partial(load, origin))

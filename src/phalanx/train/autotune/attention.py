@@ -1,4 +1,4 @@
-"""Settles `train.attention`: once for a run, after which every restart, audit and replay takes the same kernel."""
+"""Chooses the attention kernel once for a run, after which every restart, audit and replay takes the same one."""
 
 import time
 from collections.abc import Mapping
@@ -28,11 +28,13 @@ from phalanx.storage.attention_choices import (
 from phalanx.train.device import choose_precision
 
 MARGIN, LEAST_SAVING_SECONDS = 0.1, 1e-4
-"""What a kernel must save to displace a preferred one, so that noise does not make two like runs choose differently."""
+"""A kernel must save this much to displace a preferred one, so that noise does not make like runs differ."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The chosen kernel and the reason for it. Its fields are those of the `attention` event."""
+
     kernel: AttentionKernel
     text: str
     kept: bool = False
@@ -44,12 +46,8 @@ class Selection:
 def settle_attention(job: Job, device: torch.device, compiled: bool, rank_context: RankContext) -> Job:
     """Returns the job with its kernel named. All ranks call it before the model takes the device's memory."""
     began = time.monotonic()
-    found = select_attention(
-        job,
-        device,
-        compiled,
-        has_snapshots=bool(rank_context.agent_resources and rank_context.agent_resources.start.snapshots),
-    )
+    agent = rank_context.agent_resources
+    found = select_attention(job, device, compiled, has_snapshots=bool(agent and agent.start.snapshots))
     if device.type == "cpu":
         return job
     if not found.kept:
@@ -61,7 +59,7 @@ def settle_attention(job: Job, device: torch.device, compiled: bool, rank_contex
 
 
 def select_attention(job: Job, device: torch.device, compiled: bool, has_snapshots: bool = False) -> Selection:
-    """The kernel that this job trains with, the same on every rank. It writes nothing."""
+    """Returns the kernel that this job trains with, the same on every rank. It writes nothing."""
     named, sizes = job.run.train.attention, _sizes(job, device)
     if device.type == "cpu":
         require_attention(job, device)
@@ -71,7 +69,7 @@ def select_attention(job: Job, device: torch.device, compiled: bool, has_snapsho
         if named not in ("auto", kernel):
             raise _refusal(job, f"{reason} masks every layer, and masked attention runs on {kernel}")
         return Selection(kernel, f"Every layer is masked by {reason}.")
-    stored, is_older = _snapshot_loader(job, device, has_snapshots)
+    stored, is_older = _stored_choice(job, device, has_snapshots)
     if stored and named in ("auto", stored):
         require_attention(with_attention(job, stored), device)
         return Selection(stored, "The run took it earlier, and keeps its bits.", kept=True)
@@ -107,7 +105,7 @@ def with_attention(job: Job, kernel: AttentionKernel) -> Job:
 
 
 def fastest(seconds: Mapping[AttentionKernel, float]) -> AttentionKernel:
-    """The most preferred kernel that no other clearly beats."""
+    """Returns the most preferred kernel that no other clearly beats."""
     least = min(seconds.values())
     allowed = max(least / (1 - MARGIN), least + LEAST_SAVING_SECONDS)
     return next(kernel for kernel in KERNELS if kernel in seconds and seconds[kernel] <= allowed)
@@ -131,7 +129,7 @@ def _measure(job: Job, sizes: AttentionSizes, device: torch.device, compiled: bo
 def _try_everywhere(
     kernels: list[AttentionKernel], sizes: AttentionSizes, device: torch.device, compiled: bool
 ) -> tuple[dict[AttentionKernel, float], dict[AttentionKernel, str]]:
-    """The median rank's time for each kernel that works on all ranks, and the problem with each of the rest."""
+    """Returns the median rank's time for each kernel that works on all ranks, and the problem with each other one."""
     by_rank = gather_json({kernel: why_unusable(kernel, sizes, device) for kernel in kernels}, device)
     problems = {kernel: _on_any_rank([each[kernel] for each in by_rank]) for kernel in kernels}
     usable, seconds = [kernel for kernel in kernels if not problems[kernel]], {}
@@ -193,8 +191,8 @@ def _key(job: Job, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _snapshot_loader(job: Job, device: torch.device, has_snapshots: bool) -> tuple[AttentionKernel | None, bool]:
-    """The stored kernel for these settings, and whether the run began before kernels were stored.
+def _stored_choice(job: Job, device: torch.device, has_snapshots: bool) -> tuple[AttentionKernel | None, bool]:
+    """Returns the stored kernel for these settings, and whether the run began before kernels were stored.
 
     Rank 0 alone looks, since nodes may be late to see a file on a shared disk.
     """
@@ -224,5 +222,6 @@ def _store(job: Job, device: torch.device, found: Selection, rank_context: RankC
                 write_attention_choices(run_dir, [*(each for each in choices if each.key != choice.key), choice])
         except OSError as error:
             trouble = f"{run_dir / FILE_NAME} cannot be written: {error.strerror}. Free some space, or mend its rights."
-    if trouble := broadcast_json(trouble, device):
+    trouble = broadcast_json(trouble, device)
+    if trouble:
         raise InputError(trouble)

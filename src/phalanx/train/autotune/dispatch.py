@@ -1,4 +1,4 @@
-"""Settles `moe.dispatch: auto`: once for a run and its layout, after which every restart and replay does the same."""
+"""Chooses the dispatch algorithm for `moe.dispatch: auto`, once for a run and its layout. Restarts keep it."""
 
 import operator
 import time
@@ -27,31 +27,41 @@ def settle_dispatch(
     found: dict[str, Any]
     if engine.fixed_point:
         found = {"choice": "plain", "text": "Exact numerics must not depend on a measurement."}
-    elif kept := recall_dispatch(engine, any_nodes=job.run.moe.node_ranks == "auto"):
+    elif kept := apply_stored_dispatch(engine, any_nodes=job.run.moe.node_ranks == "auto"):
         again = f"Delete {FILE_NAME} in the run's folder to choose again."
         found = {"choice": kept.choice, "text": f"The run chose it earlier, and keeps its bits. {again}", "kept": True}
     else:
-        text = "Each ep group lies within one node" + ", and moe.placement=affinity needs it" * by_affinity
-        found = {"choice": "dedup" if by_affinity else "plain", "text": f"{text}."}
-        found = _store(engine, _measure(engine, stream, progress, together) if spans_nodes else found, rank_context)
+        if spans_nodes:
+            found = _measure(engine, stream, progress, together)
+        elif by_affinity:
+            found = {
+                "choice": "dedup",
+                "text": "Each ep group lies within one node, and moe.placement=affinity needs it.",
+            }
+        else:
+            found = {"choice": "plain", "text": "Each ep group lies within one node."}
+        found = _store(engine, found, rank_context)
         engine.token_dispatcher.dispatch = str(found["choice"])
     rank_context.report("dispatch", **found)
     if spans_nodes or by_affinity or found["choice"] != "plain":
-        wasted = " So moe.placement=affinity saves few rows: set moe.dispatch=dedup."
-        wasted *= by_affinity and found["choice"] == "plain"
-        rank_context.report("notice", text=f"moe.dispatch: auto takes {found['choice']}. {found['text']}{wasted}")
+        text = f"moe.dispatch: auto takes {found['choice']}. {found['text']}"
+        if by_affinity and found["choice"] == "plain":
+            text += " So moe.placement=affinity saves few rows: set moe.dispatch=dedup."
+        rank_context.report("notice", text=text)
 
 
-def recall_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchChoice | None:
+def apply_stored_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchChoice | None:
     """Applies the stored choice for these settings. With `any_nodes`, it may be from nodes of another size."""
     job = engine.job
     if job.run.moe.dispatch != "auto" or job.layout.ep == 1 or engine.fixed_point:
         return None
     choices = [each for each in read_choices(job.run.run_dir) if each.key == _key(engine)]
     alike = [each for each in choices if each.node_ranks == job.node_ranks]
-    stored = [each.model_dump() for each in alike or choices * any_nodes]
-    # Nodes may be late to see a file on a shared disk.
-    if not (stored := broadcast_json(stored, engine.mesh.device)):
+    if alike or not any_nodes:
+        choices = alike
+    # Rank 0's view counts, since nodes may be late to see a file on a shared disk.
+    stored = broadcast_json([each.model_dump() for each in choices], engine.mesh.device)
+    if not stored:
         return None
     kept = DispatchChoice(**stored[-1])
     engine.token_dispatcher.dispatch = kept.choice
@@ -73,7 +83,7 @@ def _key(engine: Engine) -> dict[str, Any]:
 
 
 def _measure(engine: Engine, stream: Stream, progress: Progress, together: Together) -> dict[str, Any]:
-    """On the routing of the next micro-batch. All ep groups measure at once, as they will send at once."""
+    """Times the algorithms on the next micro-batch's routing. All ep groups measure at once, as they will send."""
     job, token_dispatcher, began = engine.job, engine.token_dispatcher, time.monotonic()
     sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)
     batch = together(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))

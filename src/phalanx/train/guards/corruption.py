@@ -1,11 +1,17 @@
-"""Computing a step again, here and on other devices, to learn whether the hardware got it right."""
+"""Detects silent data corruption (SDC) by computing a step again and comparing checksums bitwise.
+
+An audit repeats the forward and backward pass until two passes agree, and can give the same work to other devices. An
+inspection tests each device with a known answer, and compares the replicas of each weight. `health/corruption.py`
+turns the checksums into blame.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -40,11 +46,13 @@ NORM = REDUCED._replace(detail=False)
 
 @dataclass(frozen=True)
 class CheckedPass:
+    """One forward and backward pass over a batch: its metrics, and its checksums if those are on."""
+
     device_metrics: DeviceMetrics
     checksum_recorder: ChecksumRecorder | None
 
     @cached_property
-    def marks(self) -> list[Checksum]:
+    def checksums(self) -> list[Checksum]:
         assert self.checksum_recorder
         return self.checksum_recorder.checksums()
 
@@ -53,22 +61,25 @@ class CheckedPass:
         return self.checksum_recorder is not None and self.checksum_recorder.thorough
 
     def far_from(self, other: "CheckedPass") -> bool:
+        """Whether the two passes differ by more than rounding explains."""
         assert self.checksum_recorder and other.checksum_recorder
         norms = float(self.device_metrics.grad_norm), float(other.device_metrics.grad_norm)
         return far_apart(*norms) or bool(self.checksum_recorder.saw_enormous != other.checksum_recorder.saw_enormous)
 
 
 class CorruptionFinding(NamedTuple):
-    kind: str
-    """`transient`, `persistent`, `replicas`, `unrepeatable` when no rank stands out, or `sums`, which is no fault."""
+    """What an audit or an inspection found."""
+
+    kind: Literal["transient", "persistent", "replicas", "unrepeatable", "sums"]
+    """`unrepeatable` means that no rank stands out, and `sums` that only the order of a sum varied (no fault)."""
     ranks: list[int]
-    """The rank at fault, or those between which nothing decides."""
+    """This lists the rank at fault, or the ranks between which nothing decides."""
     evidence: str
     layer: int | None = None
 
 
 class SdcChecker:
-    """Every rank makes the same calls, and gets the same findings."""
+    """Runs audits and inspections. Every rank makes the same calls, and gets the same findings."""
 
     def __init__(self, engine: Engine, rank_context: RankContext) -> None:
         run = engine.job.run
@@ -95,32 +106,49 @@ class SdcChecker:
         self._ordered_sums = bool(differs)
         return _sums_vary(LAYER_SUM) if self._ordered_sums else None
 
-    def compute(self, batch: Batch, thorough: bool = False, sizes: bool = False, shift: int = 0) -> CheckedPass:
-        checksum_recorder = (
-            ChecksumRecorder(self._device, thorough, sizes, self._ordered_sums) if self.checksums else None
-        )
+    @contextmanager
+    def recording(self, thorough: bool, sizes: bool = False, shift: int = 0) -> Iterator[ChecksumRecorder | None]:
+        """Takes checksums of the pass that runs inside it, and injects the faults that the run file asks for.
+
+        `shift` says that this rank computes the batch of the data rank that many further on.
+        """
+        checksum_recorder = None
+        if self.checksums:
+            checksum_recorder = ChecksumRecorder(self._device, thorough, sizes, self._ordered_sums)
         if self._layer_hooks and self.faults:
             self._layer_hooks.tamper = self.faults.for_pass(shift)
         with recording_checksums(checksum_recorder):
-            device_metrics = self._engine.gradients(batch)
+            yield checksum_recorder
         if self._layer_hooks:
             self._layer_hooks.tamper = None
+
+    def end_pass(self, device_metrics: DeviceMetrics, checksum_recorder: ChecksumRecorder | None) -> CheckedPass:
+        """Adds the checksums of the reduced gradients, which exist only once the pass is over."""
         if checksum_recorder:
-            for shard in self._engine.shards if thorough else ():
-                checksum_recorder.note(shard.grad, REDUCED)
+            if checksum_recorder.thorough:
+                for shard in self._engine.shards:
+                    checksum_recorder.note(shard.grad, REDUCED)
             checksum_recorder.note(device_metrics.grad_norm, NORM)
         return CheckedPass(device_metrics, checksum_recorder)
 
-    def repeat(
+    def compute(self, batch: Batch, thorough: bool = False, sizes: bool = False, shift: int = 0) -> CheckedPass:
+        """Runs a pass of the checker's own, which replaces the gradients in the shards."""
+        with self.recording(thorough, sizes, shift) as checksum_recorder:
+            device_metrics = self._engine.gradients(batch)
+        return self.end_pass(device_metrics, checksum_recorder)
+
+    def audit(
         self, batch: Batch, first: CheckedPass, batch_of: Callable[[int], Batch] | None
     ) -> tuple[CheckedPass, list[CorruptionFinding]]:
-        """Until two passes agree. The last is returned, and its gradient is in the shards.
+        """Repeats the pass until two agree. The last is returned, and its gradient is in the shards.
 
         With `batch_of`, which reads the batch of a data rank further on, other devices try the same work as well.
         """
-        shift = self._shift() if batch_of else 0
-        # Before the others, since its sums come in another order and must not be the ones applied.
-        elsewhere = self.compute(batch_of(shift), sizes=True, shift=shift) if batch_of and shift else None
+        shift = self._distance_to_replica() if batch_of else 0
+        elsewhere = None
+        if batch_of and shift:
+            # This pass comes first, since its sums come in another order and must not be the ones applied.
+            elsewhere = self.compute(batch_of(shift), sizes=True, shift=shift)
         passes = [first]
         blames: list[Blame] = []
         while len(passes) < MOST_PASSES:
@@ -135,7 +163,7 @@ class SdcChecker:
             if not self._ordered_sums and any(site.summed == "in a layer" for site in sums):
                 # Nothing that follows such a sum can be compared, so the audit starts again with sums that repeat.
                 self._ordered_sums = True
-                latest, findings = self.repeat(batch, self.compute(batch, thorough=True), batch_of)
+                latest, findings = self.audit(batch, self.compute(batch, thorough=True), batch_of)
                 if all(each.kind == "sums" for each in findings):  # The kernels repeat, so those faults were flips.
                     findings += map(_transient, faults)
                 return latest, [_sums_vary(LAYER_SUM), *findings]
@@ -144,28 +172,32 @@ class SdcChecker:
                 findings = [_transient(each) for each in faults]
                 if elsewhere and not findings:
                     findings = self._second_opinion(latest, elsewhere, shift)
-                return latest, [*map(_sums_vary, sums[:1]), *findings]
+                if sums:
+                    findings.insert(0, _sums_vary(sums[0]))
+                return latest, findings
         return latest, [self._never_agreed(blames)]
 
     def inspect(self) -> CorruptionFinding | None:
         """Gives every device a product with a known answer, and compares every copy of each weight."""
         tamper = self.faults.in_any_result if self.faults else None
-        # Twice, since a passing upset is no reason to give up a node.
+        # The test must fail twice, since a transient fault is no reason to give up a node.
         wrong = all(wrong_rows(self._engine.precision.compute, self._device, tamper) for _ in range(2))
-        failed, digests = zip(*gather_json([wrong, self._digests()], self._device), strict=True)
+        by_rank = gather_json({"wrong": wrong, "digests": self._digests()}, self._device)
+        failed = [each["wrong"] for each in by_rank]
         if any(failed):
             evidence = "it twice got a matrix product wrong whose answer is known"
             return CorruptionFinding("persistent", [failed.index(True)], evidence)
-        ranks, outvoted = odd_copies(digests)
+        ranks, outvoted = odd_copies([each["digests"] for each in by_rank])
         evidence = "its weights differ from their other copies" if outvoted else "their copies of the weights differ"
         return CorruptionFinding("replicas", ranks, evidence) if ranks else None
 
     def _never_agreed(self, blames: list[Blame]) -> CorruptionFinding:
         """Kernels are called into question only if the passes all differed in them, and not in sums."""
         evidence = f"no two of {MOST_PASSES} passes over the same batch gave the same bits, first in "
-        if summed := [each.site for each in blames if each.site.summed]:
+        summed = [each.site for each in blames if each.site.summed]
+        if summed:
             return CorruptionFinding("transient", [], evidence + summed[0].what)
-        layout, (ranks, site, _) = self._engine.mesh.layout, blames[0]
+        layout, ranks, site = self._engine.mesh.layout, blames[0].ranks, blames[0].site
         # One rank stands out only if others ran the same kernels, and repeated their bits.
         has_peers = layout.ranks > layout.pp or (layout.pp > 1 and site.layer is not None)
         if has_peers and len({rank for each in blames for rank in each.ranks}) == 1:
@@ -173,7 +205,7 @@ class SdcChecker:
         return CorruptionFinding("unrepeatable", [], evidence + site.what)
 
     def _compare(self, one: CheckedPass, other: CheckedPass) -> Blame | None:
-        found = self._blame(first_difference(one.marks, other.marks))
+        found = self._blame(first_difference(one.checksums, other.checksums))
         if found and found.site.summed:
             return found._replace(rounding=not any(gather_json(one.far_from(other), self._device)))
         return found
@@ -186,8 +218,8 @@ class SdcChecker:
         layout = self._engine.mesh.layout
         return blame([_difference(each) for each in gather_json(own, self._device)], layout.stage_ranks)
 
-    def _shift(self) -> int:
-        """How many data ranks on the nearest devices are that hold the same weights. 0 if there are none."""
+    def _distance_to_replica(self) -> int:
+        """Returns the distance along the data axis to the next rank with the same weights, or 0 if there is none."""
         layout = self._engine.mesh.layout
         return layout.ep // math.gcd(layout.ep, layout.cp * layout.tp) % layout.dp
 
@@ -196,34 +228,37 @@ class SdcChecker:
         layout, rank = self._engine.mesh.layout, dist.get_rank()
         stage_ranks = layout.stage_ranks
 
-        def along(rank: int, turns: int) -> int:
-            return rank - rank % stage_ranks + (rank + turns * shift * layout.cp * layout.tp) % stage_ranks
+        def replica_of(rank: int, direction: int) -> int:
+            return rank - rank % stage_ranks + (rank + direction * shift * layout.cp * layout.tp) % stage_ranks
 
-        own = [mark for mark in here.marks if mark.site.at_an_edge]
-        sizes = [mark.size for mark in elsewhere.marks if mark.site.at_an_edge]
-        lent = torch.tensor(sizes, dtype=torch.float64, device=self._device)
-        theirs = torch.empty_like(lent)
-        exchange([(along(rank, 1), lent)], [(along(rank, -1), theirs)], all_ranks())
-        results = gather_json(first_wilder(own, theirs.tolist()), self._device)
-        ours_wilder = [_difference(each[0]) if each and each[1] else None for each in results]
-        found = blame(ours_wilder, stage_ranks)
-        if not found or not all((each := results[along(rank, 1)]) and not each[1] for rank in found.ranks):
+        own = [each for each in here.checksums if each.site.at_an_edge]
+        sizes = [each.size for each in elsewhere.checksums if each.site.at_an_edge]
+        computed_for_replica = torch.tensor(sizes, dtype=torch.float64, device=self._device)
+        theirs = torch.empty_like(computed_for_replica)
+        exchange([(replica_of(rank, 1), computed_for_replica)], [(replica_of(rank, -1), theirs)], all_ranks())
+
+        where_larger: list[Difference | None] = []
+        smaller_ranks = set()
+        for each_rank, result in enumerate(gather_json(first_wilder(own, theirs.tolist()), self._device)):
+            difference, is_larger = result or (None, False)
+            where_larger.append(_difference(difference) if is_larger else None)
+            if difference and not is_larger:
+                smaller_ranks.add(each_rank)
+        found = blame(where_larger, stage_ranks)
+        if not found or any(replica_of(suspect, 1) not in smaller_ranks for suspect in found.ranks):
             return []
         evidence = f"{found.site.what} came out far larger there than on another device, for each of two batches"
         return [CorruptionFinding("persistent", found.ranks, evidence, found.site.layer)]
 
     def _digests(self) -> dict[str, int]:
-        """One for each set of shards that has its copies on the same ranks, under a name that those ranks share."""
+        """Returns a digest for each set of shards whose replicas are on the same ranks, under a name they share."""
         units = [module.unit for stage in self._engine.stages for module in stage.units()]
         kinds = {id(fused_parameter): unit.kind for unit in units for fused_parameter in unit.fused_parameters}
         sets = defaultdict(list)
         for shard in self._engine.shards:
             fused_parameter = shard.fused_parameter
-            sets[
-                kinds[id(fused_parameter)],
-                fused_parameter.tied_copy,
-                fused_parameter.sharing and fused_parameter.sharing.versions,
-            ].append(shard)
+            versions = fused_parameter.sharing and fused_parameter.sharing.versions
+            sets[kinds[id(fused_parameter)], fused_parameter.tied_copy, versions].append(shard)
         biases = self._engine.state.router_biases.values()
         digests = {"router biases": int(sum_of_bits(torch.cat(list(biases))))} if biases else {}
         for shards in sets.values():
@@ -256,4 +291,8 @@ def _sums_vary(site: Site) -> CorruptionFinding:
 
 
 def _difference(sent: Any) -> Difference | None:
-    return Difference(sent[0], Site(*sent[1])) if sent else None
+    """Rebuilds a `Difference` that has travelled as JSON."""
+    if not sent:
+        return None
+    index, site = sent
+    return Difference(index, Site(*site))

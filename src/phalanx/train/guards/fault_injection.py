@@ -1,4 +1,4 @@
-"""Deals the run file's `faults`. A run without any has none of this in its way."""
+"""Injects the run file's `faults`, with which drills and tests exercise the guards. Other runs never come here."""
 
 import json
 import os
@@ -29,7 +29,7 @@ SLOWDOWN = 2.0
 GRADIENT_FACTOR = 1e4
 
 
-def spoil(samples: Samples, rows: Sequence[int], before: Progress, job: Job) -> Samples:
+def inject_bad_batches(samples: Samples, rows: Sequence[int], before: Progress, job: Job) -> Samples:
     """Puts random tokens in those of a step's samples that a `bad_batch` covers."""
     for fault in job.run.faults:
         if fault.kind == "bad_batch" and _covers(fault, before, job):
@@ -42,12 +42,17 @@ def spoil(samples: Samples, rows: Sequence[int], before: Progress, job: Job) -> 
 
 
 def _covers(fault: FaultSettings, before: Progress, job: Job) -> bool:
-    first, last = (job.timeline.tokens_after(fault.step - 1 + more) for more in (0, fault.steps or 1))
+    """A fault of the data belongs to a range of tokens, so a rollback that skips those tokens escapes it."""
+    first = job.timeline.tokens_after(fault.step - 1)
+    last = job.timeline.tokens_after(fault.step - 1 + (fault.steps or 1))
     return first <= before.offset < last
 
 
 class FaultInjector:
-    """A device's fault leaves a file in the run's folder as it fires: it fires once, and stays with that device."""
+    """Injects one rank's faults.
+
+    A device's fault leaves a file in the run's folder as it fires, so that it fires once and stays with that device.
+    """
 
     def __init__(self, engine: Engine, rank_context: RankContext) -> None:
         self._engine, self._job, self._rank_context = engine, engine.job, rank_context
@@ -55,14 +60,16 @@ class FaultInjector:
         faults = enumerate(self._job.run.faults)
         self._files = {number: note_of(self._job, number) for number, fault in faults if fault.kind not in OF_THE_DATA}
         self._fired = {number: file.read_text() for number, file in self._files.items() if file.exists()}
-        self._now: list[FaultSettings] = []
+        self._active: list[FaultSettings] = []
         self._cpu_time = 0.0
 
     def begin_step(self, before: Progress) -> None:
-        step, self._now, here = before.step + 1, [], json.dumps(self._device)
+        step, here = before.step + 1, json.dumps(self._device)
+        self._active = []
         for number, fault in enumerate(self._job.run.faults):
             if fault.kind in OF_THE_DATA:
-                self._now += [fault] * (fault.kind == "bad_gradient" and _covers(fault, before, self._job))
+                if fault.kind == "bad_gradient" and _covers(fault, before, self._job):
+                    self._active.append(fault)
                 continue
             fires = fault.step == step and (fault.rank or 0) == self._rank_context.rank and number not in self._fired
             if fires:
@@ -70,26 +77,26 @@ class FaultInjector:
                 self._files[number].parent.mkdir(exist_ok=True)
                 self._files[number].write_text(here)
                 self._fired[number] = here
-                self._strike(fault)
+                self._fire(fault)
             lasts = fault.persistent or (fault.kind == "slow" and (not fault.steps or step < fault.step + fault.steps))
             if fires or (lasts and self._fired.get(number) == here):
-                self._now.append(fault)
+                self._active.append(fault)
 
     def for_pass(self, shift: int) -> Tamper | None:
-        """What to do to the results of the step's next pass, in which this rank has data rank `dp + shift`'s batch."""
-        faults = [fault for fault in self._now if fault.kind != "bad_gradient" or self._has_its_data(fault, shift)]
-        self._now = [fault for fault in self._now if fault.kind != "bitflip" or fault.persistent]
+        """Returns what alters the results of the next pass, in which this rank has data rank `dp + shift`'s batch."""
+        faults = [fault for fault in self._active if fault.kind != "bad_gradient" or self._has_its_data(fault, shift)]
+        self._active = [fault for fault in self._active if fault.kind != "bitflip" or fault.persistent]
         self._cpu_time = time.thread_time()
         return partial(self._tamper, faults) if faults else None
 
     def in_any_result(self, values: Tensor) -> Tensor:
         """A device with a persistent fault gets other work wrong too."""
-        for fault in self._now:
+        for fault in self._active:
             if fault.persistent:
                 values = _flipped(values, _index(fault), fault.bit)
         return values
 
-    def _strike(self, fault: FaultSettings) -> None:
+    def _fire(self, fault: FaultSettings) -> None:
         if fault.kind == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault.kind == "hang":
@@ -108,19 +115,25 @@ class FaultInjector:
     def _tamper(self, faults: list[FaultSettings], values: Tensor, where: Where, unit: FsdpUnit, name: str) -> Tensor:
         for fault in list(faults):
             if fault.kind == "slow":
-                self._dawdle(fault.factor or SLOWDOWN)
+                self._slow_down(fault.factor or SLOWDOWN)
             elif fault.kind == "bad_gradient":
-                layer = fault.layer if fault.rank is not None else fault.layer or 0
-                chosen = unit.layer == layer if layer is not None else unit is self._units(fault)[0]
-                if chosen and name == "out":
+                if name == "out" and self._has_the_bad_gradient(fault, unit):
                     values = values * (fault.factor or GRADIENT_FACTOR)
             elif fault.kind == "bitflip" and fault.where == where and self._hits(fault, unit, name):
                 faults.remove(fault)
                 values = _flipped(values, _index(fault), fault.bit)
         return values
 
-    def _dawdle(self, factor: float) -> None:
-        """In proportion to the work since the last time. Waiting for an accelerator spins, and so counts."""
+    def _has_the_bad_gradient(self, fault: FaultSettings, unit: FsdpUnit) -> bool:
+        """Unless the fault names a layer, it is in the first: of the model, or of the rank that the fault names."""
+        if fault.layer is not None:
+            return unit.layer == fault.layer
+        if fault.rank is None:
+            return unit.layer == 0
+        return unit is self._units(fault)[0]
+
+    def _slow_down(self, factor: float) -> None:
+        """Sleeps in proportion to the work since the last call. Waiting for an accelerator spins, and so counts."""
         if self._engine.mesh.device.type != "cpu":
             torch.accelerator.synchronize()
         time.sleep(max(0.0, min(time.thread_time() - self._cpu_time, 1.0)) * (factor - 1))
@@ -135,7 +148,7 @@ class FaultInjector:
         return unit is target and name == weight
 
     def _units(self, fault: FaultSettings) -> list[FsdpUnit]:
-        """Those of the fault's layer. Without one, or on a device that has changed its place, of the first here."""
+        """Returns the units of the fault's layer or, if this rank does not hold that, of its own first layer."""
         units = [module.unit for stage in self._engine.stages for module in stage.units()]
         layers = [unit.layer for unit in units if unit.layer >= 0]
         layer = fault.layer if fault.layer in layers else next(iter(layers), None)
@@ -154,7 +167,7 @@ def _index(fault: FaultSettings) -> int:
 
 
 def _flipped(values: Tensor, index: int, bit: int | None) -> Tensor:
-    """Without a `bit`, the highest one of the exponent that is clear, which makes the value enormous."""
+    """Flips one bit. The default is the exponent's highest clear bit, which makes the value enormous."""
     values = values.clone(memory_format=torch.contiguous_format)
     width, words = 8 * values.itemsize, values.view(-1).view(INTEGERS[values.itemsize])
     if len(words):
@@ -164,5 +177,6 @@ def _flipped(values: Tensor, index: int, bit: int | None) -> Tensor:
                 index = int(values.abs().argmax())
             bit = next((each for each in range(width - 2, 0, -1) if not int(words[index]) >> each & 1), 0)
         bit %= width
-        words[index] ^= -(1 << bit) if bit == width - 1 else 1 << bit
+        is_sign = bit == width - 1  # The words are signed, so that bit's mask is negative.
+        words[index] ^= -(1 << bit) if is_sign else 1 << bit
     return values

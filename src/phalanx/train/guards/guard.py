@@ -88,7 +88,7 @@ class Guard:
         suspicious = bool(anomaly) or host_metrics.enormous
         if sdc_checker.checksums and (due or suspicious):
             began = time.monotonic()
-            computed, findings = sdc_checker.repeat(step.batch, computed, step.batch_of if suspicious else None)
+            computed, findings = sdc_checker.audit(step.batch, computed, step.batch_of if suspicious else None)
             for finding in findings:
                 self._answer(finding, number)
             self.inspect(step.before, number)
@@ -102,7 +102,7 @@ class Guard:
         if applied:
             self._engine.apply(computed.device_metrics, lr)
             self._spike_detector.learn(host_metrics.loss, host_metrics.grad_norm)
-            self._spikes.last_applied = step.batch
+            self._spikes.note_applied(step.batch)
         for shard in () if applied else self._engine.shards:
             shard.drop_grad()
         if outlier and self._settings.reset_moments:

@@ -13,7 +13,7 @@ _INNER = 256
 
 
 def wrong_rows(dtype: torch.dtype, device: torch.device, tamper: Callable[[Tensor], Tensor] | None = None) -> int:
-    """Freivalds' check: a wrong entry of AB changes (AB)x, and A(Bx) takes only integer arithmetic on the host."""
+    """Counts wrong rows by Freivalds' check: a wrong entry of AB changes (AB)x, and A(Bx) takes only integers."""
     left, right, probe, answer = _problem(CPU_SIDE if device.type == "cpu" else GPU_SIDE)
     product = torch.from_numpy(left).to(device, dtype) @ torch.from_numpy(right).to(device, dtype)
     product = tamper(product) if tamper else product

@@ -1,4 +1,4 @@
-"""Hooks at the edges of each layer and on each weight's gradient. They feed the checksums, and are the faults' seam."""
+"""Hooks on each layer's output and each weight's gradient, which take checksums and let faults be injected."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from phalanx.spec.layout.sharding import FsdpUnit
 
 Where = Literal["activation", "activation_gradient", "gradient"]
 Tamper = Callable[[Tensor, Where, FsdpUnit, str], Tensor]
-"""Takes a result, its kind, the unit that it belongs to and, for a weight's gradient, the weight's name."""
+"""It takes a result, its kind, the unit that it belongs to and, for a weight's gradient, the weight's name."""
 
 
 def describe(unit: FsdpUnit) -> str:
@@ -22,7 +22,7 @@ def describe(unit: FsdpUnit) -> str:
 
 
 class LayerHooks:
-    """The hooks lie outside the compiled blocks, and act only in the passes of a training step."""
+    """Registers the hooks. They lie outside the compiled blocks, and act only in the passes of a training step."""
 
     def __init__(self, stages: list[Stage]) -> None:
         self.tamper: Tamper | None = None
@@ -39,11 +39,13 @@ class LayerHooks:
                 stage.head.register_forward_pre_hook(_watch)
             for module in chain:
                 module.register_forward_hook(partial(self._output, module.unit))
-            on_gathered_weights(stage, self._tap_weight)
+            on_gathered_weights(stage, self._hook_weight)
 
     def _stage_output(self, unit: FsdpUnit, stage: Stage, _: Any, hidden: Tensor) -> None:
         if checksums.current and hidden.requires_grad:
-            hidden.register_hook(partial(_note, Site("a gradient from the next stage", _layer(unit), True, True)))
+            hidden.register_hook(
+                partial(_note, Site("a gradient from the next stage", _layer(unit), received=True, backward=True))
+            )
 
     def _stage_input(self, unit: FsdpUnit, stage: Stage, inputs: tuple[Any, ...]) -> None:
         if checksums.current:
@@ -64,13 +66,13 @@ class LayerHooks:
             hidden.register_hook(partial(self._gradient, "activation_gradient", unit, "", site))
 
     def _gradient(self, where: Where, unit: FsdpUnit, name: str, site: Site, grad: Tensor | None) -> Tensor | None:
-        if grad is None:  # put off for later, when it comes this way again
+        if grad is None:  # The weight's gradient is deferred, and the hook will run again for it.
             return None
         changed = self.tamper(grad, where, unit, name) if self.tamper else None
         _note(site, grad if changed is None else changed)
         return changed
 
-    def _tap_weight(self, unit: FsdpUnit, name: str, weight: Tensor) -> None:
+    def _hook_weight(self, unit: FsdpUnit, name: str, weight: Tensor) -> None:
         site = Site(f"the gradient of {describe(unit)}'s {name}", _layer(unit), backward=True)
         weight.register_hook(partial(self._gradient, "gradient", unit, name, site))
 

@@ -1,4 +1,7 @@
-"""What a step that is out of line leads to: a skipped update, a rollback past its data, or an end to the run."""
+"""Decides what a loss spike leads to: a skipped update, a rollback past its data, or an end to the run.
+
+`health/spikes.py` detects the spikes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +19,12 @@ from phalanx.train.guards.host_metrics import Votes, read_metrics
 from phalanx.train.prefetch import PreparedStep
 
 MOST_ROLLBACKS = 3
-"""Without getting past the place."""
+"""The run gives up after this many rollbacks that do not get it past the same step."""
 MOST_SKIPS_IN_A_ROW = 10
 
 
 class SpikePolicy:
-    """It lasts from one restored state to the next."""
+    """The response to outliers. A new one is made for every restored state."""
 
     def __init__(
         self,
@@ -32,25 +35,31 @@ class SpikePolicy:
         rollbacks: Sequence[Rollback],
         history: TrainingHistory | None,
     ) -> None:
-        self._engine, self._sdc_checker, self._report = engine, sdc_checker, rank_context.report
+        self._engine = engine
+        self._sdc_checker = sdc_checker
+        self._report = rank_context.report
         self._settings = engine.job.run.guard
-        self.spike_detector, self.rollbacks = spike_detector, rollbacks
-        self.changed_at, self._changes = (history.last_change, history.changes) if history else (0, ())
-        self.last_applied: Batch | None = None
+        self._detector = spike_detector
+        self._rollbacks = rollbacks
+        self._changes = history.changes if history else ()
+        self._last_applied: Batch | None = None
+        self.changed_at = history.last_change if history else 0
+        """The step at which the settings or the data last changed. No rollback crosses it."""
+
+    def note_applied(self, batch: Batch) -> None:
+        """Remembers an ordinary batch, with which spoilt weights can later be told from bad data."""
+        self._last_applied = batch
 
     def lets_through(self, anomaly: Anomaly, step: PreparedStep) -> bool:
-        """Whether an outlier is applied all the same."""
-        mode, in_a_row, evidence, after = (
-            self._settings.spikes,
-            self.spike_detector.outliers,
-            anomaly.evidence,
-            step.after,
-        )
+        """Returns whether an outlier's update is applied. Raises `RollbackRequired` if skipping is not enough."""
+        mode, after = self._settings.spikes, step.after
+        in_a_row, evidence = self._detector.outliers, anomaly.evidence
         if not anomaly.finite and self._engine.fixed_point:
             evidence += ", or too large to sum exactly"
         incident = {"cause": "spike", "step": after.step, "evidence": evidence}
-        lasting, attempts = in_a_row >= LASTING_STEPS, self.attempts("spike", after.step)
-        may_be_the_settings = after.step - self.changed_at <= self._settings.rollback_steps << MOST_ROLLBACKS
+        lasting = in_a_row >= LASTING_STEPS
+        attempts = self.attempts("spike", after.step)
+        may_be_the_settings = after.step - self.changed_at <= self._settings.rollback_steps * 2**MOST_ROLLBACKS
         if mode == "auto" and lasting and anomaly.grave:
             spike = incident | {"evidence": f"{in_a_row} steps in a row were out of line; in the last, {evidence}"}
             if attempts < MOST_ROLLBACKS:
@@ -66,7 +75,7 @@ class SpikePolicy:
             return True
         if anomaly.finite and (in_a_row >= MOST_SKIPS_IN_A_ROW or (lasting and not anomaly.grave)):
             self._report("incident", **incident, action="applied the update, and took these figures as the new usual")
-            self.spike_detector.forget()
+            self._detector.forget()
             return True
         self._report("incident", **incident, action="skipped the update")
         if in_a_row >= MOST_SKIPS_IN_A_ROW:
@@ -84,17 +93,17 @@ class SpikePolicy:
 
         A run that was only made longer gets the benefit of the doubt, and its rollbacks.
         """
-        if self.last_applied is None or all(change.key in LENGTH_KEYS for change in self._changes):
+        if self._last_applied is None or all(change.key in LENGTH_KEYS for change in self._changes):
             return False
-        loss = read_metrics(self._sdc_checker.compute(self.last_applied, thorough=False), Votes()).loss
-        anomaly = self.spike_detector.judge(loss, 0.0, self.last_applied.tokens)
+        loss = read_metrics(self._sdc_checker.compute(self._last_applied, thorough=False), Votes()).loss
+        anomaly = self._detector.judge(loss, 0.0, self._last_applied.tokens)
         return bool(anomaly and anomaly.outlier)
 
     def _blame_the_settings(self, incident: dict[str, Any], sound_step: int) -> RollbackRequired:
         step = incident["step"]
         message = (
             f"The run has diverged at step {step}: {incident['evidence']}. It has given up the steps after "
-            f"{sound_step}, and skips no data for this. {self._advice(True)}"
+            f"{sound_step}, and skips no data for this. {self._advice(may_be_the_settings=True)}"
         )
         return RollbackRequired(Rollback(cause=SETTINGS, found_at=step, sound_step=sound_step), incident, message)
 
@@ -108,28 +117,28 @@ class SpikePolicy:
         )
 
     def _past_the_spike(self, step: PreparedStep, in_a_row: int, attempts: int) -> Rollback:
-        """PaLM's cure. Each further attempt goes twice as far back and skips twice as much."""
-        settings, after, batch_tokens = self._settings, step.after, step.after.tokens - step.before.tokens
-        sound_step = max(
-            self.spike_detector.since, self.changed_at, after.step - in_a_row - (settings.rollback_steps << attempts)
-        )
+        """Goes back and skips data, as PaLM did. Each further attempt goes twice as far and skips twice as much."""
+        after, scale = step.after, 2**attempts
+        batch_tokens = after.tokens - step.before.tokens
+        wanted_step = after.step - in_a_row - scale * self._settings.rollback_steps
+        sound_step = max(self._detector.since, self.changed_at, wanted_step)
         back = (after.step - sound_step) * batch_tokens
-        start = offset_before(after.offset, back, self.rollbacks)
-        stop = after.offset + max(0, (settings.skip_batches << attempts) * batch_tokens - back)
+        start = offset_before(after.offset, back, self._rollbacks)
+        stop = after.offset + max(0, scale * self._settings.skip_batches * batch_tokens - back)
         return Rollback(cause="spike", found_at=after.step, sound_step=sound_step, skip_from=start, skip_to=stop)
 
     def attempts(self, cause: str, step: int) -> int:
-        """How many rollbacks for this cause have not got the run past this place."""
+        """Counts the rollbacks for this cause that have not got the run past this step."""
         return len(self._rollbacks_near(cause, step))
 
     def _furthest_rollback(self, step: int) -> int:
         return min(entry.sound_step for entry in self._rollbacks_near("spike", step))
 
     def _rollbacks_near(self, cause: str, step: int) -> list[Rollback]:
-        """Those made for this place in the run, under the present settings."""
+        """Returns the rollbacks that were made near this step, under the present settings."""
         near = step - self._settings.rollback_steps - 2 * MOST_SKIPS_IN_A_ROW
         return [
             entry
-            for entry in self.rollbacks
+            for entry in self._rollbacks
             if entry.cause == cause and entry.found_at >= near and entry.sound_step >= self.changed_at
         ]

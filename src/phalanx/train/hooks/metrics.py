@@ -1,9 +1,4 @@
-"""All that measures a step and reports on it. None of it changes what the step computes.
-
-Reports each step.
-
-The `routing` event: where the tokens went, and what moving them cost.
-"""
+"""Measures each step and reports it to the event log. None of this changes what the step computes."""
 
 import json
 import time
@@ -11,13 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from phalanx.distributed.collectives import all_gather_into
-from phalanx.distributed.mesh import all_ranks
 from phalanx.events.log import plain
-from phalanx.model.moe.dispatch.ep_group import DispatchTraffic
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import LOST_SECONDS
@@ -26,6 +15,7 @@ from phalanx.train.batch import Progress
 from phalanx.train.engine import Engine
 from phalanx.train.guards.guard import StepOutcome
 from phalanx.train.hooks.profiler import Profiler
+from phalanx.train.hooks.routing_metrics import RoutingLog
 from phalanx.train.hooks.stragglers import StragglerWatch
 from phalanx.train.prefetch import PreparedStep
 
@@ -79,49 +69,6 @@ class StepLog:
     def restart_clock(self) -> None:
         """Evaluating and saving are no part of a step's speed."""
         self._since = time.monotonic()
-
-
-class RoutingLog:
-    """Every rank makes the same calls."""
-
-    def __init__(self, engine: Engine, report: Callable[..., None]) -> None:
-        self._engine, self._report = engine, report
-
-    def begin_step(self) -> None:
-        """Only for a step that is to be reported."""
-        token_dispatcher = self._engine.token_dispatcher
-        token_dispatcher.ep_group.traffic = DispatchTraffic(loads=[])
-        token_dispatcher.comm_stream.exposed.start()
-        self._began = time.monotonic()
-
-    def end_step(self, step: int, audited: bool) -> None:
-        """An audited step moved its tokens several times, so its traffic is left out."""
-        seconds, engine = time.monotonic() - self._began, self._engine
-        traffic = self._traffic(seconds) if engine.mesh.ep.size > 1 else {}
-        self._report("routing", step=step, expert_load=engine.state.expert_load.long(), **({} if audited else traffic))
-
-    def _traffic(self, seconds: float) -> dict[str, Any]:
-        token_dispatcher, device = self._engine.token_dispatcher, self._engine.mesh.device
-        ep_group, exposed = token_dispatcher.ep_group, token_dispatcher.comm_stream.exposed.stop()
-        sent, ep_group.traffic = ep_group.traffic, DispatchTraffic()
-        # Call by call, since every rank waits for the busiest each time.
-        busiest = int(ep_group.all_gather(torch.tensor([0, *(sent.loads or ())], device=device)).amax(0).sum())
-        own = [sent.tokens, sent.rows, sum(sent.loads or ()), busiest, exposed]
-        own += [sent.bytes_in_node, sent.bytes_between_nodes]
-        table = torch.empty(dist.get_world_size(), len(own), dtype=torch.float64, device=device)
-        all_gather_into(table.flatten(), table.new_tensor(own), all_ranks())
-        tokens, rows, loads, peaks, waits, near, far = table.cpu().T
-        return {
-            "dispatch": token_dispatcher.dispatch,
-            "device_load": loads.reshape(-1, ep_group.ep.size).sum(0).long(),
-            "busiest": peaks.sum() / loads.sum(),
-            "rows_per_token": rows.sum() / tokens.sum(),
-            "bytes_in_node": near.mean().long(),
-            "bytes_between_nodes": far.mean().long(),
-            "rail_bytes": far.reshape(-1, ep_group.node_ranks).mean(0).long(),
-            "exposed_seconds": waits.mean(),
-            "seconds": seconds,
-        }
 
 
 class MetricsLogger:

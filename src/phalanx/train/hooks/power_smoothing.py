@@ -1,7 +1,8 @@
-"""Filler work that holds the job's power to `power.max_ramp` at a start and a stop, and level through a save.
+"""Power smoothing: filler work that holds the job's power to `power.max_ramp` at a start and a stop.
 
-Ranks that wait for each other idle together, so real steps cannot be staggered. Filler can. It runs in a thread and on
-a stream of its own, and shares no tensor and no random state with training.
+It also keeps the power level through a save. Ranks that wait for each other idle together, so real steps cannot be
+staggered, but filler can. It runs in a thread and on a stream of its own, and shares no tensor and no random state with
+training.
 """
 
 import threading
@@ -25,7 +26,7 @@ TICK_SECONDS = 0.1
 
 
 class PowerSmoother:
-    """Every rank makes the same calls. Without `power.max_ramp` they do nothing."""
+    """Runs the filler. Every rank makes the same calls, which do nothing without `power.max_ramp`."""
 
     def __init__(self, run: RunFile, rank_context: RankContext, device: torch.device, recorder: FlightRecorder) -> None:
         self._settings, self._rank_context, self._device, self._recorder = run.power, rank_context, device, recorder
@@ -40,9 +41,9 @@ class PowerSmoother:
             self._matrices = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
     def ramp_up(self) -> None:
-        """Then holds full power until `rest`, since the first step may compile for minutes."""
+        """Ramps up, and then holds full power until `stop_filler`, since the first step may compile for minutes."""
         if self._seconds:
-            self._wait(0.0, heeds_signals=False)  # So that all begin together.
+            self._wait(0.0, heeds_signals=False)  # This makes all ranks begin together.
             began = time.monotonic()
             self._fill(lambda: (time.monotonic() - began) / self._seconds)
             self._wait(began + self._seconds, heeds_signals=True)
@@ -57,7 +58,7 @@ class PowerSmoother:
         try:
             yield
         finally:
-            self.rest()
+            self.stop_filler()
 
     @contextmanager
     def ramping_down(self, asked_to_stop: bool) -> Iterator[None]:
@@ -78,10 +79,10 @@ class PowerSmoother:
             yield
             self._wait(began + seconds, heeds_signals=not asked_to_stop)
         finally:
-            self.rest()
+            self.stop_filler()
         self._report("down", began, seconds)
 
-    def rest(self) -> None:
+    def stop_filler(self) -> None:
         if self._thread:
             self._ended.set()
             self._thread.join()
@@ -108,13 +109,15 @@ class PowerSmoother:
         self._rank_context.report("ramp", direction=direction, swing_watts=self._swing, seconds=seconds)
 
     def _fill(self, level: Callable[[], float]) -> None:
-        self.rest()
+        self.stop_filler()
         self._ended.clear()
         self._thread = threading.Thread(target=self._work, args=(level,), name="power_smoothing", daemon=True)
         self._thread.start()
 
     def _work(self, level: Callable[[], float]) -> None:
-        rank_context, (matrix, product), stream = self._rank_context, self._matrices, None
+        rank_context = self._rank_context
+        matrix, product = self._matrices
+        stream = None
         if self._device.type != "cpu":
             module = torch.get_device_module(self._device)
             module.set_device(self._device)
@@ -132,7 +135,7 @@ class PowerSmoother:
 
 
 def _swing(run: RunFile, device: torch.device) -> float:
-    """One device's, as rank 0 knows it."""
+    """Returns the watts between one idle and one busy device, as rank 0 knows them."""
     name = None if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     draw = device_draw(run.power, guess_hardware(device.type, 1, name, 1))
     swing = broadcast_json(draw and draw.swing, device)

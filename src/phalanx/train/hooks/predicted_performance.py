@@ -1,7 +1,6 @@
-"""What the log needs for MFU, and for holding the plan against the run."""
+"""The planner's prediction for this run, which the log needs for MFU and for comparing the plan with the run."""
 
 import resource
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,7 +17,7 @@ from phalanx.spec.job import Job
 def predicted_performance(
     job: Job, device: torch.device, node_ranks: int, precision: Any, compiled: bool
 ) -> dict[str, Any]:
-    """Fields for the `start` event. Where the planner fails, the run goes on without the rest of them."""
+    """Returns fields for the `start` event."""
     fields: dict[str, Any] = {}
     try:
         name = memory_bytes = None
@@ -48,7 +47,7 @@ def predicted_performance(
             "memory_bytes": plan.memory.total,
             "busiest_stage": plan.memory.stage,
         }
-    except Exception as error:
+    except Exception as error:  # A prediction is never worth a run, and the log shows what went wrong.
         fields["plan"] = {"error": f"{type(error).__name__}: {error}"}
     return fields
 
@@ -67,5 +66,5 @@ def with_peak_memory(report: Callable[..., None], device: torch.device) -> Calla
 
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return int(torch.get_device_module(device).max_memory_allocated(device))

@@ -14,17 +14,15 @@ from phalanx.runtime.process.rank import RankContext
 
 
 class Profiler:
-    """Every rank makes the same calls, traced or not. Whatever goes wrong with a trace is reported, and no more."""
+    """Serves requests for a trace. Every rank makes the same calls, and a trace that fails is only reported."""
 
     def __init__(
         self, run_dir: Path, rank_context: RankContext, device: torch.device, recorder: FlightRecorder
     ) -> None:
         self._run_dir, self._rank_context, self._device, self._recorder = run_dir, rank_context, device, recorder
-        self._inbox = (
-            Inbox(run_dir, rank_context.claim.in_place if rank_context.claim else None)
-            if rank_context.rank == 0
-            else None
-        )
+        self._inbox = None
+        if rank_context.rank == 0:
+            self._inbox = Inbox(run_dir, rank_context.claim.in_place if rank_context.claim else None)
         self._request: Request | None = None
         self._profiler: profile | None = None
         self._error: str | None = None
@@ -45,9 +43,10 @@ class Profiler:
                 self._begin(step + 1)
             return asked
         self._steps += 1
-        if over := self._steps == self._request.steps:
+        is_over = self._steps == self._request.steps
+        if is_over:
             self.finish()
-        return over
+        return is_over
 
     def finish(self, steps_more: int = 0) -> None:
         """Writes the trace that is under way, if there is one. `steps_more` had no `after_step`."""
@@ -56,8 +55,10 @@ class Profiler:
         path = self._run_dir / FOLDER / f"step-{self._first_step}" / f"rank-{self._rank_context.rank}.json"
         began = time.monotonic()
         with self._recorder.during("writing a trace", UNLEARNT_SECONDS):
-            own = [str(path) if self._write(path) else None, self._error]
-            paths, errors = (list(filter(None, each)) for each in zip(*gather_json(own, self._device), strict=True))
+            is_written = self._write(path)
+            by_rank = gather_json({"path": str(path), "is_written": is_written, "error": self._error}, self._device)
+        paths = [each["path"] for each in by_rank if each["is_written"]]
+        errors = [each["error"] for each in by_rank if each["error"]]
         steps = {"first_step": self._first_step, "steps": self._steps + steps_more}
         seconds = self._seconds_to_start + time.monotonic() - began
         self._rank_context.report("profile", id=self._request.id, **steps, paths=paths, errors=errors, seconds=seconds)
@@ -70,7 +71,8 @@ class Profiler:
     def _begin(self, step: int) -> None:
         fields, began = None, time.monotonic()
         if self._inbox and self._inbox.request:
-            fields, self._inbox.request = self._inbox.request.model_dump(), None
+            fields = self._inbox.request.model_dump()
+            self._inbox.request = None
         with self._recorder.during("starting a trace", UNLEARNT_SECONDS):
             self._request = request = Request(**broadcast_json(fields, self._device))
             self._first_step, self._steps = step, 0

@@ -1,8 +1,11 @@
-"""Times each rank's steps, and has rank 0 judge them a window at a time."""
+"""Straggler detection on the ranks: it times sampled steps, and gathers the timings a window of steps at a time.
+
+Rank 0 hands each window to `health/stragglers.py`, which names the slow rank or link.
+"""
 
 import time
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,8 +32,16 @@ CPU_PROBE_SIDE, GPU_PROBE_SIDE = 96, 2048
 PROBE_TRIALS = 5
 
 
+class _SentWindow(NamedTuple):
+    table: Tensor
+    arrived: Any
+    """The device's event, after which the table is on the host."""
+    last_step: int
+    steps: int
+
+
 class StragglerWatch:
-    """Every rank makes the same calls at the same steps."""
+    """Times this rank's steps. Every rank makes the same calls at the same steps."""
 
     def __init__(self, engine: Engine, rank_context: RankContext) -> None:
         job, self._device, self._ranks = engine.job, engine.mesh.device, engine.job.layout.ranks
@@ -44,10 +55,12 @@ class StragglerWatch:
         if rank_context.rank == 0:
             comparison = TimingComparison(job.layout, job.shape, self._on_cpu)
             self._judge = StragglerJudge(comparison, job.timeline.total_steps, rank_context.report)
-        self._length, self._steps, self._since = LEAST_WINDOW_STEPS, 0, time.monotonic()
+        self._length = LEAST_WINDOW_STEPS
+        self._steps = 0
+        self._since = time.monotonic()
         self._windows = self._close_windows = self._rows = self._step_rows = 0
         self._timing = False
-        self._coming: tuple[Tensor, Any, int, int] | None = None
+        self._coming: _SentWindow | None = None
         for unit in (unit for stage in engine.stages for unit in stage.units()):
             if isinstance(unit, ExpertParallelExperts):  # Without ep every rank computes the same number of rows.
                 unit.register_forward_pre_hook(self._count_rows)
@@ -57,16 +70,17 @@ class StragglerWatch:
         # The stride grows from one, so that a short run is well sampled too.
         self._timing = bool(self._close_windows) or self._steps % min(self._windows or 1, STRIDE) == 0
         # Reading the events of a window's last step would leave the device idle.
-        self._timing &= self._on_cpu or self._steps + 1 < self._length
+        if not self._on_cpu and self._steps + 1 >= self._length:
+            self._timing = False
         if self._timing:
             self._step_rows = 0
             self._tap.attach()
             self._timer.begin(data_seconds)
 
-    def end_step(self, step: int, rounds: int) -> None:
-        """May run a collective."""
+    def end_step(self, step: int, micro_batches: int) -> None:
+        """Ends the step's timing. At the end of a window it runs a collective."""
         if self._timing:
-            self._timer.end(rounds)
+            self._timer.end(micro_batches)
             self._rows += self._step_rows
         self.discard_step()
         self._steps += 1
@@ -75,12 +89,12 @@ class StragglerWatch:
             self._send(step)
 
     def discard_step(self) -> None:
-        """In place of `end_step`, for a step that was recomputed or rolled back."""
+        """Takes the place of `end_step` for a step that was recomputed or rolled back."""
         self._tap.detach()
         self._timer.end_step()
 
     def finish(self, step: int) -> None:
-        """Reports the steps since the last report. May run a collective."""
+        """Reports the steps since the last report, which may run a collective."""
         self._receive()
         if self._steps:
             self._send(step)
@@ -97,21 +111,24 @@ class StragglerWatch:
         table = table.to("cpu", non_blocking=True)
         arrived = torch.get_device_module(self._device).Event()
         arrived.record()
-        self._coming, self._steps, self._rows, self._since = (table, arrived, step, self._steps), 0, 0, now
+        self._coming = _SentWindow(table, arrived, step, self._steps)
+        self._steps = self._rows = 0
+        self._since = now
 
     def _receive(self) -> None:
-        """A step after `_send`, when an accelerator has the next one to get on with. All ranks plan alike from it."""
+        """Runs a step after `_send`, so that the device has work meanwhile. All ranks size the next window alike."""
         if self._coming is None:
             return
-        (table, arrived, step, steps), self._coming = self._coming, None
-        arrived.synchronize()
-        window = TimingWindow.of(table.numpy())
+        sent, self._coming = self._coming, None
+        sent.arrived.synchronize()
+        window, steps = TimingWindow.of(sent.table.numpy()), sent.steps
         self._close_windows = CLOSE_WINDOWS if window.needs_a_closer_look() else max(self._close_windows - 1, 0)
         seconds = CLOSE_WINDOW_SECONDS if self._close_windows else WINDOW_SECONDS
         fitting = round((seconds + SECONDS_FOR_EACH_RANK * self._ranks) * steps / window.span)
-        self._length, self._windows = max(min(fitting, 4 * steps), LEAST_WINDOW_STEPS), self._windows + 1
+        self._length = max(min(fitting, 4 * steps), LEAST_WINDOW_STEPS)
+        self._windows += 1
         if self._judge:
-            self._judge.add(window, step, steps)
+            self._judge.add(window, sent.last_step, steps)
 
     def _count_rows(self, _: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._step_rows += len(inputs[0])
@@ -122,18 +139,18 @@ class _Probe:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._marks: list[Any] = []
+        self._instants: list[Any] = []
 
     def seconds(self) -> float:
-        """The quickest trial. An accelerator gives that of the window before, so that the host need not wait."""
+        """Returns the quickest trial's time. An accelerator gives the last window's, so that the host need not wait."""
         on_cpu = self._device.type == "cpu"
         size = CPU_PROBE_SIDE if on_cpu else GPU_PROBE_SIDE
         matrix, product = torch.ones(2, size, size, device=self._device, dtype=torch.float32 if on_cpu else self._dtype)
-        earlier, self._marks = self._marks, []
+        earlier, self._instants = self._instants, []
         for _ in range(PROBE_TRIALS + 1):
             torch.mm(matrix, matrix, out=product)
-            self._marks.append(instant(self._device))
-        marks = self._marks if on_cpu else earlier
-        if marks and not on_cpu:
-            marks[-1].synchronize()
-        return min((seconds_between(began, end) for began, end in pairwise(marks)), default=0.0)
+            self._instants.append(instant(self._device))
+        instants = self._instants if on_cpu else earlier
+        if instants and not on_cpu:
+            instants[-1].synchronize()
+        return min((seconds_between(began, end) for began, end in pairwise(instants)), default=0.0)
