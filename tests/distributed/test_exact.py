@@ -15,7 +15,7 @@ from support.ranks import run_ranks
 
 from phalanx.distributed.fixed_point import exact_norm
 
-EXACT = {"numerics": "exact", "precision": "fp32", "steps": 2, "global_batch": 13, "micro_batch": 2}
+EXACT = {"numerics": "exact", "precision": "fp32", "steps": 3, "global_batch": 13, "micro_batch": 2}
 
 
 def hash_of(model, layout, **train):
@@ -67,10 +67,10 @@ def test_without_it_the_bits_differ(tmp_path):
     ("family", "others", "sizes"),
     [
         ("qwen2", {"tp": 3}, (1, 2)),
-        ("qwen2", {"cp": 2}, (1, 2)),
-        ("qwen2", {"pp": 2, "schedule": "1f1b"}, (1, 2)),
+        ("qwen2", {"cp": 2}, (1, 3)),
+        ("qwen2", {"pp": 2, "schedule": "1f1b"}, (1, 3)),
         ("qwen2", {"pp": 2, "schedule": "dualpipe"}, (1, 2)),
-        ("mixtral", {"ep": 2}, (2, 4)),
+        ("mixtral", {"ep": 2}, (2, 6)),
         ("qwen3_moe", {"ep": 2, "tp": 2, "pp": 2, "schedule": "zero-bubble"}, (1, 2)),
     ],
     ids=str,
@@ -80,12 +80,12 @@ def test_one_hash_with_the_other_axes_held_fixed(tmp_path, family, others, sizes
     assert hash_of(model, others | {"dp": sizes[0], "zero": 1}) == hash_of(model, others | {"dp": sizes[1], "zero": 3})
 
 
-def test_1024_micro_batches_keep_the_bits_and_the_precision(tmp_path):
+def test_4096_micro_batches_keep_the_bits_and_the_precision(tmp_path):
     model = write_config(tmp_path, "mistral", num_hidden_layers=1)
-    train, data = EXACT | {"steps": 1, "global_batch": 1024, "micro_batch": 1}, {"seq_len": 5}
+    train, data = EXACT | {"steps": 1, "global_batch": 4096, "micro_batch": 1}, {"seq_len": 5}
     two, three = (take_steps(make_job(model, {"dp": dp, "zero": 1}, train=train, data=data)) for dp in (2, 3))
     assert all(values.tobytes() == three.gradients[0][name].tobytes() for name, values in two.gradients[0].items())
-    whole = take_steps(make_job(model, train={"steps": 1, "global_batch": 1024, "micro_batch": 1024}, data=data))
+    whole = take_steps(make_job(model, train={"steps": 1, "global_batch": 4096, "micro_batch": 4096}, data=data))
     assert_tensors_close(two.gradients[0], whole.gradients[0], 1e-4)
 
 
@@ -97,7 +97,7 @@ def test_a_gradient_too_large_to_sum_exactly_is_not_applied(tmp_path):
         engine.stages[0].embedding.register_forward_hook(scale)
 
     outcome = take_steps(make_job(write_config(tmp_path, "llama"), {"dp": 2}, train=EXACT), tamper=inflate)
-    assert outcome.norms == [np.inf] * 2
+    assert outcome.norms == [np.inf] * 3
     assert outcome.state["optimizer/updates"] == 0
 
 

@@ -70,7 +70,7 @@ def layouts(draw):
 
 
 @settings(
-    max_examples=8,
+    max_examples=30,
     derandomize=True,
     database=None,
     deadline=None,

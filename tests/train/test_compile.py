@@ -19,14 +19,19 @@ def empty_cache(tmp_path, monkeypatch):
     if notice := choose_compilation(TrainSettings(), torch.device("cpu"))[1]:
         pytest.skip(notice)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    # Probing for vector instructions, and compiling with them, would take most of the time, and is PyTorch's own work.
+
+
+@pytest.fixture
+def scalar_kernels():
+    """One test compiles as users do. The others are about the axes, and need not probe for vector instructions."""
     with inductor_config.patch({"cpp.vec_isa_ok": False}):
         yield
 
 
 def test_compiled_blocks_match_one_eager_device_and_the_cache_keeps_the_bits(tmp_path, empty_cache):
-    # A shared MLP and experts, whose collectives and grouped matmuls are operators inside the compiled code.
-    model = write_config(tmp_path, "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, vocab_size=100)
+    # A dense layer, and one with a shared MLP and experts, whose collectives and grouped matmuls are operators inside
+    # the compiled code.
+    model = write_config(tmp_path, "glm4_moe", num_hidden_layers=2, first_k_dense_replace=1, vocab_size=100)
     train = {"precision": "fp32", "global_batch": 2, "steps": 3}
     job = make_job(model, {"tp": 2}, train=train | {"compile": True})
 
@@ -49,6 +54,7 @@ def test_compiled_blocks_match_one_eager_device_and_the_cache_keeps_the_bits(tmp
     ],
     ids=["pp", "pp with a split backward pass", "cp", "ep"],
 )
+@pytest.mark.usefixtures("scalar_kernels")
 def test_compiled_blocks_match_one_eager_device_on_every_axis(family, layout, sections, tmp_path, empty_cache):
     model = write_config(tmp_path, family, num_hidden_layers=4 if "pp" in layout else 2, vocab_size=100)
     # In fp64, so that rounding cannot hide a small error.
