@@ -17,7 +17,7 @@ class UnsoundState(RunError):
     """The state in memory is known to be corrupt, and no rollback says so. It must not be saved."""
 
 
-class BarredNode(RunError):
+class ExcludedNode(RunError):
     """This node computes wrongly, and the job has gone on without it."""
 
 

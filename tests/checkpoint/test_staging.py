@@ -10,8 +10,8 @@ from phalanx.checkpoint.snapshots import SnapshotLoader
 from phalanx.checkpoint.staging import Staging, StagingCost
 from phalanx.distributed.shards import TensorShard
 from phalanx.plan.cluster.this_machine import snapshot_room
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import CompleteSnapshot
-from phalanx.runtime.snapshots import anonymous_memory
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 from phalanx.distributed.monitoring import flight_recorder
 from phalanx.health.hangs import diagnose
 from phalanx.runtime.process.flight_recorder import FlightRecorder
-from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.runtime.process.host_memory import anonymous_memory
 
 
 class Stream:

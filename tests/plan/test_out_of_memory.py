@@ -12,7 +12,7 @@ from phalanx.plan.memory.estimate import SAFE_SHARE, memory
 from phalanx.plan.request import USUAL_HARDWARE, job_space
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.plan.search.out_of_memory import advise
-from phalanx.runtime.process.rank import failure_of
+from phalanx.runtime.process.failures import failure_of
 from phalanx.spec.config.load import load_run
 
 LLAMA_8B = {

@@ -6,9 +6,9 @@ from support.command import assert_all_end
 
 from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.devices import look
-from phalanx.runtime.process.environment import choose_threads
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.launch import launch
+from phalanx.runtime.process.threads import choose_threads
 
 
 def test_one_server_serves_launches_of_any_size():

@@ -9,7 +9,7 @@ import pytest
 
 from phalanx.runtime.protocol import SnapshotShardId
 from phalanx.runtime.rendezvous.wire import Channel, Port
-from phalanx.runtime.snapshots import BufferLabel, SnapshotCopy, SnapshotOffer, SnapshotStore, expendable
+from phalanx.runtime.snapshots import BufferLabel, SnapshotCopy, SnapshotOffer, SnapshotStore, buffer_to_overwrite
 
 SECRET, SIZE = b"s" * 32, 10_000
 
@@ -41,7 +41,7 @@ def part(step):
 
 def take(snapshot_store, step):
     """As a rank does, keeping the step before."""
-    slot = expendable(snapshot_store.own[0], (1, step - 1))
+    slot = buffer_to_overwrite(snapshot_store.own[0], (1, step - 1))
     slot.unseal()
     slot.body(SIZE)[:] = Random(step).randbytes(SIZE)
     slot.seal(BufferLabel(part(step), SIZE - 1, 1, slot.checksum(SIZE)))

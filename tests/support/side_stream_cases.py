@@ -27,8 +27,8 @@ from phalanx.checkpoint.load import load
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader, SnapshotManager
 from phalanx.distributed.side_stream import SideStreamCopy
 from phalanx.model.embedding_and_loss import _add_product
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import CompleteSnapshot
-from phalanx.runtime.snapshots import anonymous_memory
 from phalanx.train.optim.state import TrainState
 
 

@@ -10,7 +10,7 @@ RANKS = 2
 HANG_SECONDS = 15.0
 
 
-def expendable(pair, keep):
+def buffer_to_overwrite(pair, keep):
     return int(pair[0] is not None and (pair[0].generation, pair[0].step) == keep)
 
 
@@ -80,14 +80,14 @@ class Crew:
 
     def _snapshot(self, part, keep):
         machine, pair = self.machine, self.machine.memory.own[part.rank % RANKS]
-        pair[slot := expendable(pair, keep)] = None
+        pair[slot := buffer_to_overwrite(pair, keep)] = None
         yield
         pair[slot] = part
         while machine.partner:
             partner = machine.fleet.by_address[machine.partner]
             if self._accepts(partner):
                 pair = partner.memory.copies[part.rank % RANKS]
-                pair[slot := expendable(pair, keep)] = None
+                pair[slot := buffer_to_overwrite(pair, keep)] = None
                 yield
                 if self._accepts(partner):
                     pair[slot] = part

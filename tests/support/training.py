@@ -13,8 +13,8 @@ from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import RunError
 from phalanx.events.log import plain
 from phalanx.runtime.process.flight_recorder import FlightRecorder
-from phalanx.runtime.process.rank import RankContext, tell_nobody
-from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.runtime.process.host_memory import anonymous_memory
+from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
 from phalanx.train.device import choose_precision
@@ -55,7 +55,9 @@ def _train(rank, job):
         records.append({"event": event, **plain(fields)})
 
     place = {"rank": rank, "world_size": ranks, "local_rank": rank, "local_world_size": ranks}
-    rank_context = RankContext(**place, node="a", device_type="cpu", threads=1, report=tell_nobody if rank else report)
+    rank_context = RankContext(
+        **place, node="a", device_type="cpu", threads=1, report=discard_report if rank else report
+    )
     engine = Engine(job, build_mesh(job.layout, device), choose_precision(job.run.train, device))
     corpus, store = open_corpus(job), dist.distributed_c10d._get_default_store()
     restored = restore(engine, corpus.train, rank_context)

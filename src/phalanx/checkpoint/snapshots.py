@@ -21,10 +21,11 @@ from phalanx.checkpoint.save import DTYPE_NAMES, DTYPES, bytes_of
 from phalanx.checkpoint.staging import Defer, Staging, StagingCost, at_once
 from phalanx.distributed.monitoring.checksums import sum_of_bits
 from phalanx.distributed.shards import TensorShard
+from phalanx.runtime.process.failures import PeerUnreachable
 from phalanx.runtime.process.rank import AgentResources
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.rendezvous.wire import Channel
-from phalanx.runtime.snapshots import BufferLabel, SnapshotBuffer, SnapshotOffer, expendable
+from phalanx.runtime.snapshots import BufferLabel, SnapshotBuffer, SnapshotOffer, buffer_to_overwrite
 
 TIME_SHARE = 0.018
 """Snapshots come as often as they can while taking no more of the run's time than this."""
@@ -110,7 +111,7 @@ class SnapshotManager:
 
         The checksum only shows that a snapshot is what was written. `compare` shows that this was the state.
         """
-        slot = expendable(self._slots, self._keep)
+        slot = buffer_to_overwrite(self._slots, self._keep)
         slot.unseal()
         first_use = slot not in self._targets  # It pays for its pages, which says nothing of the later ones.
         if first_use:
@@ -194,10 +195,6 @@ Read = Callable[[int, int], torch.Tensor]
 
 class DamagedSnapshot(Exception):
     """No copy of some part is what was written."""
-
-
-class PeerUnreachable(Exception):
-    """The part may well be whole, so this is no reason to go back to an older state."""
 
 
 class SnapshotLoader:

@@ -9,7 +9,7 @@ import typer
 
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
 from phalanx.cli.text import harmless
-from phalanx.errors import BarredNode, RunError, TooFewNodes
+from phalanx.errors import ExcludedNode, RunError, TooFewNodes
 from phalanx.runtime.process.gpu_sharing import share_gpus
 from phalanx.runtime.process.signals import StoppedEarly, StopRequest
 
@@ -62,7 +62,7 @@ def _train(run_file: Path, overrides: list[str], as_json: bool, share_gpu: bool,
             failure = {"error": str(error), "too_few_nodes": isinstance(error, TooFewNodes)}
             print(json.dumps({"status": "failed", **session.summary, **failure}))
         # Kubernetes sees only the status, and must replace such a pod without counting it against the job.
-        if isinstance(error, BarredNode | TooFewNodes) and in_pod():
+        if isinstance(error, ExcludedNode | TooFewNodes) and in_pod():
             print(f"error: {harmless(str(error))}", file=sys.stderr)
             raise typer.Exit(EXIT_STATUS["stopped"]) from None
         raise

@@ -111,7 +111,7 @@ class JobOutcome:
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
-    barred: bool = False
+    excluded: bool = False
     """Only this node has failed."""
     out_of_memory: str | None = None
     """One of `OUT_OF_MEMORY`, if that ended the run."""

@@ -3,12 +3,9 @@
 A node's snapshots: two slots for each of its ranks, and two for each rank of the node that copies to it.
 """
 
-import ctypes
 import mmap
 import os
 import struct
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -17,6 +14,7 @@ from dataclasses import astuple, dataclass
 
 import xxhash
 
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import Address, SnapshotShardId
 from phalanx.runtime.rendezvous.pacing import DutyCycle
 from phalanx.runtime.rendezvous.wire import Channel, Port
@@ -25,24 +23,11 @@ _LABEL = struct.Struct("<7Q")
 _COPIED_AT = _LABEL.size
 _BODY_AT = mmap.ALLOCATIONGRANULARITY
 _HASHED_AT_ONCE = 1 << 24
-_MFD_CLOEXEC = 1
-
-
-def anonymous_memory(name: str) -> int:
-    """A descriptor for memory that has no name to leave behind."""
-    if sys.platform == "linux":
-        # A Python that was built against an old glibc, as conda's is, has no `os.memfd_create`.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(f"phalanx-{name}".encode(), _MFD_CLOEXEC)
-        if descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return descriptor
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 @dataclass(frozen=True)
 class BufferLabel:
-    held: SnapshotShardId
+    shard_id: SnapshotShardId
     data_bytes: int
     text_bytes: int
     """The description follows the data."""
@@ -70,7 +55,7 @@ class SnapshotBuffer:
         os.pwrite(self.fd, bytes(_COPIED_AT + 1), 0)
 
     def seal(self, label: BufferLabel) -> None:
-        os.pwrite(self.fd, _LABEL.pack(*astuple(label.held), label.data_bytes, label.text_bytes, label.checksum), 0)
+        os.pwrite(self.fd, _LABEL.pack(*astuple(label.shard_id), label.data_bytes, label.text_bytes, label.checksum), 0)
 
     def body(self, size: int) -> memoryview:
         """The first `size` bytes. The slot grows to hold them, and never shrinks under another reader."""
@@ -88,7 +73,7 @@ class SnapshotBuffer:
 
     def intact(self, wanted: SnapshotShardId) -> BufferLabel | None:
         label = self.label()
-        return label if label and label.held == wanted and self.checksum(label.size) == label.checksum else None
+        return label if label and label.shard_id == wanted and self.checksum(label.size) == label.checksum else None
 
     @property
     def copied(self) -> bool:
@@ -98,10 +83,10 @@ class SnapshotBuffer:
         os.pwrite(self.fd, b"\1", _COPIED_AT)
 
 
-def expendable(pair: Sequence[SnapshotBuffer], keep: tuple[int, int] | None) -> SnapshotBuffer:
+def buffer_to_overwrite(pair: Sequence[SnapshotBuffer], keep: tuple[int, int] | None) -> SnapshotBuffer:
     """The slot of a pair to write next: never the one that has the (generation, step) known to be whole."""
     first = pair[0].label()
-    return pair[1] if first and (first.held.generation, first.held.step) == keep else pair[0]
+    return pair[1] if first and (first.shard_id.generation, first.shard_id.step) == keep else pair[0]
 
 
 RETRY_SECONDS = 0.5
@@ -141,7 +126,7 @@ class SnapshotStore:
         port.services |= {"copy": self._accept_copy, "read": self._answer_reads}
 
     def held(self) -> list[SnapshotShardId]:
-        return [label.held for slot in self._slots() if (label := slot.label())]
+        return [label.shard_id for slot in self._slots() if (label := slot.label())]
 
     def raise_floor(self, floor: int) -> None:
         """From now on nothing from a generation up to `floor` changes a slot, so that `held` stays true."""
@@ -155,12 +140,12 @@ class SnapshotStore:
         """Copies a rank's new snapshot to the partner in the background. The rank takes no other until that is done."""
         pair = self.own[held.rank % len(self.own)]
         for slot in pair:
-            if (label := slot.label()) and label.held == held:
+            if (label := slot.label()) and label.shard_id == held:
                 threading.Thread(target=self._send_copy, args=(slot, SnapshotCopy(label, keep)), daemon=True).start()
 
     def _send_copy(self, slot: SnapshotBuffer, copy: SnapshotCopy) -> None:
         began, duty_cycle = time.monotonic(), self._duty_cycle
-        while copy.label.held.generation > self._floor:
+        while copy.label.shard_id.generation > self._floor:
             try:
                 if partner := self.partner:
                     with Channel.to(partner, self._secret) as channel:
@@ -174,19 +159,19 @@ class SnapshotStore:
                 time.sleep(RETRY_SECONDS)
                 continue
             with self._lock:
-                if copy.label.held.generation > self._floor:
+                if copy.label.shard_id.generation > self._floor:
                     slot.mark_copied()
             self.trouble = None
             return
 
     def _accept_copy(self, channel: Channel) -> None:
         copy = channel.receive(SnapshotCopy)
-        local_rank, generation = copy.label.held.rank % len(self.own), copy.label.held.generation
+        local_rank, generation = copy.label.shard_id.rank % len(self.own), copy.label.shard_id.generation
         with self._filling_locks[local_rank]:
             with self._lock:
                 if generation <= self._floor:
                     return
-                slot = expendable(self._copies[local_rank], copy.keep)
+                slot = buffer_to_overwrite(self._copies[local_rank], copy.keep)
                 slot.unseal()
                 self._filling[local_rank] = channel
             try:

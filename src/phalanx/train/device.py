@@ -17,8 +17,8 @@ from phalanx.distributed import torch_private
 from phalanx.distributed.device import bind_to_gpu, claim_device
 from phalanx.distributed.fsdp import DTYPES, Precision
 from phalanx.errors import InputError
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.process.rank import RankContext
-from phalanx.runtime.snapshots import anonymous_memory
 from phalanx.spec.config.run import TrainSettings
 
 NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"

@@ -43,7 +43,7 @@ class Interruptions:
         noticed = is_outage = False
         while True:
             error = None
-            with self._recorder.during("reading data", self._recorder.allowance + limit):
+            with self._recorder.during("reading data", self._recorder.timeout + limit):
                 try:
                     value = work()
                 except InputError as raised:

@@ -16,9 +16,10 @@ from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.data.corpus import Corpus
 from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
 from phalanx.health.flight_recorder import STORAGE_SECONDS, HangTimeout
-from phalanx.runtime.process.environment import trim_heap
+from phalanx.runtime.process.failures import failure_of
 from phalanx.runtime.process.flight_recorder import FlightRecorder
-from phalanx.runtime.process.rank import RankContext, failure_of
+from phalanx.runtime.process.host_memory import trim_heap
+from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import OUT_OF_MEMORY
 from phalanx.train.batch import Progress
 from phalanx.train.checkpoint_manager import CheckpointManager
@@ -127,7 +128,7 @@ class Loop:
             while True:
                 began = time.monotonic()
                 # A file server that is down may block a read, which is no hang.
-                with self.recorder.during("reading data", self.recorder.allowance + job.run.guard.data_wait_seconds):
+                with self.recorder.during("reading data", self.recorder.timeout + job.run.guard.data_wait_seconds):
                     step = next(steps)
                 votes = self._take_once_read(step, began)
                 if self.progress.finished(job):
@@ -280,7 +281,7 @@ class Loop:
         if self.evaluator is None:
             return
         began = time.monotonic()
-        with self.recorder.during("evaluating", self.hang_timeout.limit(rounds=1) + self.recorder.allowance):
+        with self.recorder.during("evaluating", self.hang_timeout.limit(rounds=1) + self.recorder.timeout):
             losses = self.evaluator.losses()
         self._eval_pending = False
         self.metrics_logger.log.write("eval", step=self.progress.step, **losses, seconds=time.monotonic() - began)
@@ -290,7 +291,7 @@ class Loop:
         if self.snapshots:
             recent = self.metrics_logger.log.recent()
             pace = self.checkpoint_manager.pace() | {"longest_round": self.hang_timeout.longest_round, "recent": recent}
-            with self.recorder.during("taking a snapshot", self.recorder.allowance + self.snapshots.bytes / 1e8):
+            with self.recorder.during("taking a snapshot", self.recorder.timeout + self.snapshots.bytes / 1e8):
                 meta = self._meta() | {"pace": pace, SPARED: self._spared}
                 self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
             self._expect_wait_for_copy()

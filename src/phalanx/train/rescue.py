@@ -158,7 +158,7 @@ def _parts_to_write(
     snapshot: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources
 ) -> list[int]:
     """A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any."""
-    held = [label.held for fd in agent_resources.snapshot_fds if (label := SnapshotBuffer(fd).label())]
+    held = [label.shard_id for fd in agent_resources.snapshot_fds if (label := SnapshotBuffer(fd).label())]
     own = [
         each.rank
         for each in held

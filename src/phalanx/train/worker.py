@@ -22,8 +22,8 @@ from phalanx.errors import InputError
 from phalanx.health.flight_recorder import STORAGE_SECONDS, UNLEARNT_SECONDS
 from phalanx.runtime.coordinator.admission import other_contents
 from phalanx.runtime.process.flight_recorder import FlightRecorder
-from phalanx.runtime.process.rank import RankContext, tell_nobody
-from phalanx.runtime.snapshots import anonymous_memory
+from phalanx.runtime.process.host_memory import anonymous_memory
+from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.train.autotune.attention import settle_attention
@@ -54,10 +54,10 @@ def train(job: Job, rank_context: RankContext, corpus: Corpus | None = None) -> 
     """
     tell_agent, agent_resources = rank_context.report, rank_context.agent_resources
     if rank_context.rank != 0:
-        rank_context = replace(rank_context, report=tell_nobody)
+        rank_context = replace(rank_context, report=discard_report)
     elif rank_context.fence and not (rank_context.claim and rank_context.claim.lost()):
         shut_out_earlier_saves(job.run.run_dir, rank_context.fence)
-    recorder = FlightRecorder(agent_resources.recorder_fd if agent_resources else anonymous_memory("recorder"))
+    recorder = FlightRecorder(rank_context.recorder_fd or anonymous_memory("recorder"))
     if agent_resources and agent_resources.start.save_only:
         rescue(job, rank_context, agent_resources, recorder)
         return False
@@ -146,7 +146,8 @@ def _collective_timeout(job: Job, rank_context: RankContext) -> timedelta:
 def _fit_everywhere(snapshots: SnapshotManager, rank_context: RankContext, device: torch.device) -> bool:
     assert rank_context.agent_resources is not None
     needed, room = max(
-        gather_json([snapshots.bytes, rank_context.agent_resources.room], device), key=lambda both: both[0] - both[1]
+        gather_json([snapshots.bytes, rank_context.agent_resources.snapshot_capacity], device),
+        key=lambda both: both[0] - both[1],
     )
     if needed > room:
         text = (

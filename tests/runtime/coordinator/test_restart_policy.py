@@ -6,14 +6,8 @@ import pytest
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
 from phalanx.runtime.coordinator.membership import line_up, needed_by, partner_place, parts_are_missing, whole_snapshots
-from phalanx.runtime.coordinator.restart_policy import (
-    MOST_ALIKE,
-    MOST_WITHOUT_PROGRESS,
-    STRIKE_SECONDS,
-    Fault,
-    RestartPolicy,
-    find_faults,
-)
+from phalanx.runtime.coordinator.restart_policy import MOST_ALIKE, MOST_WITHOUT_PROGRESS, STRIKE_SECONDS, RestartPolicy
+from phalanx.runtime.faults import Fault, find_faults
 from phalanx.runtime.process import worker_group
 from phalanx.runtime.protocol import CoordinatorHistory, Failure, Heartbeat, SnapshotShardId
 

@@ -126,7 +126,7 @@ BUGS = {
         lambda nodes: membership.whole_snapshots(nodes)[::-1],
         "old",
     ),
-    "the whole snapshot overwritten": (simulated_ranks, "expendable", lambda pair, keep: 0, "old state"),
+    "the whole snapshot overwritten": (simulated_ranks, "buffer_to_overwrite", lambda pair, keep: 0, "old state"),
     "no watch": (generation.Generation, "watch", lambda self: None, "never finished"),
 }
 

@@ -31,8 +31,8 @@ from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.load import load
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader, SnapshotManager
 from phalanx.distributed.shards import TensorShard
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import CompleteSnapshot
-from phalanx.runtime.snapshots import anonymous_memory
 
 SPAM = {"period": 3, "warmup_steps": 2, "threshold": 30.0, "grace_steps": 1}
 BOTH = {"name": "spam", "clip": "adagc", "spam": SPAM, "adagc": {"warmup_steps": 1}, "z_loss": 0.01}

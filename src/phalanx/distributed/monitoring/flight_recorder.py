@@ -60,7 +60,7 @@ class DeviceProgress:
         """Notes what has finished, and whether the device is busy with work that needs no other rank."""
         while self._queued and self._queued[0].event.query():
             _, tickets, ends_a_wait = self._queued.popleft()
-            self._recorder.note_move()
+            self._recorder.note_progress()
             for ticket in tickets if ends_a_wait else ():
                 self._recorder.mark(ticket, FINISHED)
         if self._queued:
@@ -150,8 +150,8 @@ class _RecordingHook(CollectiveHook):
         moves = None
         while True:
             self._poll_device()
-            self._recorder.pulse(self._stacks(with_source=moves == self._recorder.moves))
-            moves = self._recorder.moves
+            self._recorder.note_alive(self._stacks(with_source=moves == self._recorder.progress_count))
+            moves = self._recorder.progress_count
             time.sleep(PULSE_SECONDS)
 
     def _poll_device(self) -> None:

@@ -214,7 +214,7 @@ class Agent:
             fence=link.fence(start.generation),
             address=link.address,
             secret=link.secret,
-            room=worker_spec.snapshot_room,
+            snapshot_capacity=worker_spec.snapshot_room,
             environment=link.environment | agent_environment(worker_spec.name),
         )
         first = RankContext(

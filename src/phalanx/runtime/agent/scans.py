@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from phalanx.health.scans import Scan, of_node
 from phalanx.runtime.coordinator.restart_policy import STRIKE_SECONDS
 from phalanx.runtime.process.fork_server import ForkServer
-from phalanx.runtime.process.rank import RankResult, tell_nobody
+from phalanx.runtime.process.rank import RankResult, discard_report
 from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import Failure
 
@@ -70,7 +70,7 @@ class Scanner:
             elif now - self._began > routine.limit_seconds:
                 self._end(Scan(trouble=f"hung for {routine.limit_seconds:g} s."), now)
         elif server.warm and (not self.admitted or self.doubted or (standing_by and now >= self._due)):
-            self._worker_group, self._began = WorkerGroup(server, tell_nobody), now
+            self._worker_group, self._began = WorkerGroup(server, discard_report), now
             for index in range(routine.devices):
                 self._worker_group.add(index, partial(_scan, routine, index), [])
 

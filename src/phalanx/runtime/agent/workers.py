@@ -14,10 +14,11 @@ import psutil
 from phalanx.health.flight_recorder import FlightRecord, joining_seconds
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.fork_server import ForkServer
+from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.process.rank import RankContext, run_rank
 from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import Failure
-from phalanx.runtime.snapshots import SnapshotStore, anonymous_memory
+from phalanx.runtime.snapshots import SnapshotStore
 
 PULSELESS_SECONDS = 2.0
 BLAME_SECONDS = 1.0
@@ -83,8 +84,8 @@ class GenerationWorkers:
             recorder, moves, pulses = self._watched[rank]
             if recorder.link_error:
                 self.worker_group.failures.setdefault(rank, Failure(rank, f"Rank {rank}: {LINK_ERROR}", "lost peer"))
-            self.overdue &= moves.age(recorder.moves, now) > recorder.allowance
-            self.frozen |= pulses.age(recorder.pulses, now) > self._frozen_seconds and _is_suspended(pid)
+            self.overdue &= moves.age(recorder.progress_count, now) > recorder.timeout
+            self.frozen |= pulses.age(recorder.alive_count, now) > self._frozen_seconds and _is_suspended(pid)
         return self.worker_group.failure_to_blame(now, BLAME_SECONDS) is not None
 
     def halt(self, now: float) -> None:
@@ -96,7 +97,7 @@ class GenerationWorkers:
         for rank, (recorder, _, pulses) in self._watched.items():
             if rank not in self.worker_group.results:
                 pid = self.worker_group.running().get(rank)
-                silent = recorder.pulses > 0 and pulses.age(recorder.pulses, now) > PULSELESS_SECONDS
+                silent = recorder.alive_count > 0 and pulses.age(recorder.alive_count, now) > PULSELESS_SECONDS
                 suspended = pid is not None and _is_suspended(pid)
                 flight = recorder.read(rank, frozen=suspended or (pid is not None and silent))
                 self.flights.append(replace(flight, suspended=suspended))

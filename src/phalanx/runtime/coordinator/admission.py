@@ -6,7 +6,7 @@ from collections.abc import Collection
 from phalanx.runtime.coordinator.event_buffer import EventBuffer
 from phalanx.runtime.coordinator.membership import Node, have_begun
 from phalanx.runtime.coordinator.rendezvous_timer import FIRST_ROLL_CALL_SECONDS, ElasticConfig
-from phalanx.runtime.coordinator.restart_policy import Fault
+from phalanx.runtime.faults import Fault
 
 NOT_PUT_TO_A_VOTE = ("model.source", "data.tokenizer")
 """The first coordinator has checked its own against the run's checkpoints, and kept its tokenizer for exports."""

@@ -24,7 +24,8 @@ from phalanx.runtime.coordinator.membership import (
 )
 from phalanx.runtime.coordinator.node_health import NodeHealth
 from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig, RendezvousTimer
-from phalanx.runtime.coordinator.restart_policy import PERSISTENT, Fault, RestartPolicy
+from phalanx.runtime.coordinator.restart_policy import RestartPolicy
+from phalanx.runtime.faults import PERSISTENT, Fault
 from phalanx.runtime.protocol import (
     LOST_SECONDS,
     OUT_OF_MEMORY,
@@ -155,7 +156,7 @@ class Coordinator:
         replaced = generation and generation.stepped and node not in generation.places and node.name != self.name
         if evidence and (replaced or (self.outcome and self.outcome.status == "finished")):
             words = f"Node {node.name} computes wrongly, and the job went on without it. {evidence}"
-            return JobOutcome("failed", f"{words} Have the node repaired; `phalanx doctor` tests it.", barred=True)
+            return JobOutcome("failed", f"{words} Have the node repaired; `phalanx doctor` tests it.", excluded=True)
         return self.outcome or (
             JobOutcome("stopped", f"Node {node.name} has left the job.") if node.dismissed else None
         )

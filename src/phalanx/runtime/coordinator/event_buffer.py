@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.events.log import ENDED_THE_JOB
-from phalanx.runtime.coordinator.restart_policy import PERSISTENT, Fault
+from phalanx.runtime.faults import PERSISTENT, Fault
 from phalanx.runtime.protocol import Heartbeat
 
 NODES_NAMED = 8

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from phalanx.runtime.coordinator.link_probe import find_dead_link, places_to_probe
 from phalanx.runtime.coordinator.membership import Node, needed_by, partner_place
-from phalanx.runtime.coordinator.restart_policy import LIKE_A_DEAD_LINK, Fault, find_faults
+from phalanx.runtime.coordinator.restart_policy import LIKE_A_DEAD_LINK
+from phalanx.runtime.faults import Fault, find_faults
 from phalanx.runtime.protocol import Address, Heartbeat, Start
 
 ASSUMED_SWAP_SECONDS = 120.0

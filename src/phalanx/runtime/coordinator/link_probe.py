@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from phalanx.runtime.coordinator.restart_policy import Fault
+from phalanx.runtime.faults import Fault
 from phalanx.runtime.protocol import Address, Heartbeat
 from phalanx.runtime.rendezvous.wire import Channel
 

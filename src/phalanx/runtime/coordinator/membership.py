@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from phalanx.health.scans import Scan
-from phalanx.runtime.coordinator.restart_policy import Fault
+from phalanx.runtime.faults import Fault
 from phalanx.runtime.protocol import Address, CompleteSnapshot, CoordinatorHistory, Heartbeat
 
 

@@ -12,7 +12,7 @@ from phalanx.health import scans
 from phalanx.health.telemetry import TelemetryAnomaly, against_peers, totals
 from phalanx.runtime.coordinator.event_buffer import EventBuffer
 from phalanx.runtime.coordinator.membership import Node
-from phalanx.runtime.coordinator.restart_policy import Fault
+from phalanx.runtime.faults import Fault
 from phalanx.runtime.protocol import CoordinatorHistory
 
 MOST_FLIPS = 2

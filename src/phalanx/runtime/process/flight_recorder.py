@@ -70,7 +70,7 @@ class FlightRecorder:
         self._counters[_COMPILING] = compiling
         self._counters[_MOVES] += 1
 
-    def note_move(self) -> None:
+    def note_progress(self) -> None:
         self._counters[_MOVES] += 1
 
     def note_device(self, computing: bool, next_ticket: int | None) -> None:
@@ -81,18 +81,18 @@ class FlightRecorder:
     def note_link_error(self) -> None:
         self._counters[_LINK_ERROR] = True
 
-    def pulse(self, stack: str) -> None:
+    def note_alive(self, stack: str) -> None:
         """Shows that the process still runs, and where."""
         text = stack.encode(errors="replace")[-(_NAMES_AT - _STACK_AT - 1) :] + b"\0"
         self._memory[_STACK_AT : _STACK_AT + len(text)] = text
         self._counters[_PULSE] += 1
 
     @property
-    def moves(self) -> int:
+    def progress_count(self) -> int:
         return self._counters[_MOVES]
 
     @property
-    def pulses(self) -> int:
+    def alive_count(self) -> int:
         return self._counters[_PULSE]
 
     @property
@@ -100,7 +100,7 @@ class FlightRecorder:
         return bool(self._counters[_LINK_ERROR])
 
     @property
-    def allowance(self) -> float:
+    def timeout(self) -> float:
         return max(self._phase()[1], COMPILING_SECONDS * self._counters[_COMPILING])
 
     def read(self, rank: int, frozen: bool) -> FlightRecord:

@@ -21,8 +21,9 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Self
 
 from phalanx.errors import RunError
-from phalanx.runtime.process.environment import rank_environment, thread_environment
+from phalanx.runtime.process.environment import rank_environment
 from phalanx.runtime.process.signals import stop_signals_held
+from phalanx.runtime.process.threads import thread_environment
 
 POLL_SECONDS = 0.05
 REAP_POLL_SECONDS = 0.02

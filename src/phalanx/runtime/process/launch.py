@@ -11,9 +11,9 @@ from typing import Any
 
 from phalanx.errors import InputError, RunError
 from phalanx.events.log import ENDED_THE_JOB
-from phalanx.runtime.process.environment import choose_threads
 from phalanx.runtime.process.fork_server import POLL_SECONDS, ForkServer
-from phalanx.runtime.process.rank import RankContext, run_rank, tell_nobody
+from phalanx.runtime.process.rank import RankContext, discard_report, run_rank
+from phalanx.runtime.process.threads import choose_threads
 from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import Failure
 
@@ -28,7 +28,7 @@ def launch(
     *,
     device_type: str = "cpu",
     threads: int | str = "auto",
-    report: Callable[..., None] = tell_nobody,
+    report: Callable[..., None] = discard_report,
     server: ForkServer | None = None,
 ) -> list[Any]:
     """Calls `entry` ("module:function") as `function(argument, seat)` on every rank, and returns the values by rank.

@@ -20,7 +20,7 @@ class StopRequest:
     """Remembers the first stop signal. A second Ctrl-C raises `KeyboardInterrupt`."""
 
     def __init__(self) -> None:
-        self.patient = True
+        self._deferred = True
         self.signal_name: str | None = None
         self._since = 0.0
 
@@ -35,21 +35,25 @@ class StopRequest:
                 signal.signal(number, self._hear)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
+    def defer(self) -> None:
+        """From now on a signal is only remembered."""
+        self._deferred = True
+
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """While there is nothing to save: in this block, until `patient` is set, a signal raises `StoppedEarly`."""
-        self.patient = False
+        """While there is nothing to save: in this block, until `defer` is called, a signal raises `StoppedEarly`."""
+        self._deferred = False
         try:
             if self.signal_name:
                 raise StoppedEarly(self.signal_name)
             yield
         finally:
-            self.patient = True
+            self._deferred = True
 
     def _hear(self, number: int, frame: FrameType | None) -> None:
         if self.signal_name is None:
             self.signal_name, self._since = signal.Signals(number).name, time.monotonic()
-            if not self.patient:
+            if not self._deferred:
                 raise StoppedEarly(self.signal_name)
         elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
             raise KeyboardInterrupt

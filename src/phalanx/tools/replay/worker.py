@@ -15,7 +15,7 @@ from phalanx.distributed.collectives import gather_json
 from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.monitoring.checksums import sum_of_bits
 from phalanx.errors import RunError
-from phalanx.runtime.process.rank import RankContext, tell_nobody
+from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.job import Job
 from phalanx.train.autotune.attention import require_attention
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
@@ -48,7 +48,7 @@ def replay(
     if origin:
         engine.load(partial(load, origin))
     progress = Progress.from_meta(origin.step, origin.meta, stream) if origin else begin_anew(engine, stream)
-    guard = Guard(engine, replace(rank_context, report=tell_nobody))
+    guard = Guard(engine, replace(rank_context, report=discard_report))
     guard.resume(progress.step, origin.meta if origin else {}, rollbacks)
 
     figures = {}

@@ -90,7 +90,7 @@ class PowerSmoother:
 
     def _wait(self, until: float, heeds_signals: bool) -> None:
         """The ranks agree on when it is over, so none waits long in a collective, and a hang is still noticed."""
-        with self._recorder.during("ramping power", max(self._recorder.allowance, 30.0)):
+        with self._recorder.during("ramping power", max(self._recorder.timeout, 30.0)):
             while True:
                 own = [time.monotonic() >= until, heeds_signals and self._rank_context.stop_requested()]
                 votes = torch.tensor(own, dtype=torch.int32, device=self._device)

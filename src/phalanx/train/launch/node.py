@@ -16,7 +16,7 @@ from pathlib import Path
 
 from phalanx.data.corpus import Corpus, contents_of, open_corpus
 from phalanx.data.files import Unavailable
-from phalanx.errors import BarredNode, InputError, RunError, TooFewNodes
+from phalanx.errors import ExcludedNode, InputError, RunError, TooFewNodes
 from phalanx.health.flight_recorder import LEAST_SECONDS, STORAGE_SECONDS
 from phalanx.health.sensors import hwmon_chips
 from phalanx.plan.cluster.this_machine import host_memory_bytes, snapshot_copies, snapshot_room
@@ -26,9 +26,9 @@ from phalanx.runtime.agent.telemetry import TelemetryReader
 from phalanx.runtime.coordinator.coordinator import Coordinator
 from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig
 from phalanx.runtime.process.devices import Devices, find_devices
-from phalanx.runtime.process.environment import choose_threads
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.signals import StopRequest
+from phalanx.runtime.process.threads import choose_threads
 from phalanx.runtime.protocol import Inputs, JobOutcome
 from phalanx.runtime.rendezvous.client import LocalCoordinatorClient, RemoteCoordinatorClient
 from phalanx.runtime.rendezvous.lease import LeaderLease
@@ -58,8 +58,8 @@ def train_as_one_node(run_file: Path, overrides: list[str], session: Session, st
         session.catch_up()
     if outcome.status == "stopped":
         session.parting_words = outcome.message
-    if outcome.barred:
-        raise BarredNode(outcome.message)
+    if outcome.excluded:
+        raise ExcludedNode(outcome.message)
     if outcome.too_few_nodes:
         raise TooFewNodes(outcome.message)
     if outcome.status in ("failed", "refused"):
@@ -102,7 +102,7 @@ class _Node:
         else:
             return JobOutcome("finished")
         self._stack.callback(lambda: self._server.close())  # The ranks die before the baton and the folder are let go.
-        self._stop.patient = True
+        self._stop.defer()
         outcome = Agent(
             self._worker_spec(job, devices), link, snapshot_store, self._live_server, self._stop, self._clock
         ).run()

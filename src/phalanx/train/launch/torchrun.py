@@ -14,11 +14,13 @@ import typer
 
 from phalanx.errors import InputError, RunError
 from phalanx.events.log import ENDED_THE_JOB
-from phalanx.runtime.coordinator.restart_policy import PERSISTENT
+from phalanx.runtime.faults import PERSISTENT
 from phalanx.runtime.process.devices import find_devices
-from phalanx.runtime.process.environment import choose_threads, rank_environment, use_threads
-from phalanx.runtime.process.rank import RankContext, failure_of
+from phalanx.runtime.process.environment import rank_environment
+from phalanx.runtime.process.failures import failure_of
+from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.process.signals import StopRequest
+from phalanx.runtime.process.threads import choose_threads, use_threads
 from phalanx.runtime.protocol import OUT_OF_MEMORY
 from phalanx.runtime.rendezvous.wire import gloo_environment, own_address
 from phalanx.runtime.schedulers import slurm
@@ -66,7 +68,7 @@ def read_world() -> World | None:
 
 def train_as_one_rank(world: World, run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:
     os.environ.update(rank_environment(one_node=world.local_world_size == world.world_size))
-    stop.patient = True  # An exception thrown into PyTorch's import can abort the process.
+    stop.defer()  # An exception thrown into PyTorch's import can abort the process.
     gate = _Gate(world)
     with stop.at_once():
         if world.rank == 0:
@@ -74,7 +76,7 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
                 job, rank_context = _join_as_rank(run_file, overrides, world)
                 verdict = "train" if session.open(job, stop) else "finished"
             except (InputError, RunError):
-                stop.patient = True  # torchrun answers the first exit with SIGTERM, and the message must still get out.
+                stop.defer()  # torchrun answers the first exit with SIGTERM, and the message must still get out.
                 gate.announce("refused")
                 raise
             gate.share_layout(job)
