@@ -105,8 +105,8 @@ def runs_of(record: str) -> list[Run]:
         hardware = TypeAdapter(Hardware).validate_python(line["hardware"])
         for each in line["runs"]:
             shape, layout = planned_shape_of(dict(each["config"])), Layout(**each["layout"])
-            work = Workload(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
-            runs.append(Run(each, work, layout, each["micro_batch"], hardware, PHALANX, each["seconds"]))
+            workload = Workload(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
+            runs.append(Run(each, workload, layout, each["micro_batch"], hardware, PHALANX, each["seconds"]))
     return runs
 
 

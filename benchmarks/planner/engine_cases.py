@@ -10,7 +10,7 @@ from pathlib import Path
 
 from phalanx.errors import InputError
 from phalanx.plan.cluster.hardware import load_hardware
-from phalanx.plan.request import job_space
+from phalanx.plan.request import search_space
 from phalanx.plan.workload import Workload
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import Job, resolve_job
@@ -67,9 +67,9 @@ class Case:
             return resolve_job(RunFile(model={"source": folder}, data=data, train=train, layout=layout, moe=self.moe))
 
     @property
-    def work(self) -> Workload:
-        work = job_space(self.job, load_hardware("h100-sxm"), {}).work
-        return replace(work, node_ranks=self.job.node_ranks)
+    def workload(self) -> Workload:
+        workload = search_space(self.job, load_hardware("h100-sxm"), {}).workload
+        return replace(workload, node_ranks=self.job.node_ranks)
 
     def __str__(self) -> str:
         options = [name for name in ("compiled", "exact", "document_mask") if getattr(self, name)]

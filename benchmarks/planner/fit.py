@@ -52,7 +52,7 @@ def folds() -> dict[Run, int]:
 def predicted_seconds(run: Run, constants: Constants | None = None) -> float:
     """By default with constants that were fitted without this run."""
     constants = constants or (_without(folds()[run]) if run in folds() else fitted())
-    return step_time(run.work, run.layout, run.micro_batch, run.hardware, run.trainer, constants).seconds
+    return step_time(run.workload, run.layout, run.micro_batch, run.hardware, run.trainer, constants).seconds
 
 
 def refit() -> None:
@@ -92,7 +92,7 @@ def fit(tables: Sequence[Sequence[Run]]) -> Constants:
 
 
 def _model(run: Run) -> tuple[int, int]:
-    return run.work.shape.hidden, run.work.shape.layers
+    return run.workload.shape.hidden, run.workload.shape.layers
 
 
 @cache

@@ -40,15 +40,15 @@ def rows(quick: bool, log: Log = lambda _: None) -> list[Row]:
 def predicted(run: published.Run, as_phalanx: bool = False) -> Memory:
     """For the trainer that made the run or, as `phalanx plan` would, for Phalanx in the same layout."""
     if as_phalanx:
-        return memory(replace(run.work, compiled=True), run.layout, run.micro_batch, trainer=PHALANX)
-    return memory(run.work, run.layout, run.micro_batch, trainer=run.trainer)
+        return memory(replace(run.workload, compiled=True), run.layout, run.micro_batch, trainer=PHALANX)
+    return memory(run.workload, run.layout, run.micro_batch, trainer=run.trainer)
 
 
 def simumax_errors(dense: bool, as_phalanx: bool = False) -> list[float]:
     return [
         predicted(run, as_phalanx).total / (float(run.row["peak_allocated_gib"]) * 2**30) - 1
         for run in published.simumax()
-        if (run.work.shape.experts is None) == dense
+        if (run.workload.shape.experts is None) == dense
     ]
 
 
@@ -89,7 +89,7 @@ def _real_ranks(quick: bool, log: Log) -> Iterator[Row]:
     cases = [*islice(random_cases(HELD_OUT_SEED), 8 if quick else 24), *([] if quick else COMPILED)]
     errors, equal = [], 0
     for case in cases:
-        asked, reading = (case.work, case.job.layout, case.micro_batch), measure(case)
+        asked, reading = (case.workload, case.job.layout, case.micro_batch), measure(case)
         errors.append(memory(*asked, on_cpu=True).total / reading.peak - 1)
         same = asdict(traffic(*asked)) == reading.sent
         equal += same
@@ -97,7 +97,7 @@ def _real_ranks(quick: bool, log: Log) -> Iterator[Row]:
     yield "real CPU ranks, traffic", "equal", f"equal on every axis in {equal} of {len(cases)} runs"
     yield "real CPU ranks, peak tensor memory", "5%", _spread(errors)
     if not quick:
-        routed = [((case.work, case.job.layout, case.micro_batch), measure(case)) for case in ROUTED]
+        routed = [((case.workload, case.job.layout, case.micro_batch), measure(case)) for case in ROUTED]
         held = _spread([memory(*asked, on_cpu=True).total / reading.peak - 1 for asked, reading in routed])
         sent = _spread([traffic(*asked).ep / reading.sent["ep"] - 1 for asked, reading in routed])
         yield "real CPU ranks, unevenly routed experts", "shown", f"memory: {held}; ep traffic: {sent}"
@@ -110,7 +110,7 @@ def _dry_runs(quick: bool, log: Log) -> Row:
     for model, layout, rounds in DRY_RUNS[:1] if quick else DRY_RUNS:
         config = json.loads((published.DATA / "configs" / f"{model}.json").read_text())
         case = Case(config, layout, 8192, 1, rounds, "bf16", compiled=True)
-        planned = memory(case.work, case.job.layout, case.micro_batch)
+        planned = memory(case.workload, case.job.layout, case.micro_batch)
         peak = max(dry_run(case, rank) for rank in {0, planned.stage, case.job.layout.pp - 1})
         errors.setdefault(model.rpartition("-")[2], []).append(f"{planned.total / peak - 1:+.1%}")
         log(f"{model} {case}: planned {planned.total / 2**30:.2f} GiB, dry run {peak / 2**30:.2f} GiB")

@@ -21,7 +21,7 @@ _DEVICES = {"a100": "a100-80gb", "a100_80gb": "a100-80gb", "a100_40gb": "a100-40
 class Run:
     row: Row
     """The table's own line, for the columns that are not turned into fields."""
-    work: Workload
+    workload: Workload
     layout: Layout
     micro_batch: int
     hardware: Hardware
@@ -66,10 +66,10 @@ def narayanan() -> list[Run]:
     runs = []
     for row in read_table("narayanan_table1"):
         run = _run({**row, "micro_batch": "2"}, replace(MEGATRON_DEEPSPEED, name="megatron-2021", half_gradients=False))
-        shape = run.work.shape
-        flops = shape.hidden * (shape.layers * (96 * shape.hidden + 16 * run.work.seq_len) + 6 * shape.vocab)
+        shape = run.workload.shape
+        flops = shape.hidden * (shape.layers * (96 * shape.hidden + 16 * run.workload.seq_len) + 6 * shape.vocab)
         rate = float(row["hardware_tflops_per_gpu"]) * 1e12 * run.layout.ranks
-        runs.append(replace(run, seconds=flops * run.work.step_tokens / rate))
+        runs.append(replace(run, seconds=flops * run.workload.step_tokens / rate))
     return runs
 
 
@@ -112,7 +112,7 @@ def llama3(attention_share: float = 1.0) -> list[Run]:
     runs = []
     for row in read_table("llama3_table4"):
         run = _run({**row, "vpp": "8", "micro_batch": "1"}, trainer, hardware)
-        flops = token_flops(run.work, attention_share) * run.work.step_tokens
+        flops = token_flops(run.workload, attention_share) * run.workload.step_tokens
         runs.append(replace(run, seconds=flops / (float(row["tflops_per_gpu"]) * 1e12 * run.layout.ranks)))
     return runs
 
@@ -120,18 +120,18 @@ def llama3(attention_share: float = 1.0) -> list[Run]:
 def supermuc() -> Run:
     """arXiv 2605.07726's best layout for GPT-3 175B, at 57 TFLOP/s a tile. Full recomputation is assumed."""
     shape = _gpt(ModelShape("gpt2", 50_257, 12_288, 96, 96, 96, 128, 49_152, tied=True), 2048)
-    work = Workload(shape, 2048, 300, compiled=False)
+    workload = Workload(shape, 2048, 300, compiled=False)
     layout = Layout(tp=8, pp=16, zero=1, recompute="full")
-    seconds = token_flops(work) * work.step_tokens / (57e12 * layout.ranks)
-    return Run({}, work, layout, 3, load_hardware("max-1550"), MEGATRON_DEEPSPEED, seconds)
+    seconds = token_flops(workload) * workload.step_tokens / (57e12 * layout.ranks)
+    return Run({}, workload, layout, 3, load_hardware("max-1550"), MEGATRON_DEEPSPEED, seconds)
 
 
-def token_flops(work: Workload, attention_share: float = 1.0) -> float:
+def token_flops(workload: Workload, attention_share: float = 1.0) -> float:
     """The usual count for a dense model, which takes no account of the causal mask: 6 a weight, plus 12Lhs."""
-    shape = work.shape
+    shape = workload.shape
     layer = 2 * shape.head_dim * (shape.heads + shape.kv_heads) + shape.mlp_matrices * shape.mlp_width
     weights = shape.hidden * (shape.layers * layer + shape.vocab)
-    return 6 * weights + attention_share * 12 * shape.layers * shape.hidden * work.seq_len
+    return 6 * weights + attention_share * 12 * shape.layers * shape.hidden * workload.seq_len
 
 
 @cache
@@ -143,7 +143,7 @@ def _run(row: Row, trainer: Trainer, hardware: Hardware | None = None) -> Run:
     def count(column: str, default: int = 1) -> int:
         return int(row.get(column) or default)
 
-    work = Workload(_shape(count), count("seq_len"), count("global_batch"), compiled=row.get("compile") == "1")
+    workload = Workload(_shape(count), count("seq_len"), count("global_batch"), compiled=row.get("compile") == "1")
     layout = Layout(
         **{axis: count(axis) for axis in ("dp", "tp", "pp", "cp", "ep")},
         zero=count("zero_stage", 0),
@@ -155,12 +155,12 @@ def _run(row: Row, trainer: Trainer, hardware: Hardware | None = None) -> Run:
     if row.get("step_time_s"):
         seconds = float(row["step_time_s"])
     elif row.get("tokens_per_s"):
-        seconds = work.step_tokens / float(row["tokens_per_s"])
+        seconds = workload.step_tokens / float(row["tokens_per_s"])
     elif row.get("tokens_per_s_per_gpu"):
-        seconds = work.step_tokens / (float(row["tokens_per_s_per_gpu"]) * layout.ranks)
+        seconds = workload.step_tokens / (float(row["tokens_per_s_per_gpu"]) * layout.ranks)
     if row["outcome"] != "ok" or "fp8" in row.get("precision", ""):
         seconds = None
-    return Run(row, work, layout, count("micro_batch"), hardware or _device(row["gpu"]), trainer, seconds)
+    return Run(row, workload, layout, count("micro_batch"), hardware or _device(row["gpu"]), trainer, seconds)
 
 
 def _shape(count: Callable[..., int]) -> ModelShape:

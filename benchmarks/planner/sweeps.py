@@ -22,7 +22,7 @@ def sweeps_in(runs: Iterable[Run]) -> list[Sweep]:
     """Runs of one model and batch on the same devices. BLOOM's software changed from one `section` to the next."""
     grouped: dict[tuple, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        key = run.work, run.layout.ranks, run.hardware.name, run.row.get("section")
+        key = run.workload, run.layout.ranks, run.hardware.name, run.row.get("section")
         grouped[key][run.layout, run.micro_batch].append(run)
     return [list(layouts.values()) for layouts in grouped.values() if len(layouts) >= FEWEST_LAYOUTS]
 

@@ -25,7 +25,7 @@ _built_in = cache(load_hardware)
 def plain_seconds(run: Run) -> float:
     """What `phalanx plan` says of the run's model and layout: Phalanx's own kernels, on the built-in hardware."""
     hardware = _built_in(run.hardware.name.replace("h100-96gb", "h100-sxm"))
-    return step_time(replace(run.work, compiled=True), run.layout, run.micro_batch, hardware, PHALANX).seconds
+    return step_time(replace(run.workload, compiled=True), run.layout, run.micro_batch, hardware, PHALANX).seconds
 
 
 def errors(runs: Sequence[Run], predict: Callable[[Run], float] = predicted_seconds) -> list[float]:

@@ -23,7 +23,7 @@ def held_out_runs() -> list[Run]:
 def by_kind(runs: Iterable[Run]) -> dict[str, Any]:
     kinds = defaultdict(list)
     for run in runs:
-        kinds[run_kind(run.work, run.layout, run.hardware)].append(run)
+        kinds[run_kind(run.workload, run.layout, run.hardware)].append(run)
     return {kind: _seen(kinds[kind]) for kind in sorted(kinds)}
 
 
@@ -35,7 +35,7 @@ def write_validated() -> None:
 
 def _seen(runs: list[Run]) -> dict[str, Any]:
     errors = np.abs([predicted_seconds(run) / run.seconds - 1 for run in runs])
-    sizes, features = zip(*(run_traits(run.work, run.layout, run.hardware) for run in runs), strict=True)
+    sizes, features = zip(*(run_traits(run.workload, run.layout, run.hardware) for run in runs), strict=True)
     return {
         "runs": len(runs),
         "mean": round(float(errors.mean()), 4),

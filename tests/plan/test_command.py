@@ -10,7 +10,7 @@ from support.command import phalanx, refusal
 
 from phalanx.errors import InputError
 from phalanx.plan import plan
-from phalanx.plan.output.table import table
+from phalanx.plan.output.text import render_text
 from phalanx.plan.request import make_request
 from phalanx.plan.result import make_plans
 from phalanx.plan.time import error_bounds
@@ -93,7 +93,7 @@ def test_a_given_layout_that_does_not_fit_is_kept_and_a_safe_one_is_named(model)
 def test_a_layout_that_does_not_fit_says_why_and_which_one_setting_would_cure_it(model):
     options = CLUSTER | {"layout": {"tp": 8, "pp": 2, "zero": 1}, "micro_batch": 16}
     found = make_plans(make_request(model, [], options))
-    assert re.search("does not fit.*activations.*several micro-batches.*recompute=none", table(found, 400))
+    assert re.search("does not fit.*activations.*several micro-batches.*recompute=none", render_text(found, 400))
     cures = re.findall(r"With ([\w-]+)[ =](\w+) this layout is (\w+)", " ".join(found.advice))
     assert {key for key, _, verdict in cures if verdict == "safe"} == {"micro-batch", "recompute"}
     for key, value, verdict in cures:
@@ -147,15 +147,15 @@ def test_a_run_file_gives_the_cluster_the_batch_and_the_budget(model):
 @pytest.mark.parametrize("mean", [0.05, 0.4])
 def test_a_kind_of_run_that_fails_its_gate_gets_ratios_and_no_times(model, monkeypatch, mean):
     request = make_request(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
-    work, hardware = request.space.work, request.space.hardware
-    sizes, features = error_bounds.run_traits(work, request.layout, hardware)
+    workload, hardware = request.space.workload, request.space.hardware
+    sizes, features = error_bounds.run_traits(workload, request.layout, hardware)
     seen = {"runs": 50, "mean": mean, "tail": mean, "features": features}
     seen["sizes"] = {name: (size, size) for name, size in sizes.items()}
     monkeypatch.setattr(
-        error_bounds, "validated", lambda: {error_bounds.run_kind(work, request.layout, hardware): seen}
+        error_bounds, "validated", lambda: {error_bounds.run_kind(workload, request.layout, hardware): seen}
     )
     found = make_plans(request)
-    text, passed = table(found, 400), mean < error_bounds.MOST_MEAN_ERROR
+    text, passed = render_text(found, 400), mean < error_bounds.MOST_MEAN_ERROR
     assert f"{mean:.1%}" in text
     assert ["tokens/s" in text, "$" in text, "ratios only" not in text] == [passed] * 3
     assert bool(found.to_json()["plans"][0]["forecast"]) == passed

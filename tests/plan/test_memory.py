@@ -14,7 +14,7 @@ from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.model.shape import Experts, ModelShape
 
 LLAMA_8B = ModelShape("llama", 128_256, 4096, 32, 32, 8, 128, 14_336)
-WORK = Workload(LLAMA_8B, 8192, 64)
+WORKLOAD = Workload(LLAMA_8B, 8192, 64)
 SIZE = parameter_count(LLAMA_8B)
 
 
@@ -37,41 +37,41 @@ def test_no_llm_foundry_run_that_fitted_is_called_oom(as_phalanx):
 
 
 def test_stage_3_holds_sixteen_bytes_a_parameter_between_the_ranks():
-    planned = memory(WORK, Layout(dp=8), 1)
+    planned = memory(WORKLOAD, Layout(dp=8), 1)
     assert (planned.parameters, planned.gradients, planned.optimizer) == (SIZE // 2, SIZE // 2, SIZE)
 
 
 def test_each_step_of_sharding_and_recomputation_saves_memory():
     steps = [{"zero": zero} for zero in range(4)] + [{"recompute": "selective"}, {"recompute": "full"}]
-    totals = [memory(WORK, Layout(dp=8, **step), 1).total for step in steps]
+    totals = [memory(WORKLOAD, Layout(dp=8, **step), 1).total for step in steps]
     assert totals == sorted(set(totals), reverse=True)
 
 
 @pytest.mark.parametrize("pp", [1, 2])
 def test_offloaded_activations_that_are_fetched_ahead_count_on_the_device(monkeypatch, pp):
-    work = Workload(
+    workload = Workload(
         replace(LLAMA_8B, vocab=1024), 32768, 64
     )  # With few logits, the peak is in a layer's backward pass.
     totals = []
     for ahead in (2**28, 2**29):
         monkeypatch.setattr("phalanx.plan.memory.peak.PREFETCH_BYTES", ahead)
-        totals.append(memory(work, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
+        totals.append(memory(workload, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
     assert totals[1] - totals[0] == 2**28
 
 
 def test_the_host_holds_snapshots_of_weights_and_moments_and_all_that_is_offloaded():
-    kept = memory(WORK, Layout(dp=8), 1)
+    kept = memory(WORKLOAD, Layout(dp=8), 1)
     assert (kept.offloaded, kept.snapshot) == (0, 12 * SIZE // 8)
-    moved = memory(WORK, Layout(dp=8, offload=("optimizer",)), 1)
+    moved = memory(WORKLOAD, Layout(dp=8, offload=("optimizer",)), 1)
     assert kept.total - moved.total == moved.offloaded == 8 * SIZE // 8
-    moved = memory(WORK, Layout(dp=8, offload=("activations",)), 1)
+    moved = memory(WORKLOAD, Layout(dp=8, offload=("activations",)), 1)
     assert moved.offloaded == pytest.approx(kept.activations, rel=0.05)
     assert moved.total < kept.total - 0.9 * kept.activations
 
 
 def test_offloading_saves_nothing_on_cpu_ranks():
     everything = Layout(dp=8, offload=("parameters", "gradients", "optimizer", "activations"))
-    assert memory(WORK, everything, 1, on_cpu=True) == memory(WORK, Layout(dp=8), 1, on_cpu=True)
+    assert memory(WORKLOAD, everything, 1, on_cpu=True) == memory(WORKLOAD, Layout(dp=8), 1, on_cpu=True)
 
 
 def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_the_state():
@@ -88,11 +88,15 @@ def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_th
         )
         if layout_problem(shape, layout):
             continue
-        work = Workload(shape, pick([1, 77, 512]), pick([1, 7, 64]), pick(["bf16", "fp32"]), exact=pick([False, True]))
-        planned = memory(replace(work, compiled=pick([False, True])), layout, pick([1, 3]), on_cpu=pick([False, True]))
+        workload = Workload(
+            shape, pick([1, 77, 512]), pick([1, 7, 64]), pick(["bf16", "fp32"]), exact=pick([False, True])
+        )
+        planned = memory(
+            replace(workload, compiled=pick([False, True])), layout, pick([1, 3]), on_cpu=pick([False, True])
+        )
         assert min(astuple(planned)) >= 0
         assert sum(astuple(planned)[:5]) == planned.total >= 16 * parameter_count(shape) / layout.ranks
-        sent = traffic(work, layout, 1)
+        sent = traffic(workload, layout, 1)
         assert [size > 0 for size in astuple(sent)[1:]] == [getattr(layout, a) > 1 for a in ("tp", "pp", "cp", "ep")]
         checked += 1
     assert checked > 300

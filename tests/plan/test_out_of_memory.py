@@ -9,7 +9,7 @@ import torch
 
 from phalanx.plan.cluster.hardware import load_hardware
 from phalanx.plan.memory.estimate import SAFE_SHARE, memory
-from phalanx.plan.request import USUAL_HARDWARE, job_space
+from phalanx.plan.request import DEFAULT_HARDWARE, search_space
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.plan.search.out_of_memory import advise
 from phalanx.runtime.process.failures import failure_of
@@ -42,11 +42,11 @@ def planned(tmp_path):
 
 
 def gpus(gigabytes):
-    return replace(load_hardware(USUAL_HARDWARE), memory_bytes=gigabytes * 10**9)
+    return replace(load_hardware(DEFAULT_HARDWARE), memory_bytes=gigabytes * 10**9)
 
 
 def needs(job, hardware):
-    return memory(job_space(job, hardware, {}).work, job.layout, job.micro_batch)
+    return memory(search_space(job, hardware, {}).workload, job.layout, job.micro_batch)
 
 
 @pytest.mark.parametrize(

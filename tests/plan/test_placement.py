@@ -37,9 +37,9 @@ def test_only_stages_2_and_3_pay_for_every_micro_batch():
 @pytest.mark.parametrize("zero", range(4))
 def test_a_plan_for_a_trainer_like_the_papers_gives_the_papers_figures(zero):
     trainer = Trainer("paper", sharding="flat", half_gradients=True)
-    work, layout = Workload(SHAPE, 4096, 8), Layout(dp=8, zero=zero)
-    paper, planned = paper_figures(parameter_count(SHAPE), 8, zero), memory(work, layout, 1, trainer=trainer)
+    workload, layout = Workload(SHAPE, 4096, 8), Layout(dp=8, zero=zero)
+    paper, planned = paper_figures(parameter_count(SHAPE), 8, zero), memory(workload, layout, 1, trainer=trainer)
     if zero < 3:
         assert planned.parameters + planned.gradients + planned.optimizer == paper.memory
     # Stage 3 gathers the embedding and the head once, not twice.
-    assert traffic(work, layout, 1, trainer).dp == pytest.approx(paper.traffic, rel=0.015 if zero == 3 else 0)
+    assert traffic(workload, layout, 1, trainer).dp == pytest.approx(paper.traffic, rel=0.015 if zero == 3 else 0)

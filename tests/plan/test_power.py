@@ -6,9 +6,9 @@ import pytest
 from support.command import write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.plan.cluster.power import Draw, Phase, duty, step_phases, wave
+from phalanx.plan.cluster.power import Phase, PowerDraw, duty_cycle, step_phases, wave
 from phalanx.plan.output.page import page
-from phalanx.plan.output.table import table
+from phalanx.plan.output.text import render_text
 from phalanx.plan.request import make_request
 from phalanx.plan.result import make_plans
 from phalanx.tools.report.power import PowerMeter
@@ -47,12 +47,14 @@ def test_the_ramp_is_what_a_meter_reads_each_second():
 def test_a_step_uses_the_energy_of_its_work(bubble):
     parts = {"matmul": 3, "tp": 1, "dp": 2, "bubble": bubble}
     seconds = sum(parts.values())
-    assert wave(step_phases(Draw(700, 100), seconds, parts)).mean_watts == pytest.approx(100 + 600 * 3 / seconds, 1e-3)
+    assert wave(step_phases(PowerDraw(700, 100), seconds, parts)).mean_watts == pytest.approx(
+        100 + 600 * 3 / seconds, 1e-3
+    )
 
 
 @pytest.mark.parametrize(("ranks", "node_ranks"), [(1, 1), (24, 8), (7, 3)])
 def test_the_ranks_duties_add_up_to_the_ramp_on_every_node(ranks, node_ranks):
-    duties = [[duty(level / 50, rank, ranks, node_ranks) for rank in range(ranks)] for level in range(-1, 52)]
+    duties = [[duty_cycle(level / 50, rank, ranks, node_ranks) for rank in range(ranks)] for level in range(-1, 52)]
     assert list(map(sum, duties)) == pytest.approx([0, *(ranks * level / 50 for level in range(51)), ranks])
     assert all(a <= b for before, after in pairwise(duties) for a, b in zip(before, after, strict=True))
     for each in duties if ranks % node_ranks == 0 else ():
@@ -67,7 +69,7 @@ def test_a_plan_shows_the_swing_and_what_a_limit_costs(tmp_path):
     found = make_plans(make_request(run_file, settings, {}))
     power = json.loads(json.dumps(found.to_json()))["plans"][0]["power"]
     assert (power["swing_watts"], power["ramp_seconds"]) == (800, 40)
-    for text in (table(found, 400), page(found)):
+    for text in (render_text(found, 400), page(found)):
         assert "40 s more for each restart" in text and "A crash still drops it all at once" in text
     overridden = make_plans(make_request(run_file, [*settings, "power.device_watts=300"], {}))
     assert overridden.to_json()["plans"][0]["power"]["swing_watts"] == 400

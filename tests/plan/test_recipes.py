@@ -5,7 +5,7 @@ import pytest
 from support.command import TINY_MODEL
 from support.training import train
 
-from phalanx.plan.costing import cost
+from phalanx.plan.costing import cost_layout
 from phalanx.plan.request import make_request
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
@@ -31,7 +31,7 @@ SIZES = {
 def test_each_recipe_fits_its_hardware(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_MODEL | SMOLLM2))
     request = make_request(recipe, [f"model.source={tmp_path}"] * recipe.stem.startswith("smollm2"), {})
-    plan = cost(request.space, request.layout, request.job.micro_batch, None)
+    plan = cost_layout(request.space, request.layout, request.job.micro_batch, None)
     size = next(size for name, size in SIZES.items() if recipe.stem.startswith(name))
     assert (parameter_count(request.job.shape), plan.layout.ranks) == size
     assert plan.verdict in ("safe", "tight") and not request.space.hardware.on_cpu

@@ -26,6 +26,6 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_traffic_is_exact_and_memory_is_within_five_percent(case):
-    asked, reading = (case.work, case.job.layout, case.micro_batch), measure(case)
+    asked, reading = (case.workload, case.job.layout, case.micro_batch), measure(case)
     assert asdict(traffic(*asked)) == reading.sent
     assert memory(*asked, on_cpu=True).total == pytest.approx(reading.peak, rel=0.05)

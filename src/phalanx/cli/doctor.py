@@ -38,7 +38,8 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Test this node's arithmetic, memory and links, and measure it for `plan --hardware local`."""
-    from phalanx.tools.doctor.check import compare, examine_node, read_peers
+    from phalanx.tools.doctor.check import examine_node
+    from phalanx.tools.doctor.peers import compare_with_peers, read_peers
 
     exit_on_sigterm()
     if out and out.is_dir():
@@ -55,7 +56,7 @@ def doctor(
             print(json.dumps({"status": "failed", "faults": [str(error)], "files": []}))
         raise
     if peers:
-        faults, notes = compare(found.scan, scans)
+        faults, notes = compare_with_peers(found.scan, scans)
         found.faults.extend(faults)
         found.notes.extend(notes)
     files = [] if found.faults else _write(found, out)

@@ -56,7 +56,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts for a model and a cluster, or cost one."""
-    from phalanx.plan.output.table import table
+    from phalanx.plan.output.text import render_text
     from phalanx.plan.request import make_request
     from phalanx.plan.result import make_plans
 
@@ -88,5 +88,7 @@ def plan(
     if as_json:
         print(json.dumps(found.to_json()))
         return
-    text = table(found, min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST)) + f"\n\nWrote {out}" * bool(out)
+    text = render_text(found, min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST)) + f"\n\nWrote {out}" * bool(
+        out
+    )
     say(text)

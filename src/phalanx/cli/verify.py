@@ -14,7 +14,7 @@ from phalanx.runtime.process.gpu_sharing import share_gpus
 from phalanx.runtime.process.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
-    from phalanx.tools.verify.check import Verdict
+    from phalanx.tools.verify.check import VerifyResult
 
 FINDINGS_SHOWN = 8
 
@@ -54,7 +54,7 @@ def verify(
     raise typer.Exit(1 if verdict.findings else 0)
 
 
-def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
+def _closing_lines(verdict: "VerifyResult", as_configured: bool) -> list[str]:
     lines, findings = [], verdict.findings
     if comparison := verdict.comparison:
         lines.append(f"Unlike the run file, the check used: {'; '.join(verdict.differences)}.")
@@ -77,7 +77,7 @@ def _closing_lines(verdict: "Verdict", as_configured: bool) -> list[str]:
     return [*lines, f"FAILED: {verdict.diagnosis}", *([f"Likely axis: {verdict.axis}"] if verdict.axis else [])]
 
 
-def _summary(verdict: "Verdict") -> dict[str, Any]:
+def _summary(verdict: "VerifyResult") -> dict[str, Any]:
     from phalanx.tools.verify.twin import shrunk
 
     job, ran, comparison = verdict.job, verdict.ran, verdict.comparison

@@ -5,7 +5,7 @@ from typing import Any
 
 from phalanx.plan.memory.estimate import Memory, Verdict, memory, verdict
 from phalanx.plan.memory.placement import paper_figures, placements
-from phalanx.plan.search.space import Space
+from phalanx.plan.search.space import SearchSpace
 from phalanx.plan.time.error_bounds import MOST_MEAN_ERROR, MOST_TAIL_ERROR, ErrorBounds, trust
 from phalanx.plan.time.goodput import Forecast, forecast
 from phalanx.plan.time.step_time import StepTime, model_flops, step_time
@@ -19,7 +19,7 @@ MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers"
 
 @dataclass(frozen=True)
 class Plan:
-    space: Space
+    space: SearchSpace
     layout: Layout
     micro_batch: int
     verdict: Verdict
@@ -31,18 +31,18 @@ class Plan:
 
     @property
     def tokens_per_s(self) -> float:
-        return self.space.work.step_tokens / self.time.seconds
+        return self.space.workload.step_tokens / self.time.seconds
 
     @property
     def mfu(self) -> float:
-        work, hardware, devices = self.space.work, self.space.hardware, self.layout.ranks
+        workload, hardware, devices = self.space.workload, self.space.hardware, self.layout.ranks
         if hardware.on_cpu and (devices == 1 or hardware.rail_link is None):  # A lone rank takes all the cores.
             devices = hardware.devices_per_node if devices == 1 else min(devices, hardware.devices_per_node)
-        return model_flops(work) / (self.time.seconds * devices * hardware.peak_flops(work.precision))
+        return model_flops(workload) / (self.time.seconds * devices * hardware.peak_flops(workload.precision))
 
     @property
     def rounds(self) -> int:
-        return gradient_accumulation_steps(self.layout, self.space.work.global_batch, self.micro_batch)
+        return gradient_accumulation_steps(self.layout, self.space.workload.global_batch, self.micro_batch)
 
     @property
     def snapshot_bytes(self) -> int:
@@ -54,15 +54,15 @@ class Plan:
         settings = [
             f"{key}: [{text.replace('+', ', ')}]" if key == "offload" else f"{key}: {text}" for key, text in pairs
         ]
-        batches = f"  global_batch: {self.space.work.global_batch}\n  micro_batch: {self.micro_batch}\n"
-        work = self.space.work
-        share = round(work.shape.farskip_layers / work.shape.layers, 4)
-        moe = {"dispatch": work.dispatch, "placement": work.placement, "farskip": share}
+        batches = f"  global_batch: {self.space.workload.global_batch}\n  micro_batch: {self.micro_batch}\n"
+        workload = self.space.workload
+        share = round(workload.shape.farskip_layers / workload.shape.layers, 4)
+        moe = {"dispatch": workload.dispatch, "placement": workload.placement, "farskip": share}
         unusual = ", ".join(f"{key}: {value}" for key, value in moe.items() if value not in ("plain", "fixed", 0))
         return f"layout: {{{', '.join(settings)}}}\ntrain:\n{batches}" + f"moe: {{{unusual}}}\n" * bool(unusual)
 
     def to_json(self, best_seconds: float) -> dict[str, Any]:
-        layout, parameters = self.layout, parameter_count(self.space.work.shape)
+        layout, parameters = self.layout, parameter_count(self.space.workload.shape)
         placed = vars(placements(layout, on_cpu=self.space.hardware.on_cpu))
         paper = paper_figures(parameters, layout.dp, layout.zero, self.rounds) if layout.dp == layout.ranks else None
         return {
@@ -90,12 +90,12 @@ class Plan:
         }
 
 
-def cost(space: Space, layout: Layout, micro_batch: int, tokens: int | None) -> Plan:
-    work, hardware = space.work, space.hardware
-    needs = memory(work, layout, micro_batch, hardware.on_cpu)
-    time, trusted = step_time(work, layout, micro_batch, hardware), trust(work, layout, hardware)
-    ahead = forecast(work, layout, hardware, time.seconds, doubt(trusted), tokens)
-    sent = traffic(work, layout, micro_batch)
+def cost_layout(space: SearchSpace, layout: Layout, micro_batch: int, tokens: int | None) -> Plan:
+    workload, hardware = space.workload, space.hardware
+    needs = memory(workload, layout, micro_batch, hardware.on_cpu)
+    time, trusted = step_time(workload, layout, micro_batch, hardware), trust(workload, layout, hardware)
+    ahead = forecast(workload, layout, hardware, time.seconds, doubt(trusted), tokens)
+    sent = traffic(workload, layout, micro_batch)
     return Plan(space, layout, micro_batch, verdict(needs, space.device_bytes), needs, sent, time, trusted, ahead)
 
 

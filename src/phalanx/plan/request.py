@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from phalanx.errors import InputError
 from phalanx.plan.cluster.hardware import Hardware, Precision, load_hardware, with_network
 from phalanx.plan.cluster.this_machine import hardware_without_torch, snapshot_copies
-from phalanx.plan.search.space import MOST_PIPELINE_RANKS, Space
+from phalanx.plan.search.space import MOST_PIPELINE_RANKS, SearchSpace
 from phalanx.plan.workload import Workload
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.messages import explain, nearest, shown
@@ -96,7 +96,7 @@ def _pairs(text: str, option: str) -> dict[str, Any]:
     return settings
 
 
-USUAL_HARDWARE = "h100-sxm"
+DEFAULT_HARDWARE = "h100-sxm"
 USUAL_SEQ_LEN, USUAL_STEP_TOKENS = 4096, 2**22
 USUAL_CPU_SEQ_LEN, USUAL_CPU_BATCH = 256, 16
 MOST_STAGES = 1024
@@ -106,7 +106,7 @@ MOST_STAGES = 1024
 class PlanRequest:
     job: Job
     """Where a search is asked for, its layout is only a stand-in."""
-    space: Space
+    space: SearchSpace
     layout: Layout | None
     """None asks for a search."""
     tokens: int | None
@@ -144,24 +144,24 @@ def make_request(source: str | os.PathLike[str], overrides: Sequence[str], given
 
     # A run file's layout is costed with the micro-batch that `train` would take.
     as_trained = from_run_file and not searches
-    space = job_space(job, hardware, fixed)
+    space = search_space(job, hardware, fixed)
     space = replace(space, micro_batch=job.micro_batch) if as_trained else space
     taken = {"hardware": hardware.name, "gpus": space.ranks}
     if not from_run_file:
-        taken |= {"seq_len": space.work.seq_len, "global_batch": space.work.global_batch}
+        taken |= {"seq_len": space.workload.seq_len, "global_batch": space.workload.global_batch}
     assumed = [f"--{key.replace('_', '-')} {value}" for key, value in taken.items() if getattr(options, key) is None]
     tokens = options.tokens or (job.timeline.total_tokens if from_run_file else None)
     layout = None if searches else job.layout
     return PlanRequest(job, space, layout, tokens, options.top, from_run_file, [] if from_run_file else assumed)
 
 
-def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
+def search_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> SearchSpace:
     """A ramp is planned at its largest batch. Under exact numerics the micro-batch must not depend on the ranks."""
     train, data, moe = job.run.train, job.run.data, job.run.moe
     ranks, cluster = job.layout.ranks, job.run.cluster
     per_node = ranks // cluster.nodes if cluster.nodes > 1 else hardware.ranks_per_node(ranks)
     precision = ("fp32" if hardware.on_cpu else "bf16") if train.precision == "auto" else train.precision
-    work = Workload(
+    workload = Workload(
         shape=job.shape,
         seq_len=data.seq_len,
         global_batch=job.timeline.batches[-1],
@@ -179,7 +179,9 @@ def job_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Space:
     )
     has_peers = cluster.nodes + cluster.spares > 1 or ranks > hardware.ranks_per_node(ranks)
     copies = snapshot_copies(has_peers) if job.run.checkpoint.snapshots else 0
-    return Space(work, hardware, ranks, job.micro_batch if work.exact else train.micro_batch, fixed, copies)
+    return SearchSpace(
+        workload, hardware, ranks, job.micro_batch if workload.exact else train.micro_batch, fixed, copies
+    )
 
 
 def run_with(job: Job, layout: Layout, micro_batch: int) -> RunFile:
@@ -217,7 +219,7 @@ def _from_model(
             f"{shown(overrides[0])} can override only a run file, which ends in .yaml. "
             "With a model, use options such as --seq-len and --layout."
         )
-    model, hardware = read_model(source, planning=True), load_hardware(options.hardware or USUAL_HARDWARE)
+    model, hardware = read_model(source, planning=True), load_hardware(options.hardware or DEFAULT_HARDWARE)
     seq_len = options.seq_len or min(model.max_positions, USUAL_CPU_SEQ_LEN if hardware.on_cpu else USUAL_SEQ_LEN)
     usual_batch = USUAL_CPU_BATCH if hardware.on_cpu else USUAL_STEP_TOKENS // seq_len
     batch = options.global_batch or max(usual_batch, (options.gpus or 1) // 8, options.micro_batch or 1)

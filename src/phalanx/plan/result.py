@@ -7,13 +7,13 @@ from typing import Any
 
 from phalanx.errors import InputError
 from phalanx.plan.cluster.power import Power, device_draw, site_power
-from phalanx.plan.costing import Plan, cost
+from phalanx.plan.costing import Plan, cost_layout
 from phalanx.plan.output.units import size
 from phalanx.plan.request import PlanRequest, run_with
 from phalanx.plan.search import advice
 from phalanx.plan.search.moe_methods import Method, methods, which_method
 from phalanx.plan.search.search import Choice, Search
-from phalanx.plan.search.space import Space
+from phalanx.plan.search.space import SearchSpace
 from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.job import resolve_job
 from phalanx.spec.layout.layout import Layout
@@ -53,17 +53,17 @@ class PlanResult:
         return draw and site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
 
     def to_json(self) -> dict[str, Any]:
-        space, work = self.request.space, self.request.space.work
+        space, workload = self.request.space, self.request.space.workload
         return {
             "version": FORMAT_VERSION,
             "model": self.request.job.model.location,
-            "parameters": parameter_count(work.shape),
+            "parameters": parameter_count(workload.shape),
             "hardware": space.hardware.name,
             "gpus": space.ranks,
             "device_bytes": space.device_bytes,
-            "seq_len": work.seq_len,
-            "global_batch": work.global_batch,
-            "precision": work.precision,
+            "seq_len": workload.seq_len,
+            "global_batch": workload.global_batch,
+            "precision": workload.precision,
             "tokens": self.request.tokens,
             "fits": self.plans[0].verdict != "oom",
             "plans": [
@@ -90,7 +90,7 @@ def make_plans(request: PlanRequest) -> PlanResult:
 def _one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[str]]:
     """Exactly that layout, with its best micro-batch if none is given."""
     space = request.space
-    tried = [cost(space, layout, micro_batch, request.tokens) for micro_batch in space.micro_batches(layout.dp)]
+    tried = [cost_layout(space, layout, micro_batch, request.tokens) for micro_batch in space.micro_batches(layout.dp)]
     plan = min(
         tried, key=lambda p: (_BEST_FIRST.index(p.verdict), p.memory.total if p.verdict == "oom" else p.time.seconds)
     )
@@ -100,7 +100,7 @@ def _one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[
     if plan.verdict == "oom" or (plan.verdict == "tight" and request.from_run_file):
         tips += advice.what_would_fit(replace(space, fixed=asdict(layout)))
     elif request.from_run_file:
-        free = space if space.work.exact else replace(space, micro_batch=None)
+        free = space if space.workload.exact else replace(space, micro_batch=None)
         tips += advice.faster_layout(Search(free), plan.time.seconds)
     return [plan], tips
 
@@ -112,7 +112,7 @@ def _search(request: PlanRequest) -> tuple[list[Plan], list[str]]:
         fixed = ",".join(f"{key}={value}" for key, value in space.fixed.items())
         raise InputError(f"--fix: no layout of this model on {space.ranks:,} devices has {fixed}. Fix less.")
     choices: list[Choice] = search.best(request.top) or [search.leanest()]
-    plans = [cost(space, *choice, request.tokens) for choice in choices]
+    plans = [cost_layout(space, *choice, request.tokens) for choice in choices]
     if plans[0].verdict != "safe":
         return plans, list(advice.what_would_fit(space))
     seconds = plans[0].time.seconds
@@ -125,12 +125,12 @@ def _notes(request: PlanRequest, best: Plan) -> Iterator[str]:
         yield f"Assumed: {' '.join(request.assumed)}"
     if job.shape.family not in FAMILIES:
         yield f"Phalanx can plan a {job.shape.family} model, but cannot train one."
-    if space.work.placement == "affinity" and best.layout.ep > 1:
+    if space.workload.placement == "affinity" and best.layout.ep > 1:
         yield "What affinity saves depends on the trained routers, so the plans count none of it."
     if space.hardware.on_cpu and not space.hardware.matmuls:
         yield "This machine's rates are guesses. Run phalanx doctor to measure them."
     if len(job.timeline.batches) > 1:
-        yield f"The batch ramp is planned at its largest batch, {space.work.global_batch:,}."
+        yield f"The batch ramp is planned at its largest batch, {space.workload.global_batch:,}."
     per_node = space.hardware.ranks_per_node(space.ranks) if job.run.cluster.nodes == 1 else None
     if request.layout and best.micro_batch == job.micro_batch:
         yield from job.notices
@@ -139,7 +139,7 @@ def _notes(request: PlanRequest, best: Plan) -> Iterator[str]:
     yield from host_warnings(space, best)
 
 
-def host_warnings(space: Space, plan: Plan) -> Iterator[str]:
+def host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
     offloaded, snapshots, room = plan.memory.offloaded, plan.snapshot_bytes, space.host_bytes
     if offloaded > room:
         yield f"Offloading needs {size(offloaded)} of host memory for each device, and each has only {size(room)}."

@@ -7,7 +7,7 @@ from support.engines import make_job
 from support.models import write_config
 
 from phalanx.plan.cluster.hardware import AttentionRate, load_hardware, write_hardware
-from phalanx.plan.request import job_space
+from phalanx.plan.request import search_space
 from phalanx.plan.time.step_time import step_time
 
 H100 = load_hardware("h100-sxm")
@@ -22,7 +22,7 @@ def seconds(tmp_path):
         model = write_config(tmp_path, "llama", hidden_size=4096, head_dim=128, num_attention_heads=HEADS)
         train = {"precision": "bf16", "global_batch": 1, "micro_batch": 1, **train}
         job = make_job(model, data={"seq_len": LENGTH, "document_mask": document_mask}, train=train)
-        return step_time(job_space(job, hardware, {}).work, job.layout, 1, hardware).parts["attention"]
+        return step_time(search_space(job, hardware, {}).workload, job.layout, 1, hardware).parts["attention"]
 
     return of
 

@@ -12,7 +12,7 @@ from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.model.shape import ModelShape
 
-WORK = Workload(ModelShape("llama", 32_000, 4096, 32, 32, 8, 128, 14_336), 4096, 512)
+WORKLOAD = Workload(ModelShape("llama", 32_000, 4096, 32, 32, 8, 128, 14_336), 4096, 512)
 H100 = load_hardware("h100-sxm")
 
 
@@ -27,7 +27,7 @@ def test_the_stated_errors_are_those_of_todays_model():
 
 
 def test_a_plan_among_the_measured_runs_states_their_error():
-    found = trust(WORK, Layout(dp=64), H100)
+    found = trust(WORKLOAD, Layout(dp=64), H100)
     assert (found.kind, found.extrapolation, found.ratios_only) == ("data parallel", [], False)
     assert f"{validated()['data parallel']['mean']:.1%}" in found.why
 
@@ -35,17 +35,17 @@ def test_a_plan_among_the_measured_runs_states_their_error():
 @pytest.mark.parametrize(
     ("work", "layout", "hardware", "reason"),
     [
-        (WORK, Layout(dp=4096), H100, "ranks is 4,096"),
-        (WORK, Layout(dp=2, tp=2), H100, "ranks is 4, and the measured runs had only 8"),
-        (WORK, Layout(dp=64), load_hardware("mi300x"), "mi300x"),
-        (WORK, Layout(dp=64, offload=("optimizer",)), H100, "offloaded optimizer"),
-        (WORK, Layout(dp=8, pp=8, schedule="dualpipe"), H100, "dualpipe"),
-        (replace(WORK, precision="fp32"), Layout(dp=64), H100, "fp32"),
-        (replace(WORK, precision="fp32"), Layout(dp=2), guess_hardware("cpu", None, None, None), "assumed rates"),
+        (WORKLOAD, Layout(dp=4096), H100, "ranks is 4,096"),
+        (WORKLOAD, Layout(dp=2, tp=2), H100, "ranks is 4, and the measured runs had only 8"),
+        (WORKLOAD, Layout(dp=64), load_hardware("mi300x"), "mi300x"),
+        (WORKLOAD, Layout(dp=64, offload=("optimizer",)), H100, "offloaded optimizer"),
+        (WORKLOAD, Layout(dp=8, pp=8, schedule="dualpipe"), H100, "dualpipe"),
+        (replace(WORKLOAD, precision="fp32"), Layout(dp=64), H100, "fp32"),
+        (replace(WORKLOAD, precision="fp32"), Layout(dp=2), guess_hardware("cpu", None, None, None), "assumed rates"),
     ],
 )
-def test_a_plan_outside_them_says_how(work, layout, hardware, reason):
-    assert reason in " ".join(trust(work, layout, hardware).extrapolation)
+def test_a_plan_outside_them_says_how(workload, layout, hardware, reason):
+    assert reason in " ".join(trust(workload, layout, hardware).extrapolation)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,6 @@ def test_a_plan_outside_them_says_how(work, layout, hardware, reason):
 def test_a_kind_that_fails_its_gate_gets_ratios_only(monkeypatch, seen, why):
     kinds = {"data parallel": validated()["data parallel"] | seen}
     monkeypatch.setattr(trust_module, "validated", lambda: kinds)
-    found = trust(WORK, Layout(dp=64), H100)
+    found = trust(WORKLOAD, Layout(dp=64), H100)
     assert found.ratios_only
     assert why in found.why

@@ -14,7 +14,7 @@ from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.model.shape import ModelShape
 
 SHAPE = ModelShape("llama", vocab=32_000, hidden=4096, layers=32, heads=32, kv_heads=8, head_dim=128, mlp_width=14336)
-WORK, H100 = Workload(SHAPE, 4096, 1024), load_hardware("h100-sxm")
+WORKLOAD, H100 = Workload(SHAPE, 4096, 1024), load_hardware("h100-sxm")
 CASES = [(3, 120, 11_160), (60, 600, 11_160), (300, 300, 3600)]
 
 
@@ -56,7 +56,7 @@ def test_snapshots_stretch_an_interval_as_far_as_half_an_hour():
 
 
 def test_a_larger_cluster_fails_more_saves_sooner_and_keeps_less():
-    small, large = (forecast(WORK, Layout(dp=dp), H100, 5.0, 0.1, None) for dp in (64, 16_384))
+    small, large = (forecast(WORKLOAD, Layout(dp=dp), H100, 5.0, 0.1, None) for dp in (64, 16_384))
     assert large.failures_per_day == pytest.approx((2048 * 2.34e-3, 2048 * 6.5e-3))
     assert large.interval_seconds[1] < small.interval_seconds[0] and large.goodput[1] < small.goodput[0]
     assert small.checkpoint_bytes == 12 * parameter_count(SHAPE)
@@ -65,7 +65,9 @@ def test_a_larger_cluster_fails_more_saves_sooner_and_keeps_less():
 
 def test_days_and_cost_follow_from_the_step():
     faultless = replace(H100, failures_per_1000_node_days=(0, 0), price_per_hour=(2, 3))
-    exact, doubted = (forecast(WORK, Layout(dp=64), faultless, 10.0, e, 8640 * WORK.step_tokens) for e in (0, 0.25))
+    exact, doubted = (
+        forecast(WORKLOAD, Layout(dp=64), faultless, 10.0, e, 8640 * WORKLOAD.step_tokens) for e in (0, 0.25)
+    )
     assert exact.days == pytest.approx((1, 1), rel=1e-4)
     assert exact.dollars == pytest.approx((64 * 24 * 2, 64 * 24 * 3), rel=1e-4)
     assert doubted.days == pytest.approx((0.8, 1.25), rel=1e-4)
@@ -73,5 +75,5 @@ def test_days_and_cost_follow_from_the_step():
 
 def test_a_cluster_that_fails_faster_than_it_restarts_still_gets_finite_figures():
     hopeless = replace(H100, failures_per_1000_node_days=(1e9, 1e9))
-    ahead = forecast(WORK, Layout(dp=64), hopeless, 10.0, 0.1, 10**12)
+    ahead = forecast(WORKLOAD, Layout(dp=64), hopeless, 10.0, 0.1, 10**12)
     assert ahead.goodput[1] < 1e-3 and math.isfinite(ahead.dollars[1])

@@ -38,10 +38,10 @@ def random_plans(count):
 
 
 def test_no_step_beats_the_peak_or_the_searchs_bound():
-    for work, layout, micro_batch in random_plans(200):
-        seconds = step_time(work, layout, micro_batch, H100).seconds
-        at_peak = model_flops(work) / (layout.ranks * H100.bf16_flops)
-        assert at_peak < least_seconds(work, layout, micro_batch, H100) <= seconds * (1 + 1e-9), layout
+    for workload, layout, micro_batch in random_plans(200):
+        seconds = step_time(workload, layout, micro_batch, H100).seconds
+        at_peak = model_flops(workload) / (layout.ranks * H100.bf16_flops)
+        assert at_peak < least_seconds(workload, layout, micro_batch, H100) <= seconds * (1 + 1e-9), layout
 
 
 @pytest.mark.parametrize(
@@ -67,18 +67,18 @@ def test_where_only_matmuls_take_time_a_step_is_six_flops_a_weight():
 
 
 def test_the_wall_is_the_link_that_starves():
-    work, slow = Workload(DENSE, 4096, 64), replace(H100, rail_link=Link(1e9, 1e-5))
-    assert step_time(work, Layout(dp=8, zero=1), 2, H100).wall == "compute"
-    assert step_time(work, Layout(dp=32), 1, slow).wall == "dp over the rails between nodes"
-    assert step_time(work, Layout(tp=16), 1, slow).wall == "tp over the rails between nodes"
+    workload, slow = Workload(DENSE, 4096, 64), replace(H100, rail_link=Link(1e9, 1e-5))
+    assert step_time(workload, Layout(dp=8, zero=1), 2, H100).wall == "compute"
+    assert step_time(workload, Layout(dp=32), 1, slow).wall == "dp over the rails between nodes"
+    assert step_time(workload, Layout(tp=16), 1, slow).wall == "tp over the rails between nodes"
     assert step_time(Workload(ROUTED, 4096, 512), Layout(dp=16, ep=16, zero=1), 1, slow).wall.startswith("ep over")
 
 
 def test_one_data_rank_is_never_the_wall():
-    work, slow = Workload(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
+    workload, slow = Workload(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
     for layout in (Layout(), Layout(pp=4), Layout(tp=2)):
-        assert "dp" not in step_time(work, layout, 1, H100).parts
-    assert step_time(work, Layout(cp=2), 1, slow).wall == "ZeRO over the node's links"
+        assert "dp" not in step_time(workload, layout, 1, H100).parts
+    assert step_time(workload, Layout(cp=2), 1, slow).wall == "ZeRO over the node's links"
 
 
 @pytest.mark.parametrize(("count", "ep"), [(8, 8), (64, 8), (256, 64)])
@@ -91,8 +91,8 @@ def test_the_busiest_expert_rank_is_as_sampled(count, ep):
 
 
 def test_a_fit_finds_a_planted_constant():
-    planted, work = Constants(matmul_hopper=0.6), Workload(DENSE, 512, 64)
-    runs = [published.Run({}, work, Layout(dp=dp), size, H100, PHALANX, None) for dp in (1, 4) for size in (2, 16)]
+    planted, workload = Constants(matmul_hopper=0.6), Workload(DENSE, 512, 64)
+    runs = [published.Run({}, workload, Layout(dp=dp), size, H100, PHALANX, None) for dp in (1, 4) for size in (2, 16)]
     found = fit.fit([[replace(run, seconds=fit.predicted_seconds(run, planted)) for run in runs]])
     assert found.matmul_hopper == pytest.approx(0.6, rel=0.05)
 

@@ -14,7 +14,8 @@ from phalanx.health.scans import Scan
 from phalanx.plan.cluster.hardware import load_hardware
 from phalanx.runtime.process.devices import Devices
 from phalanx.tools.doctor import known_answers
-from phalanx.tools.doctor.check import compare, diagnose, read_peers
+from phalanx.tools.doctor.check import diagnose
+from phalanx.tools.doctor.peers import compare_with_peers, read_peers
 from phalanx.tools.doctor.readings import DoctorReadings, sustained
 from phalanx.tools.doctor.scan import scan
 
@@ -86,9 +87,9 @@ def test_a_wrong_value_that_no_known_answer_covers_is_outvoted_by_two_peers():
     sound = replace(scan("cpu", 0), flops=1.0)
     with OneWrongValue("softmax"):
         odd = replace(scan("cpu", 0), flops=1.0)
-    assert not odd.faults and not compare(odd, {"a": sound})[0]
-    assert "other bits" in compare(odd, {"a": sound, "b": sound})[0][0]
-    faults, notes = compare(sound, {"a": sound, "b": odd})
+    assert not odd.faults and not compare_with_peers(odd, {"a": sound})[0]
+    assert "other bits" in compare_with_peers(odd, {"a": sound, "b": sound})[0][0]
+    faults, notes = compare_with_peers(sound, {"a": sound, "b": odd})
     assert not faults and "Node b is suspect" in notes[-1]
 
 

@@ -23,14 +23,14 @@ _WAITS_AT_THE_END = ("dp", "copies", "offload", "stragglers", "data", "all")
 _WAITS_IN_EACH_LAYER = ("tp", "cp", "ep", "launch")
 
 
-class Draw(NamedTuple):
+class PowerDraw(NamedTuple):
     """Watts."""
 
     busy: float
     idle: float
 
-    def times(self, devices: int) -> "Draw":
-        return Draw(self.busy * devices, self.idle * devices)
+    def times(self, devices: int) -> "PowerDraw":
+        return PowerDraw(self.busy * devices, self.idle * devices)
 
     @property
     def swing(self) -> float:
@@ -74,21 +74,21 @@ class Power:
     """What each start and stop takes under `max_ramp`."""
 
 
-def device_draw(settings: PowerSettings, hardware: Hardware | None) -> Draw | None:
+def device_draw(settings: PowerSettings, hardware: Hardware | None) -> PowerDraw | None:
     """The run file's figures come before the hardware's. None where neither has any."""
     busy = settings.device_watts or (hardware.watts if hardware else None)
     if busy is None:
         return None
     stated = (settings.idle_watts, hardware.idle_watts if hardware else None, IDLE_SHARE * busy)
-    return Draw(busy, min(busy, next(each for each in stated if each is not None)))
+    return PowerDraw(busy, min(busy, next(each for each in stated if each is not None)))
 
 
-def site_power(site: Draw, step_seconds: float, parts: Mapping[str, float], max_ramp: float | None) -> Power:
+def site_power(site: PowerDraw, step_seconds: float, parts: Mapping[str, float], max_ramp: float | None) -> Power:
     step = wave(step_phases(site, step_seconds, parts))
     return Power(site.busy, site.idle, site.swing, step, max_ramp, site.swing / max_ramp if max_ramp else 0.0)
 
 
-def step_phases(site: Draw, seconds: float, parts: Mapping[str, float]) -> list[Phase]:
+def step_phases(site: PowerDraw, seconds: float, parts: Mapping[str, float]) -> list[Phase]:
     """The pipeline fills, works and drains, and then all ranks wait together. `parts` may be in any unit.
 
     Waits inside each layer are too brief to reach the site, and only lower the level of the work.
@@ -133,7 +133,7 @@ def wave(phases: Sequence[Phase], floor: float = 0.0) -> Wave:
     return Wave(low, high, mean, ramp, float(hertz[energy.argmax()]), resonant, regulated)
 
 
-def duty(level: float, rank: int, ranks: int, node_ranks: int) -> float:
+def duty_cycle(level: float, rank: int, ranks: int, node_ranks: int) -> float:
     """The share of its time that a rank works for the job to draw `level` of its swing, from 0 to 1.
 
     Ranks take their turns across the nodes, so that every rack ramps with the site.
@@ -144,7 +144,7 @@ def duty(level: float, rank: int, ranks: int, node_ranks: int) -> float:
     return min(max(level * ranks - turn, 0.0), 1.0)
 
 
-def in_words(power: Power) -> dict[str, str]:
+def describe_power(power: Power) -> dict[str, str]:
     step, swing = power.step, watts(power.swing_watts)
     words = {"power": f"{watts(step.mean_watts)} on average, and {watts(power.idle_watts)} when idle"}
     if power.max_ramp:

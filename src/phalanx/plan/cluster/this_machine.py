@@ -42,7 +42,7 @@ _USUAL_CARD = Hardware(
 )
 
 
-def hardware_at_hand(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
+def local_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
     """A home folder may be shared by unlike nodes, so the measured file serves only where the device matches it."""
     guess = guess_hardware(kind, count, name, memory_bytes)
     with suppress(InputError):
@@ -63,7 +63,7 @@ def hardware_without_torch(device: str) -> Hardware:
             return guess_hardware("cuda", len(cards), *cards[0])
         if device != "auto":
             raise InputError(f"train.device is {device}, and no such device is known here. Name one with --hardware.")
-    return hardware_at_hand("cpu", None, None, None)
+    return local_hardware("cpu", None, None, None)
 
 
 def _nvidia_cards() -> list[tuple[str, int]]:

@@ -39,14 +39,14 @@ class Activations(NamedTuple):
     """What full recomputation keeps of a dense layer, and of one with experts."""
 
 
-def activations(work: Workload, layout: Layout, micro_batch: int, on_cpu: bool, trainer: Trainer) -> Activations:
+def activations(workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool, trainer: Trainer) -> Activations:
     selective, late_loss = layout.recompute == "selective", layout.pp > 1 and layout.schedule == "gpipe"
-    return _activations(work, layout.tp, layout.cp, layout.ep, micro_batch, selective, late_loss, on_cpu, trainer)
+    return _activations(workload, layout.tp, layout.cp, layout.ep, micro_batch, selective, late_loss, on_cpu, trainer)
 
 
 @lru_cache(maxsize=4096)
 def _activations(
-    work: Workload,
+    workload: Workload,
     tp: int,
     cp: int,
     ep: int,
@@ -56,7 +56,7 @@ def _activations(
     on_cpu: bool,
     trainer: Trainer,
 ) -> Activations:
-    block, shape = _Block(work, tp, cp, rows, selective, on_cpu, trainer), work.shape
+    block, shape = _Block(workload, tp, cp, rows, selective, on_cpu, trainer), workload.shape
     attention = block.attention()
     dense = (play(attention + block.mlp(shape.mlp_width), block.hidden),)
     sparse: tuple[ActivationTrace, ...] = ()
@@ -69,7 +69,7 @@ def _activations(
 
 @dataclass
 class _Block:
-    work: Workload
+    workload: Workload
     tp: int
     cp: int
     rows: int
@@ -78,16 +78,16 @@ class _Block:
     trainer: Trainer
 
     def __post_init__(self) -> None:
-        self.shape = shape = self.work.shape
-        self.number, self.wide, _ = widths(self.work, self.trainer)
-        self.positions = context_length(self.work.seq_len, self.tp, self.cp)
+        self.shape = shape = self.workload.shape
+        self.number, self.wide, _ = widths(self.workload, self.trainer)
+        self.positions = context_length(self.workload.seq_len, self.tp, self.cp)
         self.tokens = self.rows * self.positions
         self.own_tokens = self.tokens // self.tp if self.trainer.sequence_parallel else self.tokens
         self.hidden = self.own_tokens * shape.hidden * self.number
         self.gathered = self.tokens * shape.hidden * self.number
         ranges = tensor_ranges(shape, self.tp, fullest_tensor_rank(shape, self.tp))
         self.heads, self.kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
-        self.fused = self.work.compiled or self.trainer.fused_kernels
+        self.fused = self.workload.compiled or self.trainer.fused_kernels
         # Megatron's selective recomputation redoes the attention scores, and Phalanx's the elementwise work.
         self.redoes = self.selective and self.trainer.flash_attention
 
@@ -116,7 +116,7 @@ class _Block:
         if tiled:
             scratch = context
         if not self.trainer.flash_attention:
-            scores = self.tokens * self.heads * self.work.seq_len * (2 * self.number + self.trainer.dropout)
+            scores = self.tokens * self.heads * self.workload.seq_len * (2 * self.number + self.trainer.dropout)
             saved, scratch = (saved, scores) if self.selective else (saved + scores, 0)
         ops.append(Op(output, saved, scratch))
         copied = tiled or (self.cp > 1 and self.trainer.context == "all-to-all")
@@ -142,13 +142,16 @@ class _Block:
         own, row = -(-experts.count // ep), self.shape.hidden * self.number
         sent = self.own_tokens * experts.top_k
         taken = sent * ep * own // experts.count
-        inner, matrix = taken * experts.width * self.number, held_experts(self.work, experts, ep) * experts.width * row
+        inner, matrix = (
+            taken * experts.width * self.number,
+            held_experts(self.workload, experts, ep) * experts.width * row,
+        )
         fused = self.trainer.fused_kernels if ep > 1 else self.fused
         activation = self._activation(inner, gated=True, fused=fused)
         if self.trainer.gates_inside:
             activation = activation._replace(saved=activation.saved + inner * (not fused) + taken * self.number)
             # What `balanced` has gathered is saved like an activation.
-            kept = self._route_indices(experts, ep) + gathered_elements(self.work, experts, ep) * self.number
+            kept = self._route_indices(experts, ep) + gathered_elements(self.workload, experts, ep) * self.number
             out = [Op(sent * row, kept), *[Op(taken * row)] * (2 * (ep > 1))]
             # The experts' results last until they are back.
             back = [Op(taken * row), Op(sent * row, lingering=taken * row)] if ep > 1 else [Op(sent * row)]
@@ -179,14 +182,14 @@ class _Block:
     def _route_indices(self, experts: Experts, ep: int) -> int:
         if ep == 1:
             return self.own_tokens * experts.top_k * _INDEX
-        relayed = sum(leg.rows for leg in legs(self.work, experts, ep)) * (self.work.dispatch != "plain")
+        relayed = sum(leg.rows for leg in legs(self.workload, experts, ep)) * (self.workload.dispatch != "plain")
         return round(self.own_tokens * (1 + 8 * experts.top_k + 3 * relayed)) * _INDEX
 
     def masks(self) -> int:
         angles = self.positions * self.shape.head_dim * self.wide
         if not self.on_cpu:
             return angles
-        rows = self.rows if self.work.document_mask else 1
+        rows = self.rows if self.workload.document_mask else 1
         return angles + sum(self._tiles().values()) * rows * self.number
 
     def loss(self, late: bool) -> Loss:
@@ -227,7 +230,7 @@ class _Block:
         return {
             window: sum(len(queries) * len(seen) for queries, seen in attention_tiles(spans, window))
             for window in windows
-            if self.cp > 1 or self.work.document_mask or (window or keys) < keys or gains_from_cpu_tiles(keys)
+            if self.cp > 1 or self.workload.document_mask or (window or keys) < keys or gains_from_cpu_tiles(keys)
         }
 
     def _norm(self, size: int, compiled: bool = True) -> Op:

@@ -45,23 +45,23 @@ def verdict(memory: Memory, device_bytes: int) -> Verdict:
 
 
 def memory(
-    work: Workload, layout: Layout, micro_batch: int, on_cpu: bool = False, trainer: Trainer = PHALANX
+    workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool = False, trainer: Trainer = PHALANX
 ) -> Memory:
     placed = placements(layout, trainer, on_cpu)
     rank = Rank(
         placed,
-        widths(work, trainer),
-        units(work.shape, layout),
-        activations(work, layout, micro_batch, on_cpu, trainer),
-        work.shape.tied,
-        work.compiled,
-        work.exact,
+        widths(workload, trainer),
+        units(workload.shape, layout),
+        activations(workload, layout, micro_batch, on_cpu, trainer),
+        workload.shape.tied,
+        workload.compiled,
+        workload.exact,
         layout.splits_backward,
         trainer.sharding == "flat" and placed.parameters.in_step is not Mode.GATHERED,
         on_cpu,
     )
-    rounds = gradient_accumulation_steps(layout, work.global_batch, micro_batch)
-    step, stages = _Step(rank, layout, rounds, trainer), rank_stages(work, layout, trainer)
+    rounds = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
+    step, stages = _Step(rank, layout, rounds, trainer), rank_stages(workload, layout, trainer)
     return max(
         (step.on(index, stages[index]) for index in _contenders(stages, layout.splits_backward)),
         key=lambda each: each.total,

@@ -56,10 +56,10 @@ class StageSizes(NamedTuple):
         return sum(count for has_experts, count in self.runs if has_experts == sparse)
 
 
-def widths(work: Workload, trainer: Trainer) -> Widths:
-    compute = ELEMENT_BYTES[work.precision]
+def widths(workload: Workload, trainer: Trainer) -> Widths:
+    compute = ELEMENT_BYTES[workload.precision]
     master = max(compute, 4)
-    return Widths(compute, master, 8 if work.exact else compute if trainer.half_gradients else master)
+    return Widths(compute, master, 8 if workload.exact else compute if trainer.half_gradients else master)
 
 
 def context_length(seq_len: int, tp: int, cp: int) -> int:
@@ -74,10 +74,12 @@ def units(shape: ModelShape, layout: Layout) -> UnitSizes:
     return _units(shape, layout.tp, layout.ep, layout.pp == 1, (dense, ranks // dense), (experts, expert_copies))
 
 
-def rank_stages(work: Workload, layout: Layout, trainer: Trainer) -> tuple[tuple[StageSizes, ...], ...]:
+def rank_stages(workload: Workload, layout: Layout, trainer: Trainer) -> tuple[tuple[StageSizes, ...], ...]:
     """The stages of each pipeline rank."""
     folded = layout.schedule == "dualpipe"
-    return _rank_stages(work.shape, layout.pp, layout.stages_per_rank, folded, work.seq_len, trainer.even_stages)
+    return _rank_stages(
+        workload.shape, layout.pp, layout.stages_per_rank, folded, workload.seq_len, trainer.even_stages
+    )
 
 
 def stage_groups(stage: StageSizes, held: UnitSizes) -> list[tuple[ParameterGroup, int]]:

@@ -8,7 +8,7 @@ from jinja2 import Environment, StrictUndefined
 from phalanx.errors import InputError
 from phalanx.plan.costing import Plan
 from phalanx.plan.memory.estimate import SAFE_SHARE
-from phalanx.plan.output import wording
+from phalanx.plan.output import text as wording
 from phalanx.plan.output.units import duration, size
 from phalanx.plan.result import PlanResult
 

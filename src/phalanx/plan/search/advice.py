@@ -7,7 +7,7 @@ from phalanx.plan.cluster.hardware import hardware_names, load_hardware
 from phalanx.plan.memory.estimate import SAFE_SHARE, verdict
 from phalanx.plan.output.units import counted, size
 from phalanx.plan.search.search import Choice, Search
-from phalanx.plan.search.space import Space, divisors
+from phalanx.plan.search.space import SearchSpace, divisors
 
 WORTH_SAYING = 1.05
 """Smaller gains are inside the model's error."""
@@ -19,7 +19,7 @@ def spelt(choice: Choice) -> str:
     return f"{choice.layout.describe()} with micro-batch {choice.micro_batch}"
 
 
-def nearest_fits(space: Space, choice: Choice) -> Iterator[str]:
+def nearest_fits(space: SearchSpace, choice: Choice) -> Iterator[str]:
     """For a layout that does not fit: each setting that would make it fit alone, on the same axes."""
     search, (layout, micro_batch) = Search(space), choice
     changes = [
@@ -37,9 +37,9 @@ def nearest_fits(space: Space, choice: Choice) -> Iterator[str]:
                 break
 
 
-def what_would_fit(space: Space) -> Iterator[str]:
+def what_would_fit(space: SearchSpace) -> Iterator[str]:
     """Changes, each of which makes a safe layout by itself."""
-    work, hardware = space.work, space.hardware
+    workload, hardware = space.workload, space.hardware
     free = replace(space, micro_batch=None, fixed={})
     search = Search(free)
     if free != space and (found := search.fastest(1, SAFE_SHARE) or search.fastest(1, SAFE_SHARE, offload=True)):
@@ -56,9 +56,13 @@ def what_would_fit(space: Space) -> Iterator[str]:
     if not hardware.on_cpu and (fit := _first_safe(roomier)):
         name, room = fit.hardware.name, size(fit.device_bytes)
         remedies.append(f"As many devices of {room} would be safe: --hardware {name}.")
-    lengths = (work.seq_len >> halvings for halvings in range(1, 31) if work.seq_len >> halvings >= SHORTEST_SEQ_LEN)
-    if fit := _first_safe(replace(free, work=replace(work, seq_len=length)) for length in lengths):
-        remedies.append(f"Sequences of {fit.work.seq_len:,} tokens would be safe: --seq-len {fit.work.seq_len}.")
+    lengths = (
+        workload.seq_len >> halvings for halvings in range(1, 31) if workload.seq_len >> halvings >= SHORTEST_SEQ_LEN
+    )
+    if fit := _first_safe(replace(free, workload=replace(workload, seq_len=length)) for length in lengths):
+        remedies.append(
+            f"Sequences of {fit.workload.seq_len:,} tokens would be safe: --seq-len {fit.workload.seq_len}."
+        )
     if not remedies:
         needed = search.memory(*search.leanest()).total / SAFE_SHARE
         where = f"a machine with {size(needed * space.ranks)}" if hardware.on_cpu else f"devices of {size(needed)}"
@@ -79,7 +83,7 @@ def faster_layout(search: Search, seconds: float) -> Iterator[str]:
         yield f"{spelt(choice)} is {gain:.2f}x as fast. --layout auto ranks the others."
 
 
-def fewer_devices(space: Space, seconds: float) -> Iterator[str]:
+def fewer_devices(space: SearchSpace, seconds: float) -> Iterator[str]:
     """An awkward count can be slower than a rounder one below it."""
     per_node = space.hardware.devices_per_node
     whole_nodes = space.ranks // per_node * per_node
@@ -92,7 +96,7 @@ def fewer_devices(space: Space, seconds: float) -> Iterator[str]:
         yield f"{fewer:,} of the {space.ranks:,} devices would be {gain:.2f}x as fast as all: --gpus {fewer}."
 
 
-def _round_counts(space: Space) -> list[int]:
+def _round_counts(space: SearchSpace) -> list[int]:
     """Larger clusters that people rent: half a node, and 1, 2, 3, 4, 6, 8, 12 and more nodes."""
     per_node = space.hardware.devices_per_node
     most = MOST_DEVICES_ADVISED if space.hardware.rail_link else per_node
@@ -100,5 +104,5 @@ def _round_counts(space: Space) -> list[int]:
     return sorted(count for count in counts if space.ranks < count <= most)
 
 
-def _first_safe(spaces: Iterable[Space], offload: bool = False) -> Space | None:
+def _first_safe(spaces: Iterable[SearchSpace], offload: bool = False) -> SearchSpace | None:
     return next((space for space in spaces if Search(space).anything_is_safe(offload)), None)

@@ -9,7 +9,7 @@ from phalanx.events.reader import landmarks
 from phalanx.plan.cluster.hardware import Hardware
 from phalanx.plan.memory.estimate import memory, verdict
 from phalanx.plan.output.units import counted, size
-from phalanx.plan.request import job_space, run_with
+from phalanx.plan.request import run_with, search_space
 from phalanx.plan.search.advice import spelt, what_would_fit
 from phalanx.plan.search.search import Choice, Search
 from phalanx.plan.search.space import with_usual_chunks
@@ -42,17 +42,17 @@ def as_the_job_uses(hardware: Hardware, job: Job, ranks_per_node: int) -> Hardwa
 
 def _choose(job: Job, hardware: Hardware) -> tuple[Choice, str]:
     """The bits depend on the layout, and the search on the release and the measurements. So a run keeps its own."""
-    space, earlier = job_space(job, hardware, {}), _earlier_choices(job)
+    space, earlier = search_space(job, hardware, {}), _earlier_choices(job)
     ranks, asked = counted(space.ranks, "rank"), job.run.train.micro_batch
     for layout, micro_batch in reversed(earlier):
         if layout.ranks == space.ranks:
-            kept = Choice(layout, asked or min(micro_batch, space.work.global_batch))
+            kept = Choice(layout, asked or min(micro_batch, space.workload.global_batch))
             return kept, f"keeps {spelt(kept)}, which this run has used on {ranks}"
     found = []
-    if earlier and space.work.exact:
+    if earlier and space.workload.exact:
         layout, micro_batch = earlier[-1]
         fixed = {key: value for key, value in asdict(layout).items() if key not in _FREE_UNDER_EXACT_NUMERICS}
-        space = replace(space, micro_batch=asked or min(micro_batch, space.work.global_batch))
+        space = replace(space, micro_batch=asked or min(micro_batch, space.workload.global_batch))
         found = Search(replace(space, fixed=fixed)).best(1)
     changed = ". Its bits will differ from the earlier layout's" if earlier and not found else ""
     search = Search(space)
@@ -78,8 +78,8 @@ def _earlier_choices(job: Job) -> list[Choice]:
 
 
 def _memory_warnings(job: Job, hardware: Hardware) -> Iterator[str]:
-    space = job_space(job, hardware, asdict(job.layout))
-    needs = memory(space.work, job.layout, job.micro_batch, hardware.on_cpu)
+    space = search_space(job, hardware, asdict(job.layout))
+    needs = memory(space.workload, job.layout, job.micro_batch, hardware.on_cpu)
     figures = f"a rank needs {size(needs.total)} of memory, and has {size(space.device_bytes)}"
     match verdict(needs, space.device_bytes):
         case "oom":

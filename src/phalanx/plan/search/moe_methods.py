@@ -29,20 +29,20 @@ class Method:
 
 def methods(plan: Plan) -> list[Method]:
     """Plain dispatch first. Each placement goes with the dispatcher that suits it best."""
-    asked, layout = plan.space.work, plan.layout
+    asked, layout = plan.space.workload, plan.layout
     if layout.ep == 1:
         return []
     usual = replace(asked, shape=replace(asked.shape, farskip_layers=0), placement="fixed")
     rewired = replace(asked.shape, farskip_layers=asked.shape.farskip_layers or asked.shape.layers)
     dispatchers = DISPATCHERS if 1 < node_ranks(asked, layout.ep) < layout.ep else DISPATCHERS[:2]
 
-    def costed(name: str, work: Workload) -> Method:
-        time = step_time(work, layout, plan.micro_batch, plan.space.hardware)
-        near, far = map(round, expert_traffic(work, layout, plan.micro_batch))
+    def costed(name: str, workload: Workload) -> Method:
+        time = step_time(workload, layout, plan.micro_batch, plan.space.hardware)
+        near, far = map(round, expert_traffic(workload, layout, plan.micro_batch))
         return Method(name, near, far, time.parts.get("ep", 0.0), time.parts.get("imbalance", 0.0), time.seconds)
 
-    def under_each(suffix: str, work: Workload) -> list[Method]:
-        return [costed(name + suffix, replace(work, dispatch=name)) for name in dispatchers]
+    def under_each(suffix: str, workload: Workload) -> list[Method]:
+        return [costed(name + suffix, replace(workload, dispatch=name)) for name in dispatchers]
 
     others = {
         ", affinity at best": replace(usual, placement="affinity", clustering=1.0),
@@ -55,8 +55,8 @@ def methods(plan: Plan) -> list[Method]:
 
 def which_method(plan: Plan, found: list[Method]) -> Iterator[str]:
     """Where `ep` spans nodes. The gain of `affinity` is only a bound, and FarSkip makes another model."""
-    work, ep = plan.space.work, plan.layout.ep
-    if node_ranks(work, ep) == ep or work.shape.farskip_layers:
+    workload, ep = plan.space.workload, plan.layout.ep
+    if node_ranks(workload, ep) == ep or workload.shape.farskip_layers:
         return
     plain, farskip = found[0], found[-1]
     best = min((each for each in found if each.name in DISPATCHERS), key=lambda each: each.step_seconds)

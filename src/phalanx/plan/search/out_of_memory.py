@@ -9,7 +9,7 @@ from typing import Any, get_args
 from phalanx.plan.cluster.hardware import Hardware
 from phalanx.plan.memory.estimate import SAFE_SHARE, verdict
 from phalanx.plan.output.units import counted, size
-from phalanx.plan.request import job_space
+from phalanx.plan.request import search_space
 from phalanx.plan.search.advice import spelt
 from phalanx.plan.search.auto_layout import as_the_job_uses
 from phalanx.plan.search.search import Choice, Search
@@ -25,7 +25,7 @@ LEANER = 0.85
 def advise(job: Job, hardware: Hardware, ranks_per_node: int, on_host: bool) -> str:
     """`on_host` says that the allocation which failed was of host memory. With CPU ranks there is no other."""
     hardware = as_the_job_uses(hardware, job, ranks_per_node)
-    search = Search(replace(job_space(job, hardware, {}), micro_batch=None))
+    search = Search(replace(search_space(job, hardware, {}), micro_batch=None))
     failed, room = Choice(job.layout, job.micro_batch), search.space.device_bytes
     if on_host and not hardware.on_cpu:
         return _for_the_host(job, search, failed)
@@ -72,7 +72,7 @@ def _on_the_same_axes(search: Search, failed: Choice, offload: bool) -> Iterator
         more_offloads if offload and not search.space.hardware.on_cpu else [layout.offload],
     ):
         changed = replace(layout, zero=zero, replicas=replicas, recompute=recompute, offload=offloaded)
-        if layout_problem(search.space.work.shape, changed) is None:
+        if layout_problem(search.space.workload.shape, changed) is None:
             yield Choice(changed, micro_batch)
 
 

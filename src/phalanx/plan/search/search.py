@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from phalanx.plan.memory.estimate import SAFE_SHARE, Memory, memory
 from phalanx.plan.memory.sizes import widths
-from phalanx.plan.search.space import Space
+from phalanx.plan.search.space import SearchSpace
 from phalanx.plan.time.step_time import least_seconds, step_time
 from phalanx.plan.workload import PHALANX
 from phalanx.spec.layout.layout import Layout, Offload, Recompute
@@ -38,12 +38,12 @@ _Refinements = Iterator[tuple[float, "Callable[[], _Refinements] | Choice"]]
 
 
 class Search:
-    def __init__(self, space: Space) -> None:
-        self.space, work, hardware = space, space.work, space.hardware
+    def __init__(self, space: SearchSpace) -> None:
+        self.space, workload, hardware = space, space.workload, space.hardware
         self.grids = list(space.grids())
         self.pipelines = cache(space.pipelines)
-        self.memory: Callable[[Layout, int], Memory] = cache(partial(memory, work, on_cpu=hardware.on_cpu))
-        self.seconds = cache(lambda layout, micro_batch: step_time(work, layout, micro_batch, hardware).seconds)
+        self.memory: Callable[[Layout, int], Memory] = cache(partial(memory, workload, on_cpu=hardware.on_cpu))
+        self.seconds = cache(lambda layout, micro_batch: step_time(workload, layout, micro_batch, hardware).seconds)
         self._sequence_seconds = cache(self._least_sequence_seconds)
         self._sequence_bytes = cache(self._saved_sequence_bytes)
 
@@ -90,9 +90,12 @@ class Search:
         return self._sequence_bytes(grid.tp, grid.cp, recompute)
 
     def _least_sequence_seconds(self, tp: int, cp: int, ep: int, micro_batch: int, recompute: Recompute) -> float:
-        work, flat = self.space.work, Layout(self.space.ranks // (tp * cp), tp=tp, cp=cp, ep=ep, recompute=recompute)
-        sequences = micro_batch * gradient_accumulation_steps(flat, work.global_batch, micro_batch)
-        return least_seconds(work, flat, micro_batch, self.space.hardware) / sequences
+        workload, flat = (
+            self.space.workload,
+            Layout(self.space.ranks // (tp * cp), tp=tp, cp=cp, ep=ep, recompute=recompute),
+        )
+        sequences = micro_batch * gradient_accumulation_steps(flat, workload.global_batch, micro_batch)
+        return least_seconds(workload, flat, micro_batch, self.space.hardware) / sequences
 
     def _saved_sequence_bytes(self, tp: int, cp: int, recompute: Recompute) -> int:
         flat = Layout(self.space.ranks // (tp * cp), tp=tp, cp=cp, recompute=recompute)
@@ -102,9 +105,9 @@ class Search:
 
 class _Refiner:
     def __init__(self, search: Search, share: float, offload: bool) -> None:
-        self.search, self.space, work = search, search.space, search.space.work
+        self.search, self.space, workload = search, search.space, search.space.workload
         self.limit, self.offloads = share * self.space.device_bytes, self.space.offloads(offload)
-        self.weights = widths(work, PHALANX).master * parameter_count(work.shape)
+        self.weights = widths(workload, PHALANX).master * parameter_count(workload.shape)
         self.room = self.limit + self.space.host_bytes * any(self.offloads)
         self.largest = self.space.micro_batches(1)[-1]
         self.might_fit = cache(self._might_fit)
@@ -136,7 +139,7 @@ class _Refiner:
 
     def start(self, grid: Layout) -> _Refinements:
         if hopeful := self._hopeful(grid, self.space.micro_batch or 1):
-            sequences = max(-(-self.space.work.global_batch // grid.dp), grid.pp)
+            sequences = max(-(-self.space.workload.global_batch // grid.dp), grid.pp)
             slack = MEASURED_SLACK if self.space.hardware.measured else 1.0
             each = self.search.sequence_seconds(grid, self.largest, hopeful[0])
             yield slack * sequences * each, partial(self._batches, grid)
@@ -158,23 +161,23 @@ class _Refiner:
         for size in self.space.micro_batches(grid.dp):
             if hopeful := self._hopeful(grid, size):
                 each = size * self.search.sequence_seconds(grid, size, hopeful[0])
-                rounds = gradient_accumulation_steps(grid, self.space.work.global_batch, size)
+                rounds = gradient_accumulation_steps(grid, self.space.workload.global_batch, size)
                 yield rounds * each, partial(self._pipelines, grid, size, each, hopeful)
 
     def _pipelines(self, grid: Layout, micro_batch: int, each: float, hopeful: list[Recompute]) -> _Refinements:
         for schedule, chunks in self.search.pipelines(grid.pp):
             layout = replace(grid, schedule=schedule, chunks=chunks)
-            rounds = gradient_accumulation_steps(layout, self.space.work.global_batch, micro_batch)
+            rounds = gradient_accumulation_steps(layout, self.space.workload.global_batch, micro_batch)
             # The last rank waits for its first input, and without late weight gradients for the way back too.
             filling = max(layout.pp - 2, 0) / layout.stages_per_rank / (4 if layout.splits_backward else 1.2)
             yield each * (rounds + filling), partial(self._recomputations, grid, layout, micro_batch, hopeful)
 
     def _recomputations(self, grid: Layout, layout: Layout, micro_batch: int, left: list[Recompute]) -> _Refinements:
         # The smallest micro-batch needs least, but for one that is the whole step and so accumulates no gradients.
-        alone = grid.pp == 1 and micro_batch * grid.dp >= self.space.work.global_batch
+        alone = grid.pp == 1 and micro_batch * grid.dp >= self.space.workload.global_batch
         if self.might_fit(grid, micro_batch if alone else self.space.micro_batch or 1):
             layout = replace(layout, recompute=left[0])
-            bound = least_seconds(self.space.work, layout, micro_batch, self.space.hardware)
+            bound = least_seconds(self.space.workload, layout, micro_batch, self.space.hardware)
             yield bound, partial(self._shardings, grid, layout, micro_batch, left[1:], bound)
 
     def _shardings(

@@ -30,8 +30,8 @@ OFFLOADS: tuple[tuple[Offload, ...], ...] = (
 
 
 @dataclass(frozen=True)
-class Space:
-    work: Workload
+class SearchSpace:
+    workload: Workload
     hardware: Hardware
     ranks: int
     micro_batch: int | None = None
@@ -55,7 +55,7 @@ class Space:
 
     def grids(self) -> Iterator[Layout]:
         """Each way to lay the axes over the ranks."""
-        shape, factors = self.work.shape, divisors(self.ranks)
+        shape, factors = self.workload.shape, divisors(self.ranks)
 
         def up_to(axis: str, most: int) -> Sequence[int]:
             return self._options(axis, [factor for factor in factors if factor <= most])
@@ -64,7 +64,7 @@ class Space:
         zero, replicas = self.fixed.get("zero", 3), self.fixed.get("replicas", 1)
         for pp, cp, tp in product(
             [pp for pp in up_to("pp", min(shape.layers, MOST_PIPELINE_RANKS)) if self.pipelines(pp)],
-            up_to("cp", max(2, self.work.seq_len // FEWEST_CONTEXT_TOKENS)),
+            up_to("cp", max(2, self.workload.seq_len // FEWEST_CONTEXT_TOKENS)),
             up_to("tp", shape.heads),
         ):
             dp, left = divmod(self.ranks, pp * cp * tp)
@@ -78,20 +78,20 @@ class Space:
         """Those that divide a data rank's share of the batch, and those near a power of two that pad it least."""
         if self.micro_batch:
             return [self.micro_batch]
-        share = -(-self.work.global_batch // dp)
+        share = -(-self.workload.global_batch // dp)
         near_powers = {-(-share // -(-share // 2**power)) for power in range(share.bit_length() + 1)}
-        most = max(1, MOST_MICRO_BATCH_TOKENS // self.work.seq_len)
+        most = max(1, MOST_MICRO_BATCH_TOKENS // self.workload.seq_len)
         return sorted(size for size in near_powers.union(divisors(share)) if size <= most)
 
     def pipelines(self, pp: int) -> list[tuple[Schedule, int | None]]:
         """Schedules and chunks, plainest first. GPipe is never faster than 1F1B and holds more, so it must be named."""
         if pp == 1:
             return [("1f1b", None)]
-        most = min(MOST_CHUNKS, (self.work.shape.layers + 2) // pp)
+        most = min(MOST_CHUNKS, (self.workload.shape.layers + 2) // pp)
         chunks = self._options("chunks", [count for count in range(1, most + 1) if count in (1, 2, 3, 4, 6, most)])
         schedules = self._options("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe"])
         layouts = (Layout(pp=pp, schedule=schedule, chunks=count) for schedule, count in product(schedules, chunks))
-        working = (with_usual_chunks(each) for each in layouts if layout_problem(self.work.shape, each) is None)
+        working = (with_usual_chunks(each) for each in layouts if layout_problem(self.workload.shape, each) is None)
         return [(layout.schedule, layout.chunks) for layout in working]
 
     def recomputations(self) -> Sequence[Recompute]:
@@ -103,7 +103,7 @@ class Space:
         stages = (3, 2, 1, 0) if layout.pp == 1 else (1, 0)
         pairs = product(self._options("replicas", self._replicas(layout)), self._options("zero", stages))
         layouts = (replace(layout, zero=zero, replicas=replicas) for replicas, zero in pairs)
-        return [each for each in layouts if layout_problem(self.work.shape, each) is None]
+        return [each for each in layouts if layout_problem(self.workload.shape, each) is None]
 
     def offloads(self, needed: bool) -> Sequence[tuple[Offload, ...]]:
         return self._options("offload", OFFLOADS if needed and not self.hardware.on_cpu else [()])

@@ -38,7 +38,7 @@ FUSED_ON_CPU = 1.6
 class Setting(NamedTuple):
     """All that a micro-batch's cost depends on. Many layouts share one."""
 
-    work: Workload
+    workload: Workload
     micro_batch: int
     tp: int
     cp: int
@@ -64,13 +64,13 @@ class CostCounter:
     """Adds up a unit's forward and backward passes."""
 
     def __init__(self, setting: Setting) -> None:
-        work, tp, cp = setting.work, setting.tp, setting.cp
-        self.setting, self.shape, self.trainer = setting, work.shape, setting.trainer
-        self.kernels = kernels(setting.hardware, work.precision, setting.threads, setting.constants)
-        self.length = padded_length(work.seq_len, tp, cp)
+        workload, tp, cp = setting.workload, setting.tp, setting.cp
+        self.setting, self.shape, self.trainer = setting, workload.shape, setting.trainer
+        self.kernels = kernels(setting.hardware, workload.precision, setting.threads, setting.constants)
+        self.length = padded_length(workload.seq_len, tp, cp)
         self.tokens = setting.micro_batch * self.length // cp
         self.own_tokens = self.tokens // tp if self.trainer.sequence_parallel else self.tokens
-        self.fused = work.compiled or self.trainer.fused_kernels
+        self.fused = workload.compiled or self.trainer.fused_kernels
         self.tp, self.cp, self.ep = self.group(tp, 1), self.group(cp, tp), self.group(setting.ep, 1)
         self.forward: dict[str, float] = defaultdict(float)
         self.backward: dict[str, float] = defaultdict(float)
@@ -98,7 +98,7 @@ class CostCounter:
         """`fused` and `eager` are the passes over the elements, forward and backward. `ops` is the eager count."""
         forward, backward = fused if self.fused else eager
         seconds = self.kernels.passes(elements) * (FUSED_ON_CPU if self.fused and self.kernels.on_cpu else 1)
-        self.add("elementwise", forward * seconds, backward * seconds, 1 if self.setting.work.compiled else ops)
+        self.add("elementwise", forward * seconds, backward * seconds, 1 if self.setting.workload.compiled else ops)
 
     def redoable(self, elements: float, fused: tuple[float, float], eager: tuple[float, float], ops: int) -> None:
         self.elementwise(elements, fused, eager, ops)
@@ -120,9 +120,9 @@ class CostCounter:
     def accumulate(self, parameters: int) -> None:
         """Adds a micro-batch's weight gradients to the step's."""
         element = self.kernels.element
-        summed = 8 if self.setting.work.exact else element if self.trainer.half_gradients else max(4, element)
+        summed = 8 if self.setting.workload.exact else element if self.trainer.half_gradients else max(4, element)
         moved = 2 * summed - element if self.trainer.placeholder_gradients else element + 2 * summed
-        moved += 3 * element * self.setting.work.exact
+        moved += 3 * element * self.setting.workload.exact
         seconds = parameters * moved / self.kernels.bandwidth
         self.backward["elementwise"] += seconds
         self.weight_grad += seconds
@@ -160,7 +160,7 @@ def busiest_expert_rank(experts: Experts, ep: int, rows: float, balanced: bool =
 
 
 def embedding_cost(setting: Setting) -> UnitCost:
-    counter, shape = CostCounter(setting), setting.work.shape
+    counter, shape = CostCounter(setting), setting.workload.shape
     parameters = -(-shape.vocab // setting.tp) * shape.hidden
     counter.elementwise(counter.tokens * shape.hidden, (2, 3), (2, 3), 4)
     counter.add("elementwise", 0, counter.kernels.passes(parameters))
@@ -170,7 +170,7 @@ def embedding_cost(setting: Setting) -> UnitCost:
 
 def head_cost(setting: Setting) -> UnitCost:
     """The chunked loss makes its gradients in the forward pass. Here they count as the backward, which follows it."""
-    counter, shape, trainer = CostCounter(setting), setting.work.shape, setting.trainer
+    counter, shape, trainer = CostCounter(setting), setting.workload.shape, setting.trainer
     vocab, chunks = -(-shape.vocab // setting.tp), 1
     if trainer.loss == "chunked":
         chunks = -(-counter.tokens // loss_chunk_tokens(shape, setting.tp, counter.tokens, setting.hardware.on_cpu))
@@ -180,9 +180,9 @@ def head_cost(setting: Setting) -> UnitCost:
     # Unfused, the logits are copied to fp32 and pass through several kernels there.
     wide = max(1, 4 // counter.kernels.element)
     eager = (2 + 6 * wide, 2 + 8 * wide)
-    passes = {"chunked": (1, 2) if setting.work.compiled else eager, "fused": (3, 3), "plain": eager}[trainer.loss]
+    passes = {"chunked": (1, 2) if setting.workload.compiled else eager, "fused": (3, 3), "plain": eager}[trainer.loss]
     counter.elementwise(counter.tokens * vocab, passes, passes, 1)
-    counter.forward_ops += chunks * (15 if setting.work.compiled else 30)
+    counter.forward_ops += chunks * (15 if setting.workload.compiled else 30)
     if trainer.loss == "chunked":
         counter.add("elementwise", 0, counter.kernels.passes(vocab * shape.hidden * (2 * wide * chunks + 3)))
         counter.add("tp", chunks * counter.tp.latency, 0, ops=0)
@@ -191,7 +191,7 @@ def head_cost(setting: Setting) -> UnitCost:
 
 
 def layer_cost(setting: Setting, layer: int) -> UnitCost:
-    counter, shape, trainer = CostCounter(setting), setting.work.shape, setting.trainer
+    counter, shape, trainer = CostCounter(setting), setting.workload.shape, setting.trainer
     fused_parameters = _fused_parameters(shape, setting.tp, layer)
     for fused_parameter in fused_parameters:
         if len(fused_parameter.shape) == 2:
@@ -216,7 +216,7 @@ def layer_cost(setting: Setting, layer: int) -> UnitCost:
     regions = 1 + bool(width)
     gathers_again = trainer.sequence_parallel and trainer.keeps_gathered_tokens and setting.recompute == "selective"
     counter.tensor_collective(2 * regions, (2 + gathers_again) * regions)
-    if trainer.sharding == "fsdp" and not (setting.work.compiled or experts or shape.output_norms):
+    if trainer.sharding == "fsdp" and not (setting.workload.compiled or experts or shape.output_norms):
         # PyTorch's recomputation stops at the last saved tensor, before the MLP's last matmul. A compiled block cannot.
         counter.never_redone = (
             counter.kernels.linear(counter.tokens, width, shape.hidden)[0] + counter.forward.get("tp", 0) / 4
@@ -264,9 +264,15 @@ def _attention(counter: CostCounter, layer: int) -> None:
             if counter.length <= CPU_TILES_UP_TO:
                 # The kernel that `doctor` times visits every key of so short a sequence, and tiles do not.
                 seen *= (1 + 1 / (tiles * setting.cp)) / 2
-        work, kernels = setting.work, _attention_kernels(counter, window)
+        workload, kernels = setting.workload, _attention_kernels(counter, window)
         call = AttentionCall(
-            counter.tokens * heads, seen, shape.head_dim, shape.value_dim, counter.length, kernels, work.deterministic
+            counter.tokens * heads,
+            seen,
+            shape.head_dim,
+            shape.value_dim,
+            counter.length,
+            kernels,
+            workload.deterministic,
         )
         forward, backward = counter.kernels.attention(call, trainer.attention_kernel)
     else:
@@ -290,12 +296,12 @@ def _attention(counter: CostCounter, layer: int) -> None:
 
 
 def _attention_kernels(counter: CostCounter, window: int) -> list[AttentionKernel]:
-    work = counter.setting.work
-    if work.attention is None:
+    workload = counter.setting.workload
+    if workload.attention is None:
         return []
-    if work.document_mask or counter.setting.cp > 1 or window < counter.length:
+    if workload.document_mask or counter.setting.cp > 1 or window < counter.length:
         return ["flex"]
-    return candidates(counter.length, work.exact) if work.attention == "auto" else [work.attention]
+    return candidates(counter.length, workload.exact) if workload.attention == "auto" else [workload.attention]
 
 
 def _cpu_tiles(counter: CostCounter, window: int) -> int:
@@ -303,7 +309,7 @@ def _cpu_tiles(counter: CostCounter, window: int) -> int:
     length, cp = counter.length, counter.setting.cp
     if cp > 1:
         return 2 * len(attention_tiles((range(length // (2 * cp)),), None))
-    masked = window < length or counter.setting.work.document_mask or gains_from_cpu_tiles(length)
+    masked = window < length or counter.setting.workload.document_mask or gains_from_cpu_tiles(length)
     return len(attention_tiles((range(length),), None)) if masked else 0
 
 
@@ -314,7 +320,7 @@ def _score_shapes(shape: ModelShape, length: int) -> list[tuple[int, int]]:
 def _experts(counter: CostCounter, experts: Experts, rewired: bool) -> int:
     """Returns the parameters of this rank's experts."""
     setting, hidden = counter.setting, counter.shape.hidden
-    held, rows = held_experts(setting.work, experts, setting.ep), counter.own_tokens * experts.top_k
+    held, rows = held_experts(setting.workload, experts, setting.ep), counter.own_tokens * experts.top_k
     windows = _farskip_windows(counter) if rewired else (0.0, 0.0)
     counter.elementwise(counter.own_tokens * experts.count, (8, 8), (14, 14), 20)
     # Rows are copied out to their experts, and back to be weighted and summed.
@@ -336,7 +342,7 @@ def _experts(counter: CostCounter, experts: Experts, rewired: bool) -> int:
         counter.elementwise(rows * hidden, (4, 4), (4, 4), 4)
     _activation(counter, rows * experts.width)
 
-    gathered = gathered_elements(setting.work, experts, setting.ep)
+    gathered = gathered_elements(setting.workload, experts, setting.ep)
     excess = 0.0 if counter.trainer.even_routing else busiest_expert_rank(experts, setting.ep, rows, gathered > 0) - 1
     forward = sum(counter.forward.values()) - before[0] + counter.forward["ep"]
     backward = sum(counter.backward.values()) - before[1] + counter.backward["ep"]
@@ -349,22 +355,22 @@ def _experts(counter: CostCounter, experts: Experts, rewired: bool) -> int:
 
 def _trips(counter: CostCounter, experts: Experts, beside_dispatch: float, beside_combine: float) -> None:
     """Dispatch and combine, less what the forward compute beside them hides. The backward pass has twice as much."""
-    work, ep, element = counter.setting.work, counter.setting.ep, counter.kernels.element
-    route, relayed = legs(work, experts, ep), work.dispatch != "plain"
+    workload, ep, element = counter.setting.workload, counter.setting.ep, counter.kernels.element
+    route, relayed = legs(workload, experts, ep), workload.dispatch != "plain"
     trip = planning = 0.0
     for leg in route:
         peers, rows = counter.group(leg.ranks, leg.stride), counter.own_tokens * leg.rows
-        trip += peers.all_to_all(rows * work.shape.hidden * element)
+        trip += peers.all_to_all(rows * workload.shape.hidden * element)
         planning += counter.ep.latency + relayed * peers.all_to_all(rows * experts.top_k * SLOT_BYTES)
         if relayed:
             trip += rows * experts.top_k * element / 2 / peers.exchange_bandwidth
-            counter.elementwise(rows * work.shape.hidden, (4, 4), (4, 4), 30)
+            counter.elementwise(rows * workload.shape.hidden, (4, 4), (4, 4), 30)
     if relayed:  # Plain dispatch copies every row twice, and a relay only once, at its end.
-        counter.elementwise(-counter.own_tokens * experts.top_k * work.shape.hidden, (4, 4), (4, 4), 0)
-    if work.dispatch == "rail":
+        counter.elementwise(-counter.own_tokens * experts.top_k * workload.shape.hidden, (4, 4), (4, 4), 0)
+    if workload.dispatch == "rail":
         # No congestion is modelled, so its waves cost their latency and save nothing.
         planning += counter.ep.latency
-        trip += ep // node_ranks(work, ep) * counter.ep.hop_latency
+        trip += ep // node_ranks(workload, ep) * counter.ep.hop_latency
 
     def exposed(seconds: float, beside: float) -> float:
         return seconds - min(seconds, beside) * (1 - counter.setting.constants.overlap)

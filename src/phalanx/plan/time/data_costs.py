@@ -32,9 +32,9 @@ class DataCosts(NamedTuple):
 
 def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, routing_trips: int) -> DataCosts:
     hardware, trainer, constants, ranks = setting.hardware, setting.trainer, setting.constants, layout.ranks
-    device = kernels(hardware, setting.work.precision, setting.threads, constants)
+    device = kernels(hardware, setting.workload.precision, setting.threads, constants)
     element, master = device.element, max(4, device.element)
-    summed = 8 if setting.work.exact else element if trainer.half_gradients else master
+    summed = 8 if setting.workload.exact else element if trainer.half_gradients else master
     in_stage = ranks // layout.pp
 
     gather = scatter = all_reduce = shard = 0.0

@@ -33,41 +33,41 @@ class ErrorBounds:
     why: str
 
 
-def run_kind(work: Workload, layout: Layout, hardware: Hardware) -> str:
+def run_kind(workload: Workload, layout: Layout, hardware: Hardware) -> str:
     if hardware.on_cpu:
         return "CPU ranks"
-    if work.shape.experts:
+    if workload.shape.experts:
         return "mixture of experts"
     if layout.cp > 1:
         return "context parallel"
-    if 24 * work.shape.hidden**2 * work.seq_len / layout.tp < SMALL_LAYER_FLOPS and layout.tp * layout.pp > 1:
+    if 24 * workload.shape.hidden**2 * workload.seq_len / layout.tp < SMALL_LAYER_FLOPS and layout.tp * layout.pp > 1:
         return "small layers, split"
     if layout.tp == layout.pp == 1:
         return "data parallel"
     return f"tensor or pipeline parallel, {'one node' if layout.ranks <= hardware.devices_per_node else 'many nodes'}"
 
 
-def run_traits(work: Workload, layout: Layout, hardware: Hardware) -> tuple[dict[str, int], set[str]]:
+def run_traits(workload: Workload, layout: Layout, hardware: Hardware) -> tuple[dict[str, int], set[str]]:
     """The sizes and the features by which a plan is held against the measured runs of its kind."""
-    sizes = {"ranks": layout.ranks, "seq_len": work.seq_len, "hidden": work.shape.hidden}
+    sizes = {"ranks": layout.ranks, "seq_len": workload.seq_len, "hidden": workload.shape.hidden}
     sizes |= {axis: getattr(layout, axis) for axis in ("tp", "pp", "cp", "ep")}
     if hardware.on_cpu:
         sizes["cores"] = hardware.devices_per_node
     device = "a CPU" if hardware.on_cpu else f"{hardware.generation} devices"
-    features = {hardware.name if device == "other devices" else device, f"{work.precision} precision"}
+    features = {hardware.name if device == "other devices" else device, f"{workload.precision} precision"}
     features |= {f"offloaded {what}" for what in layout.offload}
     if layout.pp > 1:
         features.add(f"the {layout.schedule} schedule")
     optional = {
-        "exact numerics": work.exact,
+        "exact numerics": workload.exact,
         "rates that phalanx doctor measured": bool(hardware.matmuls),
         "assumed rates for a CPU": hardware.on_cpu and not hardware.matmuls,
         "more ranks than cores": hardware.on_cpu and layout.ranks > hardware.devices_per_node,
-        f"{work.dispatch} dispatch": work.dispatch != "plain" and layout.ep > 1,
-        "balanced experts": work.placement == "balanced" and layout.ep > 1,
-        "FarSkip's wiring": work.shape.farskip_layers > 0,
-        "a document mask": work.document_mask,
-        "sliding windows": work.shape.window is not None and work.shape.window < work.seq_len,
+        f"{workload.dispatch} dispatch": workload.dispatch != "plain" and layout.ep > 1,
+        "balanced experts": workload.placement == "balanced" and layout.ep > 1,
+        "FarSkip's wiring": workload.shape.farskip_layers > 0,
+        "a document mask": workload.document_mask,
+        "sliding windows": workload.shape.window is not None and workload.shape.window < workload.seq_len,
         "oversubscribed pods": 0 < hardware.pod_devices < layout.ranks and hardware.oversubscription > 1,
     }
     return sizes, features | {feature for feature, present in optional.items() if present}
@@ -83,21 +83,21 @@ def gate_problem(seen: dict[str, Any]) -> str | None:
     return None
 
 
-def trust(work: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:
-    kind = run_kind(work, layout, hardware)
+def trust(workload: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:
+    kind = run_kind(workload, layout, hardware)
     seen = validated().get(kind)
     if seen is None:
         return ErrorBounds(
             kind, None, [f"no measured run is of the kind `{kind}`"], False, "Nothing has tested this time."
         )
-    sizes, features = run_traits(work, layout, hardware)
+    sizes, features = run_traits(workload, layout, hardware)
     outside = [f"no run of this kind had {feature}" for feature in sorted(features.difference(seen["features"]))]
     for name, size in sizes.items():
         least, most = seen["sizes"][name]
         if not least <= size <= most:
             had = f"only {most:,}" if least == most else f"{least:,} to {most:,}"
             outside.append(f"{name} is {size:,}, and the measured runs had {had}")
-    if work.shape.experts and layout.ep > 1 and not hardware.on_cpu:
+    if workload.shape.experts and layout.ep > 1 and not hardware.on_cpu:
         outside.append("the measured runs had even routing, so the experts' imbalance is assumed")
     if problem := gate_problem(seen):
         return ErrorBounds(kind, seen["mean"], outside, True, f"Only ratios between plans are given: {problem}.")

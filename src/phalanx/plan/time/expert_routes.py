@@ -32,37 +32,37 @@ class Passes(NamedTuple):
     backward: int
 
 
-def node_ranks(work: Workload, ep: int) -> int:
-    return math.gcd(ep, work.node_ranks)
+def node_ranks(workload: Workload, ep: int) -> int:
+    return math.gcd(ep, workload.node_ranks)
 
 
-def held_experts(work: Workload, experts: Experts, ep: int) -> int:
+def held_experts(workload: Workload, experts: Experts, ep: int) -> int:
     """Those with which a rank computes."""
-    if work.placement == "balanced" and ep > 1:
-        return work.slots or -(-2 * experts.count // ep)
+    if workload.placement == "balanced" and ep > 1:
+        return workload.slots or -(-2 * experts.count // ep)
     return -(-experts.count // ep)
 
 
-def gathered_elements(work: Workload, experts: Experts, ep: int) -> int:
+def gathered_elements(workload: Workload, experts: Experts, ep: int) -> int:
     """The whole experts that `balanced` brings to a rank for each forward pass of a layer."""
-    balanced = work.placement == "balanced" and ep > 1
-    return balanced * held_experts(work, experts, ep) * 3 * work.shape.hidden * experts.width
+    balanced = workload.placement == "balanced" and ep > 1
+    return balanced * held_experts(workload, experts, ep) * 3 * workload.shape.hidden * experts.width
 
 
-def legs(work: Workload, experts: Experts, ep: int) -> list[HopTraffic]:
-    width = node_ranks(work, ep)
+def legs(workload: Workload, experts: Experts, ep: int) -> list[HopTraffic]:
+    width = node_ranks(workload, ep)
     # A token takes a replica in its own node if there is one, as if the group were only as large as holds them all.
-    nodes = min(ep // width, -(-experts.count // (held_experts(work, experts, ep) * width)))
-    nodes = nodes if work.placement == "balanced" else ep // width
-    if work.dispatch == "plain":
+    nodes = min(ep // width, -(-experts.count // (held_experts(workload, experts, ep) * width)))
+    nodes = nodes if workload.placement == "balanced" else ep // width
+    if workload.dispatch == "plain":
         return [HopTraffic(nodes * width, 1, experts.top_k)]
-    devices = places_needed(experts, nodes * width, work.clustering)
-    if work.dispatch == "dedup" or width in (1, ep):
+    devices = places_needed(experts, nodes * width, workload.clustering)
+    if workload.dispatch == "dedup" or width in (1, ep):
         return [HopTraffic(nodes * width, 1, devices)]
-    levelling = [HopTraffic(1, 1, 1.0)] * (work.dispatch == "rail")  # Even routing leaves it nothing to move.
+    levelling = [HopTraffic(1, 1, 1.0)] * (workload.dispatch == "rail")  # Even routing leaves it nothing to move.
     return [
         *levelling,
-        HopTraffic(nodes, width, places_needed(experts, nodes, work.clustering)),
+        HopTraffic(nodes, width, places_needed(experts, nodes, workload.clustering)),
         HopTraffic(width, 1, devices),
     ]
 
@@ -86,22 +86,22 @@ def places_needed(experts: Experts, places: int, clustering: float = 0.0) -> flo
     return clustering * math.ceil(experts.top_k / held) + (1 - clustering) * at_random
 
 
-def layer_bytes(work: Workload, experts: Experts, ep: int, tokens: int, element: int, passes: Passes) -> Tiers:
+def layer_bytes(workload: Workload, experts: Experts, ep: int, tokens: int, element: int, passes: Passes) -> Tiers:
     """What the rank with most experts sends for one layer in a step."""
-    width, route, own = node_ranks(work, ep), legs(work, experts, ep), -(-experts.count // ep)
+    width, route, own = node_ranks(workload, ep), legs(workload, experts, ep), -(-experts.count // ep)
     # It keeps more of its own rows than the mean rank does, and answers more of the others'.
     sends, answers = (experts.count - own) / (experts.count * (1 - 1 / ep)), own * ep / experts.count
-    if work.placement == "balanced":
+    if workload.placement == "balanced":
         sends = answers = 1
-    row, gates, slots, counts = work.shape.hidden * element, element, 0, experts.count
-    if work.dispatch != "plain":
+    row, gates, slots, counts = workload.shape.hidden * element, element, 0, experts.count
+    if workload.dispatch != "plain":
         gates, slots, counts = experts.top_k * element, experts.top_k * SLOT_BYTES, ep * len(route)
-    if work.dispatch == "plain" and work.placement == "balanced":
-        counts = ep * held_experts(work, experts, ep)
-    counts += ep // width * (work.dispatch == "rail")
+    if workload.dispatch == "plain" and workload.placement == "balanced":
+        counts = ep * held_experts(workload, experts, ep)
+    counts += ep // width * (workload.dispatch == "rail")
     each_row = sends * (passes.out * (row + gates + slots) + passes.backward * row)
     each_row += answers * (passes.back * row + passes.backward * (row + gates))
-    weights = gathered_elements(work, experts, ep) * element * (passes.computed + passes.backward)
+    weights = gathered_elements(workload, experts, ep) * element * (passes.computed + passes.backward)
     to_each = [(leg, tokens * leg.rows * each_row / leg.ranks) for leg in route]
     to_each.append((HopTraffic(ep, 1, 0), passes.out * counts * COUNT_BYTES + weights / ep))
     near = [min(leg.ranks, max(width // leg.stride, 1)) for leg, _ in to_each]

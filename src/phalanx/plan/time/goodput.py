@@ -61,11 +61,11 @@ def goodput(interval: float, stall: float, restart: float, between_failures: flo
 
 
 def forecast(
-    work: Workload, layout: Layout, hardware: Hardware, step_seconds: float, error: float, tokens: int | None
+    workload: Workload, layout: Layout, hardware: Hardware, step_seconds: float, error: float, tokens: int | None
 ) -> Forecast:
     """`error` is the relative doubt about `step_seconds`, which widens the days and the cost."""
     nodes = -(-layout.ranks // hardware.ranks_per_node(layout.ranks))
-    size = 3 * widths(work, PHALANX).master * parameter_count(work.shape)
+    size = 3 * widths(workload, PHALANX).master * parameter_count(workload.shape)
     # Only one copy of the state is saved, by the ranks that hold it. Training waits while they copy it to the host.
     writers = layout.dense_shards * layout.tp * layout.pp
     stall = LEAST_STALL + size / writers / (
@@ -86,7 +86,7 @@ def forecast(
 
     days = dollars = None
     if tokens:
-        ideal = -(-tokens // work.step_tokens) * step_seconds / DAY
+        ideal = -(-tokens // workload.step_tokens) * step_seconds / DAY
         days = (ideal / (1 + error) / max(shares), ideal * (1 + error) / min(shares))
         low, high = (24 * layout.ranks * price for price in hardware.price_per_hour)
         dollars = (days[0] * low, days[1] * high) if high else None

@@ -12,6 +12,13 @@ Action = tuple[int, int]
 """A kind and a stage. Every stage meets the micro-batches in order, so they need no number."""
 
 
+class ScheduledAction(NamedTuple):
+    rank: int
+    stage: int
+    kind: int
+    awaited: int
+
+
 class StageSeconds(NamedTuple):
     """For one micro-batch."""
 
@@ -35,13 +42,13 @@ def finish_times(layout: Layout, rounds: int, stages: Sequence[StageSeconds], ho
 
 
 def simulate(layout: Layout, rounds: int, stages: Sequence[StageSeconds], hop: float) -> list[float]:
-    seconds = [each for stage in stages for each in (*stage, stage.input_grad + stage.weight_grad)]
+    seconds = [(*stage, stage.input_grad + stage.weight_grad) for stage in stages]
     ends, free = [0.0], [0.0] * layout.pp
-    for rank, cost, awaited in program(layout.schedule, layout.pp, layout.stages_per_rank, rounds):
+    for rank, stage, kind, awaited in execution_order(layout.schedule, layout.pp, layout.stages_per_rank, rounds):
         start = free[rank]
         if awaited and (arrival := ends[awaited] + hop) > start:
             start = arrival
-        free[rank] = end = start + seconds[cost]
+        free[rank] = end = start + seconds[stage][kind]
         ends.append(end)
     return free
 
@@ -100,13 +107,13 @@ def _dualpipe(pp: int, rounds: int, rank: int) -> list[Action]:
 
 
 @lru_cache(maxsize=256)
-def program(schedule: Schedule, pp: int, chunks: int, rounds: int) -> list[tuple[int, int, int]]:
+def execution_order(schedule: Schedule, pp: int, chunks: int, rounds: int) -> list[ScheduledAction]:
     """All ranks' actions, each after what it waits for: its rank, its cost, and the sender's number (0 for none)."""
     layout = Layout(pp=pp, schedule=schedule, chunks=chunks)
     rank_of = {stage: rank for rank in range(pp) for stage in layout.stages_of(rank)}
     waiting = [deque(rank_actions(schedule, pp, chunks, rounds, rank)) for rank in range(pp)]
     sent: dict[tuple[int, int], deque[int]] = {(stage, way): deque() for stage in rank_of for way in (1, -1)}
-    program: list[tuple[int, int, int]] = []
+    program: list[ScheduledAction] = []
     woken = [0]
     while woken:
         rank = woken.pop()
@@ -122,7 +129,7 @@ def program(schedule: Schedule, pp: int, chunks: int, rounds: int) -> list[tuple
                 if (receiver := rank_of.get(stage + way, rank)) != rank:
                     sent[stage, way].append(len(program) + 1)
                     woken.append(receiver)
-            program.append((rank, 4 * stage + kind, awaited))
+            program.append(ScheduledAction(rank, stage, kind, awaited))
             actions.popleft()
     assert not any(waiting), f"{schedule} cannot run {rounds} micro-batches on {pp} ranks"
     return program

@@ -37,8 +37,8 @@ class StageCosts(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def stage_costs(setting: Setting, pp: int, schedule: Schedule, chunks: int) -> StageCosts:
-    shape, layout = setting.work.shape, Layout(pp=pp, schedule=schedule, chunks=chunks)
-    by_stage, by_rank = _contents(shape, setting.work.seq_len, layout, setting.trainer.even_stages)
+    shape, layout = setting.workload.shape, Layout(pp=pp, schedule=schedule, chunks=chunks)
+    by_stage, by_rank = _contents(shape, setting.workload.seq_len, layout, setting.trainer.even_stages)
     units = _unit_costs(setting)
     seconds = {contents: _seconds(contents, units) for contents in {*by_stage, *by_rank}}
     ranks = {contents: _rank_cost(contents, units, seconds[contents], shape.tied) for contents in set(by_rank)}
@@ -51,7 +51,7 @@ def stage_costs(setting: Setting, pp: int, schedule: Schedule, chunks: int) -> S
 
 @lru_cache(maxsize=4096)
 def _unit_costs(setting: Setting) -> dict[int, UnitCost]:
-    layers = {layer: layer_cost(setting, layer) for layer in set(_layer_kinds(setting.work.shape))}
+    layers = {layer: layer_cost(setting, layer) for layer in set(_layer_kinds(setting.workload.shape))}
     return {EMBEDDING: embedding_cost(setting), HEAD: head_cost(setting), **layers}
 
 

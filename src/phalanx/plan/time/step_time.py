@@ -36,18 +36,18 @@ class StepTime:
 
 
 @lru_cache(maxsize=64)
-def model_flops(work: Workload) -> float:
+def model_flops(workload: Workload) -> float:
     """A step's useful arithmetic: no recomputation, no padding, and only the keys that a query sees."""
-    shape = work.shape
-    layers = sum(layer_multiplies(shape, layer, work.seq_len) for layer in range(shape.layers))
-    return 6.0 * (layers + shape.vocab * shape.hidden) * work.step_tokens
+    shape = workload.shape
+    layers = sum(layer_multiplies(shape, layer, workload.seq_len) for layer in range(shape.layers))
+    return 6.0 * (layers + shape.vocab * shape.hidden) * workload.step_tokens
 
 
 def least_seconds(
-    work: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer = PHALANX
+    workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer = PHALANX
 ) -> float:
     """Never more than `step_time`, and usually close. ZeRO stage, replicas and offload do not change it."""
-    setting = _setting(work, layout, micro_batch, hardware, trainer, fitted())
+    setting = _setting(workload, layout, micro_batch, hardware, trainer, fitted())
     costs = stage_costs(setting, layout.pp, layout.schedule, layout.stages_per_rank)
     rounds = _rounds(setting, layout)
     least = max(fixed + rounds * each for fixed, each in costs.floor) + _routing_seconds(setting, layout, costs, rounds)
@@ -55,17 +55,17 @@ def least_seconds(
 
 
 def step_time(
-    work: Workload,
+    workload: Workload,
     layout: Layout,
     micro_batch: int,
     hardware: Hardware,
     trainer: Trainer = PHALANX,
     constants: Constants | None = None,
 ) -> StepTime:
-    setting = _setting(work, layout, micro_batch, hardware, trainer, constants or fitted())
+    setting = _setting(workload, layout, micro_batch, hardware, trainer, constants or fitted())
     costs = stage_costs(setting, layout.pp, layout.schedule, layout.stages_per_rank)
     rounds = _rounds(setting, layout)
-    trips = routing_rounds(setting.work, layout, rounds, setting.trainer)
+    trips = routing_rounds(setting.workload, layout, rounds, setting.trainer)
     by_rank = {rank: data_costs(setting, layout, rank, rounds, trips) for rank in set(costs.ranks)}
     data = [by_rank[rank] for rank in costs.ranks]
     busiest = max(costs.ranks, key=lambda rank: rank.forward + rank.backward)
@@ -111,26 +111,28 @@ def step_time(
 
 
 def _setting(
-    work: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer, constants: Constants
+    workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer, constants: Constants
 ) -> Setting:
     ranks, per_node = layout.ranks, hardware.devices_per_node
     threads = per_node if hardware.on_cpu and ranks == 1 else 1
     axes = layout.tp, layout.cp, layout.ep
-    return Setting(work, micro_batch, *axes, layout.recompute, ranks <= per_node, threads, hardware, trainer, constants)
+    return Setting(
+        workload, micro_batch, *axes, layout.recompute, ranks <= per_node, threads, hardware, trainer, constants
+    )
 
 
 def _rounds(setting: Setting, layout: Layout) -> int:
     if setting.trainer.torch_pipelining or layout.stages_per_rank > 1:
-        return gradient_accumulation_steps(layout, setting.work.global_batch, setting.micro_batch)
-    return -(-setting.work.global_batch // (setting.micro_batch * layout.dp))
+        return gradient_accumulation_steps(layout, setting.workload.global_batch, setting.micro_batch)
+    return -(-setting.workload.global_batch // (setting.micro_batch * layout.dp))
 
 
 def _micro_batch_parts(
     setting: Setting, layout: Layout, costs: StageCosts, rank: RankCost, rounds: int
 ) -> dict[str, float]:
-    work = setting.work
-    slots = rounds * setting.micro_batch * layout.dp * padded_length(work.seq_len, layout.tp, layout.cp)
-    useful = work.step_tokens / slots
+    workload = setting.workload
+    slots = rounds * setting.micro_batch * layout.dp * padded_length(workload.seq_len, layout.tp, layout.cp)
+    useful = workload.step_tokens / slots
     parts: dict[str, float] = defaultdict(float)
     for kind, count in rank.contents:
         for part, seconds in costs.units[kind].parts.items():
@@ -145,26 +147,26 @@ def _tiers(setting: Setting, layout: Layout) -> dict[str, str]:
 
 
 def _hop(setting: Setting, layout: Layout) -> tuple[float, str]:
-    work = setting.work
-    tokens = setting.micro_batch * padded_length(work.seq_len, layout.tp, layout.cp) // (layout.tp * layout.cp)
-    size = tokens * work.shape.hidden * ELEMENT_BYTES[work.precision]
-    if work.shape.farskip_layers:
-        size *= max(streams_into(work.shape, layout.stages, work.seq_len))
+    workload = setting.workload
+    tokens = setting.micro_batch * padded_length(workload.seq_len, layout.tp, layout.cp) // (layout.tp * layout.cp)
+    size = tokens * workload.shape.hidden * ELEMENT_BYTES[workload.precision]
+    if workload.shape.farskip_layers:
+        size *= max(streams_into(workload.shape, layout.stages, workload.seq_len))
     return send(size, layout.stage_ranks, layout.ranks, setting.hardware, setting.constants)
 
 
 def _tied_sum(setting: Setting, layout: Layout, costs: StageCosts) -> float:
     """The two ends of a pipeline swap their gradients of a tied embedding."""
-    if not setting.work.shape.tied or layout.schedule == "dualpipe":
+    if not setting.workload.shape.tied or layout.schedule == "dualpipe":
         return 0.0
-    trainer, element = setting.trainer, ELEMENT_BYTES[setting.work.precision]
+    trainer, element = setting.trainer, ELEMENT_BYTES[setting.workload.precision]
     size = costs.units[HEAD].dense_parameters * (element if trainer.half_gradients else max(4, element))
     size //= layout.dense_shards if trainer.sharding == "fsdp" else 1
     return send(size, layout.stage_ranks, layout.ranks, setting.hardware, setting.constants)[0]
 
 
 def _routing_seconds(setting: Setting, layout: Layout, costs: StageCosts, rounds: int) -> float:
-    trips = routing_rounds(setting.work, layout, rounds, setting.trainer)
+    trips = routing_rounds(setting.workload, layout, rounds, setting.trainer)
     if not trips:
         return 0.0
     head = costs.units[HEAD].seconds.forward

@@ -37,34 +37,34 @@ class Traffic:
     ep: int
 
 
-def traffic(work: Workload, layout: Layout, micro_batch: int, trainer: Trainer = PHALANX) -> Traffic:
-    step = _Step(work, layout, micro_batch, trainer)
-    by_rank = [step.of(rank, stages) for rank, stages in enumerate(rank_stages(work, layout, trainer))]
+def traffic(workload: Workload, layout: Layout, micro_batch: int, trainer: Trainer = PHALANX) -> Traffic:
+    step = _Step(workload, layout, micro_batch, trainer)
+    by_rank = [step.of(rank, stages) for rank, stages in enumerate(rank_stages(workload, layout, trainer))]
     return Traffic(*map(max, zip(*by_rank, strict=True)))
 
 
-def expert_traffic(work: Workload, layout: Layout, micro_batch: int) -> Tiers:
-    step = _Step(work, layout, micro_batch, PHALANX)
-    return max(map(step.experts, rank_stages(work, layout, PHALANX)), key=sum)
+def expert_traffic(workload: Workload, layout: Layout, micro_batch: int) -> Tiers:
+    step = _Step(workload, layout, micro_batch, PHALANX)
+    return max(map(step.experts, rank_stages(workload, layout, PHALANX)), key=sum)
 
 
-def routing_rounds(work: Workload, layout: Layout, rounds: int, trainer: Trainer = PHALANX) -> int:
+def routing_rounds(workload: Workload, layout: Layout, rounds: int, trainer: Trainer = PHALANX) -> int:
     """Micro-batches that a global balance loss first sends forward alone, to learn how the batch is routed."""
-    experts = work.shape.experts
-    if not (experts and experts.balance_weight and work.balance == "global" and trainer.routing_pass):
+    experts = workload.shape.experts
+    if not (experts and experts.balance_weight and workload.balance == "global" and trainer.routing_pass):
         return 0
-    return rounds - (layout.pp == 1 and not work.exact)
+    return rounds - (layout.pp == 1 and not workload.exact)
 
 
 class _Step:
-    def __init__(self, work: Workload, layout: Layout, micro_batch: int, trainer: Trainer) -> None:
-        self.work, self.shape, self.layout, self.trainer = work, work.shape, layout, trainer
-        self.placed, self.units = placements(layout, trainer), units(work.shape, layout)
-        self.number, self.master, self.sum = widths(work, trainer)
-        self.rounds = gradient_accumulation_steps(layout, work.global_batch, micro_batch)
-        self.routed = routing_rounds(work, layout, self.rounds, trainer)
-        self.tokens = micro_batch * context_length(work.seq_len, layout.tp, layout.cp)
-        self.hidden = self.tokens // layout.tp * work.shape.hidden * self.number
+    def __init__(self, workload: Workload, layout: Layout, micro_batch: int, trainer: Trainer) -> None:
+        self.workload, self.shape, self.layout, self.trainer = workload, workload.shape, layout, trainer
+        self.placed, self.units = placements(layout, trainer), units(workload.shape, layout)
+        self.number, self.master, self.sum = widths(workload, trainer)
+        self.rounds = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
+        self.routed = routing_rounds(workload, layout, self.rounds, trainer)
+        self.tokens = micro_batch * context_length(workload.seq_len, layout.tp, layout.cp)
+        self.hidden = self.tokens // layout.tp * workload.shape.hidden * self.number
         # Every collective in a layer runs forward, has a mirror image backward, and may be run again.
         self.redone = self.rounds * (self.placed.activations.in_step is Mode.RECOMPUTED)
         self.forwards = self.rounds + self.routed + self.redone
@@ -104,7 +104,7 @@ class _Step:
         mlps = dense + (sparse if self.shape.experts and self.shape.experts.shared_width else 0)
         halves = dense + sparse + mlps
         moves = 2 * halves * (self.forwards + rounds)
-        if not (self.work.compiled and not layout.splits_backward) and self.trainer.sharding == "fsdp":
+        if not (self.workload.compiled and not layout.splits_backward) and self.trainer.sharding == "fsdp":
             moves -= dense * self.redone  # eager recomputation stops before a layer's last sum
             # Under FarSkip it does so in each half of a layer.
             rewired = sum(stage.rewired[0] + stage.rewired[1] * (1 + (mlps > dense)) for stage in stages)
@@ -147,4 +147,4 @@ class _Step:
         once, again = sparse * (self.rounds + self.routed), (sparse - rewired) * self.redone
         back = once + again * bool(experts.shared_width)
         passes = Passes(once + again, sparse * self.forwards, back, sparse * self.rounds)
-        return layer_bytes(self.work, experts, ep, self.tokens // self.layout.tp, self.number, passes)
+        return layer_bytes(self.workload, experts, ep, self.tokens // self.layout.tp, self.number, passes)

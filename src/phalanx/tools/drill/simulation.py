@@ -13,9 +13,9 @@ from typing import Any
 
 from phalanx.errors import InputError
 from phalanx.events import log
-from phalanx.plan.costing import cost
+from phalanx.plan.costing import cost_layout
 from phalanx.plan.output.units import counted
-from phalanx.plan.request import USUAL_HARDWARE, make_request
+from phalanx.plan.request import DEFAULT_HARDWARE, make_request
 from phalanx.plan.result import make_plans
 from phalanx.plan.time.goodput import DAY
 from phalanx.spec.config.load import load_run
@@ -49,10 +49,14 @@ def simulate(
         raise InputError(f"--days is {days:g}. Give a number from 0.01 to {MOST_DAYS:,}.")
     run = load_run(run_file, overrides)
     if not (hardware or run.cluster.hardware) and run.train.device != "cpu" and run.cluster.nodes > 1:
-        hardware = USUAL_HARDWARE  # A login node says nothing of the cluster's devices.
+        hardware = DEFAULT_HARDWARE  # A login node says nothing of the cluster's devices.
     request = make_request(run_file, overrides, {"hardware": hardware} if hardware else {})
     job = request.job
-    plan = cost(request.space, job.layout, job.micro_batch, None) if request.layout else make_plans(request).plans[0]
+    plan = (
+        cost_layout(request.space, job.layout, job.micro_batch, None)
+        if request.layout
+        else make_plans(request).plans[0]
+    )
     job = replace(job, layout=plan.layout, micro_batch=plan.micro_batch)
     nodes, ranks, seconds = job.run.cluster.nodes, job.layout.ranks, days * DAY
     if count is None:

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from phalanx.events.log import Record
-from phalanx.plan.cluster.power import IDLE_SHARE, Draw, device_draw, in_words, site_power
+from phalanx.plan.cluster.power import IDLE_SHARE, PowerDraw, describe_power, device_draw, site_power
 from phalanx.plan.cluster.this_machine import guess_hardware
 from phalanx.spec.config.run import PowerSettings
 from phalanx.tools.report.fields import number, table
@@ -66,14 +66,14 @@ class PowerMeter:
         if self._busy:
             # A reading is of one moment, which may be a wait. The upper ones are of work.
             busy = sorted(self._busy)[len(self._busy) * 9 // 10]
-            draw = Draw(busy, min(busy, draw.idle if draw else IDLE_SHARE * busy))
+            draw = PowerDraw(busy, min(busy, draw.idle if draw else IDLE_SHARE * busy))
         found = {"basis": basis, "readings": self._readings, "words": {"basis": _BASES[basis]}}
         if draw is None:
             return found
         seconds = median(self._seconds or [0.0]) or 1.0
         power = site_power(draw.times(self._devices()), seconds, self._parts(), settings.max_ramp)
         counts = {"starts": self._counts["start"], "saves": self._counts["checkpoint"]}
-        return found | asdict(power) | counts | {"words": in_words(power) | {"basis": _BASES[basis]}}
+        return found | asdict(power) | counts | {"words": describe_power(power) | {"basis": _BASES[basis]}}
 
     def _devices(self) -> int:
         workers = (self._start or self._starting).get("workers")

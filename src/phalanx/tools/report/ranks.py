@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from phalanx.events.log import Record
-from phalanx.plan.time.schedules import program
+from phalanx.plan.time.schedules import execution_order
 from phalanx.spec.layout.layout import Layout, Schedule
 from phalanx.spec.layout.rules import gradient_accumulation_steps
 from phalanx.tools.report.charts import ChartAxis, boxes
@@ -115,8 +115,8 @@ def schedule(history: RunHistory) -> Record | None:
     shown = rounds if rounds * layout.stages <= _MOST_ACTIONS // 3 else 2 * layout.pp
     with suppress(AssertionError, LookupError):  # An edited log can hold a layout that cannot run.
         ends, free, drawn = [0], [0] * layout.pp, defaultdict(list)
-        for rank, cost, awaited in program(layout.schedule, layout.pp, layout.stages_per_rank, shown):
-            kind, length = list(_ACTIONS.items())[cost % 4]
+        for rank, _, action, awaited in execution_order(layout.schedule, layout.pp, layout.stages_per_rank, shown):
+            kind, length = list(_ACTIONS.items())[action]
             start = max(free[rank], ends[awaited])
             drawn[kind].append((start, rank, length))
             ends.append(start + length)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from phalanx.errors import InputError, RunError
-from phalanx.plan.cluster.this_machine import hardware_at_hand
+from phalanx.plan.cluster.this_machine import local_hardware
 from phalanx.plan.output.units import counted
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.runtime.process.devices import Devices, refuse_sharing_without_a_gpu
@@ -37,7 +37,7 @@ class VerifyOptions:
 
 
 @dataclass
-class Verdict:
+class VerifyResult:
     job: Job
     findings: list[Finding] = field(default_factory=list)
     axis: str | None = None
@@ -50,7 +50,7 @@ class Verdict:
     comparison: Comparison | None = None
     attention: str | None = None
     """The kernel, where the check took the ones that training takes on an accelerator."""
-    in_fp64: "Verdict | None" = None
+    in_fp64: "VerifyResult | None" = None
     """The check that passed before this one."""
 
     @property
@@ -60,7 +60,7 @@ class Verdict:
         return [case for case in remainders(self.job) if case in met]
 
 
-def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[str], None]) -> Verdict:
+def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[str], None]) -> VerifyResult:
     devices = ranks.devices(run.train.device)
     refuse_sharing_without_a_gpu(devices)
     job = _resolve(run, devices)
@@ -69,15 +69,15 @@ def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[st
     for notice in job.notices:
         say(f"warning: {notice}")
     if findings := check_placements(job):
-        return Verdict(job, findings, findings[0].axis, f"{findings[0]}.")
+        return VerifyResult(job, findings, findings[0].axis, f"{findings[0]}.")
     say("Placements: gradient integrity and state consistency hold at full scale.")
     device = devices.type if devices.shared or (devices.count or 0) >= small.layout.ranks else "cpu"
     short = f" (this machine has {counted(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
 
-    def check(as_configured: bool) -> Verdict:
+    def check(as_configured: bool) -> VerifyResult:
         same_kernels = as_configured and device != "cpu"
         ran, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size, same_kernels)
-        verdict = Verdict(job, ran=ran, device=device)
+        verdict = VerifyResult(job, ran=ran, device=device)
         if reason:
             say(f"Using a twin, because {reason}.")
             sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, ran).items())
@@ -100,7 +100,7 @@ def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[st
     return replace(check(as_configured=True), in_fp64=verdict)
 
 
-def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Callable[[str], None]) -> None:
+def _against_one_device(verdict: VerifyResult, trial: Trial, ranks: Ranks, say: Callable[[str], None]) -> None:
     job, device = trial.job, verdict.device or "cpu"
     plain = _with_train(job, precision="fp64", compile=False, numerics="repeatable")
     one_device = replace(_on(plain, Layout()), micro_batch=one_device_rows(job))
@@ -140,7 +140,7 @@ def _against_one_device(verdict: Verdict, trial: Trial, ranks: Ranks, say: Calla
 def _resolve(run: RunFile, devices: Devices) -> Job:
     """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
     if run.auto_layout:
-        hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
+        hardware = local_hardware(devices.type, devices.count, devices.name, devices.memory_bytes)
         per_node = devices.most_ranks or None if run.cluster.ranks_per_node == "auto" else None
         return settle_job(run, per_node and run.cluster.nodes * per_node, per_node, hardware)
     if devices.most_ranks and run.layout.dp is None and run.cluster.ranks_per_node == "auto":

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from phalanx.distributed.collectives import broadcast_json
 from phalanx.errors import InputError
-from phalanx.plan.cluster.power import device_draw, duty
+from phalanx.plan.cluster.power import device_draw, duty_cycle
 from phalanx.plan.cluster.this_machine import guess_hardware
 from phalanx.plan.output.units import duration, watts
 from phalanx.runtime.process.flight_recorder import FlightRecorder
@@ -125,7 +125,7 @@ class PowerSmoother:
         with module.stream(stream) if stream else nullcontext():
             while not self._ended.is_set():
                 began = time.monotonic()
-                share = duty(level(), rank_context.rank, rank_context.world_size, rank_context.local_world_size)
+                share = duty_cycle(level(), rank_context.rank, rank_context.world_size, rank_context.local_world_size)
                 while time.monotonic() - began < share * TICK_SECONDS and not self._ended.is_set():
                     for _ in range(16 if stream else 1):
                         torch.mm(matrix, matrix, out=product)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from phalanx.plan.cluster.this_machine import guess_hardware, hardware_at_hand
-from phalanx.plan.costing import cost
-from phalanx.plan.request import job_space
+from phalanx.plan.cluster.this_machine import guess_hardware, local_hardware
+from phalanx.plan.costing import cost_layout
+from phalanx.plan.request import search_space
 from phalanx.plan.time.step_time import model_flops
 from phalanx.spec.job import Job
 
@@ -25,9 +25,9 @@ def predicted_performance(
             properties = torch.get_device_module(device).get_device_properties(device)
             name, memory_bytes = properties.name, properties.total_memory
         fields["device_name"] = name
-        hardware = hardware_at_hand(device.type, node_ranks, name, memory_bytes)
-        space = job_space(job, hardware, asdict(job.layout))
-        work = replace(space.work, precision=precision, compiled=compiled)
+        hardware = local_hardware(device.type, node_ranks, name, memory_bytes)
+        space = search_space(job, hardware, asdict(job.layout))
+        work = replace(space.workload, precision=precision, compiled=compiled)
         fields["flops_per_token"] = model_flops(work) / work.step_tokens
         # An unknown device gets made-up rates, which are no basis for an MFU.
         known = hardware.bf16_flops != guess_hardware(device.type, 1, None, None).bf16_flops
@@ -38,7 +38,7 @@ def predicted_performance(
         elif known:
             fields["peak_flops"] = hardware.peak_flops(precision)
             fields["peak_basis"] = f"the dense {precision} peak of {hardware.name}"
-        plan = cost(replace(space, work=work), job.layout, job.micro_batch, None)
+        plan = cost_layout(replace(space, workload=work), job.layout, job.micro_batch, None)
         fields["plan"] = {
             "rates": hardware.name if known else None,
             "step_seconds": plan.time.seconds,

@@ -26,7 +26,7 @@ from phalanx.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from phalanx.errors import InputError
 from phalanx.events.log import FILE_NAME as LOG
 from phalanx.plan.cluster.hardware import Hardware
-from phalanx.plan.cluster.this_machine import hardware_at_hand, host_memory_bytes
+from phalanx.plan.cluster.this_machine import host_memory_bytes, local_hardware
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.plan.search.out_of_memory import advise
 from phalanx.runtime.process.devices import Devices, refuse_sharing_without_a_gpu
@@ -60,7 +60,7 @@ def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
 
 def hardware_for(run: RunFile, devices: Devices, ranks_per_node: int | None) -> Hardware:
     """This node as the planner sees it. Ranks that share a device share its memory."""
-    hardware = hardware_at_hand(devices.type, devices.count, devices.name, devices.memory_bytes)
+    hardware = local_hardware(devices.type, devices.count, devices.name, devices.memory_bytes)
     if devices.shared and devices.count:
         ranks_here = ranks_per_node or resolve_job(run.with_layout(run.layout, None)).layout.ranks // run.cluster.nodes
         hardware = replace(hardware, memory_bytes=hardware.memory_bytes // math.ceil(ranks_here / devices.count))

@@ -1,8 +1,9 @@
 """An answer in words and rows, which the terminal and the page both show."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 
-from phalanx.plan.cluster.power import in_words
+from phalanx.plan.cluster.power import describe_power
 from phalanx.plan.costing import MEMORY_PARTS, Plan, doubt
 from phalanx.plan.output.units import amount, counted, duration, figure, size
 from phalanx.plan.result import PlanResult
@@ -16,15 +17,16 @@ SMALLEST_PART = 0.005
 
 def subject(answer: PlanResult) -> str:
     space = answer.request.space
-    work, hardware = space.work, space.hardware
+    workload, hardware = space.workload, space.hardware
     if hardware.on_cpu:
         where = f"{counted(space.ranks, 'CPU rank')} ({hardware.name}), {size(space.device_bytes)} each"
     else:
         nodes = counted(-(-space.ranks // hardware.devices_per_node), "node")
         where = f"{space.ranks:,} x {hardware.name} ({size(space.device_bytes)}) in {nodes}"
     return (
-        f"{amount(parameter_count(work.shape))} parameters on {where}.\n"
-        f"A step is {counted(work.global_batch, 'sequence')} of {work.seq_len:,} tokens, in {work.precision}."
+        f"{amount(parameter_count(workload.shape))} parameters on {where}.\n"
+        f"A step is {counted(workload.global_batch, 'sequence')} "
+        f"of {workload.seq_len:,} tokens, in {workload.precision}."
     )
 
 
@@ -118,7 +120,7 @@ def facts(answer: PlanResult, plan: Plan) -> Iterator[tuple[str, str]]:
     failing = f"a failure every {span((DAY / most, DAY / fewest), duration)}" if fewest else "few or no failures"
     yield "goodput", f"{span(ahead.goodput, '{:.1%}'.format)}, with {failing}"
     if power := answer.power(plan):
-        yield from in_words(power).items()
+        yield from describe_power(power).items()
         if power.max_ramp:
             lost = (fewest * power.ramp_seconds / DAY, most * power.ramp_seconds / DAY)
             share = f"{span(lost, '{:.2%}'.format)} of the time, which goodput and budget leave out"
@@ -138,3 +140,42 @@ def facts(answer: PlanResult, plan: Plan) -> Iterator[tuple[str, str]]:
 
 def span(ends: Range, spell: Callable[[float], str]) -> str:
     return " to ".join(dict.fromkeys(map(spell, ends)))
+
+
+def render_text(answer: PlanResult, width: int) -> str:
+    best = answer.plans[0]
+    blocks = [
+        f"{answer.model_name}: {subject(answer)}",
+        _hang("", headline(answer) or "", width),
+        _columns(rows(answer)),
+    ]
+
+    stage = f" on pipeline rank {best.memory.stage}" * (best.layout.pp > 1)
+    memory = ", ".join(f"{part} {size(count)}" for part, count in memory_parts(best).items())
+    share = f"{best.memory.total / best.space.device_bytes:.0%} of a device{stage}"
+    time = ", ".join(f"{part} {share:.0%}" for part, share in time_shares(best).items())
+    lines = [("memory", f"{share}: {memory}"), ("time", time), *facts(answer, best)]
+    blocks.append("\n".join(["Plan 1", *(_hang(f"  {label:<11} ", text, width) for label, text in lines)]))
+
+    if answer.methods:
+        blocks.append(f"{_hang('', METHODS_TITLE, width)}\n{_columns(method_rows(answer))}")
+    remarks = [*(("advice: ", text) for text in answer.advice), *(("note: ", text) for text in answer.notes)]
+    blocks.append("\n".join(_hang(label, text, width) for label, text in remarks))
+    if best.verdict != "oom" and answer.trainable:
+        blocks.append(f"To merge into the run file:\n\n{best.run_file_lines().rstrip()}")
+    return "\n\n".join(filter(None, blocks))
+
+
+def _columns(rows: list[dict[str, str]]) -> str:
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+
+    def line(row: dict[str, str]) -> str:
+        cells = (f"{row[name]:{'<' if name in TEXT_COLUMNS else '>'}{n}}" for name, n in widths.items())
+        return "  ".join(cells).rstrip()
+
+    return "\n".join(map(line, [{name: name for name in widths}, *rows]))
+
+
+def _hang(label: str, text: str, width: int) -> str:
+    lines = textwrap.wrap(text, max(width - len(label), 20), break_long_words=False, break_on_hyphens=False)
+    return label + f"\n{' ' * len(label)}".join(lines)
