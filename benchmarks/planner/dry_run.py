@@ -26,7 +26,7 @@ from benchmarks.planner.engine_cases import Case
 from benchmarks.planner.engine_meter import new_engine, random_batch
 from phalanx.distributed.mesh import build_mesh
 from phalanx.model import embedding_and_loss
-from phalanx.spec.layout.stages import loss_chunk_tokens
+from phalanx.spec.model.loss import loss_chunk_tokens
 
 
 def dry_run(case: Case, pipeline_rank: int) -> int:

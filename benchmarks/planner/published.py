@@ -9,7 +9,7 @@ from pathlib import Path
 from phalanx.plan.cluster.hardware import Hardware, Link, load_hardware, with_network
 from phalanx.plan.workload import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
-from phalanx.spec.model.shape import Experts, Latent, ModelShape
+from phalanx.spec.model.shape import MlaShape, ModelShape, MoeShape
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 Row = dict[str, str]
@@ -173,8 +173,8 @@ def _shape(count: Callable[..., int]) -> ModelShape:
         return shape
     # The only experts are SimuMax's DeepSeek models, cut to one dense layer and a few routed ones.
     routed = (count("experts"), count("topk"), count("expert_ffn"), tuple(range(1, layers)))
-    experts = Experts(*routed, shared_width=count("shared_expert_ffn"))
-    return replace(shape, family="deepseek_v3", head_dim=192, latent=Latent(1536, 512, 64, 128), experts=experts)
+    experts = MoeShape(*routed, shared_width=count("shared_expert_ffn"))
+    return replace(shape, family="deepseek_v3", head_dim=192, latent=MlaShape(1536, 512, 64, 128), experts=experts)
 
 
 def _gpt(shape: ModelShape, positions: int) -> ModelShape:

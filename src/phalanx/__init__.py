@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from phalanx.distributed.shard_api.api import full_state_dict, shard
-    from phalanx.health.spikes import spike_score
+    from phalanx.health.spike_score import spike_score
     from phalanx.train.optim.standalone import SPAM, AdaGC
 
 __all__ = ["SPAM", "AdaGC", "full_state_dict", "shard", "spike_score"]
@@ -14,7 +14,7 @@ _HOMES = {
     "AdaGC": "train.optim.standalone",
     "full_state_dict": "distributed.shard_api.api",
     "shard": "distributed.shard_api.api",
-    "spike_score": "health.spikes",
+    "spike_score": "health.spike_score",
 }
 
 

@@ -13,7 +13,7 @@ class TooFewNodes(RunError):
     """The run is sound, and could go on with other nodes."""
 
 
-class UnsoundState(RunError):
+class CorruptState(RunError):
     """The state in memory is known to be corrupt, and no rollback says so. It must not be saved."""
 
 

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from phalanx.data.files import FileReader, Unavailable
+from phalanx.data.files import DataUnavailable, FileReader
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
@@ -23,7 +23,7 @@ def test_a_descriptor_that_has_gone_bad_is_not_used_again(code, tmp_path, monkey
         return pread(descriptor, *where)
 
     monkeypatch.setattr(os, "pread", fail_on_the_old_file)
-    with pytest.raises(Unavailable, match=os.strerror(code)):
+    with pytest.raises(DataUnavailable, match=os.strerror(code)):
         reader.read(file, 2, 2)
     assert reader.read(file, 2, 2) == b"23"
 
@@ -35,5 +35,5 @@ def test_a_restarted_rank_reads_a_file_that_has_grown_but_not_one_that_was_repla
     assert pickle.loads(pickle.dumps(reader)).read(file, 8, 2) == b"89"
     file.write_bytes(b"9876543210")
     os.utime(file, (1, 1))
-    with pytest.raises(Unavailable, match="changed since the job began"):
+    with pytest.raises(DataUnavailable, match="changed since the job began"):
         pickle.loads(pickle.dumps(reader)).read(file, 8, 2)

@@ -15,7 +15,7 @@ from support.warm import phalanx
 import phalanx as package
 from phalanx.distributed import torch_private
 from phalanx.errors import InputError
-from phalanx.spec.pytorch_version import check_pytorch_version
+from phalanx.runtime.process.pytorch_version import check_pytorch_version
 
 SOURCE = Path(package.__file__).parent
 PRIVATE = re.compile(r"^(torch|dist|nn|F|dcp|pipelining)(\.\w+)*\._(?!_)")

@@ -14,7 +14,7 @@ from fuzz.mutations import EDGES, SCALE, changed_bytes, changed_tree, seeds, wit
 
 from phalanx.data.files import FileReader, find_files
 from phalanx.data.position import Cursor, Position, resume
-from phalanx.data.tokens.token_file import open_shard
+from phalanx.data.tokens.token_file import open_token_file
 from phalanx.errors import InputError
 
 VOCAB = 60_000
@@ -25,7 +25,7 @@ def tokens_of(path, content):
     """None if the file is refused."""
     written(path, content)
     try:
-        shard = open_shard(FileReader(), path, VOCAB, None)
+        shard = open_token_file(FileReader(), path, VOCAB, None)
         return shard.read(0, len(shard.tokens)).tolist() if len(shard.tokens) else []
     except InputError as error:
         assert str(path) in str(error)
@@ -98,7 +98,7 @@ def test_other_files_are_not_taken_for_tokens(tmp_path):
     written(tmp_path / "a.bin", TOKENS.tobytes())
     (tmp_path / "a.idx").symlink_to("not downloaded")
     with pytest.raises(InputError, match=r"a\.idx cannot be read"):
-        open_shard(FileReader(), tmp_path / "a.bin", VOCAB, None)
+        open_token_file(FileReader(), tmp_path / "a.bin", VOCAB, None)
     os.mkfifo(tmp_path / "b.bin")
     with pytest.raises(InputError, match=r"b\.bin is not a regular file"):
         find_files(str(tmp_path / "*.bin"))
@@ -130,7 +130,7 @@ def test_a_changed_megatron_index(tmp_path):
             starts = set(offsets[true[true < 1100]] // 2)
             for low, high in pairwise((0, 900, 2070, 2130, len(tokens))):
                 try:
-                    shard = open_shard(FileReader(), tmp_path / "a.bin", VOCAB, None)
+                    shard = open_token_file(FileReader(), tmp_path / "a.bin", VOCAB, None)
                     found = set(shard.index.document_starts(low, high) + low)
                     assert np.array_equal(shard.read(low, high), tokens[low:high])
                     assert found == starts & set(range(low, high))
@@ -151,7 +151,7 @@ def test_a_search_that_damage_misleads_reads_little_and_says_so(tmp_path, array)
     arrays[array][count // 2 - 9 : count // 2 + 2000] = 0
     written(tmp_path / "a.idx", index_bytes(*arrays))
     written(tmp_path / "a.bin", bytes(2 * count))
-    index = open_shard(FileReader(), tmp_path / "a.bin", VOCAB, None).index
+    index = open_token_file(FileReader(), tmp_path / "a.bin", VOCAB, None).index
     with within_memory(2**18), pytest.raises(InputError, match=r"a\.idx is damaged"):
         index.document_starts(2000, 2004)
 

@@ -8,7 +8,7 @@ from support.engines import make_job
 from support.models import write_config
 
 from phalanx.health.step_timings import COLUMNS, TimingComparison, TimingWindow, median_of_others
-from phalanx.health.stragglers import StragglerJudge
+from phalanx.health.stragglers import StragglerDetector
 from phalanx.spec.layout.layout import Layout
 
 STEPS, TOTAL_STEPS = 5, 10_000
@@ -26,14 +26,14 @@ def judged(shape):
         """`timings(n)` gives the columns of window n. Early ranks wait on `last_axis` or the outermost one."""
         events = {"incident": [], "pace": []}
         comparison = TimingComparison(layout, shape, on_cpu)
-        judge = StragglerJudge(comparison, TOTAL_STEPS, lambda event, **fields: events[event].append(fields))
+        judge = StragglerDetector(comparison, TOTAL_STEPS, lambda event, **fields: events[event].append(fields))
         outermost = next(axis for axis in ("pp", "dp", "tp", "cp") if getattr(layout, axis) > 1)
         for number in range(windows):
-            given = {"steps": STEPS, "rounds": 8 * STEPS, "running": 1.0, "probe": 1e-4} | timings(number)
+            given = {"steps": STEPS, "micro_batches": 8 * STEPS, "running": 1.0, "probe": 1e-4} | timings(number)
             table = table_of(given, layout.ranks)
             column = dict(zip(COLUMNS, table.T, strict=True))
             column["compute"] += given["running"] + column["queued"] + column["stopped"]
-            column["crowded"] += column["queued"]
+            column["total_queued"] += column["queued"]
             busy = sum(column[name] for name in ("compute", "data", "dp", "tp", "ep", "pp"))
             column[last_axis or outermost] += busy.max() - busy + 0.02
             column["span"] += busy.max() + 0.02
@@ -105,7 +105,7 @@ def test_a_noisy_host_with_a_ramp_and_pauses_accuses_nobody(judged):
         queued = running * only(1, 4, 1.0, 0.1)
         waits = running.max() * (1 + 3 * (n % 80 > 40))
         timed = {"running": running, "stopped": paused, "queued": queued, "data": paused[::-1], "probe": core**1.7}
-        return timed | {"rounds": rounds * STEPS, "dp": waits, "crowded": waits / 3}
+        return timed | {"micro_batches": rounds * STEPS, "dp": waits, "total_queued": waits / 3}
 
     assert judged(Layout(dp=2, pp=2), timings, on_cpu=True, windows=160)[0] == []
 
@@ -202,7 +202,7 @@ def test_one_slow_rank_among_16384_unevenly_loaded_ones(judged):
     ("timings", "needed"),
     [
         ({"compute": [1, 2], "pp": 3}, False),
-        ({"queued": [0, 0.5], "crowded": 0.5, "dp": 2}, False),
+        ({"queued": [0, 0.5], "total_queued": 0.5, "dp": 2}, False),
         ({"stopped": [0, 0.2]}, True),
         ({"data": [0, 0.3]}, True),
         ({"dp": 2}, True),

@@ -11,7 +11,7 @@ from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import layout_problem
 from phalanx.spec.model.parameters import parameter_count
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.shape import ModelShape, MoeShape
 
 LLAMA_8B = ModelShape("llama", 128_256, 4096, 32, 32, 8, 128, 14_336)
 WORKLOAD = Workload(LLAMA_8B, 8192, 64)
@@ -77,7 +77,7 @@ def test_offloading_saves_nothing_on_cpu_ranks():
 def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_the_state():
     pick, checked = random.Random(0).choice, 0
     for _ in range(600):
-        experts = pick([None, Experts(7, 2, 48, (1, 2, 4, 5, 6), balance_weight=0.1)])
+        experts = pick([None, MoeShape(7, 2, 48, (1, 2, 4, 5, 6), balance_weight=0.1)])
         shape = ModelShape("llama", 1001, 96, 7, 6, pick([1, 2, 6]), 16, 250, tied=pick([False, True]), experts=experts)
         layout = Layout(
             **{axis: pick([1, 1, 2, 3, 5]) for axis in ("dp", "tp", "pp", "cp")},

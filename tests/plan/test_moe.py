@@ -10,7 +10,7 @@ from phalanx.errors import InputError
 from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven, gate, likely_range
 from phalanx.plan import plan
 from phalanx.plan.time.expert_routes import places_needed
-from phalanx.spec.model.shape import Experts
+from phalanx.spec.model.shape import MoeShape
 
 MODEL = {
     "model_type": "qwen3_moe",
@@ -56,7 +56,7 @@ def test_the_places_that_a_token_needs_against_random_tokens(groups, top_groups,
         allowed = [group * size + each for group in chance.sample(range(groups), top_groups) for each in range(size)]
         return len({expert * places // 64 for expert in chance.sample(allowed, 8)})
 
-    experts = Experts(64, 8, 1, (0,), groups=groups, top_groups=top_groups)
+    experts = MoeShape(64, 8, 1, (0,), groups=groups, top_groups=top_groups)
     assert places_needed(experts, places) == pytest.approx(sum(needed() for _ in range(3000)) / 3000, rel=0.015)
 
 

@@ -14,10 +14,10 @@ from phalanx.plan.time.step_time import step_time
 from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import layout_problem
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.shape import ModelShape, MoeShape
 
 DENSE = ModelShape("llama", vocab=32_000, hidden=2048, layers=8, heads=16, kv_heads=4, head_dim=128, mlp_width=7168)
-SPARSE = replace(DENSE, family="mixtral", experts=Experts(4, 2, 4096, tuple(range(8)), balance_weight=0.01))
+SPARSE = replace(DENSE, family="mixtral", experts=MoeShape(4, 2, 4096, tuple(range(8)), balance_weight=0.01))
 PIPELINES = [("gpipe", 1), ("1f1b", 1), ("dualpipe", 2), *product(("interleaved", "zero-bubble"), (1, 2, 3, 4))]
 
 

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from phalanx.health.flight_recorder import COMPILING_SECONDS, CollectiveCall
+from phalanx.health.flight_recorder import CollectiveCall
+from phalanx.health.timeouts import COMPILING_SECONDS
 from phalanx.runtime.process.flight_recorder import CALLS, FINISHED, LATEST_CALLS, NAMES, WAITING, FlightRecorder
 from phalanx.runtime.process.host_memory import anonymous_memory
 

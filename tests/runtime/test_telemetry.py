@@ -33,7 +33,7 @@ def symptoms(busy=True, samples=3, **changes):
     chart, random = TelemetryHistory(), Random(0)
     assert not any(chart.note(node(random), busy=True) for _ in range(100))
     found = [chart.note(node(random, **changes), busy) for _ in range(samples)][-1]
-    return [(each.part, each.kind, each.grave) for each in found]
+    return [(each.part, each.kind, each.severe) for each in found]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 import json
+import os
 import pickle
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.command import refusal
 
 from phalanx.errors import InputError
 from phalanx.spec.config.load import load_run
@@ -42,13 +44,15 @@ def test_dp_takes_the_ranks_that_are_left_or_the_fewest_that_work(job):
     assert job(MOE, *layout("ep=4 tp=2 replicas=3")).layout.dp == 6
 
 
-def test_ranks_that_torchrun_started_cannot_be_left_out(job, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "8")
+def test_ranks_that_torchrun_started_cannot_be_left_out(job):
+    torchrun = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
+    torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    message = refusal("train", job().run.origin, "cluster.ranks_per_node=2", env=os.environ | torchrun)
+    assert "ranks_per_node is 2, but the launcher has 4" in message
+
+
+def test_the_nodes_must_match_the_launchers(job):
     assert job("cluster.nodes=2", "cluster.ranks_per_node=4", ranks=8, ranks_per_node=4).layout.dp == 8
-    with pytest.raises(InputError, match="ranks_per_node is 2"):
-        job("cluster.ranks_per_node=2", ranks=8, ranks_per_node=4)
     with pytest.raises(InputError, match=r"cluster\.nodes=2"):
         job("cluster.nodes=4", ranks=8, ranks_per_node=4)
 

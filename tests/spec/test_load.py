@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.errors import InputError
 from phalanx.spec.config.load import load_run
-from phalanx.spec.config.run import RunFile, Source
+from phalanx.spec.config.run import DataSource, RunFile
 
 BASE = "model:\n  source: model.json\ndata:\n  train: corpus.txt\ntrain:\n  steps: 10\n"
 
@@ -33,7 +33,7 @@ def refusal(load, *overrides, text=BASE):
 def test_three_keys_are_enough(load, tmp_path):
     run = load("optimizer.lr=1e-2")
     assert run.run_dir == tmp_path / "project/runs/first"
-    assert run.data.train == (Source(path=str(tmp_path / "project/corpus.txt")),)
+    assert run.data.train == (DataSource(path=str(tmp_path / "project/corpus.txt")),)
     assert (run.data.seq_len, run.train.global_batch, run.layout.zero, run.optimizer.min_lr) == (256, 16, 3, 1e-3)
 
 
@@ -200,7 +200,7 @@ def test_validation_is_a_percentage_or_is_turned_off(load, typed, share):
 
 def test_other_words_for_data_settings(load, tmp_path):
     data = load("data.validation=./none", "data.tokenizer=none", "data.separator=off", "data.token_dtype=None").data
-    assert data.validation == (Source(path=str(tmp_path / "here/none")),)
+    assert data.validation == (DataSource(path=str(tmp_path / "here/none")),)
     assert (data.tokenizer, data.separator, data.token_dtype) == (None, None, None)
     assert load("data.train=[{path: a, weight: 70%}]").data.train[0].weight == 0.7
     for typed in ("100%", "-1%", "true"):

@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement, pairwise
 import pytest
 
 from phalanx.spec.layout.stages import layer_multiplies, stage_layers
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.shape import ModelShape, MoeShape
 
 SEQ_LEN = 512
 
@@ -31,7 +31,7 @@ def test_the_slowest_stage_is_that_of_the_best_cuts(seed):
     draw = random.Random(seed)
     for _ in range(40):
         layers = draw.randint(1, 9)
-        experts = Experts(8, 2, draw.choice([16, 600]), tuple(at for at in range(layers) if draw.random() < 0.5))
+        experts = MoeShape(8, 2, draw.choice([16, 600]), tuple(at for at in range(layers) if draw.random() < 0.5))
         shape = shape_of(layers, draw.choice([50, 900, 2000, 5000]), experts=draw.choice([None, experts]))
         stages = draw.randint(1, min(layers + 2, 5))
         runs = stage_layers(shape, stages, SEQ_LEN)

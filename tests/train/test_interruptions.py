@@ -6,7 +6,7 @@ import pytest
 from support.training import train
 
 from phalanx.checkpoint.directory import list_checkpoints
-from phalanx.data.stream import Stream
+from phalanx.data.stream import SampleStream
 from phalanx.runtime.process.rank import RankContext
 from phalanx.train.engine import Engine
 
@@ -53,7 +53,7 @@ def test_a_divergence_is_saved(tmp_path):
 
 
 def test_a_stop_does_not_wait_for_a_read_that_blocks(tmp_path, monkeypatch):
-    read, make, blocked_at = Stream.read, RankContext.__init__, []
+    read, make, blocked_at = SampleStream.read, RankContext.__init__, []
 
     def block_in_the_fourth_step(self, position, rows):
         if position.drawn == 18:
@@ -65,6 +65,6 @@ def test_a_stop_does_not_wait_for_a_read_that_blocks(tmp_path, monkeypatch):
     def stop_requested():
         return bool(blocked_at) and time.monotonic() - blocked_at[0] > 1
 
-    monkeypatch.setattr(Stream, "read", block_in_the_fourth_step)
+    monkeypatch.setattr(SampleStream, "read", block_in_the_fourth_step)
     monkeypatch.setattr(RankContext, "__init__", lambda self, **at: make(self, **at, stop_requested=stop_requested))
     assert not train(tmp_path, *RUN).error and saved_steps(tmp_path) == [3]

@@ -98,8 +98,9 @@ def _recompute(
 
 def _job_of(run_dir: Path, start: Record) -> "Job":
     """As it was at that start, on this one node, with no audits and with only the faults that lay in its data."""
-    from phalanx.spec.config.faults import OF_THE_DATA
-    from phalanx.spec.config.load import RESOLVED, load_run
+    from phalanx.spec.config.faults import DATA_FAULTS
+    from phalanx.spec.config.load import load_run
+    from phalanx.spec.config.resolved import RESOLVED
     from phalanx.spec.config.run import ClusterSettings, RunFile
     from phalanx.spec.job import resolve_job
 
@@ -109,7 +110,7 @@ def _job_of(run_dir: Path, start: Record) -> "Job":
         "cluster": ClusterSettings(),
         "guard": run.guard.model_copy(update={"audit_every": 0}),
         "train": run.train.model_copy(update={"compile": start["compiled"], "precision": start["precision"]}),
-        "faults": tuple(fault for fault in run.faults if fault.kind in OF_THE_DATA),
+        "faults": tuple(fault for fault in run.faults if fault.kind in DATA_FAULTS),
     }
     job = resolve_job(run.model_copy(update=changes))
     if run.moe.node_ranks == "auto" and (nodes := [each["node"] for each in start.get("workers", ())]):

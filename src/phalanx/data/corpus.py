@@ -20,12 +20,12 @@ from phalanx.data.formats import find_format, format_by_suffix, is_compressed
 from phalanx.data.overlap import Cut, is_compared, shared_documents, shared_files, without
 from phalanx.data.position import LEGACY_READING, Position, saved_position
 from phalanx.data.source import Separators, Span, TokenSource
-from phalanx.data.stream import Part, Stream, Validation
+from phalanx.data.stream import SampleStream, SourceRange, ValidationSet
 from phalanx.data.text.prepare import Progress
 from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES, ByteTokenizer, Tokenizer, load_tokenizer
-from phalanx.data.tokens.token_file import open_shard
+from phalanx.data.tokens.token_file import open_token_file
 from phalanx.errors import InputError
-from phalanx.spec.config.run import Source
+from phalanx.spec.config.run import DataSource
 from phalanx.spec.job import Job
 
 FULL_SCAN_TOKENS = 2**26
@@ -36,8 +36,8 @@ _GOES_ON = "That is how this run began, and only a new run can change it."
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Stream
-    validation: Validation | None
+    train: SampleStream
+    validation: ValidationSet | None
     tokenizer: Tokenizer | None
     """None where all the data is token files, and neither the run nor the model has a tokenizer."""
     notices: tuple[str, ...] = ()
@@ -65,12 +65,12 @@ def open_corpus(job: Job, on_progress: Progress | None = None, files: dict[str, 
             if saved and not legacy:
                 _refuse_trained_sources(held, saved)
         _require_a_sample(held, data.seq_len)
-        validation = Validation(held, data.seq_len, data.document_mask) if held else None
+        validation = ValidationSet(held, data.seq_len, data.document_mask) if held else None
     with _setting(job, "data.train"):
         _require_a_sample(train, data.seq_len)
         if held:
             train = opener.without_validation(train, held)
-        stream = Stream(train, data.seq_len, data.document_mask, job.run.seed, Path(job.run.run_dir), legacy)
+        stream = SampleStream(train, data.seq_len, data.document_mask, job.run.seed, Path(job.run.run_dir), legacy)
         if stream.epoch_samples < (batch := job.timeline.batch_at(0)):
             raise InputError(
                 f"too little data: {_names(train)} gives {stream.epoch_samples} samples of {data.seq_len} tokens, and "
@@ -107,21 +107,21 @@ def _named_tokenizer(job: Job, legacy: bool) -> Tokenizer | None:
     return load_tokenizer(folder, legacy) if (folder / "tokenizer.json").is_file() else None
 
 
-def _hold_back(parts: Sequence[Part], fraction: float) -> tuple[list[Part], list[Part]]:
+def _hold_back(parts: Sequence[SourceRange], fraction: float) -> tuple[list[SourceRange], list[SourceRange]]:
     cuts = [(part, int(part.stop * (1 - Fraction(str(fraction))))) for part in parts]
     train = [replace(part, stop=cut) for part, cut in cuts]
     # A blend's weights do not apply, so that every held-back sample counts and reweighting leaves the loss comparable.
     return train, [replace(part, start=cut, weight=None) for part, cut in cuts]
 
 
-def _refuse_trained_sources(held: Sequence[Part], saved: Position) -> None:
+def _refuse_trained_sources(held: Sequence[SourceRange], saved: Position) -> None:
     trained = {cursor.fingerprint for cursor in saved.cursors if cursor.taken or (cursor.weight and saved.drawn)}
     for part in held:
         if part.source.fingerprint() in trained:
             raise InputError(f"this run has already trained on {part.source.name}; validate on other data")
 
 
-def _require_a_sample(parts: Sequence[Part], seq_len: int) -> None:
+def _require_a_sample(parts: Sequence[SourceRange], seq_len: int) -> None:
     for part in parts:
         if part.stop - part.start <= seq_len:
             split = part.stop - part.start < len(part.source)
@@ -131,7 +131,7 @@ def _require_a_sample(parts: Sequence[Part], seq_len: int) -> None:
             )
 
 
-def _names(parts: Sequence[Part]) -> str:
+def _names(parts: Sequence[SourceRange]) -> str:
     return parts[0].source.name + (f" with {len(parts) - 1} more" if len(parts) > 1 else "")
 
 
@@ -147,14 +147,16 @@ class _Opener:
         self.read_text = False
         self.notices: list[str] = []
 
-    def parts(self, entries: Sequence[Source], tokenizer: Tokenizer | None) -> list[Part]:
+    def parts(self, entries: Sequence[DataSource], tokenizer: Tokenizer | None) -> list[SourceRange]:
         data = self._job.run.data
         separators = Separators(data.separator, self._eos(tokenizer)) if data.document_mask else None
         sources = [TokenSource(entry.path, self._spans(entry.path, tokenizer), separators) for entry in entries]
         self._check(sources)
-        return [Part(source, 0, len(source), entry.weight) for source, entry in zip(sources, entries, strict=True)]
+        return [
+            SourceRange(source, 0, len(source), entry.weight) for source, entry in zip(sources, entries, strict=True)
+        ]
 
-    def without_validation(self, train: list[Part], held: list[Part]) -> list[Part]:
+    def without_validation(self, train: list[SourceRange], held: list[SourceRange]) -> list[SourceRange]:
         cut = without(train, [*shared_files(train, held), *self._shared_documents(train, held)])
         changed = [(before, after) for before, after in zip(train, cut, strict=True) if after.stop < before.stop]
         for before, after in changed:
@@ -173,7 +175,7 @@ class _Opener:
                 )
         return kept
 
-    def _shared_documents(self, train: list[Part], held: list[Part]) -> list[Cut]:
+    def _shared_documents(self, train: list[SourceRange], held: list[SourceRange]) -> list[Cut]:
         parts = [*train, *held]
         if sum(part.stop - part.start for part in parts if is_compared(part)) <= _QUICK_SCAN_TOKENS:
             return list(shared_documents(train, held))
@@ -202,7 +204,7 @@ class _Opener:
             if not (isinstance(tokenizer, ByteTokenizer) and all(map(self._is_plain_text, files))):
                 return self._tokenised(name, files, tokenizer)
         dtype = self._job.run.data.token_dtype
-        shards = [open_shard(self._reader, file, vocab, dtype, self._legacy) for file in files]
+        shards = [open_token_file(self._reader, file, vocab, dtype, self._legacy) for file in files]
         self.notices += [shard.notice for shard in shards if shard.notice][:1]
         return [Span(shard, 0, len(shard.tokens)) for shard in shards]
 
@@ -225,7 +227,7 @@ class _Opener:
 
     def _tokenised(self, name: str, files: Sequence[Path], tokenizer: Tokenizer) -> list[Span]:
         path, counts = self._cache.tokenised(files, tokenizer, self._legacy, self._on_progress)
-        shard = replace(open_shard(self._reader, path, self._job.shape.vocab, None), origin=name)
+        shard = replace(open_token_file(self._reader, path, self._job.shape.vocab, None), origin=name)
         if tokenizer.notice:
             self.notices.append(tokenizer.notice)
         if counts is None:
@@ -249,7 +251,7 @@ class _Opener:
             self._cache.check_once(files, f"{self._job.shape.vocab} {self._job.run.data.token_dtype}", scan)
 
 
-def contents_of(job: Job, corpus: Corpus) -> dict[str, str]:
+def content_digests(job: Job, corpus: Corpus) -> dict[str, str]:
     """A digest for each setting that names files. Causes come before their effects."""
     contents = {
         "model.source": job.model.config,

@@ -18,7 +18,7 @@ _IDENTITY_BYTES = 512
 _DATATROVE_SIDECARS = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
-class Unavailable(InputError):
+class DataUnavailable(InputError):
     """A file cannot be read now, and may be again: its folder is away, its server is down, or it is being copied."""
 
 
@@ -45,7 +45,7 @@ def find_files(name: str) -> list[Path]:
     except OSError as error:
         raise unreadable(path, error) from None
     if not found:
-        raise Unavailable(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
+        raise DataUnavailable(f"{name} matches no file; give a file, a glob or the prefix of a .bin and .idx pair")
     sidecars = {file.with_suffix(".csv.gz") for file in found if file.suffix == ".npy"}
     if any(file.suffix == ".ds" for file in found):
         sidecars |= {file for file in found if file.name.endswith(_DATATROVE_SIDECARS)}
@@ -67,7 +67,7 @@ def _matches(pattern: Path) -> set[Path]:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     reason = getattr(error, "strerror", None) or error
-    return (Unavailable if isinstance(error, OSError) else InputError)(
+    return (DataUnavailable if isinstance(error, OSError) else InputError)(
         f"{path} cannot be read ({reason}); restore the file or correct the path"
     )
 
@@ -120,7 +120,7 @@ class FileReader:
     def read(self, path: Path, offset: int, size: int) -> bytes:
         try:
             return self._read(path, offset, size)
-        except Unavailable:
+        except DataUnavailable:
             self._open.cache_clear()  # A stale descriptor never mends, so the next try opens the path again.
             raise
 
@@ -134,7 +134,7 @@ class FileReader:
         except OSError as error:
             raise unreadable(path, error) from None
         if len(data) < size:
-            raise Unavailable(f"{path} ends before byte {offset + size:,}: it was cut short; restore the file")
+            raise DataUnavailable(f"{path} ends before byte {offset + size:,}: it was cut short; restore the file")
         return data
 
     def _refuse_another_file(self, path: Path, descriptor: _Descriptor) -> None:
@@ -145,7 +145,7 @@ class FileReader:
         if first is None:
             self._first_seen[path] = _Version(status.st_size, status.st_mtime_ns, descriptor.sample(status.st_size))
         elif (status.st_size, status.st_mtime_ns) != first[:2] and descriptor.sample(first.size) != first.digest:
-            raise Unavailable(f"{path} was cut short or changed since the job began; restore the file")
+            raise DataUnavailable(f"{path} was cut short or changed since the job began; restore the file")
         descriptor.is_checked = True
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from phalanx.data.source import Span
-from phalanx.data.stream import Part
+from phalanx.data.stream import SourceRange
 
 Cut = tuple[int, int, int]
 """The number of a training source, and the start and the stop of tokens that it must leave out."""
@@ -23,7 +23,7 @@ _MARGIN = 8
 _SCAN_WINDOW = 2**22
 
 
-def shared_files(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cut]:
+def shared_files(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> Iterator[Cut]:
     """Held-out tokens in training files that equal a validation file, begin or end with one, or begin or end one."""
     ours = [(number, at, span) for number, part in enumerate(train) for at, span in part.source.placed_spans()]
     theirs = [each for part in held for each in _held_ranges(part)]
@@ -32,7 +32,7 @@ def shared_files(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cut]:
         yield number, at + max(0, start + shift), at + min(len(span), stop + shift)
 
 
-def shared_documents(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cut]:
+def shared_documents(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> Iterator[Cut]:
     """Training documents that equal a held-out document of another source, where an index says what documents are."""
     if not any(ours.source is not theirs.source for ours in filter(is_compared, train) for theirs in held):
         return
@@ -49,13 +49,13 @@ def shared_documents(train: Sequence[Part], held: Sequence[Part]) -> Iterator[Cu
                         yield number, at + start, at + stop
 
 
-def is_compared(part: Part) -> bool:
+def is_compared(part: SourceRange) -> bool:
     shards = part.source.shards
     is_small = part.stop - part.start <= MOST_COMPARED_TOKENS or all(shard.origin for shard in shards)
     return is_small and any(shard.index for shard in shards)
 
 
-def without(train: Sequence[Part], cuts: Iterable[Cut]) -> list[Part]:
+def without(train: Sequence[SourceRange], cuts: Iterable[Cut]) -> list[SourceRange]:
     ranges = defaultdict(list)
     for number, start, stop in cuts:
         if start < (stop := min(stop, train[number].stop)):
@@ -68,7 +68,7 @@ def without(train: Sequence[Part], cuts: Iterable[Cut]) -> list[Part]:
     return parts
 
 
-def _held_ranges(part: Part) -> Iterator[tuple[Span, int, int]]:
+def _held_ranges(part: SourceRange) -> Iterator[tuple[Span, int, int]]:
     """Each file of `part`, with the start and the stop of its held-out tokens."""
     for at, span in part.source.placed_spans():
         if (start := max(0, part.start - at)) < (stop := min(len(span), part.stop - at)):

@@ -23,7 +23,7 @@ class Samples(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceRange:
     """The tokens [start, stop) of a source."""
 
     source: TokenSource
@@ -33,7 +33,7 @@ class Part:
 
 
 class _Sampler:
-    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
+    def __init__(self, parts: Sequence[SourceRange], seq_len: int, document_mask: bool) -> None:
         self.seq_len = seq_len
         self._parts = parts
         self._document_mask = document_mask
@@ -67,11 +67,11 @@ class _Sampler:
         return Samples(tokens, starts)
 
 
-class Stream(_Sampler):
+class SampleStream(_Sampler):
     """The endless stream of training samples. It holds no position, so any thread may read any part of it."""
 
     def __init__(
-        self, parts: Sequence[Part], seq_len: int, document_mask: bool, seed: int, run_dir: Path, legacy: bool
+        self, parts: Sequence[SourceRange], seq_len: int, document_mask: bool, seed: int, run_dir: Path, legacy: bool
     ) -> None:
         super().__init__(parts, seq_len, document_mask)
         self._seed = seed
@@ -113,10 +113,10 @@ class Stream(_Sampler):
         return self._gather(picks)
 
 
-class Validation(_Sampler):
+class ValidationSet(_Sampler):
     """Held-out samples in their natural order, source after source."""
 
-    def __init__(self, parts: Sequence[Part], seq_len: int, document_mask: bool) -> None:
+    def __init__(self, parts: Sequence[SourceRange], seq_len: int, document_mask: bool) -> None:
         super().__init__(parts, seq_len, document_mask)
         # Without weights this is every sample; with them, it ends where the first source runs out.
         length = bisect_left(range(sum(self.sizes) + 1), True, key=self._overdraws) - 1

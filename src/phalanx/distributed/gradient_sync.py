@@ -12,7 +12,9 @@ from phalanx.distributed.shards import ParameterShard
 
 def sum_over_tensor_ranks(shards: Sequence[ParameterShard], mesh: Mesh) -> None:
     """Norms, routers, some biases and copied KV heads: each tensor rank has seen only some of their uses."""
-    shared = [(shard.grad, shard.fused_parameter.sharing) for shard in shards if shard.fused_parameter.sharing]
+    shared = [
+        (shard.grad, shard.fused_parameter.tp_replication) for shard in shards if shard.fused_parameter.tp_replication
+    ]
     sizes = [grad.numel() * sharing.versions for grad, sharing in shared]
     if not sum(sizes):
         return

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from phalanx.errors import InputError
-from phalanx.spec.pytorch_version import SUPPORTED, check_pytorch_version
+from phalanx.runtime.process.pytorch_version import SUPPORTED, check_pytorch_version
 
 _REQUIRED: list[str] = []
 _REQUIRED_TO_COMPILE: list[str] = []

@@ -10,7 +10,7 @@ WILDER = 2.0
 """Sound devices of different makes differ in their last bits, and never by this factor."""
 
 
-class Site(NamedTuple):
+class ChecksumSite(NamedTuple):
     what: str
     layer: int | None = None
     received: bool = False
@@ -22,13 +22,13 @@ class Site(NamedTuple):
     """It is a sum over ranks, whose last bits depend on the order in which the library added its terms."""
 
     @property
-    def at_an_edge(self) -> bool:
+    def is_local_result(self) -> bool:
         """It is a layer's or a weight's own result, and no exchange between ranks."""
         return not (self.detail or self.summed)
 
 
 class Checksum(NamedTuple):
-    site: Site
+    site: ChecksumSite
     bits: int
     size: float
 
@@ -37,13 +37,13 @@ class Difference(NamedTuple):
     """Where a rank's two passes first part. Ranks of one pipeline position count their marks alike."""
 
     index: int  # type: ignore[assignment]
-    site: Site
+    site: ChecksumSite
 
 
 class Blame(NamedTuple):
     ranks: list[int]
     """Several where the checksums cannot tell them apart."""
-    site: Site
+    site: ChecksumSite
     rounding: bool = False
     """The site is a sum, and the passes' results are so close that another order of its terms explains them."""
 
@@ -55,8 +55,10 @@ def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Diff
     for index, (left, right) in enumerate(zip_longest(one, other)):
         site = (left or right).site
         if not (left and right and left[:2] == right[:2]):
-            return Difference(index, site if site.layer is not None or site.at_an_edge else site._replace(layer=layer))
-        if site.at_an_edge:  # An exchange belongs to the layer that the pass has entered since.
+            return Difference(
+                index, site if site.layer is not None or site.is_local_result else site._replace(layer=layer)
+            )
+        if site.is_local_result:  # An exchange belongs to the layer that the pass has entered since.
             layer = 0 if site.layer is None else site.layer + (not (site.backward or site.received))
     return None
 
@@ -77,7 +79,7 @@ def blame(differences: Sequence[Difference | None], stage_ranks: int) -> Blame |
     return Blame([rank for rank, each in earliest if _precedence(each) == _precedence(site)], site)
 
 
-def _precedence(site: Site) -> int:
+def _precedence(site: ChecksumSite) -> int:
     """A difference can be the result of one with a lower number.
 
     Routing is summed over all ranks, so a difference in a forward pass can reach any other rank's backward pass.
@@ -95,7 +97,7 @@ def far_apart(one: float, other: float) -> bool:
     return larger > WILDER * smaller > 0
 
 
-def first_wilder(own: Sequence[Checksum], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
+def first_norm_mismatch(own: Sequence[Checksum], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
     """Where another device first got results of another size from the same work, and whether ours were the larger."""
     for index, (mark, other) in enumerate(zip(own, sizes_elsewhere, strict=True)):
         if far_apart(mark.size, other):
@@ -103,7 +105,7 @@ def first_wilder(own: Sequence[Checksum], sizes_elsewhere: Sequence[float]) -> t
     return None
 
 
-def odd_copies(digests: Sequence[Mapping[str, int]]) -> tuple[list[int], bool]:
+def mismatched_replicas(digests: Sequence[Mapping[str, int]]) -> tuple[list[int], bool]:
     """Given each rank's digests by what they cover: the ranks whose copies differ, and whether they were outvoted."""
     holders: dict[str, dict[int, int]] = defaultdict(dict)
     for rank, own in enumerate(digests):

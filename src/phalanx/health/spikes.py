@@ -1,18 +1,10 @@
-"""Whether a step's loss or gradient norm is out of line with the steps before it.
-
-OLMo 2's measure of how spiky a loss or a gradient norm is (arXiv 2501.00656, section 3.2).
-"""
+"""Detects loss spikes: steps whose loss or gradient norm is out of line with the steps before them."""
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any, NamedTuple
-
-import numpy as np
-
-from phalanx.errors import InputError
 
 WINDOW = 128
 LEAST_HISTORY = 8
@@ -37,7 +29,7 @@ class Anomaly(NamedTuple):
     evidence: str
     outlier: bool = False
     """Otherwise only suspicious."""
-    grave: bool = False
+    severe: bool = False
     """Lasting, it would call for a rollback. A large norm alone is clipped, and mostly passes."""
     finite: bool = True
 
@@ -78,11 +70,11 @@ class SpikeDetector:
 
     def judge(self, loss: float, norm: float, tokens: int = STEADY_TOKENS) -> Anomaly | None:
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            return Anomaly("the gradient was not finite", outlier=True, grave=True, finite=False)
+            return Anomaly("the gradient was not finite", outlier=True, severe=True, finite=False)
         if len(self._losses) < LEAST_HISTORY:
             # Otherwise a resume that changes the batch or the data, and ruins the model too, would set the new usual.
             if self.since and loss > EARLY_LOSS_TIMES * (highest := max(self._losses, default=loss)) + EARLY_LOSS_RISE:
-                return Anomaly(f"the loss was {loss:.4g} (at most {highest:.4g} before)", outlier=True, grave=True)
+                return Anomaly(f"the loss was {loss:.4g} (at most {highest:.4g} before)", outlier=True, severe=True)
             limit = NORM_TIMES_MEDIAN * max(self._norms, default=IMPLAUSIBLE_NORM / NORM_TIMES_MEDIAN)
             wild = bool(self._norms) and norm > GRAVE * limit > 0
             return Anomaly(f"the gradient norm was {norm:.3g}", wild, wild) if norm > limit else None
@@ -96,38 +88,3 @@ class SpikeDetector:
             return None
         evidence = f"the loss was {loss:.4g} (usually {level:.4g}), the gradient norm {norm:.3g} (usually {usual:.3g})"
         return Anomaly(evidence, max(rise, growth) > 1, rise > 1 or growth * leeway > GRAVE)
-
-
-def spike_score(series: Iterable[float], window: int = 1000, sigmas: float = 7) -> float:
-    """The percentage of points at least `sigmas` standard deviations from the mean of the `window` points before.
-
-    The first `window` points are never spikes, but count in the total. A point that is not finite, or is None as in
-    the event log, is a spike wherever it lies, and stays out of every window.
-    """
-    if not isinstance(window, int | np.integer) or window < 2 or not sigmas > 0:
-        raise InputError(f"spike_score needs a whole window of at least 2 and sigmas above 0, not {window}, {sigmas}.")
-    values = np.array(series if isinstance(series, np.ndarray) else list(series), dtype=np.float64)
-    if values.ndim != 1:
-        raise InputError(f"spike_score takes one series of numbers, not an array of shape {list(values.shape)}.")
-    finite = values[np.isfinite(values)]
-    return 100 * (len(values) - len(finite) + _outliers(finite, window, sigmas)) / max(len(values), 1)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _outliers(values: np.ndarray, window: int, sigmas: float) -> int:
-    """A window is the end of one block and the start of the next. Running sums would never recover from a 1e30."""
-    if len(values) <= window:
-        return 0
-    blocks = np.pad(values, (0, -len(values) % window), constant_values=np.nan).reshape(-1, window)
-    # Measured from a point that all of a block's windows hold, so that the variance does not cancel.
-    earlier, later = blocks[:-1] - blocks[:-1, -1:], blocks[1:] - blocks[:-1, -1:]
-
-    def window_means(ends: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        sums = ends[:, ::-1].cumsum(axis=1)[:, ::-1]
-        sums[:, 1:] += starts[:, :-1].cumsum(axis=1)
-        return sums / window
-
-    mean = window_means(earlier, later)
-    deviation = np.sqrt((window_means(earlier**2, later**2) - mean**2).clip(min=0))
-    distance = np.abs(later - mean)
-    return int(((distance >= sigmas * deviation) & (distance > 0)).sum())

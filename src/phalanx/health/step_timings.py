@@ -12,14 +12,14 @@ from phalanx.spec.model.shape import ModelShape
 AXES = ("dp", "tp", "cp", "ep", "pp", "all")
 COLUMNS = (
     "steps",  # Those that were timed, over which all but the span are sums.
-    "rounds",
+    "micro_batches",
     "span",  # Wall seconds, with the other steps and whatever lay between.
     "data",
     *AXES,  # Seconds of waiting for other ranks.
     "compute",  # The rest of a step, of which:
     "queued",  # ready to run, but without a core
     "stopped",  # and not even ready.
-    "crowded",  # Seconds without a core, those within waits included.
+    "total_queued",  # Seconds without a core, those within waits included.
     "rows",  # What the rank's experts computed.
     "probe",  # Seconds for the same small matmul on every rank.
     "pool",  # Equal on ranks that one scheduler treats alike.
@@ -90,7 +90,7 @@ class TimingWindow:
 
     def needs_a_closer_look(self) -> bool:
         starved = self["data"] > LEAST_DATA_SECONDS * self.steps + (UNEVEN - 1) * self["compute"]
-        waiting = sum(self[axis] for axis in AXES if axis != "pp") - CROWDING * self["crowded"] > self["compute"]
+        waiting = sum(self[axis] for axis in AXES if axis != "pp") - CROWDING * self["total_queued"] > self["compute"]
         return bool(starved.any() or waiting.all() or self.stall().max() > UNEVEN)
 
     def stoppage(self) -> np.ndarray:
@@ -207,8 +207,8 @@ class TimingComparison:
     def _link(self, window: TimingWindow, usual: TimingWindow | None, excuse: float) -> list[Suspect]:
         """The last rank to arrive waits only for the transfer, so a group in which all wait long has a slow link."""
         # More queueing for a core looks the same, and so does a slow rank that is also stopped within its waits.
-        always = usual["crowded"] * window.steps / usual.steps if usual else 0
-        hindered = (window["crowded"] + window["stopped"] - always).max(initial=0)
+        always = usual["total_queued"] * window.steps / usual.steps if usual else 0
+        hindered = (window["total_queued"] + window["stopped"] - always).max(initial=0)
         noise = CROWDING * hindered + (LEAST_LINK_SHARE + 4 * excuse) * window.seconds
         slow, crossings = [], np.zeros(self.layout.ranks)
         for axis, groups in self.groups.items():
@@ -250,7 +250,7 @@ class TimingComparison:
         busy = window.fair_compute + window["data"]
         by_stage = np.median(busy.reshape(self.layout.pp, -1), axis=1)
         others = np.delete(by_stage, rank * self.layout.pp // len(busy))
-        lost = np.clip(busy[rank] - others.max(initial=0), excess * window.steps / window["rounds"][0], excess)
+        lost = np.clip(busy[rank] - others.max(initial=0), excess * window.steps / window["micro_batches"][0], excess)
         lateness, lost = max(lateness, 0) / window.seconds, min(max(lost, 0) / window.seconds, 0.99)
         if lateness >= 0.01:
             evidence += f". Its groups wait for it {lateness:.0%} of the time"

@@ -17,7 +17,7 @@ USUAL_STEPS = 8
 """Few, since a fault that begins within them becomes part of what is usual."""
 
 
-class StragglerJudge:
+class StragglerDetector:
     def __init__(self, comparison: TimingComparison, total_steps: int, report: Callable[..., None]) -> None:
         self._comparison, self._total_steps, self._report = comparison, total_steps, report
         self._warm_up: TimingWindow | None = None
@@ -110,4 +110,4 @@ def _episode(suspect: Suspect) -> tuple[str, int | None]:
 
 
 def _same_rounds(one: TimingWindow, other: TimingWindow) -> bool:
-    return bool(one["rounds"][0] * other.steps == other["rounds"][0] * one.steps)
+    return bool(one["micro_batches"][0] * other.steps == other["micro_batches"][0] * one.steps)

@@ -32,7 +32,7 @@ class TelemetryAnomaly:
     part: str
     kind: Literal["thermal", "power", "clock", "memory"]
     text: str
-    grave: bool = False
+    severe: bool = False
     """The node should be replaced."""
 
     def bears_on(self, local_rank: int) -> bool:
@@ -52,7 +52,7 @@ class TelemetryHistory:
         self._fewest_errors: dict[str, float] = {}
 
     def note(self, sample: Sample, busy: bool) -> list[TelemetryAnomaly]:
-        """The symptoms that stand now, the gravest first. An idle node's fans and clocks may do as they like."""
+        """The anomalies that stand now, the gravest first. An idle node's fans and clocks may do as they like."""
         seen = [*self._fans(sample), *self._heat(sample), *_throttling(sample)] if busy else []
         latest = {(each.part, each.kind): each for each in seen}
         self._runs = {key: self._runs.get(key, 0) + 1 for key in latest}
@@ -62,7 +62,7 @@ class TelemetryHistory:
                 if part not in ailing:  # Otherwise the fault would become the usual.
                     self._past[part, reading].append(value)
         lasting = [each for key, each in latest.items() if self._runs[key] >= IN_A_ROW]
-        return sorted([*lasting, *self._memory(sample)], key=lambda each: not each.grave)
+        return sorted([*lasting, *self._memory(sample)], key=lambda each: not each.severe)
 
     def _usual(self, sample: Sample, reading: str, samples: int = IN_A_ROW) -> dict[str, tuple[float, float]]:
         """Each part's reading now, and its median."""
@@ -109,11 +109,11 @@ class TelemetryHistory:
         for part, errors in known(sample, "double_bit_errors").items():
             self._fewest_errors[part] = min(errors, self._fewest_errors.get(part, errors))  # A reset clears the count.
             if errors > self._fewest_errors[part]:
-                yield TelemetryAnomaly(part, "memory", f"{part} has had a double-bit ECC error.", grave=True)
+                yield TelemetryAnomaly(part, "memory", f"{part} has had a double-bit ECC error.", severe=True)
         for part, readings in sample.items():
             if readings.get("remap_failed"):
                 yield TelemetryAnomaly(
-                    part, "memory", f"{part} has failed to remap a bad row of its memory.", grave=True
+                    part, "memory", f"{part} has failed to remap a bad row of its memory.", severe=True
                 )
             elif readings.get("remap_pending"):
                 yield TelemetryAnomaly(
@@ -171,10 +171,10 @@ class TelemetrySummary:
     rpm: SensorRange | None
     """Of the fans that turn."""
     limit_watts: float | None
-    symptoms: list[TelemetryAnomaly]
+    anomalies: list[TelemetryAnomaly]
 
 
-def summarise(sample: Sample, symptoms: list[TelemetryAnomaly]) -> TelemetrySummary:
+def summarise(sample: Sample, anomalies: list[TelemetryAnomaly]) -> TelemetrySummary:
     celsius = known(sample, "celsius")
     return TelemetrySummary(
         make=zlib.crc32(" ".join(sorted(sample)).encode()),
@@ -183,7 +183,7 @@ def summarise(sample: Sample, symptoms: list[TelemetryAnomaly]) -> TelemetrySumm
         chassis_celsius=_spread(value for part, value in celsius.items() if not part.startswith(GPU)),
         rpm=_spread(value for value in known(sample, "rpm").values() if value >= TURNING_RPM),
         limit_watts=min(known(sample, "limit_watts").values(), default=None),
-        symptoms=symptoms[:MOST_SYMPTOMS],
+        anomalies=anomalies[:MOST_SYMPTOMS],
     )
 
 

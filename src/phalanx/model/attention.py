@@ -15,8 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from phalanx.distributed.collectives import all_gather
 from phalanx.distributed.mesh import Axis
-from phalanx.spec.layout.stages import attention_tiles, gains_from_cpu_tiles
-from phalanx.spec.model.attention import AttentionKernel
+from phalanx.spec.model.attention import AttentionKernel, attention_tiles, gains_from_cpu_tiles
 
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16

@@ -13,7 +13,7 @@ from phalanx.model.forward_context import ForwardContext, TeacherOutputs
 from phalanx.model.module import UnitModule, rms_norm
 from phalanx.spec.layout.layout import even_split
 from phalanx.spec.layout.sharding import FsdpUnit
-from phalanx.spec.layout.stages import loss_chunk_tokens
+from phalanx.spec.model.loss import loss_chunk_tokens
 from phalanx.spec.model.shape import ModelShape
 
 

@@ -54,7 +54,9 @@ def build_stages(
                 stage, partial(_prepare, fixed_point, precision.reduce if layout.splits_backward else None)
             )
     shards = [
-        ParameterShard(fused_parameter, module.unit.share(mesh.coordinates), getattr(module, fused_parameter.name))
+        ParameterShard(
+            fused_parameter, module.unit.shard_coordinates(mesh.coordinates), getattr(module, fused_parameter.name)
+        )
         for stage in stages
         for module in stage.units()
         for fused_parameter in module.unit.fused_parameters

@@ -17,8 +17,8 @@ from phalanx.model.moe.farskip import FarSkipBlock
 from phalanx.model.moe.sharded_experts import ShardedExperts
 from phalanx.model.rotary import frequencies, rotation
 from phalanx.spec.layout.sharding import stage_units
-from phalanx.spec.layout.stages import streams_into
 from phalanx.spec.model.attention import AttentionKernel
+from phalanx.spec.model.farskip import residual_streams
 from phalanx.spec.model.shape import ModelShape
 
 
@@ -37,7 +37,7 @@ class Stage(nn.Module):
         self.shape, self.index, self.tp = shape, index, mesh.tp
         # Not a buffer, which would be left empty when the module comes off the meta device.
         self.turns = frequencies(shape.rope, shape.rotary_dim, dtype).to(mesh.device)
-        self.streams = streams_into(shape, mesh.layout.stages, seq_len)
+        self.streams = residual_streams(shape, mesh.layout.stages, seq_len)
         self.attention: AttentionKernel = "sdpa"
         self.embedding: Embedding | None = None
         self.blocks = nn.ModuleList()

@@ -12,11 +12,10 @@ from typing import Any
 from phalanx.errors import InputError
 from phalanx.spec.config.run import MOST_RANKS, RunFile
 from phalanx.spec.hf.source import ModelSource, read_model
-from phalanx.spec.launcher import under_torchrun
 from phalanx.spec.layout.layout import Layout, with_implied_offloads
 from phalanx.spec.layout.rules import gradient_accumulation_steps, layout_problem, nearest_overrides
-from phalanx.spec.model.farskip import wired_for, wiring_notices
-from phalanx.spec.model.routing_limit import limit_notices, limited
+from phalanx.spec.model.farskip import farskip_notices, with_farskip
+from phalanx.spec.model.routing_limit import limit_notices, with_routing_limit
 from phalanx.spec.model.shape import ModelShape
 from phalanx.spec.timeline import Timeline
 
@@ -50,8 +49,8 @@ def resolve_job(
     if run.auto_layout:
         raise ValueError("layout: auto must be settled first, by phalanx.plan.search.auto_layout.settle_job")
     _refuse_impossible_audits(run)
-    model = limited(model or read_run_model(run), run)
-    model = replace(model, shape=wired_for(run, model.shape, model.farskip_layers))
+    model = with_routing_limit(model or read_run_model(run), run)
+    model = replace(model, shape=with_farskip(run, model.shape, model.farskip_layers))
     if run.data.separator is not None and run.data.separator >= model.shape.vocab:
         raise InputError(
             f"{run.origin}: data.separator ({run.data.separator}) is past the model's vocabulary. "
@@ -132,7 +131,7 @@ def _ranks(run: RunFile, ranks: int | None, per_node: int | None) -> tuple[int |
     if asked in ("auto", per_node):
         return ranks, per_node
     assert isinstance(asked, int)
-    if asked > per_node or under_torchrun():  # GPUs may stay idle; ranks that torchrun has started may not
+    if asked > per_node:  # Asking for fewer leaves some GPUs idle.
         raise InputError(
             f"{run.origin}: cluster.ranks_per_node is {asked}, but the launcher has {per_node} on each node. "
             "Set cluster.ranks_per_node=auto."
@@ -208,7 +207,7 @@ def _notices(job: Job, ranks_per_node: int) -> Iterator[str]:
                 "so their traffic takes the slower network."
             )
     yield from job.model.notices()
-    yield from wiring_notices(job.run, job.shape, job.model.farskip_layers)
+    yield from farskip_notices(job.run, job.shape, job.model.farskip_layers)
     moe = job.run.moe
     if layout.ep == 1 and (moe.dispatch not in ("auto", "plain") or moe.placement != "fixed"):
         yield "moe.dispatch and moe.placement have no effect while layout.ep is 1."

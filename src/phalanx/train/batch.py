@@ -16,13 +16,12 @@ from torch import Tensor
 
 from phalanx.checkpoint.rollbacks import Rollback, tokens_to_skip
 from phalanx.data.position import Position
-from phalanx.data.stream import Samples, Stream
+from phalanx.data.stream import Samples, SampleStream
 from phalanx.distributed.mesh import Mesh
 from phalanx.model.attention import context_spans
 from phalanx.model.forward_context import MicroBatch
 from phalanx.spec.job import Job
-from phalanx.spec.layout.rules import gradient_accumulation_steps
-from phalanx.spec.layout.stages import padded_length
+from phalanx.spec.layout.rules import gradient_accumulation_steps, padded_length
 
 Reader = Callable[[Sequence[int]], Samples]
 
@@ -81,7 +80,7 @@ class Progress:
     """Tokens that rollbacks have passed over. The schedule does not count them."""
 
     @classmethod
-    def from_meta(cls, step: int, meta: dict[str, Any], stream: Stream) -> "Progress":
+    def from_meta(cls, step: int, meta: dict[str, Any], stream: SampleStream) -> "Progress":
         return cls(step, meta["tokens"], stream.start(meta["data"]), meta.get("skipped", 0))
 
     @property
@@ -92,13 +91,13 @@ class Progress:
     def next_batch_size(self, job: Job) -> int:
         return job.timeline.batch_at(self.tokens)
 
-    def past_skipped_data(self, rollbacks: Sequence[Rollback], stream: Stream) -> "Progress":
+    def past_skipped_data(self, rollbacks: Sequence[Rollback], stream: SampleStream) -> "Progress":
         if not (samples := -(-tokens_to_skip(self.offset, rollbacks) // stream.seq_len)):
             return self
         position = stream.advance(self.position, samples)
         return replace(self, position=position, skipped=self.skipped + samples * stream.seq_len)
 
-    def after_step(self, job: Job, stream: Stream) -> "Progress":
+    def after_step(self, job: Job, stream: SampleStream) -> "Progress":
         sequences = self.next_batch_size(job)
         tokens = self.tokens + sequences * job.run.data.seq_len
         return Progress(self.step + 1, tokens, stream.advance(self.position, sequences), self.skipped)

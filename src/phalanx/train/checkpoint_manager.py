@@ -15,7 +15,7 @@ from phalanx.checkpoint.retention import SPARED
 from phalanx.checkpoint.staging import StagingCost
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import InputError, RunError
-from phalanx.health.flight_recorder import STORAGE_SECONDS
+from phalanx.health.timeouts import STORAGE_SECONDS
 from phalanx.plan.time.goodput import save_interval
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext

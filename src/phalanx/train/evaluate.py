@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from phalanx.data.corpus import Corpus
-from phalanx.data.stream import Samples, Validation
+from phalanx.data.stream import Samples, ValidationSet
 from phalanx.distributed.collectives import gather_json
 from phalanx.train.batch import Progress, Together, cut_micro_batch, read_batch
 from phalanx.train.distill import Distiller
@@ -21,7 +21,7 @@ from phalanx.train.interruptions import Interruptions
 
 
 class Evaluator:
-    def __init__(self, engine: Engine, validation: Validation, together: Together) -> None:
+    def __init__(self, engine: Engine, validation: ValidationSet, together: Together) -> None:
         self._engine, self._validation, self._together = engine, validation, together
         self._teacher: dict[str, float] = {}
 
@@ -33,7 +33,7 @@ class Evaluator:
         return {"loss": loss, **self._teacher}
 
 
-def validation_loss(engine: Engine, validation: Validation, together: Together = operator.call) -> float:
+def validation_loss(engine: Engine, validation: ValidationSet, together: Together = operator.call) -> float:
     """The mean over the same samples every time, spread evenly through the validation data."""
     job = engine.job
     count = min(len(validation), job.run.train.eval_samples)

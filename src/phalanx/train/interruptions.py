@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from phalanx.data.files import Unavailable
+from phalanx.data.files import DataUnavailable
 from phalanx.distributed.collectives import gather_json
 from phalanx.errors import InputError
 from phalanx.runtime.process.flight_recorder import FlightRecorder
@@ -90,7 +90,7 @@ class Interruptions:
         message = None if error is None else str(error)
         if message and self._rank_context.local_world_size < self._rank_context.world_size:
             message = f"On node {self._rank_context.node}, {message}"
-        own = {"message": message, "may_mend": isinstance(error, Unavailable), "waited": waited}
+        own = {"message": message, "may_mend": isinstance(error, DataUnavailable), "waited": waited}
         by_rank = gather_json(own, self._device)
         errors = [each for each in by_rank if each["message"]]
         for each in errors:

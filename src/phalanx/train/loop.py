@@ -14,8 +14,8 @@ from phalanx.checkpoint.retention import SPARED
 from phalanx.checkpoint.rollbacks import SETTINGS, RollbackRequired
 from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.data.corpus import Corpus
-from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
-from phalanx.health.flight_recorder import STORAGE_SECONDS, HangTimeout
+from phalanx.errors import BadDevice, CorruptState, InputError, RunError
+from phalanx.health.timeouts import STORAGE_SECONDS, HangTimeout
 from phalanx.runtime.process.failures import failure_of
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.host_memory import trim_heap
@@ -114,7 +114,7 @@ class Loop:
     def _take_steps(self) -> bool:
         """Up to the run's last step. Returns whether a stop was asked for during that one."""
         job, mesh, rollbacks = self.job, self.engine.mesh, self.guard.rollbacks
-        self.recorder.enter("reading data", self.hang_timeout.limit(rounds=1))
+        self.recorder.enter("reading data", self.hang_timeout.limit(micro_batches=1))
         self._make_up_for_the_restart()
         if self.progress.finished(job):
             return False
@@ -223,7 +223,7 @@ class Loop:
         except (RunError, InputError) as error:
             if rollback_required.rollback.cause in ("spike", SETTINGS):
                 raise  # The state is saved with the guard's memory, and the next start finds the spike again.
-            raise UnsoundState(f"{incident['evidence']} {error}") from None
+            raise CorruptState(f"{incident['evidence']} {error}") from None
         self._can_save = False
         if entry.cause == "persistent":
             raise BadDevice(incident["evidence"], incident["rank"])
@@ -281,7 +281,7 @@ class Loop:
         if self.evaluator is None:
             return
         began = time.monotonic()
-        with self.recorder.during("evaluating", self.hang_timeout.limit(rounds=1) + self.recorder.timeout):
+        with self.recorder.during("evaluating", self.hang_timeout.limit(micro_batches=1) + self.recorder.timeout):
             losses = self.evaluator.losses()
         self._eval_pending = False
         self.metrics_logger.log.write("eval", step=self.progress.step, **losses, seconds=time.monotonic() - began)
@@ -290,7 +290,10 @@ class Loop:
     def _snapshot(self) -> None:
         if self.snapshots:
             recent = self.metrics_logger.log.recent()
-            pace = self.checkpoint_manager.pace() | {"longest_round": self.hang_timeout.longest_round, "recent": recent}
+            pace = self.checkpoint_manager.pace() | {
+                "longest_round": self.hang_timeout.micro_batch_seconds,
+                "recent": recent,
+            }
             with self.recorder.during("taking a snapshot", self.recorder.timeout + self.snapshots.bytes / 1e8):
                 meta = self._meta() | {"pace": pace, SPARED: self._spared}
                 self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from phalanx.checkpoint.rollbacks import Rollback
-from phalanx.data.stream import Samples, Stream
+from phalanx.data.stream import Samples, SampleStream
 from phalanx.distributed.mesh import Mesh
 from phalanx.errors import InputError
 from phalanx.runtime.process.rank import never
@@ -36,7 +36,7 @@ class PreparedStep:
 
 
 def prefetched_steps(
-    stream: Stream,
+    stream: SampleStream,
     progress: Progress,
     rollbacks: Sequence[Rollback],
     job: Job,

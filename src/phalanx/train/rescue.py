@@ -24,7 +24,7 @@ from phalanx.checkpoint.save import write_tensor_shards
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import InputError, RunError
-from phalanx.health.flight_recorder import STORAGE_SECONDS
+from phalanx.health.timeouts import STORAGE_SECONDS
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import AgentResources, RankContext
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId

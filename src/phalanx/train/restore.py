@@ -18,7 +18,7 @@ from phalanx.checkpoint.retention import within_reach
 from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
 from phalanx.data.position import Position
-from phalanx.data.stream import Stream
+from phalanx.data.stream import SampleStream
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import InputError, RunError
 from phalanx.model.initialize import initialise
@@ -57,14 +57,14 @@ class RestoredState:
         return self.newest_saved.step if self.newest_saved else 0
 
 
-def restore(engine: Engine, stream: Stream, rank_context: RankContext, from_disk: bool = False) -> RestoredState:
+def restore(engine: Engine, stream: SampleStream, rank_context: RankContext, from_disk: bool = False) -> RestoredState:
     rank_context.check_folder()
     restored = _restore(engine, stream, rank_context, from_disk)
     rank_context.check_folder()  # Otherwise what was read may be another job's.
     return restored
 
 
-def _restore(engine: Engine, stream: Stream, rank_context: RankContext, from_disk: bool) -> RestoredState:
+def _restore(engine: Engine, stream: SampleStream, rank_context: RankContext, from_disk: bool) -> RestoredState:
     job = engine.job
     checkpoints = list_checkpoints(job.run.run_dir)
     # Nodes may be late to see a new folder on a shared disk, and all must try the same ones.
@@ -96,7 +96,7 @@ def _restore(engine: Engine, stream: Stream, rank_context: RankContext, from_dis
     return RestoredState(begin_anew(engine, stream), None, rollbacks=rollbacks)
 
 
-def begin_anew(engine: Engine, stream: Stream) -> Progress:
+def begin_anew(engine: Engine, stream: SampleStream) -> Progress:
     job = engine.job
     if job.run.model.init == "pretrained":
         load_pretrained(job.model, engine.state.weights())
@@ -151,7 +151,7 @@ def _with_holders(snapshot: CompleteSnapshot, engine: Engine, rank_context: Rank
 def _try_on_all_ranks(
     state: Checkpoint | CompleteSnapshot,
     engine: Engine,
-    stream: Stream,
+    stream: SampleStream,
     rank_context: RankContext,
     rollbacks: Sequence[Rollback],
 ) -> RestoredState | str:
@@ -198,7 +198,7 @@ UNKNOWN = Change("settings", "may have changed, since neither the checkpoint nor
 
 
 def continue_history(
-    engine: Engine, stream: Stream, restored: RestoredState, rank_context: RankContext
+    engine: Engine, stream: SampleStream, restored: RestoredState, rank_context: RankContext
 ) -> tuple[TrainingHistory, list[Change]]:
     """Returns the history that later saves carry, and every difference from the restored state's.
 
@@ -218,7 +218,7 @@ def continue_history(
 
 
 def _continue(
-    job: Job, precision: str, stream: Stream, restored: RestoredState
+    job: Job, precision: str, stream: SampleStream, restored: RestoredState
 ) -> tuple[TrainingHistory, list[Change]]:
     progress, meta = restored.progress, restored.meta
     settings = dotted(settings_of(job)) | {"train.precision": precision}
@@ -244,7 +244,7 @@ def _continue(
     return earlier.model_copy(update=update), listed + of_the_data
 
 
-def _digests(stream: Stream, progress: Progress) -> dict[str, str]:
+def _digests(stream: SampleStream, progress: Progress) -> dict[str, str]:
     cursors = progress.position.cursors[: progress.position.blended]
     return {str(cursor.shuffle): digest for cursor, digest in zip(cursors, stream.digests(), strict=True)}
 

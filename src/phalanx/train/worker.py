@@ -14,12 +14,12 @@ import torch.distributed as dist
 from phalanx.checkpoint.commit import shut_out_earlier_saves
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.snapshots import SnapshotManager
-from phalanx.data.corpus import Corpus, contents_of, open_corpus
+from phalanx.data.corpus import Corpus, content_digests, open_corpus
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.monitoring.flight_recorder import record_collectives, record_compilation
 from phalanx.errors import InputError
-from phalanx.health.flight_recorder import STORAGE_SECONDS, UNLEARNT_SECONDS
+from phalanx.health.timeouts import DEFAULT_SECONDS, STORAGE_SECONDS
 from phalanx.runtime.coordinator.admission import other_contents
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.host_memory import anonymous_memory
@@ -96,7 +96,7 @@ def train(job: Job, rank_context: RankContext, corpus: Corpus | None = None) -> 
         settle_dispatch(engine, corpus.train, restored.progress, rank_context, interruptions.read)
         loop = Loop(engine, corpus, restored, rank_context, store, recorder, snapshots)
         finished, step = loop.run(), loop.progress.step
-        recorder.enter("finishing", UNLEARNT_SECONDS)
+        recorder.enter("finishing", DEFAULT_SECONDS)
         if finished and corpus.tokenizer and job.run.train.sample_tokens:
             _report_sample(engine, corpus, loop.progress, rank_context, interruptions)
     if step is None:
@@ -115,7 +115,7 @@ def _open_everywhere(
     opened = interruptions.read(lambda: opened or (open_corpus(job) if rank_context.rank == 0 else None))
     files = broadcast_json(opened and opened.files, device)
     corpus = interruptions.read(lambda: opened or open_corpus(job, files=files))
-    contents = interruptions.read(lambda: contents_of(job, corpus) if rank_context.local_rank == 0 else None)
+    contents = interruptions.read(lambda: content_digests(job, corpus) if rank_context.local_rank == 0 else None)
     first, *others = gather_json([rank_context.node, contents], device)
     for node, theirs in others:
         if theirs and (problem := other_contents(node, theirs, *first)):

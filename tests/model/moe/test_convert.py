@@ -20,9 +20,9 @@ from phalanx.model import embedding_and_loss
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job, settings_of
-from phalanx.spec.model.farskip import marked
+from phalanx.spec.model.farskip import farskip_config
 from phalanx.spec.model.routing_limit import CONFIG_KEY
-from phalanx.spec.model.shape import Limit
+from phalanx.spec.model.shape import RoutingLimit
 from phalanx.train.device import choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.launch import preflight
@@ -93,7 +93,7 @@ def test_settings_that_contradict_the_wiring_are_refused(tmp_path):
         make_job(folder, moe={"farskip": 0})
     with pytest.raises(InputError, match="converted already"):
         make_job(folder, weights=PRETRAINED, moe=CONVERT)
-    (folder / "config.json").write_text(json.dumps(marked(job.model.config, 4)))
+    (folder / "config.json").write_text(json.dumps(farskip_config(job.model.config, 4)))
     with pytest.raises(InputError, match=r"farskip_layers \(4\)"):
         make_job(folder)
 
@@ -105,7 +105,7 @@ def test_a_teacher_keeps_the_limit_that_it_was_trained_with(tmp_path):
         for name, keys in (("free", {}), ("trained", {CONFIG_KEY: limit}))
     )
     jobs = [make_job(folder, weights=PRETRAINED, moe=CONVERT | {"limit": limit}) for folder in (free, trained)]
-    assert engines.run_ranks(1, limits_of_teachers, jobs) == [[None, Limit(**limit)]]
+    assert engines.run_ranks(1, limits_of_teachers, jobs) == [[None, RoutingLimit(**limit)]]
     with pytest.raises(InputError, match=r"moe\.limit differs"):
         make_job(trained, weights=PRETRAINED, moe=CONVERT | {"limit": limit | {"per_token": 2}})
 

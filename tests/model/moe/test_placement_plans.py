@@ -8,7 +8,7 @@ import torch
 
 from phalanx.model.moe.placement import affinity, replicas
 from phalanx.model.moe.router import route
-from phalanx.spec.model.shape import Experts, Limit
+from phalanx.spec.model.shape import MoeShape, RoutingLimit
 
 PRICES = replicas.Prices.of(4096, 14336, recomputes=False)
 
@@ -84,12 +84,12 @@ def test_swaps_end_where_no_swap_helps():
 
 
 def choose(logits, limit, order=None):
-    return route(logits, torch.ones(len(logits)), Experts(16, 4, 8, (0,), limit=limit), order=order)[0]
+    return route(logits, torch.ones(len(logits)), MoeShape(16, 4, 8, (0,), limit=limit), order=order)[0]
 
 
 def test_a_lone_normalised_weight_gives_its_router_no_gradient_at_all():
     logits = torch.randn(200, 16, requires_grad=True)
-    weights = route(logits, torch.ones(200), Experts(16, 1, 8, (0,), sigmoid=True, scale=2.5))[1]
+    weights = route(logits, torch.ones(200), MoeShape(16, 1, 8, (0,), sigmoid=True, scale=2.5))[1]
     weights.backward(torch.randn_like(weights))
     assert (weights == 2.5).all() and not logits.grad.any()
 
@@ -98,15 +98,19 @@ def test_pruning_walks_the_experts_until_it_has_enough_groups():
     logits, order = torch.randn(200, 16), torch.randperm(16)
     group_of = (order.argsort() // 4).tolist()
     for ranked, chosen in zip(
-        logits.argsort(descending=True).tolist(), choose(logits, Limit("prune", 4, 2), order), strict=True
+        logits.argsort(descending=True).tolist(), choose(logits, RoutingLimit("prune", 4, 2), order), strict=True
     ):
         groups = list(dict.fromkeys(group_of[expert] for expert in ranked))[:2]
         assert chosen.tolist() == [expert for expert in ranked if group_of[expert] in groups][:4]
-    assert choose(logits, Limit("prune", 4, 4), order).equal(choose(logits, None))
+    assert choose(logits, RoutingLimit("prune", 4, 4), order).equal(choose(logits, None))
 
 
 def test_t_route_takes_the_best_choice_with_equal_quotas():
     logits = torch.randn(20, 16, dtype=torch.float64)
     legal = [four for four in combinations(range(16), 4) if sorted(np.bincount(np.array(four) // 4))[-2:] == [2, 2]]
     legal = torch.tensor(legal)
-    assert choose(logits, Limit("t-route", 4, 2)).sort().values.equal(legal[logits.exp()[:, legal].sum(2).argmax(1)])
+    assert (
+        choose(logits, RoutingLimit("t-route", 4, 2))
+        .sort()
+        .values.equal(legal[logits.exp()[:, legal].sum(2).argmax(1)])
+    )

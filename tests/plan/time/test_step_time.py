@@ -13,10 +13,10 @@ from phalanx.plan.time.step_time import least_seconds, model_flops, step_time
 from phalanx.plan.workload import PHALANX, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import layout_problem
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.shape import ModelShape, MoeShape
 
 DENSE = ModelShape("llama", 32_000, 4096, 16, 32, 8, 128, 14_336)
-ROUTED = replace(DENSE, experts=Experts(16, 2, 2048, tuple(range(1, 16)), balance_weight=0.01))
+ROUTED = replace(DENSE, experts=MoeShape(16, 2, 2048, tuple(range(1, 16)), balance_weight=0.01))
 H100 = load_hardware("h100-sxm")
 
 
@@ -87,7 +87,7 @@ def test_the_busiest_expert_rank_is_as_sampled(count, ep):
     for _ in range(200):
         loads = [sum(generator.gauss(1, 0.3) for _ in range(count // ep)) for _ in range(ep)]
         ratios.append(max(loads) / fmean(loads))
-    assert busiest_expert_rank(Experts(count, 2, 1, ()), ep, 1e9) == pytest.approx(fmean(ratios), rel=0.05)
+    assert busiest_expert_rank(MoeShape(count, 2, 1, ()), ep, 1e9) == pytest.approx(fmean(ratios), rel=0.05)
 
 
 def test_a_fit_finds_a_planted_constant():

@@ -172,7 +172,7 @@ def test_a_symptom_is_told_once_and_explains_only_its_own_device():
 
 def test_a_double_bit_error_replaces_the_node():
     fleet = training(2, spares=1)
-    (ill := fleet.members[1]).telemetry = summarise({}, [TelemetryAnomaly("GPU 1", "memory", "ECC.", grave=True)])
+    (ill := fleet.members[1]).telemetry = summarise({}, [TelemetryAnomaly("GPU 1", "memory", "ECC.", severe=True)])
     next_start(fleet)
     assert ill not in fleet.members
     assert [(each["cause"], each["node"]) for each in fleet.events("incident")] == [("corruption", ill.name)]

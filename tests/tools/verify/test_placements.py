@@ -73,7 +73,7 @@ def restacked(fused_parameter, place):
 
 def one_slot(fused_parameter, place):
     return (
-        replace(fused_parameter, sharing=replace(fused_parameter.sharing, version=0))
+        replace(fused_parameter, tp_replication=replace(fused_parameter.tp_replication, version=0))
         if fused_parameter.name == "kv"
         else fused_parameter
     )
@@ -87,9 +87,9 @@ def vocab_ranges(change):
 
 
 BROKEN = {
-    "norm not summed": (named("q_norm", sharing=None), "q_norm.weight", "a sum joins only 1", "tp"),
+    "norm not summed": (named("q_norm", tp_replication=None), "q_norm.weight", "a sum joins only 1", "tp"),
     "every copy counts": (
-        named("router", sharing=TpReplication(0, 1, True)),
+        named("router", tp_replication=TpReplication(0, 1, True)),
         "mlp.gate.weight",
         "4 copies count",
         "tp",

@@ -39,9 +39,9 @@ def test_a_noisy_falling_curve_raises_no_concern_and_a_jump_does():
         loss, norm = 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.1), dice.lognormvariate(0, 0.3)
         assert not getattr(spike_detector.judge(loss, norm), "outlier", False)
         if step > 100:
-            assert spike_detector.judge(loss + 2, norm).grave and spike_detector.judge(loss, 50).outlier
+            assert spike_detector.judge(loss + 2, norm).severe and spike_detector.judge(loss, 50).outlier
         spike_detector.learn(loss, norm)
-    assert spike_detector.judge(2, 200, tokens=64).grave, "a small batch widens the limit, and not what is grave"
+    assert spike_detector.judge(2, 200, tokens=64).severe, "a small batch widens the limit, and not what is grave"
     assert SpikeDetector(spike_detector.to_json()).judge(5, 1) == spike_detector.judge(5, 1)
     spike_detector.enter("another batch size", 1e-3, 3000)
     assert spike_detector.judge(5, 1) is None and not spike_detector.judge(math.nan, 1).finite

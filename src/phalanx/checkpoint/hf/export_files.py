@@ -13,12 +13,12 @@ from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
 from phalanx.data.auto_tokenizer import PIPELINE, ExportedTokenizer, exported_tokenizer, same_vocabulary, template_files
 from phalanx.data.position import LEGACY_READING
 from phalanx.errors import InputError, RunError
-from phalanx.spec.config.load import recorded_section
+from phalanx.spec.config.resolved import recorded_section
 from phalanx.spec.hf.explicit_config import explicit_config, one_or_many
 from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder, token_list
 from phalanx.spec.hf.hub import GENERATION_CONFIG
 from phalanx.spec.hf.source import read_model
-from phalanx.spec.model.farskip import MODELING_FILE, marked
+from phalanx.spec.model.farskip import MODELING_FILE, farskip_config
 from phalanx.spec.model.routing_limit import CONFIG_KEY
 
 _ARCHITECTURES = {
@@ -58,7 +58,7 @@ def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
     if limit:
         config[CONFIG_KEY] = limit
     contents = tokenizer.files | {
-        CONFIG: as_json(marked(config, rewired) if rewired else config),
+        CONFIG: as_json(farskip_config(config, rewired) if rewired else config),
         GENERATION_CONFIG: as_json(generation),
     }
     if rewired:

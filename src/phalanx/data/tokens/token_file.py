@@ -71,7 +71,9 @@ class TokenFile:
         self.read(start, stop)
 
 
-def open_shard(reader: FileReader, path: Path, vocab: int, token_dtype: str | None, legacy: bool = False) -> TokenFile:
+def open_token_file(
+    reader: FileReader, path: Path, vocab: int, token_dtype: str | None, legacy: bool = False
+) -> TokenFile:
     """`token_dtype` is the type of a bare array; the other formats state their own.
 
     A `legacy` run has trained on a bare array as the type that it assumed, and goes on doing so.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from phalanx.health.corruption import Checksum, Site
+from phalanx.health.corruption import Checksum, ChecksumSite
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ENORMOUS = 1e12
@@ -33,7 +33,7 @@ class ChecksumRecorder:
         With `ordered_sums` the ranks of a layer add their terms themselves, in a fixed order.
         """
         self.thorough, self.ordered_sums, self._device, self._with_sizes = thorough, ordered_sums, device, sizes
-        self._sites: list[Site] = []
+        self._sites: list[ChecksumSite] = []
         self._sums = [torch.zeros((), dtype=torch.int64, device=device)]
         self._sizes: list[Tensor] = []
         self.saw_enormous = torch.zeros((), dtype=torch.bool, device=device)
@@ -41,7 +41,7 @@ class ChecksumRecorder:
     def watch(self, hidden: Tensor) -> None:
         self.saw_enormous |= torch.linalg.vector_norm(hidden.detach()) > ENORMOUS
 
-    def note(self, values: Tensor, site: Site) -> None:
+    def note(self, values: Tensor, site: ChecksumSite) -> None:
         self._sites.append(site)
         self._sums.append(sum_of_bits(values).to(self._device))
         if self._with_sizes:
@@ -49,7 +49,7 @@ class ChecksumRecorder:
 
     def total(self) -> Tensor:
         """32 bits for the whole pass, whether or not it was thorough."""
-        sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if site.at_an_edge]
+        sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if site.is_local_result]
         total = torch.stack([self._sums[0], *sums]).sum()
         return (total ^ (total >> 32)) & (2**32 - 1)
 
@@ -63,9 +63,9 @@ class ChecksumRecorder:
 # Global, because collectives inside compiled blocks and on autograd's threads can be handed nothing but tensors.
 current: ChecksumRecorder | None = None
 
-_SENT = Site("what it sent to the other ranks of a layer", detail=True)
-_RECEIVED = Site("what it received from the other ranks of a layer", received=True, detail=True)
-LAYER_SUM = Site("a sum over the ranks of a layer", received=True, summed="in a layer")
+_SENT = ChecksumSite("what it sent to the other ranks of a layer", detail=True)
+_RECEIVED = ChecksumSite("what it received from the other ranks of a layer", received=True, detail=True)
+LAYER_SUM = ChecksumSite("a sum over the ranks of a layer", received=True, summed="in a layer")
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class HostTimer:
     def end(self, rounds: int) -> None:
         self.mark("compute")
         self._account()
-        for part, amount in [*self._step.items(), ("rounds", rounds)]:
+        for part, amount in [*self._step.items(), ("micro_batches", rounds)]:
             self._seconds[part] += amount
 
     def end_step(self) -> None:
@@ -74,7 +74,7 @@ class HostTimer:
         idle = max(step["compute"] - self._computed - ran, 0)
         step["queued"] += min(idle, queued)
         step["stopped"] += max(idle - queued, 0)
-        step["crowded"] += queued
+        step["total_queued"] += queued
         self._computed, self._read_at = step["compute"], self._edge
 
     def _read_clocks(self) -> tuple[float, float]:
@@ -115,7 +115,7 @@ class DeviceTimer:
         for marks, data_seconds, rounds in steps:
             marks[-1][1].synchronize()
             taken["steps"] += 1
-            taken["rounds"] += rounds
+            taken["micro_batches"] += rounds
             for (_, start), (part, end) in pairwise(marks):
                 # The host's wait for a batch costs only as long as the device stood idle.
                 taken[part] += min(start.elapsed_time(end) / 1e3, data_seconds if part == "data" else math.inf)

@@ -23,7 +23,7 @@ from phalanx.distributed.shard_api.units import present_as_scalar, shard_unit, t
 from phalanx.distributed.torch_private import check_pytorch
 from phalanx.errors import InputError
 from phalanx.runtime.schedulers.slurm import binds_gpus_to_tasks, read_step
-from phalanx.spec.launcher import is_numbered
+from phalanx.runtime.schedulers.torchrun import has_rank_and_world_size
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -117,7 +117,7 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
         # Offloaded gradients are clipped on the host.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     if not dist.is_initialized():
-        if is_numbered():
+        if has_rank_and_world_size():
             dist.init_process_group(backend)
         elif (step := read_step()) and step.tasks > 1:
             raise refusal(

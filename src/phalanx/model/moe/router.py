@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from phalanx.model.moe.dispatch.route import count
-from phalanx.spec.model.shape import Experts, Limit
+from phalanx.spec.model.shape import MoeShape, RoutingLimit
 
 
 class Routing(NamedTuple):
@@ -18,14 +18,14 @@ class Routing(NamedTuple):
     """Beside them, every token's experts."""
 
 
-def router_logits(normed: Tensor, router: Tensor, experts: Experts) -> Tensor:
+def router_logits(normed: Tensor, router: Tensor, experts: MoeShape) -> Tensor:
     """In the precision that `transformers` uses: a sigmoid router's product is in fp32 or better."""
     dtype = torch.promote_types(normed.dtype, torch.float32) if experts.sigmoid else normed.dtype
     return normed.to(dtype) @ router.to(dtype).T
 
 
 def route(
-    logits: Tensor, counted: Tensor, experts: Experts, bias: Tensor | None = None, order: Tensor | None = None
+    logits: Tensor, counted: Tensor, experts: MoeShape, bias: Tensor | None = None, order: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Routing]:
     """Each token's experts and their weights. Padding is routed like any token, but is left out of the sums.
 
@@ -46,7 +46,7 @@ def route(
     return chosen, weights.to(logits.dtype), Routing(load, (probabilities * counted[:, None]).sum(0), chosen)
 
 
-def _choose(merits: Tensor, experts: Experts) -> Tensor:
+def _choose(merits: Tensor, experts: MoeShape) -> Tensor:
     limit = experts.limit
     if limit and limit.kind == "t-route":
         return _equally_from_groups(merits, limit, experts.top_k // limit.per_token)
@@ -65,7 +65,7 @@ def _best_groups_only(merits: Tensor, groups: int, kept: int, judged_by: int) ->
     return grouped.masked_fill(shut[..., None], -torch.inf).flatten(-2)
 
 
-def _equally_from_groups(merits: Tensor, limit: Limit, each: int) -> Tensor:
+def _equally_from_groups(merits: Tensor, limit: RoutingLimit, each: int) -> Tensor:
     """T-Route. A group is as good as the experts that the token would take from it."""
     grouped = merits.unflatten(-1, (limit.groups, -1))
     values, within = grouped.topk(each)

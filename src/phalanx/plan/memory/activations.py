@@ -10,8 +10,9 @@ from phalanx.plan.time.expert_routes import gathered_elements, held_experts, leg
 from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.sharding import tensor_ranges
-from phalanx.spec.layout.stages import attention_tiles, gains_from_cpu_tiles, loss_chunk_tokens
-from phalanx.spec.model.shape import Experts
+from phalanx.spec.model.attention import attention_tiles, gains_from_cpu_tiles
+from phalanx.spec.model.loss import loss_chunk_tokens
+from phalanx.spec.model.shape import MoeShape
 
 _INDEX = 8
 
@@ -129,7 +130,7 @@ class _Block:
         activation = self._activation(inner, self.shape.gated_mlp)
         return [*ops, activation, *self._narrow(columns, inner, self._redone(activation, inner, ops[-1].output))]
 
-    def router(self, experts: Experts) -> list[Op]:
+    def router(self, experts: MoeShape) -> list[Op]:
         scores = self.own_tokens * experts.count * self.wide
         choices = self.own_tokens * experts.top_k * (_INDEX + 2 * self.wide)
         route = Op(self.hidden, scores + choices, scratch=2 * scores)
@@ -137,7 +138,7 @@ class _Block:
             return [*self.mlp(experts.shared_width), route]
         return [self._norm(self.hidden), route._replace(saved=route.saved + self.hidden)]
 
-    def experts(self, experts: Experts, ep: int) -> list[Op]:
+    def experts(self, experts: MoeShape, ep: int) -> list[Op]:
         """With every expert taking an equal share of the tokens."""
         own, row = -(-experts.count // ep), self.shape.hidden * self.number
         sent = self.own_tokens * experts.top_k
@@ -179,7 +180,7 @@ class _Block:
         routed = self.hidden * experts.top_k + self._route_indices(experts, ep) if ep > 1 else self.hidden
         return dense, dense + self.hidden + routed
 
-    def _route_indices(self, experts: Experts, ep: int) -> int:
+    def _route_indices(self, experts: MoeShape, ep: int) -> int:
         if ep == 1:
             return self.own_tokens * experts.top_k * _INDEX
         relayed = sum(leg.rows for leg in legs(self.workload, experts, ep)) * (self.workload.dispatch != "plain")

@@ -10,8 +10,10 @@ from phalanx.plan.memory.placement import Spread
 from phalanx.plan.time.kernels import ELEMENT_BYTES
 from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout, even_split
+from phalanx.spec.layout.rules import padded_length
 from phalanx.spec.layout.sharding import FsdpUnit, embedding_unit, head_unit, layer_units, tensor_ranges
-from phalanx.spec.layout.stages import padded_length, stage_layers, streams_into
+from phalanx.spec.layout.stages import stage_layers
+from phalanx.spec.model.farskip import residual_streams
 from phalanx.spec.model.shape import ModelShape
 
 
@@ -125,7 +127,9 @@ def _tensors(shape: ModelShape, tp: int, alone: bool) -> tuple[list[_Tensor], ..
 
     def listed(unit: FsdpUnit | None) -> list[_Tensor]:
         return [
-            _Tensor(each.shape[0], math.prod(each.shape[1:]), each.sharing.versions if each.sharing else 0)
+            _Tensor(
+                each.shape[0], math.prod(each.shape[1:]), each.tp_replication.versions if each.tp_replication else 0
+            )
             for each in (unit.fused_parameters if unit else ())
         ]
 
@@ -153,7 +157,7 @@ def _rank_stages(
     split: Iterable[range] = stage_layers(shape, count, seq_len)
     if even:
         split = (even_split(shape.layers, count, stage) for stage in range(count))
-    streams = streams_into(shape, count, seq_len) if shape.farskip_layers else [1] * (count + 1)
+    streams = residual_streams(shape, count, seq_len) if shape.farskip_layers else [1] * (count + 1)
 
     def rewired(layers: range, has_experts: bool) -> int:
         return sum(shape.farskips(layer) and (layer in sparse) == has_experts for layer in layers)

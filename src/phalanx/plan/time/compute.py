@@ -16,16 +16,17 @@ from phalanx.plan.time.network import CollectiveGroup, group
 from phalanx.plan.time.schedules import StageSeconds
 from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout
+from phalanx.spec.layout.rules import padded_length
 from phalanx.spec.layout.sharding import FusedParameter, layer_units, tensor_ranges
-from phalanx.spec.layout.stages import (
+from phalanx.spec.model.attention import (
     CPU_TILES_UP_TO,
+    AttentionKernel,
     attention_tiles,
+    candidates,
     gains_from_cpu_tiles,
-    loss_chunk_tokens,
-    padded_length,
 )
-from phalanx.spec.model.attention import AttentionKernel, candidates
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.loss import loss_chunk_tokens
+from phalanx.spec.model.shape import ModelShape, MoeShape
 
 EXPERT_LOAD_SPREAD = 0.3
 """An assumed standard deviation of the experts' loads over their mean, for a router under a balance loss."""
@@ -152,7 +153,7 @@ class CostCounter:
         return host if self.kernels.on_cpu else (device**4 + host**4) ** 0.25 - device
 
 
-def busiest_expert_rank(experts: Experts, ep: int, rows: float, balanced: bool = False) -> float:
+def busiest_expert_rank(experts: MoeShape, ep: int, rows: float, balanced: bool = False) -> float:
     """The load of the busiest rank over the mean load of `rows`: the expected largest of `ep` sums of experts."""
     held, uneven = (experts.count / ep, 0.0) if balanced else (-(-experts.count // ep), EXPERT_LOAD_SPREAD)
     spread = math.sqrt((uneven**2 / held + 1 / rows) * (1 - 1 / ep))
@@ -317,7 +318,7 @@ def _score_shapes(shape: ModelShape, length: int) -> list[tuple[int, int]]:
     return [(shape.head_dim, length), (length, shape.value_dim)]
 
 
-def _experts(counter: CostCounter, experts: Experts, rewired: bool) -> int:
+def _experts(counter: CostCounter, experts: MoeShape, rewired: bool) -> int:
     """Returns the parameters of this rank's experts."""
     setting, hidden = counter.setting, counter.shape.hidden
     held, rows = held_experts(setting.workload, experts, setting.ep), counter.own_tokens * experts.top_k
@@ -353,7 +354,7 @@ def _experts(counter: CostCounter, experts: Experts, rewired: bool) -> int:
     return 3 * -(-experts.count // setting.ep) * hidden * experts.width
 
 
-def _trips(counter: CostCounter, experts: Experts, beside_dispatch: float, beside_combine: float) -> None:
+def _trips(counter: CostCounter, experts: MoeShape, beside_dispatch: float, beside_combine: float) -> None:
     """Dispatch and combine, less what the forward compute beside them hides. The backward pass has twice as much."""
     workload, ep, element = counter.setting.workload, counter.setting.ep, counter.kernels.element
     route, relayed = legs(workload, experts, ep), workload.dispatch != "plain"

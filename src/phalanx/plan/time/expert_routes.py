@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from phalanx.plan.workload import Workload
-from phalanx.spec.model.shape import Experts
+from phalanx.spec.model.shape import MoeShape
 
 COUNT_BYTES, SLOT_BYTES = 8, 4
 
@@ -36,20 +36,20 @@ def node_ranks(workload: Workload, ep: int) -> int:
     return math.gcd(ep, workload.node_ranks)
 
 
-def held_experts(workload: Workload, experts: Experts, ep: int) -> int:
+def held_experts(workload: Workload, experts: MoeShape, ep: int) -> int:
     """Those with which a rank computes."""
     if workload.placement == "balanced" and ep > 1:
         return workload.slots or -(-2 * experts.count // ep)
     return -(-experts.count // ep)
 
 
-def gathered_elements(workload: Workload, experts: Experts, ep: int) -> int:
+def gathered_elements(workload: Workload, experts: MoeShape, ep: int) -> int:
     """The whole experts that `balanced` brings to a rank for each forward pass of a layer."""
     balanced = workload.placement == "balanced" and ep > 1
     return balanced * held_experts(workload, experts, ep) * 3 * workload.shape.hidden * experts.width
 
 
-def legs(workload: Workload, experts: Experts, ep: int) -> list[HopTraffic]:
+def legs(workload: Workload, experts: MoeShape, ep: int) -> list[HopTraffic]:
     width = node_ranks(workload, ep)
     # A token takes a replica in its own node if there is one, as if the group were only as large as holds them all.
     nodes = min(ep // width, -(-experts.count // (held_experts(workload, experts, ep) * width)))
@@ -67,7 +67,7 @@ def legs(workload: Workload, experts: Experts, ep: int) -> list[HopTraffic]:
     ]
 
 
-def places_needed(experts: Experts, places: int, clustering: float = 0.0) -> float:
+def places_needed(experts: MoeShape, places: int, clustering: float = 0.0) -> float:
     """Of `places` that hold equal runs of the experts, how many have one of a token's."""
     limit = None if experts.limit is None or experts.limit.order else experts.limit
     groups, chosen = (limit.groups, limit.per_token) if limit else (experts.groups, experts.top_groups)
@@ -86,7 +86,7 @@ def places_needed(experts: Experts, places: int, clustering: float = 0.0) -> flo
     return clustering * math.ceil(experts.top_k / held) + (1 - clustering) * at_random
 
 
-def layer_bytes(workload: Workload, experts: Experts, ep: int, tokens: int, element: int, passes: Passes) -> Tiers:
+def layer_bytes(workload: Workload, experts: MoeShape, ep: int, tokens: int, element: int, passes: Passes) -> Tiers:
     """What the rank with most experts sends for one layer in a step."""
     width, route, own = node_ranks(workload, ep), legs(workload, experts, ep), -(-experts.count // ep)
     # It keeps more of its own rows than the mean rank does, and answers more of the others'.

@@ -16,8 +16,9 @@ from phalanx.plan.time.stage_costs import HEAD, RankCost, StageCosts, stage_cost
 from phalanx.plan.time.traffic import routing_rounds
 from phalanx.plan.workload import PHALANX, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
-from phalanx.spec.layout.rules import gradient_accumulation_steps
-from phalanx.spec.layout.stages import layer_multiplies, padded_length, streams_into
+from phalanx.spec.layout.rules import gradient_accumulation_steps, padded_length
+from phalanx.spec.layout.stages import layer_multiplies
+from phalanx.spec.model.farskip import residual_streams
 
 WALL_SHARE = 0.05
 """A link that takes less of the step than this is no wall."""
@@ -151,7 +152,7 @@ def _hop(setting: Setting, layout: Layout) -> tuple[float, str]:
     tokens = setting.micro_batch * padded_length(workload.seq_len, layout.tp, layout.cp) // (layout.tp * layout.cp)
     size = tokens * workload.shape.hidden * ELEMENT_BYTES[workload.precision]
     if workload.shape.farskip_layers:
-        size *= max(streams_into(workload.shape, layout.stages, workload.seq_len))
+        size *= max(residual_streams(workload.shape, layout.stages, workload.seq_len))
     return send(size, layout.stage_ranks, layout.ranks, setting.hardware, setting.constants)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import psutil
 
-from phalanx.health.flight_recorder import FlightRecord, joining_seconds
+from phalanx.health.flight_recorder import FlightRecord
+from phalanx.health.timeouts import joining_seconds
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.host_memory import anonymous_memory

@@ -67,7 +67,7 @@ class NodeHealth:
             self.barred = {name: self.bars[each] for name, each in self._hardware.items() if each in self.bars}
         if status.scan and status.scan != node.scan:
             node.scan, self._new_scans = status.scan, True
-        for symptom in status.telemetry.symptoms if status.telemetry else ():
+        for symptom in status.telemetry.anomalies if status.telemetry else ():
             self._tell(node.name, symptom)
 
     def review_scans(self, nodes: Collection[Node]) -> None:
@@ -127,7 +127,7 @@ class NodeHealth:
 
     def explain(self, node: Node, local_rank: int, incident: dict[str, Any]) -> dict[str, Any]:
         """Clean sensors clear nobody, so without a symptom the verdict stands as it is."""
-        symptoms = [*(node.status.telemetry.symptoms if node.status.telemetry else ()), *self._odd.get(node.name, ())]
+        symptoms = [*(node.status.telemetry.anomalies if node.status.telemetry else ()), *self._odd.get(node.name, ())]
         causes = [each for each in symptoms if each.kind != "memory" and each.bears_on(local_rank)]
         if not causes or incident.get("kind") != "device":
             return {}
@@ -137,11 +137,11 @@ class NodeHealth:
         return {"explanation": kind, "evidence": f"{evidence}. The likely cause is {kind}: {words}"}
 
     def _tell(self, name: str, symptom: TelemetryAnomaly) -> None:
-        if (key := (name, symptom.part, symptom.kind, symptom.grave)) in self._told:
+        if (key := (name, symptom.part, symptom.kind, symptom.severe)) in self._told:
             return
         self._told.add(key)
         text = f"Node {name}: {symptom.text}"
-        if symptom.grave:
+        if symptom.severe:
             self.deprioritised.add(name)
             self._event_buffer.incident(Fault("corruption", "memory", text, node=name), DEPRIORITISED)
         else:

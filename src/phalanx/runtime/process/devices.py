@@ -9,8 +9,8 @@ from phalanx.errors import InputError
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.gpu_sharing import shares_gpus
 from phalanx.runtime.process.launch import launch
+from phalanx.runtime.process.pytorch_version import check_pytorch_version
 from phalanx.runtime.process.rank import RankContext
-from phalanx.spec.pytorch_version import check_pytorch_version
 
 ACCELERATORS = ("cuda", "xpu")
 

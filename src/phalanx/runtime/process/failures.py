@@ -5,7 +5,7 @@ import textwrap
 import traceback
 from typing import Literal
 
-from phalanx.errors import BadDevice, InputError, RunError, UnsoundState
+from phalanx.errors import BadDevice, CorruptState, InputError, RunError
 from phalanx.runtime.protocol import Failure
 
 LOST_PEER = re.compile(
@@ -28,7 +28,7 @@ class PeerUnreachable(Exception):
 def failure_of(rank: int, error: BaseException) -> Failure:
     if isinstance(error, BadDevice):
         return Failure(error.rank, str(error), "bad device")
-    if isinstance(error, UnsoundState):
+    if isinstance(error, CorruptState):
         return Failure(rank, str(error), "unsound")
     if isinstance(error, InputError | RunError):
         return Failure(rank, str(error), "input" if isinstance(error, InputError) else "run")

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from phalanx.health.flight_recorder import COMPILING_SECONDS, CollectiveCall, FlightRecord
+from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
+from phalanx.health.timeouts import COMPILING_SECONDS
 
 CALLS = 4096
 LATEST_CALLS = 16

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from phalanx.errors import InputError
 from phalanx.runtime.schedulers.slurm import SlurmStep, allocated_nodes, read_step, whole_number
+from phalanx.runtime.schedulers.torchrun import copied_from_slurm, has_rank_and_world_size, under_torchrun
 from phalanx.spec.config.run import MOST_RANKS, ClusterSettings, RunFile
-from phalanx.spec.launcher import copied_from_slurm, is_numbered, under_torchrun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,7 @@ def _rank_count(cluster: ClusterSettings, allocation: Allocation) -> dict[str, i
 
 
 def _has_pod_variables() -> bool:
-    return (is_numbered() and not copied_from_slurm()) or "PET_NNODES" in os.environ
+    return (has_rank_and_world_size() and not copied_from_slurm()) or "PET_NNODES" in os.environ
 
 
 def _ruling_step() -> SlurmStep | None:

@@ -9,22 +9,22 @@ from phalanx.spec.config.run import FaultSettings
 from phalanx.spec.job import Job
 from phalanx.spec.layout.stages import stage_layers
 
-OF_THE_DATA = ("bad_batch", "bad_gradient")
+DATA_FAULTS = ("bad_batch", "bad_gradient")
 """These belong to a place in the data stream. They come again when it is read again, and a rollback skips them."""
-FIRED = ".faults"
+FIRED_FOLDER = ".faults"
 """The folder in a run's where a rank notes each of the other faults as it fires."""
 
 
-def note_of(job: Job, number: int) -> Path:
+def fired_marker(job: Job, number: int) -> Path:
     """The file that the run's fault of this number leaves as it fires."""
     digest = xxhash.xxh3_64_hexdigest(job.run.faults[number].model_dump_json().encode())
-    return job.run.run_dir / FIRED / f"{number}-{digest}"
+    return job.run.run_dir / FIRED_FOLDER / f"{number}-{digest}"
 
 
 def refuse_impossible_faults(job: Job) -> None:
     """One that has fired does not stand in the way of resuming on another layout."""
     for number, fault in enumerate(job.run.faults):
-        if (problem := _problem(fault, job)) and not note_of(job, number).exists():
+        if (problem := _problem(fault, job)) and not fired_marker(job, number).exists():
             raise InputError(f"{job.run.origin}: faults[{number}]: {problem}.")
 
 

@@ -1,11 +1,7 @@
-"""Reads a run file and its `key=value` overrides.
-
-What the settings of a run's latest start say about its model and tokenizer.
-"""
+"""Reads a run file and its `key=value` overrides."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +10,12 @@ from pydantic_core import ErrorDetails
 
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import SECRET, explain, key_of, nearest, shown
-from phalanx.spec.config.moe import Anchor, LimitSettings, RailSettings
+from phalanx.spec.config.moe import LimitSettings, RailAnchor, RailSettings
 from phalanx.spec.config.paths import anchor_paths, was_once_at
 from phalanx.spec.config.reader import MOST_DEPTH, parse_yaml, read_small_text
-from phalanx.spec.config.run import AdaGCSettings, FaultSettings, RampStage, RunFile, Source, SpamSettings
+from phalanx.spec.config.resolved import RESOLVED, with_recorded_init
+from phalanx.spec.config.run import AdaGCSettings, DataSource, FaultSettings, RampStage, RunFile, SpamSettings
 from phalanx.spec.config.values import TRUTHS, Settings, as_word, is_off
-
-RESOLVED = "resolved.yaml"
-"""In a run's folder, the settings of its latest start."""
-
-
-def recorded_section(run_dir: Path, section: str) -> dict[str, Any]:
-    """Empty if the run has not started, or its settings cannot be read."""
-    with suppress(InputError, LookupError, TypeError, ValueError):
-        return dict(parse_yaml(read_small_text(run_dir / RESOLVED, "a run file"))[section])
-    return {}
-
-
-def recorded_init(run: RunFile) -> str | None:
-    """The `model.init` of the run's latest start, if that had the same `model.source`."""
-    recorded = recorded_section(run.run_dir, "model")
-    return recorded.get("init") if recorded.get("source") == run.model.source else None
-
-
-def with_recorded_init(run: RunFile) -> RunFile:
-    """A run that began from pretrained weights need not say so again."""
-    if "init" in run.model.model_fields_set or recorded_init(run) != "pretrained":
-        return run
-    return run.model_copy(update={"model": run.model.model_copy(update={"init": "pretrained"})})
-
 
 _SECTIONS = {
     name: field.annotation
@@ -50,14 +23,14 @@ _SECTIONS = {
     if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
 }
 _NESTED: dict[str, type[Settings]] = {
-    "data.train": Source,
-    "data.validation": Source,
+    "data.train": DataSource,
+    "data.validation": DataSource,
     "train.global_batch": RampStage,
     "optimizer.adagc": AdaGCSettings,
     "optimizer.spam": SpamSettings,
     "moe.limit": LimitSettings,
     "moe.rail": RailSettings,
-    "moe.rail.anchors": Anchor,
+    "moe.rail.anchors": RailAnchor,
     "faults": FaultSettings,
 }
 _HEADINGS = ("optimizer.adagc", "optimizer.spam", "moe.rail", "moe.rail.anchors")

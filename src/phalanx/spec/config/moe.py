@@ -15,7 +15,7 @@ from phalanx.spec.config.values import (
     real,
     whole,
 )
-from phalanx.spec.model.shape import Experts
+from phalanx.spec.model.shape import MoeShape
 
 
 def _a_share(value: float) -> float:
@@ -32,7 +32,7 @@ LayerShare = Annotated[PositiveOrZero, AfterValidator(_a_share)]
 RailPath = Literal["native", "rail", "waves", "joint"]
 
 
-class Anchor(Settings):
+class RailAnchor(Settings):
     """A pattern of traffic, and the path that was measured to suit it."""
 
     payload_bytes: Positive
@@ -43,7 +43,7 @@ class Anchor(Settings):
 
 class RailSettings(Settings):
     path: Annotated[Literal["auto", RailPath], ANY_CASE] = "auto"
-    anchors: tuple[Anchor, ...] = ()
+    anchors: tuple[RailAnchor, ...] = ()
     payload_ratio: Positive = 2.0
     tolerance: PositiveOrZero = 0.1
 
@@ -75,7 +75,7 @@ class MoeSettings(Settings):
     rail: RailSettings = RailSettings()
     log_every: Count = 10
 
-    def slots_among(self, ep: int, experts: Experts | None) -> int:
+    def slots_among(self, ep: int, experts: MoeShape | None) -> int:
         """Whole experts that a rank gathers for each call. 0 where it keeps whole ones instead."""
         if self.placement != "balanced" or ep == 1 or experts is None:
             return 0

@@ -71,7 +71,7 @@ class ModelSettings(Settings):
     """A first start must give it if `source` holds weights."""
 
 
-class Source(Settings):
+class DataSource(Settings):
     """A file, a glob or a token-file prefix, and its weight in a blend."""
 
     path: Name
@@ -80,10 +80,10 @@ class Source(Settings):
 
 def _as_sources(value: Any) -> list[Any]:
     entries = value if isinstance(value, list | tuple) else [value]
-    return [entry if isinstance(entry, dict | Source) else {"path": _name(entry)} for entry in entries]
+    return [entry if isinstance(entry, dict | DataSource) else {"path": _name(entry)} for entry in entries]
 
 
-def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
+def _check_blend(sources: tuple[DataSource, ...]) -> tuple[DataSource, ...]:
     if not sources:
         raise ValueError("must name at least one source")
     if len({source.weight is None for source in sources}) > 1:
@@ -93,13 +93,13 @@ def _check_blend(sources: tuple[Source, ...]) -> tuple[Source, ...]:
     return sources
 
 
-Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)]
+DataSources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources), AfterValidator(_check_blend)]
 
 
 class DataSettings(Settings):
-    train: Sources
+    train: DataSources
     validation: (
-        Annotated[Annotated[Sources, Tag("<list>")] | Annotated[Share, Tag("<one>")], Discriminator(_form)] | None
+        Annotated[Annotated[DataSources, Tag("<list>")] | Annotated[Share, Tag("<one>")], Discriminator(_form)] | None
     ) = None
     """Sources of its own, or the fraction to hold back from the end of the training data."""
     tokenizer: Name | None = None

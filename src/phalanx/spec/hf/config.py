@@ -11,7 +11,7 @@ from phalanx.errors import InputError
 from phalanx.spec.config.messages import explain, nearest, shown
 from phalanx.spec.config.values import TRUTHS, as_number, as_word
 from phalanx.spec.hf.families import COMMON_KEYS, FAMILIES, UNBUILT, Config, Family, RopeConfig
-from phalanx.spec.model.shape import Experts, Latent, ModelShape, Rope
+from phalanx.spec.model.shape import MlaShape, ModelShape, MoeShape, Rope
 
 Keys = TypeVar("Keys", bound=BaseModel)
 MOST_KEYS = 1000
@@ -156,7 +156,7 @@ def expert_key(config: dict[str, Any], family: Family) -> str:
     return next((key for key in family.expert_keys if key in config), usual)
 
 
-def _experts(config: dict[str, Any], keys: Config, family: Family) -> Experts | None:
+def _experts(config: dict[str, Any], keys: Config, family: Family) -> MoeShape | None:
     sigmoid, key = "scoring_func" in family.defaults, expert_key(config, family)
     count, dense = (
         getattr(keys, key),
@@ -169,7 +169,7 @@ def _experts(config: dict[str, Any], keys: Config, family: Family) -> Experts | 
     if keys.num_experts_per_tok > count:
         raise InputError(f"num_experts_per_tok ({keys.num_experts_per_tok}) must be at most {key} ({count}).")
     width = keys.moe_intermediate_size or keys.intermediate_size
-    experts = Experts(count, keys.num_experts_per_tok, width, layers, keys.norm_topk_prob, keys.router_aux_loss_coef)
+    experts = MoeShape(count, keys.num_experts_per_tok, width, layers, keys.norm_topk_prob, keys.router_aux_loss_coef)
     if not sigmoid:
         return experts
     groups, top_groups = keys.n_group, keys.topk_group
@@ -191,11 +191,11 @@ def _experts(config: dict[str, Any], keys: Config, family: Family) -> Experts | 
     )
 
 
-def _latent(config: dict[str, Any], keys: Config, rope: Rope) -> Latent:
+def _latent(config: dict[str, Any], keys: Config, rope: Rope) -> MlaShape:
     if keys.qk_rope_head_dim % 2:
         raise InputError(f"qk_rope_head_dim ({keys.qk_rope_head_dim}) must be even.")
     factor = _magnitude(rope.factor, config.get(rope_key(config) or "", {}).get("mscale_all_dim") or 0) ** 2
-    return Latent(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim, factor)
+    return MlaShape(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim, factor)
 
 
 def _partly_rotated(shape: ModelShape, config: dict[str, Any], keys: Config) -> ModelShape:

@@ -10,7 +10,7 @@ from phalanx.spec.config.messages import shown
 from phalanx.spec.config.values import Count, CountOrZero, PositiveOrZero, Switch, whole
 from phalanx.spec.hf.config import shape_of, tidy_keys, validate_keys
 from phalanx.spec.hf.families import FAMILIES, LATENT_DEFAULTS, Width
-from phalanx.spec.model.shape import Experts, Latent, ModelShape
+from phalanx.spec.model.shape import MlaShape, ModelShape, MoeShape
 
 
 class Sizes(BaseModel):
@@ -100,7 +100,7 @@ def planned_shape_of(config: dict[str, Any]) -> ModelShape:
         return replace(shape, qk_norm=True, wide_qk_norm=True)
     if keys.kv_lora_rank is None:
         raise InputError(f"kv_lora_rank is null, but a {name} needs one. Set it, or remove it to have the default.")
-    latent = Latent(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim)
+    latent = MlaShape(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim)
     return replace(shape, head_dim=keys.qk_nope_head_dim + keys.qk_rope_head_dim, latent=latent)
 
 
@@ -137,11 +137,11 @@ def _usual_shape(name: str, keys: Sizes) -> ModelShape:
     )
 
 
-def _experts(keys: Sizes, width: int) -> Experts | None:
+def _experts(keys: Sizes, width: int) -> MoeShape | None:
     count, layers = keys.n_routed_experts, tuple(range(keys.first_k_dense_replace, keys.num_hidden_layers))
     if not count or not layers:
         return None
     if keys.num_experts_per_tok > count:
         raise InputError(f"num_experts_per_tok ({keys.num_experts_per_tok}) must be at most the experts ({count}).")
     shared = width * (keys.n_shared_experts or 0)
-    return Experts(count, keys.num_experts_per_tok, width, layers, True, keys.router_aux_loss_coef, shared)
+    return MoeShape(count, keys.num_experts_per_tok, width, layers, True, keys.router_aux_loss_coef, shared)

@@ -15,7 +15,7 @@ from phalanx.spec.hf.explicit_config import ignored_keys
 from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.hf.hub import hub_folder, is_hub_name
 from phalanx.spec.hf.planned_families import PLANNED_FAMILIES, planned_shape_of
-from phalanx.spec.model.farskip import take_mark
+from phalanx.spec.model.farskip import pop_farskip_layers
 from phalanx.spec.model.shape import ModelShape
 
 
@@ -86,7 +86,7 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
     text = read_small_text(file, "a model config")
     try:
         config = parse_config(text, "config.json")
-        rewired = take_mark(config)
+        rewired = pop_farskip_layers(config)
         shape = planned_shape_of(config) if planning else shape_of(config)
         if rewired > shape.layers:
             raise InputError(f"farskip_layers ({rewired}) is more than num_hidden_layers ({shape.layers}). Lower it.")

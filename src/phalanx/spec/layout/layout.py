@@ -96,8 +96,8 @@ class Layout:
         data, tp = divmod(in_stage, self.tp)
         dp, cp = divmod(data, self.cp)
         expert_data, ep = divmod(in_stage, self.ep)
-        dense = _share(data, self.dp * self.cp, self.dense_shards)
-        experts = _share(expert_data, self.stage_ranks // self.ep, self.expert_shards)
+        dense = _shard_coordinates(data, self.dp * self.cp, self.dense_shards)
+        experts = _shard_coordinates(expert_data, self.stage_ranks // self.ep, self.expert_shards)
         return RankCoordinates(pp, dp, cp, tp, ep, dense, experts)
 
     def describe(self) -> str:
@@ -115,7 +115,7 @@ class Layout:
         return ",".join(words)
 
 
-def _share(index: int, ranks: int, shards: int) -> ShardCoordinates:
+def _shard_coordinates(index: int, ranks: int, shards: int) -> ShardCoordinates:
     return ShardCoordinates(shard=index % shards, shards=shards, copy=index // shards, copies=ranks // shards)
 
 

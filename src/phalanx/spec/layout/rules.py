@@ -31,6 +31,12 @@ def gradient_accumulation_steps(layout: Layout, batch: int, micro_batch: int) ->
     return rounds
 
 
+def padded_length(seq_len: int, tp: int, cp: int) -> int:
+    """The next length that divides among the context ranks, two chunks to each, and then among the tensor ranks."""
+    multiple = cp * math.lcm(tp, 2 if cp > 1 else 1)
+    return -(-seq_len // multiple) * multiple
+
+
 def nearest_overrides(shape: ModelShape, wanted: Layout, ranks: int | None, dp_is_set: bool) -> str:
     """The fewest and smallest changes that make `wanted` work, on `ranks` ranks if that is fixed, as overrides."""
     asked = asdict(wanted)

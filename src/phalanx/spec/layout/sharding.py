@@ -43,7 +43,7 @@ class FusedParameter:
 
     name: str
     parts: tuple[ParameterSlice, ...]
-    sharing: TpReplication | None = None
+    tp_replication: TpReplication | None = None
     tied_copy: bool = False
     """The last stage's copy of the first stage's embedding."""
 
@@ -55,14 +55,16 @@ class FusedParameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def is_primary(self, share: ShardCoordinates) -> bool:
+    def is_primary(self, coordinates: ShardCoordinates) -> bool:
         """Whether this rank's shard is the one copy that counts towards norms and goes into checkpoints."""
-        return share.copy == 0 and not self.tied_copy and (self.sharing is None or self.sharing.first)
+        return (
+            coordinates.copy == 0 and not self.tied_copy and (self.tp_replication is None or self.tp_replication.first)
+        )
 
-    def shard_parts(self, share: ShardCoordinates) -> Iterator[tuple[int, ParameterSlice]]:
+    def shard_parts(self, coordinates: ShardCoordinates) -> Iterator[tuple[int, ParameterSlice]]:
         """The boxes in one ZeRO shard, each with its first row there. FSDP2 cuts rows as `torch.chunk` does."""
-        rows = -(-self.shape[0] // share.shards)
-        top = -rows * share.shard
+        rows = -(-self.shape[0] // coordinates.shards)
+        top = -rows * coordinates.shard
         for part in self.parts:
             start, stop = max(top, 0), min(top + part.shape[0], rows)
             if start < stop:
@@ -79,7 +81,7 @@ class FsdpUnit:
     fused_parameters: tuple[FusedParameter, ...]
     layer: int = -1
 
-    def share(self, place: RankCoordinates) -> ShardCoordinates:
+    def shard_coordinates(self, place: RankCoordinates) -> ShardCoordinates:
         return place.experts if self.kind == "experts" else place.dense
 
 
@@ -162,7 +164,7 @@ def _hold(parameters: list[Parameter], shape: ModelShape, tp: int, index: int) -
     ranges = tensor_ranges(shape, tp, index)
     stacks: dict[tuple[str, TpReplication | None], list[ParameterSlice]] = {}
     for parameter in parameters:
-        name, sharing = parameter.fused_into, None
+        name, tp_replication = parameter.fused_into, None
         offset, size = [0] * len(parameter.shape), list(parameter.shape)
         if parameter.split:
             whole = parameter.shape[parameter.split_dim]
@@ -172,12 +174,12 @@ def _hold(parameters: list[Parameter], shape: ModelShape, tp: int, index: int) -
                 own, rows = even_split(whole, tp, index), 1
             offset[parameter.split_dim], size[parameter.split_dim] = own.start * rows, len(own) * rows
         elif tp > 1:
-            sharing = TpReplication(0, 1, first=index == 0)
+            tp_replication = TpReplication(0, 1, first=index == 0)
         if shape.kv_heads < tp and name.startswith("qkv"):
             # Copied KV heads get a tensor of their own, so that ZeRO cuts every copy at the same rows.
             name = name.replace("qkv", "q" if parameter.split == "heads" else "kv")
             if parameter.split == "kv_heads":
                 first = index == even_split(tp, shape.kv_heads, ranges["kv_heads"].start).start
-                sharing = TpReplication(ranges["kv_heads"].start, shape.kv_heads, first)
-        stacks.setdefault((name, sharing), []).append(ParameterSlice(parameter, tuple(offset), tuple(size)))
-    return tuple(FusedParameter(name, tuple(parts), sharing) for (name, sharing), parts in stacks.items())
+                tp_replication = TpReplication(ranges["kv_heads"].start, shape.kv_heads, first)
+        stacks.setdefault((name, tp_replication), []).append(ParameterSlice(parameter, tuple(offset), tuple(size)))
+    return tuple(FusedParameter(name, tuple(parts), tp_replication) for (name, tp_replication), parts in stacks.items())

@@ -1,16 +1,10 @@
-"""How the work is cut up: layers into pipeline stages, attention into tiles, and the loss into chunks."""
+"""Assigns layers to pipeline stages, so that the stages take about the same time."""
 
-import math
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
 from itertools import accumulate
 
 from phalanx.spec.model.shape import ModelShape
-
-SMALLEST_TILE = 64
-TILES_A_SPAN = 4
-CPU_TILES_UP_TO = 512
-"""The CPU's causal kernel skips hidden keys only in blocks of this many, so shorter sequences gain from tiles."""
 
 
 def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
@@ -65,34 +59,3 @@ def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, .
         runs.append(range(start, min(stop, shape.layers)))
         stop = start
     return (range(min(stop, shape.layers)), *reversed(runs))
-
-
-def padded_length(seq_len: int, tp: int, cp: int) -> int:
-    """The next length that divides among the context ranks, two chunks to each, and then among the tensor ranks."""
-    multiple = cp * math.lcm(tp, 2 if cp > 1 else 1)
-    return -(-seq_len // multiple) * multiple
-
-
-def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> int:
-    """Tokens whose logits the loss holds at once: enough for efficient matmuls, few enough for a CPU's cache."""
-    logits = 2**22 if on_cpu else 2**28
-    most = max(logits // -(-shape.vocab // tp), 256)
-    chunks = -(-tokens // most)
-    return -(-tokens // chunks)
-
-
-def gains_from_cpu_tiles(keys: int) -> bool:
-    return 2 * SMALLEST_TILE <= keys <= CPU_TILES_UP_TO
-
-
-def attention_tiles(spans: tuple[range, ...], window: int | None) -> list[tuple[range, range]]:
-    """Where attention needs a mask on a CPU: runs of queries, each with the keys that any of them can see."""
-    size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
-    tiles = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
-    return [(tile, range(max(tile.start - window + 1, 0) if window else 0, tile.stop)) for tile in tiles]
-
-
-def streams_into(shape: ModelShape, stages: int, seq_len: int) -> list[int]:
-    """For each stage, and then for the end: 2 where FarSkip keeps the last experts' output apart from the residual."""
-    layers = stage_layers(shape, stages, seq_len)
-    return [1 + bool(own and shape.farskips(own[0] - 1) and shape.has_experts(own[0] - 1)) for own in (*layers, ())]

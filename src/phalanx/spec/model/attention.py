@@ -9,6 +9,10 @@ AttentionKernel = Literal["fa3", "cudnn", "sdpa", "flex"]
 KERNELS: tuple[AttentionKernel, ...] = get_args(AttentionKernel)
 FLEX_SHORTEST = 512
 """On shorter sequences attention is too little of a step to repay the time that FlexAttention takes to compile."""
+SMALLEST_TILE = 64
+TILES_A_SPAN = 4
+CPU_TILES_UP_TO = 512
+"""The CPU's causal kernel skips hidden keys only in blocks of this many, so shorter sequences gain from tiles."""
 
 
 def candidates(length: int, exact: bool) -> list[AttentionKernel]:
@@ -25,3 +29,14 @@ def mask_reason(shape: ModelShape, length: int, cp: int, document_mask: bool) ->
     if all((shape.window_of(layer) or length) < length for layer in range(shape.layers)):
         return "the model's sliding window"
     return None
+
+
+def gains_from_cpu_tiles(keys: int) -> bool:
+    return 2 * SMALLEST_TILE <= keys <= CPU_TILES_UP_TO
+
+
+def attention_tiles(spans: tuple[range, ...], window: int | None) -> list[tuple[range, range]]:
+    """Where attention needs a mask on a CPU: runs of queries, each with the keys that any of them can see."""
+    size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
+    tiles = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
+    return [(tile, range(max(tile.start - window + 1, 0) if window else 0, tile.stop)) for tile in tiles]

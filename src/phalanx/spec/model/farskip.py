@@ -7,6 +7,7 @@ from typing import Any
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import shown
 from phalanx.spec.config.run import RunFile
+from phalanx.spec.layout.stages import stage_layers
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.model.shape import ModelShape
 
@@ -16,7 +17,7 @@ MODELING_FILE = "modeling_farskip.py"
 _FORMAT = 1
 
 
-def marked(config: dict[str, Any], layers: int) -> dict[str, Any]:
+def farskip_config(config: dict[str, Any], layers: int) -> dict[str, Any]:
     """The config of a folder whose weights belong to the wiring in `MODELING_FILE`."""
     module = MODELING_FILE.removesuffix(".py")
     return config | {
@@ -28,7 +29,7 @@ def marked(config: dict[str, Any], layers: int) -> dict[str, Any]:
     }
 
 
-def take_mark(config: dict[str, Any]) -> int:
+def pop_farskip_layers(config: dict[str, Any]) -> int:
     """Leaves the family's own config, and returns how many layers it said were rewired."""
     name = str(config.get("model_type")).strip().lower()
     if not name.startswith(PREFIX) and "farskip_layers" not in config:
@@ -42,11 +43,11 @@ def take_mark(config: dict[str, Any]) -> int:
     return layers
 
 
-def share_of(layers: int, shape: ModelShape) -> str:
+def farskip_fraction(layers: int, shape: ModelShape) -> str:
     return f"{layers / shape.layers:.4g}"
 
 
-def wired_for(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
+def with_farskip(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
     """`stored` is the number of layers that the model's own config says are rewired."""
     moe = run.moe
     layers = max(1, round(moe.farskip * shape.layers)) if moe.farskip else 0
@@ -58,7 +59,7 @@ def wired_for(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
     if stored and layers != stored and "farskip" in moe.model_fields_set:
         raise InputError(
             f"{run.origin}: moe.farskip is {moe.farskip:g}, but model.source has FarSkip's wiring in {stored} of its "
-            f"{shape.layers} layers. Remove moe.farskip, or set moe.farskip={share_of(stored, shape)}."
+            f"{shape.layers} layers. Remove moe.farskip, or set moe.farskip={farskip_fraction(stored, shape)}."
         )
     lacking = ["model.init=pretrained"] * (run.model.init != "pretrained") + ["moe.farskip=0.75"] * (not layers)
     if moe.distill and lacking:
@@ -69,7 +70,7 @@ def wired_for(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
     return replace(shape, farskip_layers=stored or layers)
 
 
-def wiring_notices(run: RunFile, shape: ModelShape, stored: int) -> Iterator[str]:
+def farskip_notices(run: RunFile, shape: ModelShape, stored: int) -> Iterator[str]:
     which = f"the last {shape.farskip_layers} of {shape.layers} layers"
     if stored:
         yield f"model.source has FarSkip's wiring in {which}, and keeps it."
@@ -87,3 +88,9 @@ def wiring_notices(run: RunFile, shape: ModelShape, stored: int) -> Iterator[str
             f"moe.farskip rewires {which} of a model that was trained with the ordinary wiring, so its loss starts "
             "high. `phalanx convert` distils it from the original, which FarSkip's authors found far better."
         )
+
+
+def residual_streams(shape: ModelShape, stages: int, seq_len: int) -> list[int]:
+    """For each stage, and then for the end: 2 where FarSkip keeps the last experts' output apart from the residual."""
+    layers = stage_layers(shape, stages, seq_len)
+    return [1 + bool(own and shape.farskips(own[0] - 1) and shape.has_experts(own[0] - 1)) for own in (*layers, ())]

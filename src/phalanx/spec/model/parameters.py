@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from phalanx.spec.model.shape import Latent, ModelShape
+from phalanx.spec.model.shape import MlaShape, ModelShape
 
 Init = Literal["normal", "ones", "zeros"]
 Split = Literal["heads", "kv_heads", "mlp_width", "vocab"]
@@ -132,7 +132,7 @@ def _attention(at: str, shape: ModelShape) -> list[Parameter]:
     return table
 
 
-def _latent_projections(at: str, shape: ModelShape, latent: Latent) -> list[Parameter]:
+def _latent_projections(at: str, shape: ModelShape, latent: MlaShape) -> list[Parameter]:
     queries, bias = shape.heads * shape.head_dim, shape.qkv_bias
     keys_and_values = shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
     if latent.query_rank:

@@ -9,12 +9,12 @@ from phalanx.errors import InputError
 from phalanx.spec.config.moe import LimitSettings
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.hf.source import ModelSource
-from phalanx.spec.model.shape import Experts, Limit, ModelShape
+from phalanx.spec.model.shape import ModelShape, MoeShape, RoutingLimit
 
 CONFIG_KEY = "phalanx_moe_limit"
 
 
-def limited(model: ModelSource, run: RunFile) -> ModelSource:
+def with_routing_limit(model: ModelSource, run: RunFile) -> ModelSource:
     """Without the setting, an exported model keeps the limit that it was trained with."""
     asked, key = run.moe.limit, "moe.limit"
     if CONFIG_KEY in model.config and (asked is None or run.moe.distill):
@@ -29,7 +29,7 @@ def limited(model: ModelSource, run: RunFile) -> ModelSource:
             )
     if asked is None:
         return model
-    limit, experts = Limit(**dict(asked)), model.shape.experts
+    limit, experts = RoutingLimit(**dict(asked)), model.shape.experts
     if experts is None:
         raise InputError(f"{run.origin}: {key} limits a token's experts, but the model has none. Remove it.")
     if problem := _problem(limit, experts):
@@ -45,7 +45,7 @@ def limit_notices(shape: ModelShape) -> Iterator[str]:
         )
 
 
-def _problem(limit: Limit, experts: Experts) -> str | None:
+def _problem(limit: RoutingLimit, experts: MoeShape) -> str | None:
     size, reach = experts.count // limit.groups, limit.per_token
     if experts.top_groups < experts.groups:
         return f" cannot be added to the model's own limit of {experts.top_groups} groups (topk_group). Remove it."

@@ -34,7 +34,7 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Limit:
+class RoutingLimit:
     """A token takes its experts from `per_token` of `groups` equal groups, whatever ranks those are on."""
 
     kind: Literal["prune", "t-route"]
@@ -45,7 +45,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoeShape:
     """The mixture of experts that replaces the MLP in `layers`."""
 
     count: int
@@ -64,7 +64,7 @@ class Experts:
     """A token chooses among this many of the `groups` equal runs of experts."""
     scale: float = 1.0
     """Multiplies the chosen experts' weights."""
-    limit: Limit | None = None
+    limit: RoutingLimit | None = None
 
     def order_in(self, layer: int) -> tuple[int, ...]:
         """Empty where the experts stand in their own order."""
@@ -73,7 +73,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Latent:
+class MlaShape:
     """DeepSeek's attention, whose queries, keys and values pass through narrow projections."""
 
     query_rank: int
@@ -106,14 +106,14 @@ class ModelShape:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied: bool = False
-    experts: Experts | None = None
+    experts: MoeShape | None = None
     init_std: float = 0.02
     pad_token: int | None = None
     """As in `transformers`, looking this token up sends no gradient to its embedding."""
     eos_tokens: tuple[int, ...] = ()
     farskip_layers: int = 0
     """How many layers, from the last, have FarSkip's wiring."""
-    latent: Latent | None = None
+    latent: MlaShape | None = None
 
     # The planner counts what follows, and the engine builds none of it.
     gated_mlp: bool = True

@@ -43,8 +43,8 @@ def examine_node(device: str, ranks: int | None, seconds: float) -> NodeDiagnosi
             by_rank = launch(ranks, f"{WORKER}:examine", seconds, device_type=devices.type, threads=1, server=server)
             telemetry = telemetry_reader.read(busy=True, now=0)
     found = diagnose(devices, by_rank)
-    for symptom in telemetry.symptoms if telemetry else ():
-        if symptom.grave:
+    for symptom in telemetry.anomalies if telemetry else ():
+        if symptom.severe:
             found.faults.append(symptom.text.rstrip("."))
         else:
             found.notes.append(symptom.text)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phalanx.errors import InputError
-from phalanx.health.flight_recorder import LEAST_SECONDS, SAFETY
+from phalanx.health.timeouts import LEAST_HANG_SECONDS, SAFETY_FACTOR
 from phalanx.plan.costing import Plan
 from phalanx.plan.time.goodput import DAY, MOST_STORAGE_BANDWIDTH, save_interval
 from phalanx.spec.config.messages import nearest, shown
@@ -71,7 +71,11 @@ def costs_of(
     take("snapshot_seconds", 0.02 + plan.memory.snapshot / bus, "the planner's bytes over the bus, and 20 ms assumed")
     take("copy_seconds", plan.memory.snapshot * ranks / nodes / AGENT_BANDWIDTH, "assumed: 1 GB/s between two agents")
     fixed = run.guard.hang_seconds
-    take("hang_seconds", max(LEAST_SECONDS, SAFETY * step) if fixed == "auto" else fixed, "guard.hang_seconds")
+    take(
+        "hang_seconds",
+        max(LEAST_HANG_SECONDS, SAFETY_FACTOR * step) if fixed == "auto" else fixed,
+        "guard.hang_seconds",
+    )
     take("regroup_seconds", 4.1 * nodes / 2048, "measured: the coordinator's CPU time, 4.1 s for 2,048 nodes")
     take("kill_seconds", 5, "assumed: until killed ranks have freed their devices")
     take("join_seconds", 30 if ranks > 2048 else 5, "published: MegaScale's NCCL set-up, 5 s to 2,048 GPUs, then 30 s")

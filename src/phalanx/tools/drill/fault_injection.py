@@ -13,7 +13,7 @@ from phalanx.checkpoint.directory import Checkpoint
 from phalanx.errors import InputError, RunError
 from phalanx.events.reader import Follower
 from phalanx.runtime.process.fork_server import describe_exit
-from phalanx.spec.config.faults import FIRED
+from phalanx.spec.config.faults import FIRED_FOLDER
 from phalanx.tools.drill.nodes import Nodes
 from phalanx.tools.drill.script import KINDS, ScriptedFault
 
@@ -69,7 +69,7 @@ class ExternalFaultInjector:
             place.unlink()
 
     def _take_cues(self) -> None:
-        for cue in self._run_dir.glob(f"{FIRED}/*"):
+        for cue in self._run_dir.glob(f"{FIRED_FOLDER}/*"):
             scripted = self._script[number := int(cue.name.partition("-")[0])]
             if scripted.time is not None or not (device := cue.read_text()):
                 continue

@@ -14,7 +14,8 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from phalanx.health.flight_recorder import FlightRecord, joining_seconds
+from phalanx.health.flight_recorder import FlightRecord
+from phalanx.health.timeouts import joining_seconds
 from phalanx.runtime.agent.state import AgentState
 from phalanx.runtime.coordinator.coordinator import Coordinator
 from phalanx.runtime.coordinator.event_buffer import LogEvent

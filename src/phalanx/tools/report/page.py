@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from phalanx.events.log import Record
-from phalanx.health.spikes import spike_score
+from phalanx.health.spike_score import spike_score
 from phalanx.plan.output import units
 from phalanx.plan.output.page import TEMPLATE as PLAN_TEMPLATE
 from phalanx.plan.output.page import save_page

@@ -138,7 +138,7 @@ def _holders(job: Job, places: list[RankCoordinates]) -> Iterator[_Holder]:
                 if (key := (stage, unit.kind, unit.layer, index)) not in seen:
                     seen.add(key)
                     yield from (
-                        _Holder(stage, axis, index, fused_parameter, unit.share(place))
+                        _Holder(stage, axis, index, fused_parameter, unit.shard_coordinates(place))
                         for fused_parameter in unit.fused_parameters
                     )
 
@@ -186,7 +186,7 @@ def _copies(name: str, holders: list[_Holder], job: Job) -> Iterator[Finding]:
         if len(sums) > 1:
             text = f"{len(holders)} groups produce a part of its gradient, but a sum joins only {max(sums.values())}"
             yield Finding(GRADIENTS, name, text, axis)
-    if sharing := holders[0].fused_parameter.sharing:
+    if sharing := holders[0].fused_parameter.tp_replication:
         # The box is one of the tensor's equal slices, and only that slice's holders may add to its slot.
         part = next(part for part in holders[0].fused_parameter.parts if part.parameter.name == name)
         if (sharing.version, sharing.versions) != (
@@ -210,4 +210,7 @@ def _sum_of(holder: _Holder, job: Job) -> tuple[object, ...]:
     fused_parameter = holder.fused_parameter
     tied = job.shape.tied and job.layout.pp > 1 and (fused_parameter.name == "embedding" or fused_parameter.tied_copy)
     across_stages = "tied" if tied else (holder.stage, fused_parameter.name)
-    return across_stages, ("shared", fused_parameter.sharing.version) if fused_parameter.sharing else holder.position
+    return across_stages, (
+        "shared",
+        fused_parameter.tp_replication.version,
+    ) if fused_parameter.tp_replication else holder.position

@@ -65,7 +65,9 @@ def uneven_shards(job: Job) -> set[str]:
         for place in places
         for stage in range(layout.stages)
         for unit in stage_units(job.shape, layout, place, stage, job.run.data.seq_len)
-        if any(fused_parameter.shape[0] % unit.share(place).shards for fused_parameter in unit.fused_parameters)
+        if any(
+            fused_parameter.shape[0] % unit.shard_coordinates(place).shards for fused_parameter in unit.fused_parameters
+        )
     }
 
 

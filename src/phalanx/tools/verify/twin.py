@@ -10,8 +10,8 @@ from phalanx.spec.config.run import LayoutSettings, RampStage
 from phalanx.spec.job import Job
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import layout_problem
-from phalanx.spec.layout.stages import streams_into
-from phalanx.spec.model.shape import Experts, ModelShape
+from phalanx.spec.model.farskip import residual_streams
+from phalanx.spec.model.shape import ModelShape, MoeShape
 from phalanx.spec.timeline import Timeline
 from phalanx.tools.verify.remainders import (
     UNEVEN_EXPERT_ROWS,
@@ -138,7 +138,7 @@ def _small_node_ranks(job: Job, ep: int) -> int | None:
 
 def _hands_on_late_terms(job: Job) -> bool:
     """Whether FarSkip sends two streams from one stage to the next."""
-    return 2 in streams_into(job.shape, job.layout.stages, job.run.data.seq_len)
+    return 2 in residual_streams(job.shape, job.layout.stages, job.run.data.seq_len)
 
 
 def _first(least: int, fits: Callable[[int], bool]) -> int:
@@ -258,7 +258,7 @@ def _model_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:
     return sorted([*kinds.values(), *(at * shape.layers // spare for at in range(spare))])
 
 
-def _small_experts(experts: Experts, real: Layout, layout: Layout, uneven_rows: bool) -> Experts:
+def _small_experts(experts: MoeShape, real: Layout, layout: Layout, uneven_rows: bool) -> MoeShape:
     alike, ep = _leaves_alike(experts.count, real.ep, layout.ep), layout.ep
     least = max(min(experts.count // real.ep, 2) * ep, min(experts.count, 4))
     groups = 1

@@ -16,8 +16,8 @@ from phalanx.model.attention import suits_flex
 from phalanx.model.attention_trial import AttentionSizes, try_kernels, why_unusable
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.job import Job
+from phalanx.spec.layout.rules import padded_length
 from phalanx.spec.layout.sharding import tensor_ranges
-from phalanx.spec.layout.stages import padded_length
 from phalanx.spec.model.attention import KERNELS, AttentionKernel, candidates, mask_reason
 from phalanx.storage.attention_choices import (
     FILE_NAME,

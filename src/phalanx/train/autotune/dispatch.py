@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from phalanx.data.stream import Stream
+from phalanx.data.stream import SampleStream
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.model.moe.dispatch.cost_model import choose
 from phalanx.model.moe.dispatch.survey import survey
@@ -18,7 +18,11 @@ from phalanx.train.engine import Engine
 
 
 def settle_dispatch(
-    engine: Engine, stream: Stream, progress: Progress, rank_context: RankContext, together: Together = operator.call
+    engine: Engine,
+    stream: SampleStream,
+    progress: Progress,
+    rank_context: RankContext,
+    together: Together = operator.call,
 ) -> None:
     job = engine.job
     if job.run.moe.dispatch != "auto" or job.layout.ep == 1:
@@ -82,7 +86,7 @@ def _key(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _measure(engine: Engine, stream: Stream, progress: Progress, together: Together) -> dict[str, Any]:
+def _measure(engine: Engine, stream: SampleStream, progress: Progress, together: Together) -> dict[str, Any]:
     """Times the algorithms on the next micro-batch's routing. All ep groups measure at once, as they will send."""
     job, token_dispatcher, began = engine.job, engine.token_dispatcher, time.monotonic()
     sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)

@@ -22,13 +22,13 @@ from phalanx.distributed.monitoring.checksums import LAYER_SUM, ChecksumRecorder
 from phalanx.health.corruption import (
     Blame,
     Checksum,
+    ChecksumSite,
     Difference,
-    Site,
     blame,
     far_apart,
     first_difference,
-    first_wilder,
-    odd_copies,
+    first_norm_mismatch,
+    mismatched_replicas,
 )
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.files import checksum
@@ -40,7 +40,7 @@ from phalanx.train.guards.layer_hooks import LayerHooks
 
 MOST_PASSES = 4
 TRIAL_SUMS = 64
-REDUCED = Site("the gradient after its sum over ranks", received=True, detail=True, summed="after the pass")
+REDUCED = ChecksumSite("the gradient after its sum over ranks", received=True, detail=True, summed="after the pass")
 NORM = REDUCED._replace(detail=False)
 
 
@@ -187,7 +187,7 @@ class SdcChecker:
         if any(failed):
             evidence = "it twice got a matrix product wrong whose answer is known"
             return CorruptionFinding("persistent", [failed.index(True)], evidence)
-        ranks, outvoted = odd_copies([each["digests"] for each in by_rank])
+        ranks, outvoted = mismatched_replicas([each["digests"] for each in by_rank])
         evidence = "its weights differ from their other copies" if outvoted else "their copies of the weights differ"
         return CorruptionFinding("replicas", ranks, evidence) if ranks else None
 
@@ -231,15 +231,15 @@ class SdcChecker:
         def replica_of(rank: int, direction: int) -> int:
             return rank - rank % stage_ranks + (rank + direction * shift * layout.cp * layout.tp) % stage_ranks
 
-        own = [each for each in here.checksums if each.site.at_an_edge]
-        sizes = [each.size for each in elsewhere.checksums if each.site.at_an_edge]
+        own = [each for each in here.checksums if each.site.is_local_result]
+        sizes = [each.size for each in elsewhere.checksums if each.site.is_local_result]
         computed_for_replica = torch.tensor(sizes, dtype=torch.float64, device=self._device)
         theirs = torch.empty_like(computed_for_replica)
         exchange([(replica_of(rank, 1), computed_for_replica)], [(replica_of(rank, -1), theirs)], all_ranks())
 
         where_larger: list[Difference | None] = []
         smaller_ranks = set()
-        for each_rank, result in enumerate(gather_json(first_wilder(own, theirs.tolist()), self._device)):
+        for each_rank, result in enumerate(gather_json(first_norm_mismatch(own, theirs.tolist()), self._device)):
             difference, is_larger = result or (None, False)
             where_larger.append(_difference(difference) if is_larger else None)
             if difference and not is_larger:
@@ -257,7 +257,7 @@ class SdcChecker:
         sets = defaultdict(list)
         for shard in self._engine.shards:
             fused_parameter = shard.fused_parameter
-            versions = fused_parameter.sharing and fused_parameter.sharing.versions
+            versions = fused_parameter.tp_replication and fused_parameter.tp_replication.versions
             sets[kinds[id(fused_parameter)], fused_parameter.tied_copy, versions].append(shard)
         biases = self._engine.state.router_biases.values()
         digests = {"router biases": int(sum_of_bits(torch.cat(list(biases))))} if biases else {}
@@ -281,7 +281,7 @@ def _transient(found: Blame) -> CorruptionFinding:
     return CorruptionFinding("transient", [] if site.received else ranks, evidence, site.layer)
 
 
-def _sums_vary(site: Site) -> CorruptionFinding:
+def _sums_vary(site: ChecksumSite) -> CorruptionFinding:
     if site.summed == "in a layer":
         what, remedy = "the ranks of a layer", "From now on the ranks add those terms themselves, in a fixed order."
     else:
@@ -295,4 +295,4 @@ def _difference(sent: Any) -> Difference | None:
     if not sent:
         return None
     index, site = sent
-    return Difference(index, Site(*site))
+    return Difference(index, ChecksumSite(*site))

@@ -17,7 +17,7 @@ from torch import Tensor
 from phalanx.data.stream import Samples
 from phalanx.distributed.monitoring.checksums import INTEGERS
 from phalanx.runtime.process.rank import RankContext
-from phalanx.spec.config.faults import OF_THE_DATA, note_of
+from phalanx.spec.config.faults import DATA_FAULTS, fired_marker
 from phalanx.spec.config.run import FaultSettings
 from phalanx.spec.job import Job
 from phalanx.spec.layout.sharding import FsdpUnit
@@ -58,7 +58,9 @@ class FaultInjector:
         self._engine, self._job, self._rank_context = engine, engine.job, rank_context
         self._device = [rank_context.node, rank_context.local_rank]
         faults = enumerate(self._job.run.faults)
-        self._files = {number: note_of(self._job, number) for number, fault in faults if fault.kind not in OF_THE_DATA}
+        self._files = {
+            number: fired_marker(self._job, number) for number, fault in faults if fault.kind not in DATA_FAULTS
+        }
         self._fired = {number: file.read_text() for number, file in self._files.items() if file.exists()}
         self._active: list[FaultSettings] = []
         self._cpu_time = 0.0
@@ -67,7 +69,7 @@ class FaultInjector:
         step, here = before.step + 1, json.dumps(self._device)
         self._active = []
         for number, fault in enumerate(self._job.run.faults):
-            if fault.kind in OF_THE_DATA:
+            if fault.kind in DATA_FAULTS:
                 if fault.kind == "bad_gradient" and _covers(fault, before, self._job):
                     self._active.append(fault)
                 continue

@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.checkpoint.history import TrainingHistory
 from phalanx.checkpoint.rollbacks import Rollback, RollbackRequired
-from phalanx.errors import UnsoundState
+from phalanx.errors import CorruptState
 from phalanx.health.spikes import SpikeDetector
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.files import checksum
@@ -134,7 +134,7 @@ class Guard:
             self._sdc_checker.checksums = False
             self._report("incident", **incident, action="stopped auditing, since the kernels do not repeat their bits")
         elif finding.kind == "replicas" and self._spikes.attempts("replicas", step) >= MOST_ROLLBACKS:
-            raise UnsoundState(
+            raise CorruptState(
                 f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`."
             )
         else:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from phalanx.distributed.monitoring import checksums
-from phalanx.health.corruption import Site
+from phalanx.health.corruption import ChecksumSite
 from phalanx.model.parallelize import on_gathered_weights
 from phalanx.model.stage import Stage
 from phalanx.spec.layout.sharding import FsdpUnit
@@ -44,15 +44,19 @@ class LayerHooks:
     def _stage_output(self, unit: FsdpUnit, stage: Stage, _: Any, hidden: Tensor) -> None:
         if checksums.current and hidden.requires_grad:
             hidden.register_hook(
-                partial(_note, Site("a gradient from the next stage", _layer(unit), received=True, backward=True))
+                partial(
+                    _note, ChecksumSite("a gradient from the next stage", _layer(unit), received=True, backward=True)
+                )
             )
 
     def _stage_input(self, unit: FsdpUnit, stage: Stage, inputs: tuple[Any, ...]) -> None:
         if checksums.current:
             name, layer = describe(unit), _layer(unit)
-            checksums.current.note(inputs[0], Site(f"the input of {name}", layer, received=True))
+            checksums.current.note(inputs[0], ChecksumSite(f"the input of {name}", layer, received=True))
             if inputs[0].grad_fn:
-                inputs[0].register_hook(partial(_note, Site(f"the gradient of {name}'s input", layer, backward=True)))
+                inputs[0].register_hook(
+                    partial(_note, ChecksumSite(f"the gradient of {name}'s input", layer, backward=True))
+                )
 
     def _output(self, unit: FsdpUnit, module: nn.Module, _: Any, output: Any) -> None:
         if not (checksums.current or self.tamper):
@@ -60,12 +64,14 @@ class LayerHooks:
         hidden = output[0] if isinstance(output, tuple) else output
         if self.tamper and hidden.requires_grad:
             hidden.data.copy_(self.tamper(hidden.data, "activation", unit, ""))
-        _note(Site(f"the output of {describe(unit)}", _layer(unit)), hidden)
+        _note(ChecksumSite(f"the output of {describe(unit)}", _layer(unit)), hidden)
         if hidden.requires_grad and unit.kind != "head":
-            site = Site(f"the gradient of {describe(unit)}'s output", _layer(unit), backward=True)
+            site = ChecksumSite(f"the gradient of {describe(unit)}'s output", _layer(unit), backward=True)
             hidden.register_hook(partial(self._gradient, "activation_gradient", unit, "", site))
 
-    def _gradient(self, where: Where, unit: FsdpUnit, name: str, site: Site, grad: Tensor | None) -> Tensor | None:
+    def _gradient(
+        self, where: Where, unit: FsdpUnit, name: str, site: ChecksumSite, grad: Tensor | None
+    ) -> Tensor | None:
         if grad is None:  # The weight's gradient is deferred, and the hook will run again for it.
             return None
         changed = self.tamper(grad, where, unit, name) if self.tamper else None
@@ -73,7 +79,7 @@ class LayerHooks:
         return changed
 
     def _hook_weight(self, unit: FsdpUnit, name: str, weight: Tensor) -> None:
-        site = Site(f"the gradient of {describe(unit)}'s {name}", _layer(unit), backward=True)
+        site = ChecksumSite(f"the gradient of {describe(unit)}'s {name}", _layer(unit), backward=True)
         weight.register_hook(partial(self._gradient, "gradient", unit, name, site))
 
 
@@ -83,7 +89,7 @@ def _watch(_: nn.Module, inputs: tuple[Any, ...]) -> None:
         checksums.current.watch(inputs[0])
 
 
-def _note(site: Site, values: Tensor | None) -> None:
+def _note(site: ChecksumSite, values: Tensor | None) -> None:
     if checksums.current and values is not None:
         checksums.current.note(values, site)
 

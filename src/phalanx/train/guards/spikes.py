@@ -60,7 +60,7 @@ class SpikePolicy:
         lasting = in_a_row >= LASTING_STEPS
         attempts = self.attempts("spike", after.step)
         may_be_the_settings = after.step - self.changed_at <= self._settings.rollback_steps * 2**MOST_ROLLBACKS
-        if mode == "auto" and lasting and anomaly.grave:
+        if mode == "auto" and lasting and anomaly.severe:
             spike = incident | {"evidence": f"{in_a_row} steps in a row were out of line; in the last, {evidence}"}
             if attempts < MOST_ROLLBACKS:
                 rollback = self._past_the_spike(step, in_a_row, attempts)
@@ -73,7 +73,7 @@ class SpikePolicy:
             if in_a_row == 1:
                 self._report("incident", **incident, action="applied the update, as guard.spikes is report")
             return True
-        if anomaly.finite and (in_a_row >= MOST_SKIPS_IN_A_ROW or (lasting and not anomaly.grave)):
+        if anomaly.finite and (in_a_row >= MOST_SKIPS_IN_A_ROW or (lasting and not anomaly.severe)):
             self._report("incident", **incident, action="applied the update, and took these figures as the new usual")
             self._detector.forget()
             return True

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.events.profile_request import FOLDER, Inbox, Request
-from phalanx.health.flight_recorder import UNLEARNT_SECONDS
+from phalanx.health.timeouts import DEFAULT_SECONDS
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 
@@ -54,7 +54,7 @@ class Profiler:
             return
         path = self._run_dir / FOLDER / f"step-{self._first_step}" / f"rank-{self._rank_context.rank}.json"
         began = time.monotonic()
-        with self._recorder.during("writing a trace", UNLEARNT_SECONDS):
+        with self._recorder.during("writing a trace", DEFAULT_SECONDS):
             is_written = self._write(path)
             by_rank = gather_json({"path": str(path), "is_written": is_written, "error": self._error}, self._device)
         paths = [each["path"] for each in by_rank if each["is_written"]]
@@ -73,7 +73,7 @@ class Profiler:
         if self._inbox and self._inbox.request:
             fields = self._inbox.request.model_dump()
             self._inbox.request = None
-        with self._recorder.during("starting a trace", UNLEARNT_SECONDS):
+        with self._recorder.during("starting a trace", DEFAULT_SECONDS):
             self._request = request = Request(**broadcast_json(fields, self._device))
             self._first_step, self._steps = step, 0
             if self._rank_context.rank in request.ranks:

@@ -14,7 +14,7 @@ from phalanx.distributed.collectives import all_gather_into
 from phalanx.distributed.mesh import all_ranks
 from phalanx.distributed.monitoring.step_timings import DeviceTimer, HostTimer, WaitTimingHook, instant, seconds_between
 from phalanx.health.step_timings import COLUMNS, TimingComparison, TimingWindow
-from phalanx.health.stragglers import StragglerJudge
+from phalanx.health.stragglers import StragglerDetector
 from phalanx.model.moe.experts import ExpertParallelExperts
 from phalanx.runtime.process.rank import RankContext
 from phalanx.train.batch import to_device
@@ -54,7 +54,7 @@ class StragglerWatch:
         self._judge = None
         if rank_context.rank == 0:
             comparison = TimingComparison(job.layout, job.shape, self._on_cpu)
-            self._judge = StragglerJudge(comparison, job.timeline.total_steps, rank_context.report)
+            self._judge = StragglerDetector(comparison, job.timeline.total_steps, rank_context.report)
         self._length = LEAST_WINDOW_STEPS
         self._steps = 0
         self._since = time.monotonic()

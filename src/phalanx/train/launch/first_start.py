@@ -9,7 +9,7 @@ from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record, w
 from phalanx.data.auto_tokenizer import exported_tokenizer
 from phalanx.data.tokenizer import ByteTokenizer, Tokenizer
 from phalanx.errors import InputError, RunError
-from phalanx.spec.config.load import RESOLVED, recorded_init
+from phalanx.spec.config.resolved import RESOLVED, recorded_init
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder, token_list
 from phalanx.spec.hf.source import ModelSource

@@ -10,8 +10,8 @@ from phalanx.checkpoint import rollbacks
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.hf import model_record
 from phalanx.events.sinks import Sinks
-from phalanx.spec.config.faults import FIRED
-from phalanx.spec.config.load import RESOLVED
+from phalanx.spec.config.faults import FIRED_FOLDER
+from phalanx.spec.config.resolved import RESOLVED
 from phalanx.storage import attention_choices, dispatch_choices
 from phalanx.storage.claim import Claim
 from phalanx.storage.files import write_durably
@@ -19,7 +19,7 @@ from phalanx.storage.lock import RunLock
 
 LOOK_SECONDS = 0.25
 _LEDGERS = (rollbacks.FILE_NAME, attention_choices.FILE_NAME, dispatch_choices.FILE_NAME)
-_NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED}/*", ".wandb*.sent")
+_NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED_FOLDER}/*", ".wandb*.sent")
 
 
 class FolderWatch:

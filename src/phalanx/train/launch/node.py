@@ -14,11 +14,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from phalanx.data.corpus import Corpus, contents_of, open_corpus
-from phalanx.data.files import Unavailable
+from phalanx.data.corpus import Corpus, content_digests, open_corpus
+from phalanx.data.files import DataUnavailable
 from phalanx.errors import ExcludedNode, InputError, RunError, TooFewNodes
-from phalanx.health.flight_recorder import LEAST_SECONDS, STORAGE_SECONDS
 from phalanx.health.sensors import hwmon_chips
+from phalanx.health.timeouts import LEAST_HANG_SECONDS, STORAGE_SECONDS
 from phalanx.plan.cluster.this_machine import host_memory_bytes, snapshot_copies, snapshot_room
 from phalanx.runtime.agent.agent import Agent, AwakeClock, CoordinatorClient, WorkerSpec
 from phalanx.runtime.agent.scans import ScanSpec
@@ -193,7 +193,7 @@ class _Node:
             # On CPUs the bits depend on the threads, which must then not depend on how the ranks are spread.
             threads=choose_threads(job.run.train.threads, devices.type, job.layout.ranks if on_cpu else self._ranks),
             snapshot_room=snapshot_room(host_memory_bytes(), on_cpu, copies) // (self._ranks * copies),
-            frozen_seconds=LEAST_SECONDS if fixed == "auto" else fixed,
+            frozen_seconds=LEAST_HANG_SECONDS if fixed == "auto" else fixed,
             say=self._session.display.say,
             scan=ScanSpec(f"{SCAN}:scan", devices.type, scanned, limit) if guard.admission else None,
             telemetry_reader=telemetry_reader,
@@ -242,7 +242,7 @@ class NodeInputs:
         self._moved_at: float | None = None
 
     def adopt(self, corpus: Corpus) -> None:
-        self.corpus, self._verdict = corpus, Inputs(contents_of(self._job, corpus))
+        self.corpus, self._verdict = corpus, Inputs(content_digests(self._job, corpus))
 
     def verdict(self, files: dict[str, list[str]] | None) -> Inputs | None:
         """None until it is known. The first call with the job's list of `files` begins to open those."""
@@ -259,7 +259,7 @@ class NodeInputs:
                 self.adopt(open_corpus(self._job, self._note_progress, files))
                 return
             except InputError as error:
-                if not (tries_left and isinstance(error, Unavailable)):
+                if not (tries_left and isinstance(error, DataUnavailable)):
                     self._verdict = Inputs(refusal=f"Node {self._node} cannot read the job's data: {error}")
                     return
             time.sleep(RETRY_SECONDS)

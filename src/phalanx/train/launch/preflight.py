@@ -30,13 +30,13 @@ from phalanx.plan.cluster.this_machine import host_memory_bytes, local_hardware
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.plan.search.out_of_memory import advise
 from phalanx.runtime.process.devices import Devices, refuse_sharing_without_a_gpu
+from phalanx.runtime.schedulers.torchrun import under_torchrun
 from phalanx.spec.config.faults import refuse_impossible_faults
-from phalanx.spec.config.load import RESOLVED
+from phalanx.spec.config.resolved import RESOLVED
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.hf.weights import find_weights
 from phalanx.spec.job import Job, jobs_by_nodes, resolve_job, settings_of
-from phalanx.spec.launcher import under_torchrun
-from phalanx.spec.model.farskip import share_of
+from phalanx.spec.model.farskip import farskip_fraction
 from phalanx.spec.model.shape import shape_differences
 from phalanx.storage.attention_choices import read_attention_choices
 from phalanx.storage.dispatch_choices import read_choices
@@ -126,8 +126,8 @@ def newest_checkpoint(job: Job) -> Checkpoint | None:
             if rewired != job.shape.farskip_layers:
                 raise InputError(
                     f"{job.run.origin}: moe.farskip rewires {job.shape.farskip_layers} layers, but {job.run.run_dir} "
-                    f"has trained with {rewired}. Set moe.farskip={share_of(rewired, job.shape)}, or choose another "
-                    "run_dir. To convert a run's model, export it and name that as model.source."
+                    f"has trained with {rewired}. Set moe.farskip={farskip_fraction(rewired, job.shape)}, or "
+                    "choose another run_dir. To convert a run's model, export it and name that as model.source."
                 )
             return checkpoint
     return None

@@ -17,7 +17,7 @@ from phalanx.events.log import ENDED_THE_JOB, EventLog, Record, cut_off_last_wri
 from phalanx.events.reader import Past, landmarks
 from phalanx.events.sinks import Sinks, refuse_missing_packages
 from phalanx.runtime.process.signals import StopRequest
-from phalanx.spec.config.load import RESOLVED
+from phalanx.spec.config.resolved import RESOLVED
 from phalanx.spec.job import Job
 from phalanx.storage.claim import Claim, FolderLost
 from phalanx.storage.lock import RunLock

@@ -1,4 +1,4 @@
-"""Whether another launcher has started this process as one of many."""
+"""Tells from the environment whether torchrun, or a launcher like it, has started this process as one rank of many."""
 
 import os
 
@@ -6,14 +6,14 @@ _PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LO
 """As torchrun, DeepSpeed, Open MPI and MPICH count them."""
 
 
-def is_numbered() -> bool:
+def has_rank_and_world_size() -> bool:
     """Alone, these two may number ranks or whole nodes: Kubeflow's Training Operator numbers pods with them."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def under_torchrun() -> bool:
     """Whether torchrun, or a launcher that works like it, has made this process one rank."""
-    return is_numbered() and "LOCAL_RANK" in os.environ and not copied_from_slurm()
+    return has_rank_and_world_size() and "LOCAL_RANK" in os.environ and not copied_from_slurm()
 
 
 def copied_from_slurm() -> bool:
