@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.moe_network import NETWORK, NODES, write_run
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven
 
 RAILS = 2

@@ -21,8 +21,8 @@ BARE_EVENTS = {"start", "step", "checkpoint", "incident", "done"}
 BARE_KEYS = {"time", "event", "step", "layout", "workers", "loss", "lr", "tokens", "tokens_per_s", "path"}
 BARE_KEYS |= {"cause", "rank", "evidence", "action"}
 AS_AT_A_START = """import sys, pathlib
-from phalanx.events.reader import landmarks
-for record in landmarks(pathlib.Path(sys.argv[1])): pass"""
+from phalanx.events.reader import read_events
+for record in read_events(pathlib.Path(sys.argv[1])): pass"""
 
 
 def made_up_records(steps: int, incidents: int, ranks: int = 1024) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from support.emulated_cuda.training import Run, assert_same_losses
 from support.outside import hub_folder
 from tokenizers import Tokenizer
 
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 
 RUN = """\
 model: {source: HuggingFaceTB/SmolLM2-135M, init: pretrained}

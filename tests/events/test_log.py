@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from phalanx.errors import InputError
-from phalanx.events import reader
-from phalanx.events.log import EventLog, read_events
-from phalanx.events.reader import surviving_steps
+from phalanx.events.log import EventLog
+from phalanx.events.reader import read_events
+from phalanx.events.surviving import surviving_steps
 
 
 def strict_lines(folder):
@@ -50,19 +50,6 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(InputError, match="version 2"):
         EventLog(tmp_path)
     assert (tmp_path / "events.jsonl").read_text() == text
-
-
-@pytest.mark.parametrize("block_bytes", [1, 300, 10**6])
-def test_landmarks_keep_what_a_start_needs(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
-    assert not list(reader.landmarks(tmp_path))
-    story = "start step step pace eval step step step incident rollback step step pace"
-    with closing(EventLog(tmp_path)) as log:
-        for place, event in enumerate(story.split()):
-            log.write(event, place=place, evidence='"event": "done"', inner={"event": "step"})
-    places = [record["place"] for record in reader.landmarks(tmp_path)]
-    assert places == sorted(set(places)) and {3, 12}.isdisjoint(places) and {0, 2, 4, 7, 8, 9, 11} <= set(places)
-    assert block_bytes < 10**6 or len(places) == 7
 
 
 def test_only_what_led_to_the_present_survives():

@@ -10,7 +10,7 @@ from support.command import assert_all_end, events, phalanx, refusal, running, w
 
 from phalanx.errors import InputError
 from phalanx.events import sinks
-from phalanx.events.log import EventLog, cut_off_last_writer
+from phalanx.events.log import EventLog, fence_previous_writer
 from phalanx.events.sink_process import follow
 
 
@@ -36,7 +36,7 @@ def test_tensorboard_shows_each_surviving_step_once(tmp_path):
     write_steps(tmp_path, "rollback", 2, 6, 2.0)
     follow("tensorboard", tmp_path, "True", dismissed)
     noted = note.read_text()
-    cut_off_last_writer(tmp_path)
+    fence_previous_writer(tmp_path)
     write_steps(tmp_path, "start", 3, 4, 3.0)
     follow("tensorboard", tmp_path, "True", dismissed)
     expected = [(1, 1.0), (2, 1.0), (3, 2.0), (4, 3.0)]

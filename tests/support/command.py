@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 
 PHALANX = str(Path(sys.executable).with_name("phalanx"))
 PATIENCE = 240

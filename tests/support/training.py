@@ -11,7 +11,7 @@ from support.ranks import run_ranks
 from phalanx.data.corpus import open_corpus
 from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import RunError
-from phalanx.events.log import plain
+from phalanx.events.log import json_safe
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.process.rank import RankContext, discard_report
@@ -52,7 +52,7 @@ def _train(rank, job):
     records, ranks, device = [], job.layout.ranks, torch.device("cpu")
 
     def report(event, **fields):
-        records.append({"event": event, **plain(fields)})
+        records.append({"event": event, **json_safe(fields)})
 
     place = {"rank": rank, "world_size": ranks, "local_rank": rank, "local_world_size": ranks}
     rank_context = RankContext(

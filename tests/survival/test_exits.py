@@ -11,7 +11,7 @@ from support.command import TINY_MODEL, write_tiny_run
 from support.drill import Drill, undisturbed
 
 from phalanx.checkpoint.directory import list_checkpoints
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 
 RUN = ("train.steps=24", "train.numerics=exact", "train.micro_batch=1", "train.threads=1", "checkpoint.every=1000")
 RUN += ("data.validation=0.05", "train.eval_samples=18")

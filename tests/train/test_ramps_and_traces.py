@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.training import train
 
-from phalanx.events.profile_request import Request
+from phalanx.events.profile_request import ProfileRequest
 from phalanx.runtime.process.rank import RankContext
 from phalanx.train.hooks.power_smoothing import PowerSmoother
 
@@ -17,7 +17,7 @@ def test_filler_and_a_trace_leave_the_bits_alone(tmp_path, monkeypatch):
     plain = train(tmp_path / "plain", *SHORT)
     run_dir = tmp_path / "busy" / "run"
     run_dir.mkdir(parents=True)
-    Request(steps=2, ranks=[1]).post(run_dir)
+    ProfileRequest(steps=2, ranks=[1]).post(run_dir)
     (run_dir / "profiles" / "torn.request").write_text('{"steps": ')
     multiply, work = torch.mm, PowerSmoother._work
 
@@ -56,7 +56,7 @@ def test_a_signal_outranks_the_limit_and_the_log_says_so(tmp_path, monkeypatch):
 
 def test_a_trace_that_cannot_be_written_costs_only_itself(tmp_path):
     (tmp_path / "run").mkdir()
-    Request(steps=9, ranks=[0]).post(tmp_path / "run")
+    ProfileRequest(steps=9, ranks=[0]).post(tmp_path / "run")
     (tmp_path / "run" / "profiles" / "step-2").touch()
     trained = train(tmp_path, "train.steps=3", "layout.dp=1")
     (traced,) = trained.of("profile")

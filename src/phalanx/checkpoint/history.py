@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from phalanx.events.reader import landmarks
+from phalanx.events.reader import read_events
 from phalanx.spec.config.changes import Change, dotted
 from phalanx.spec.config.run import RampStage
 from phalanx.storage.files import Count
@@ -55,7 +55,7 @@ def history_of(step: int, meta: dict[str, Any], run_dir: Path) -> TrainingHistor
     """The first release saved none. Its settings are then those of the last start in the log that led up to `step`."""
     if history := stored_history(meta):
         return history
-    starts = [record for record in landmarks(run_dir) if record["event"] == "start"]
+    starts = [record for record in read_events(run_dir) if record["event"] == "start"]
     with suppress(ValidationError, LookupError, TypeError, AttributeError):  # The log may be gone, or edited.
         start = [record for record in starts if record["step"] < step][-1]
         settings = dotted(start["settings"]) | {"train.precision": start["precision"]}

@@ -15,7 +15,7 @@ from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.signals import exit_on_sigterm
 
 if TYPE_CHECKING:
-    from phalanx.events.profile_request import Request
+    from phalanx.events.profile_request import ProfileRequest
     from phalanx.tools.report.history import RunHistory
 
 
@@ -28,7 +28,7 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Trace the next steps of a live run, for Perfetto or chrome://tracing."""
-    from phalanx.events.profile_request import Request
+    from phalanx.events.profile_request import ProfileRequest
     from phalanx.tools.report.fields import tables
     from phalanx.tools.report.history import RunHistory
     from phalanx.tools.report.status import state_of
@@ -37,7 +37,7 @@ def profile(
     run_dir = history.run_dir
     if (state := state_of(history)) != "running":
         raise InputError(f"{run_dir}: the run is not live, but {state}. Start it with phalanx train, and ask again.")
-    request = Request(steps=steps, ranks=sorted(set(ranks or [0])))
+    request = ProfileRequest(steps=steps, ranks=sorted(set(ranks or [0])))
     if 0 < (count := len(tables(history.start, "workers"))) <= request.ranks[-1]:
         raise InputError(f"--rank is {request.ranks[-1]}, but the run has ranks 0 to {count - 1}. Choose one of them.")
     exit_on_sigterm()
@@ -57,20 +57,20 @@ def profile(
         raise RunError(" ".join(found["errors"]) or "The run no longer has all of those ranks.")
 
 
-def _ask(request: "Request", history: "RunHistory") -> dict[str, Any]:
+def _ask(request: "ProfileRequest", history: "RunHistory") -> dict[str, Any]:
     from phalanx.events.profile_request import POLL_SECONDS
-    from phalanx.events.reader import Follower
+    from phalanx.events.reader import LogReader
     from phalanx.tools.report.status import state_of
 
     run_dir, state, taken = history.run_dir, "running", False
-    log = Follower(run_dir)
+    log = LogReader(run_dir)
     log.offset = log.path.stat().st_size
     request.post(run_dir)
     while state == "running":
         time.sleep(POLL_SECONDS)
         history.catch_up()
         state = state_of(history)
-        for record in log.news():
+        for record in log.new_records():
             if record["event"] == "profile" and record.get("id") == request.id:
                 return record
             if record["event"] == "start" and taken:

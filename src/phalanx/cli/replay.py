@@ -13,8 +13,9 @@ from phalanx.checkpoint.directory import Checkpoint
 from phalanx.checkpoint.rollbacks import surviving_checkpoints
 from phalanx.cli.arguments import AsJson, ShareGpu
 from phalanx.errors import InputError, RunError
-from phalanx.events.log import Record, plain, read_events
-from phalanx.events.reader import surviving_steps
+from phalanx.events.log import Record, json_safe
+from phalanx.events.reader import read_events
+from phalanx.events.surviving import surviving_steps
 from phalanx.runtime.process.gpu_sharing import share_gpus
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def replay(
     differences = [
         {"step": number, "what": name, "logged": logged[number][0].get(name), "replayed": value}
         for number, found in sorted(figures.items())
-        for name, value in plain(found).items()
+        for name, value in json_safe(found).items()
         if name in logged[number][0] and logged[number][0][name] != value
         if name != "checksum" or logged[number][1].get("layout") == logged[step][1].get("layout")
     ]
@@ -57,7 +58,7 @@ def replay(
     if as_json:
         summary: dict[str, Any] = {"status": "identical" if same else "different", "identical": same, "step": step}
         summary |= {"from_step": first - 1, **figures[step], "differences": differences[:100]}
-        print(json.dumps(plain(summary | {"checkpoint_compared": bool(result), "unlike_checkpoint": unlike[:100]})))
+        print(json.dumps(json_safe(summary | {"checkpoint_compared": bool(result), "unlike_checkpoint": unlike[:100]})))
     elif same:
         also = ", and so are the weights and moments in its checkpoint" * bool(result)
         print(f"Step {step}, recomputed from step {first - 1}, is identical in every bit{also}.")

@@ -1,5 +1,5 @@
 """The event log: the one record of what a run did."""
 
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 
 __all__ = ["read_events"]

@@ -10,7 +10,7 @@ import os
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,33 +34,22 @@ MOST_WAITING = 100_000
 _COPY_BYTES = 2**22
 
 
-def plain(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """`value` as strict JSON holds it: a number that is not finite becomes None, and a path its text."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_safe(item) for item in value]
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
-        return plain(value.tolist())
+        return json_safe(value.tolist())
     return str(value)
 
 
-def read_events(run_dir: Path) -> Iterator[dict[str, Any]]:
-    """The records in order. A line that a crash tore, or that is still being written, is passed over."""
-    path = run_dir / FILE_NAME
-    if not path.exists():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            if record := parse_line(line, path):
-                yield record
-
-
-def cut_off_last_writer(run_dir: Path) -> None:
+def fence_previous_writer(run_dir: Path) -> None:
     """Puts a copy in the log's place, so that a writer that wakes with the file still open writes to nowhere."""
     copy = run_dir / f".{FILE_NAME}.copy"
     try:
@@ -99,7 +88,7 @@ class EventLog:
             raise InputError(f"{self.path}: {error.strerror}. Set run_dir to a folder that you can write.") from None
 
     def write(self, event: str, **fields: Any) -> dict[str, Any]:
-        record = {"time": time.time(), "event": event, **plain(fields), "version": VERSION}
+        record = {"time": time.time(), "event": event, **json_safe(fields), "version": VERSION}
         self._waiting.append(json.dumps(record, allow_nan=False).encode() + b"\n")
         if event == "incident":
             self._on_incident(record)

@@ -14,7 +14,7 @@ MOST_STEPS = 100
 POLL_SECONDS = 0.5
 
 
-class Request(BaseModel):
+class ProfileRequest(BaseModel):
     version: Literal[1] = 1
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]{32}$")
     steps: int = Field(ge=1, le=MOST_STEPS)
@@ -29,13 +29,13 @@ class Request(BaseModel):
         self.path(run_dir).write_text(self.model_dump_json())
 
 
-class Inbox:
+class ProfileRequestWatcher:
     """A thread does the looking, so that a slow disk holds up no step."""
 
     def __init__(self, run_dir: Path, in_place: Callable[[], bool] | None = None) -> None:
         """`in_place` says whether `run_dir` is still this job's."""
         self._in_place = in_place
-        self.request: Request | None = None
+        self.request: ProfileRequest | None = None
         """Set it to None to get the next."""
         self._run_dir, self._closed = run_dir, threading.Event()
         self._look()
@@ -55,7 +55,7 @@ class Inbox:
                 if self._in_place and not self._in_place():
                     return
                 with suppress(OSError, ValueError):
-                    request = Request.model_validate_json(path.read_bytes())
+                    request = ProfileRequest.model_validate_json(path.read_bytes())
                     path.unlink()  # At once: a trace that crashes the ranks must not be tried at every restart.
                     self.request = request
                     return

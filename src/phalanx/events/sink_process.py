@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from phalanx.events.log import Record, read_events
-from phalanx.events.reader import Follower, landmarks
+from phalanx.events.log import Record
+from phalanx.events.reader import LogReader, read_events
 from phalanx.events.sinks import LAST_SECONDS
 
 VERSION = 1
@@ -105,12 +105,12 @@ def _figures(record: Record) -> Iterator[tuple[str, float]]:
 
 def _copied_at(run_dir: Path) -> Record | None:
     """The launch at which this folder last became a run of its own, if it is a copy."""
-    copies = [record for record in landmarks(run_dir) if record["event"] == "launch" and "copied_from" in record]
+    copies = [record for record in read_events(run_dir) if record["event"] == "launch" and "copied_from" in record]
     return copies[-1] if copies else None
 
 
 def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -> None:
-    log, note, step = Follower(run_dir), run_dir / f".{name}.sent", 0
+    log, note, step = LogReader(run_dir), run_dir / f".{name}.sent", 0
     # A copy brings TensorBoard's files with it, but its run in W&B is new, and has been sent nothing.
     if name == "wandb" and (copied := _copied_at(run_dir)):
         note = run_dir / f".wandb-{copied['time']:.3f}.sent"
@@ -124,7 +124,7 @@ def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -
     while True:
         if end is None and dismissed.is_set():
             end = log.path.stat().st_size
-        records = list(islice(log.news(), RECORDS_AT_ONCE))
+        records = list(islice(log.new_records(), RECORDS_AT_ONCE))
         for record in (each for each in records if each["event"] in (*_PREFIXES, "start", "rollback")):
             if sink is None:
                 sink = TensorBoard(run_dir) if name == "tensorboard" else WeightsAndBiases(run_dir, setting)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from support.drill import Drill
 
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 
 # The run file leaves every guard at its default. These bring the rarer work into so few steps.
 SHORT_RUN = (

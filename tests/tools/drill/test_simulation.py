@@ -4,7 +4,7 @@ import pytest
 from support.command import events, write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.events.log import read_events
+from phalanx.events.reader import read_events
 from phalanx.tools.drill.simulation import simulate
 from phalanx.tools.report.goodput import ledger_of
 

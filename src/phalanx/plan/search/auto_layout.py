@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from phalanx.events.reader import landmarks
+from phalanx.events.reader import read_events
 from phalanx.plan.cluster.hardware import Hardware
 from phalanx.plan.memory.estimate import memory, verdict
 from phalanx.plan.output.units import counted, size
@@ -64,7 +64,7 @@ def _earlier_choices(job: Job) -> list[Choice]:
     """Those on which the run has taken a step, oldest first. One that never got so far may not have fitted."""
     choices: list[Choice] = []
     start: dict[str, Any] | None = None
-    for record in landmarks(job.run.run_dir):
+    for record in read_events(job.run.run_dir):
         if record["event"] == "start":
             start = record
         elif record["event"] == "step" and start:

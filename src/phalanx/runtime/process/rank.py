@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from phalanx.events.log import plain
+from phalanx.events.log import json_safe
 from phalanx.runtime.process.failures import failure_of
 from phalanx.runtime.process.signals import StopRequest
 from phalanx.runtime.process.threads import use_threads
@@ -107,7 +107,7 @@ def run_rank(entry: str, argument: bytes, rank_context: RankContext, launcher_fd
             launcher.send(message)
 
     def report(event: str, **fields: Any) -> None:
-        send(RankReport(event, plain(fields)))
+        send(RankReport(event, json_safe(fields)))
 
     try:
         faulthandler.enable()

@@ -9,8 +9,8 @@ import numpy as np
 
 from phalanx.checkpoint.directory import Checkpoint
 from phalanx.checkpoint.format import DTYPE_BYTES, Entry
-from phalanx.events.log import read_events
-from phalanx.events.reader import surviving_steps
+from phalanx.events.reader import read_events
+from phalanx.events.surviving import surviving_steps
 from phalanx.storage.files import checksum
 
 MOST_NAMED = 8

@@ -11,7 +11,7 @@ from typing import Any
 
 from phalanx.checkpoint.directory import Checkpoint
 from phalanx.errors import InputError, RunError
-from phalanx.events.reader import Follower
+from phalanx.events.reader import LogReader
 from phalanx.runtime.process.fork_server import describe_exit
 from phalanx.spec.config.faults import FIRED_FOLDER
 from phalanx.tools.drill.nodes import Nodes
@@ -27,7 +27,7 @@ class ExternalFaultInjector:
         self, run_dir: Path, nodes: Nodes, script: Sequence[ScriptedFault], say: Callable[[str], None]
     ) -> None:
         self._run_dir, self._nodes, self._script, self._say = run_dir, nodes, script, say
-        self._log, self._step = Follower(run_dir), 0
+        self._log, self._step = LogReader(run_dir), 0
         self._pids: dict[int, int] = {}
         self._killed: set[str] = set()
         self._silent: set[str] = set()
@@ -52,7 +52,7 @@ class ExternalFaultInjector:
 
     def _news(self) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError):
-            return list(self._log.news())
+            return list(self._log.new_records())
         return []
 
     def _hear(self, record: dict[str, Any]) -> None:

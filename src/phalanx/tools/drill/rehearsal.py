@@ -10,7 +10,8 @@ from statistics import median
 from typing import Any
 
 from phalanx.errors import InputError, RunError
-from phalanx.events.log import Record, read_events
+from phalanx.events.log import Record
+from phalanx.events.reader import read_events
 from phalanx.plan.cluster.this_machine import hardware_without_torch
 from phalanx.plan.output.units import counted
 from phalanx.spec.config.load import load_run

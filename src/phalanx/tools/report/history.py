@@ -8,7 +8,8 @@ import numpy as np
 
 from phalanx.errors import InputError
 from phalanx.events.log import ENDED_THE_JOB, FILE_NAME, Record
-from phalanx.events.reader import Follower, standing
+from phalanx.events.reader import LogReader
+from phalanx.events.surviving import survival_mask
 from phalanx.tools.report.clock import Clock
 from phalanx.tools.report.fields import moment, positive, text, whole
 from phalanx.tools.report.goodput import GoodputTracker
@@ -93,7 +94,7 @@ class RunHistory:
     def steps(self) -> tuple[np.ndarray, np.ndarray]:
         """Every step that was taken, and for each whether it led to the present state. What is missing is NaN."""
         rows = self._rows()
-        return rows, standing(rows[:, STEP], self._resumptions)
+        return rows, survival_mask(rows[:, STEP], self._resumptions)
 
     def recent_steps(self, count: int) -> np.ndarray:
         """Without the first step of the newest ranks, which compiles, once they have taken another."""
@@ -115,7 +116,7 @@ class RunHistory:
                 self._listener.add(record)
 
     def _forget(self, clock: Clock) -> None:
-        self._log, self._count, self._clock = Follower(self.run_dir), 0, clock
+        self._log, self._count, self._clock = LogReader(self.run_dir), 0, clock
         if self._listener:
             self._listener.reset()
         self.keeper = GoodputTracker()

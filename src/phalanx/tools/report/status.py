@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from phalanx.events.log import Record, plain
+from phalanx.events.log import Record, json_safe
 from phalanx.storage.lock import LOCK
 from phalanx.tools.report.fields import positive, table, tables, text, whole
 from phalanx.tools.report.history import Incident, RunHistory
@@ -77,7 +77,7 @@ def status_of(history: RunHistory) -> Record:
             },
         },
     }
-    return plain(figures) | {
+    return json_safe(figures) | {
         "restarts": [vars(each) for each in ledger.restarts],
         "incidents": [each._asdict() | {"text": told(each)} for each in history.incidents],
     }

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from phalanx.events.log import plain
+from phalanx.events.log import json_safe
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import LOST_SECONDS
@@ -58,7 +58,7 @@ class StepLog:
     def write(self, event: str, **fields: Any) -> None:
         self._report(event, **fields)
         if self._remembers:
-            self._recent.append((time.monotonic(), json.dumps({"event": event, **plain(fields)})))
+            self._recent.append((time.monotonic(), json.dumps({"event": event, **json_safe(fields)})))
 
     def recent(self) -> str:
         """As JSON lines, for a snapshot to carry."""

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from phalanx.distributed.collectives import broadcast_json, gather_json
-from phalanx.events.profile_request import FOLDER, Inbox, Request
+from phalanx.events.profile_request import FOLDER, ProfileRequest, ProfileRequestWatcher
 from phalanx.health.timeouts import DEFAULT_SECONDS
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
@@ -22,8 +22,8 @@ class Profiler:
         self._run_dir, self._rank_context, self._device, self._recorder = run_dir, rank_context, device, recorder
         self._inbox = None
         if rank_context.rank == 0:
-            self._inbox = Inbox(run_dir, rank_context.claim.in_place if rank_context.claim else None)
-        self._request: Request | None = None
+            self._inbox = ProfileRequestWatcher(run_dir, rank_context.claim.in_place if rank_context.claim else None)
+        self._request: ProfileRequest | None = None
         self._profiler: profile | None = None
         self._error: str | None = None
         self._first_step = self._steps = 0
@@ -74,7 +74,7 @@ class Profiler:
             fields = self._inbox.request.model_dump()
             self._inbox.request = None
         with self._recorder.during("starting a trace", DEFAULT_SECONDS):
-            self._request = request = Request(**broadcast_json(fields, self._device))
+            self._request = request = ProfileRequest(**broadcast_json(fields, self._device))
             self._first_step, self._steps = step, 0
             if self._rank_context.rank in request.ranks:
                 try:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.checkpoint.rollbacks import surviving_checkpoints
-from phalanx.events.reader import landmarks, surviving_steps
+from phalanx.events.reader import read_events
+from phalanx.events.surviving import surviving_steps
 from phalanx.spec.config.load import load_run
 
 USUAL_SHARE = 0.75
@@ -20,7 +21,7 @@ def converting(run_file: Path, overrides: list[str]) -> list[str]:
 
 def outcome(run_dir: Path) -> dict[str, Any] | None:
     """None without an evaluation. The best step is the one to export, since distillation may collapse late."""
-    evaluations = [record for record, _ in surviving_steps(landmarks(run_dir), event="eval").values()]
+    evaluations = [record for record, _ in surviving_steps(read_events(run_dir), event="eval").values()]
     if not evaluations or not (teacher := evaluations[-1].get("teacher_loss")):
         return None
     losses = {record["step"]: record["loss"] for record in evaluations if record.get("loss") is not None}

@@ -8,7 +8,7 @@ from phalanx.checkpoint.history import TrainingHistory, history_of
 from phalanx.data.position import LEGACY_READING, saved_position
 from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
-from phalanx.events.reader import landmarks
+from phalanx.events.reader import read_events
 from phalanx.spec.hf.source import read_model
 from phalanx.spec.hf.weights import weights_digest
 from phalanx.spec.job import Job
@@ -25,7 +25,7 @@ def finished_earlier(job: Job) -> bool:
     """Whether the run once finished at this job's length. A script that chains phases asks for each at every start."""
     length, same_length = job.run.train.model_dump(include={"steps", "tokens"}), False
     with suppress(LookupError, TypeError):  # The log may have been edited.
-        for record in landmarks(job.run.run_dir):
+        for record in read_events(job.run.run_dir):
             if record["event"] == "start":
                 same_length = all(record["settings"]["train"][key] == value for key, value in length.items())
             elif record["event"] == "done" and same_length:

@@ -13,8 +13,8 @@ from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.cli.progress import Display
 from phalanx.errors import InputError, RunError
 from phalanx.events.alerts import Alerts
-from phalanx.events.log import ENDED_THE_JOB, EventLog, Record, cut_off_last_writer, read_events
-from phalanx.events.reader import Past, landmarks
+from phalanx.events.log import ENDED_THE_JOB, EventLog, Record, fence_previous_writer
+from phalanx.events.reader import LogState, read_events
 from phalanx.events.sinks import Sinks, refuse_missing_packages
 from phalanx.runtime.process.signals import StopRequest
 from phalanx.spec.config.resolved import RESOLVED
@@ -35,7 +35,7 @@ class Session:
     def __init__(self, display: Display) -> None:
         self.display = display
         self.summary: dict[str, Any] = dict.fromkeys(["run_dir", "step", "tokens", "loss", "eval_loss", "checkpoint"])
-        self.past = Past()
+        self.past = LogState()
         self.trained = False
         self.parting_words = ""
         """For a node that stops apart from the others."""
@@ -79,13 +79,13 @@ class Session:
             self._watch = FolderWatch(self._lock, self._sinks, self._leave_folder)
             stack.callback(self._watch.close)
             if last_writer_may_live:
-                cut_off_last_writer(self.job.run.run_dir)
+                fence_previous_writer(self.job.run.run_dir)
             yield self if self._begin_writing(taking_over) else None
 
     def _begin_writing(self, taking_over: bool) -> bool:
         job, run_dir = self.job, self.job.run.run_dir
-        self.past = Past()
-        for record in landmarks(run_dir):
+        self.past = LogState()
+        for record in read_events(run_dir):
             self.past.add(record)
         if newest := preflight.newest_checkpoint(job):
             self.past.saved_step = newest.step
@@ -175,7 +175,7 @@ class Session:
 
     def catch_up(self) -> None:
         """For a node that was out of touch when the job ended."""
-        for record in landmarks(self.job.run.run_dir) if self.folder.in_place() else ():
+        for record in read_events(self.job.run.run_dir) if self.folder.in_place() else ():
             self._summarise(record)
 
     def closing_words(self, status: str) -> str:
