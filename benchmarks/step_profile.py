@@ -31,8 +31,9 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
     from torch.profiler import profile
 
     from phalanx.data.corpus import open_corpus
+    from phalanx.distributed.device import join_ranks
     from phalanx.distributed.mesh import build_mesh
-    from phalanx.train.device import choose_precision, join_ranks
+    from phalanx.train.device import choose_precision
     from phalanx.train.engine import Engine
     from phalanx.train.guards.guard import Guard
     from phalanx.train.guards.host_metrics import Votes

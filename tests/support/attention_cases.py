@@ -16,6 +16,7 @@ from support import flash_attn_3
 from support.engines import batch_of, make_job
 from support.models import write_config
 
+from phalanx.distributed.device import join_ranks
 from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import InputError
 from phalanx.model.initialize import initialise
@@ -23,7 +24,7 @@ from phalanx.runtime.process.launch import launch
 from phalanx.spec.config.run import TrainSettings
 from phalanx.tools.doctor import attention as doctor
 from phalanx.train.autotune.attention import settle_attention
-from phalanx.train.device import choose_precision, join_ranks
+from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 
 LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_hidden_layers": 1}

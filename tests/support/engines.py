@@ -8,12 +8,13 @@ from support.ranks import run_ranks
 
 from phalanx.checkpoint.hf.load import load_pretrained
 from phalanx.data.stream import Samples
+from phalanx.distributed.device import apply_numerics
 from phalanx.distributed.mesh import build_mesh
 from phalanx.model.initialize import initialise
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job
 from phalanx.train.batch import read_batch
-from phalanx.train.device import apply_numerics, choose_precision
+from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 
 LR = 1e-2

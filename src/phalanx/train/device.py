@@ -1,93 +1,17 @@
-"""Joining the other ranks, and fitting the run's `auto` settings to the device."""
+"""Fitting the run's `auto` settings for precision and compilation to the device."""
 
 import os
 import shutil
-import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from phalanx.distributed import torch_private
-from phalanx.distributed.device import bind_to_gpu, claim_device
 from phalanx.distributed.fsdp import DTYPES, Precision
 from phalanx.errors import InputError
-from phalanx.runtime.process.host_memory import anonymous_memory
-from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.run import TrainSettings
-
-NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"
-"""A harmless warning, from every rank at every start. PyTorch's log level would hide useful ones with it."""
-
-
-def join_ranks(
-    rank_context: RankContext, timeout: timedelta, settings: TrainSettings
-) -> tuple[torch.device, dist.Store]:
-    """Takes this rank's device, sets its numerics, and only then starts the default process group."""
-    torch_private.check_pytorch(compiling=bool(settings.compile))
-    torch.set_num_threads(rank_context.threads)
-    device = claim_device(rank_context.device_type, rank_context.rank, rank_context.local_rank)
-    # Each NCCL group reads deterministic mode as it is made, and only then bans the sums in NVSwitch, whose bits vary.
-    apply_numerics(settings, device)
-    if device.type == "cuda":
-        bind_to_gpu(device.index)
-    elif device.type == "cpu" and sys.platform == "linux":
-        # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if rank_context.store_address is None:
-        store, _, _ = next(dist.rendezvous("env://", rank_context.rank, rank_context.world_size, timeout=timeout))
-        # torchrun keeps its store across restarts, and the last attempt's addresses would still be in it.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    else:
-        host, port = rank_context.store_address
-        with _hushed(NO_REVERSE_DNS):
-            store = dist.TCPStore(
-                host,
-                port,
-                rank_context.world_size,
-                rank_context.rank == 0,
-                timeout,
-                master_listen_fd=rank_context.store_listen_fd,
-            )
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(
-        backend, store=store, rank=rank_context.rank, world_size=rank_context.world_size, timeout=timeout
-    )
-    return device, store
-
-
-@contextmanager
-def _hushed(words: bytes) -> Iterator[None]:
-    """Holds back standard error, C++'s too, and then passes on the lines that lack `words`."""
-    with open(os.dup(2), "wb", buffering=0) as real, open(anonymous_memory("stderr"), "r+b") as held:  # noqa: PTH123
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(real.fileno(), 2)
-            held.seek(0)
-            with suppress(OSError):
-                real.writelines(line for line in held if words not in line)
-
-
-def apply_numerics(settings: TrainSettings, device: torch.device) -> None:
-    """On a CPU the kernels in use repeat their bits as they are, on the same number of threads."""
-    if device.type == "cpu" and settings.numerics == "exact" and settings.threads == "auto":
-        # A lone rank would otherwise take every core, and split its sums differently from one of several.
-        torch.set_num_threads(1)
-    if device.type != "cpu" and settings.numerics != "fast":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        # PyTorch's own ban misses NVLSTree, and lapses where a site has set NCCL_ALGO for another reason.
-        if "NVLS" not in os.environ.get("NCCL_ALGO", "").upper():
-            os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def choose_precision(settings: TrainSettings, device: torch.device) -> Precision:

@@ -23,6 +23,7 @@ from phalanx.checkpoint.rollbacks import is_void, read_rollbacks, surviving_chec
 from phalanx.checkpoint.save import write_tensor_shards
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
 from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.distributed.device import join_ranks
 from phalanx.errors import InputError, RunError
 from phalanx.health.timeouts import STORAGE_SECONDS
 from phalanx.runtime.process.flight_recorder import FlightRecorder
@@ -32,7 +33,6 @@ from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
 from phalanx.spec.model.shape import shape_to_json
 from phalanx.train.checkpoint_manager import LAST_SAVE_TRIES, RETRY_SECONDS
-from phalanx.train.device import join_ranks
 
 CPU = torch.device("cpu")
 

@@ -16,6 +16,7 @@ from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.data.corpus import Corpus, content_digests, open_corpus
 from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.distributed.device import join_ranks
 from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.monitoring.flight_recorder import record_collectives, record_compilation
 from phalanx.errors import InputError
@@ -29,7 +30,7 @@ from phalanx.spec.model.parameters import parameter_count
 from phalanx.train.autotune.attention import settle_attention
 from phalanx.train.autotune.dispatch import settle_dispatch
 from phalanx.train.batch import Progress
-from phalanx.train.device import choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import sample_text

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from phalanx.distributed import collectives
+from phalanx.distributed.device import join_ranks
 from phalanx.distributed.fsdp import DTYPES
 from phalanx.distributed.mesh import all_ranks
 from phalanx.runtime.process.rank import RankContext
@@ -19,7 +20,7 @@ from phalanx.tools.doctor import known_answers
 from phalanx.tools.doctor.attention import attention_tasks
 from phalanx.tools.doctor.readings import DoctorReadings, Key, Task, sustained
 from phalanx.tools.doctor.scan import scan
-from phalanx.train.device import has_fast_bf16, join_ranks
+from phalanx.train.device import has_fast_bf16
 
 PATIENCE = timedelta(seconds=120)
 FEWEST_PASSES, MOST_PASSES, PASS_SECONDS = 3, 30, 2

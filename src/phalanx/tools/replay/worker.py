@@ -12,6 +12,7 @@ from phalanx.checkpoint.load import load
 from phalanx.checkpoint.rollbacks import RollbackRequired, read_rollbacks
 from phalanx.data.corpus import open_corpus
 from phalanx.distributed.collectives import gather_json
+from phalanx.distributed.device import join_ranks
 from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.monitoring.checksums import sum_of_bits
 from phalanx.errors import RunError
@@ -20,7 +21,7 @@ from phalanx.spec.job import Job
 from phalanx.train.autotune.attention import require_attention
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
 from phalanx.train.batch import Progress
-from phalanx.train.device import choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.guards.guard import Guard

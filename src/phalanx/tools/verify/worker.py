@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from phalanx.data.stream import Samples
+from phalanx.distributed.device import join_ranks
 from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.shards import TensorShard
 from phalanx.model.initialize import initialise
@@ -25,7 +26,7 @@ from phalanx.tools.verify.trial import LEARNING_RATE, Reading, Trial, TrialReadi
 from phalanx.tools.verify.watchdog import Watchdog
 from phalanx.train.autotune.attention import select_attention, with_attention
 from phalanx.train.batch import Batch, read_batch
-from phalanx.train.device import choose_compilation, choose_precision, join_ranks
+from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 
