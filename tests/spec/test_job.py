@@ -1,13 +1,12 @@
 import json
-import os
 import pickle
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.command import refusal
 
 from phalanx.errors import InputError
+from phalanx.runtime.schedulers.torchrun import refuse_other_ranks_per_node
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
 from phalanx.spec.layout.layout import Layout
@@ -45,10 +44,10 @@ def test_dp_takes_the_ranks_that_are_left_or_the_fewest_that_work(job):
 
 
 def test_ranks_that_torchrun_started_cannot_be_left_out(job):
-    torchrun = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4"}
-    torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    message = refusal("train", job().run.origin, "cluster.ranks_per_node=2", env=os.environ | torchrun)
-    assert "ranks_per_node is 2, but the launcher has 4" in message
+    refuse_other_ranks_per_node(job().run, started=4)
+    refuse_other_ranks_per_node(job("cluster.ranks_per_node=4").run, started=4)
+    with pytest.raises(InputError, match="ranks_per_node is 2"):
+        refuse_other_ranks_per_node(job("cluster.ranks_per_node=2").run, started=4)
 
 
 def test_the_nodes_must_match_the_launchers(job):

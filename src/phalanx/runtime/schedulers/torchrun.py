@@ -2,6 +2,9 @@
 
 import os
 
+from phalanx.errors import InputError
+from phalanx.spec.config.run import RunFile
+
 _PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 """As torchrun, DeepSpeed, Open MPI and MPICH count them."""
 
@@ -32,3 +35,12 @@ def copied_from_slurm() -> bool:
     # Without srun, a script may have started a process for each task by itself. The hook acts only in images that set
     # PYTORCH_VERSION.
     return size == "1" or "PYTORCH_VERSION" in variables
+
+
+def refuse_other_ranks_per_node(run: RunFile, started: int) -> None:
+    """A run may leave some of a node's GPUs idle, but it must use every rank that torchrun has `started` there."""
+    if run.cluster.ranks_per_node not in ("auto", started):
+        raise InputError(
+            f"{run.origin}: cluster.ranks_per_node is {run.cluster.ranks_per_node}, but the launcher has {started} on "
+            "each node. Set cluster.ranks_per_node=auto."
+        )

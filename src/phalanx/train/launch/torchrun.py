@@ -25,7 +25,7 @@ from phalanx.runtime.protocol import OUT_OF_MEMORY
 from phalanx.runtime.rendezvous.wire import gloo_environment, own_address
 from phalanx.runtime.schedulers import slurm
 from phalanx.runtime.schedulers.allocation import step_of_ranks
-from phalanx.runtime.schedulers.torchrun import under_torchrun
+from phalanx.runtime.schedulers.torchrun import refuse_other_ranks_per_node, under_torchrun
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import Job, resolve_job
@@ -111,11 +111,7 @@ def train_as_one_rank(world: World, run_file: Path, overrides: list[str], sessio
 def _join_as_rank(run_file: Path, overrides: list[str], world: World) -> tuple[Job, RankContext]:
     run = load_run(run_file, overrides)
     _refuse_what_needs_agents(run)
-    if run.cluster.ranks_per_node not in ("auto", world.local_world_size):
-        raise InputError(
-            f"{run.origin}: cluster.ranks_per_node is {run.cluster.ranks_per_node}, but the launcher has "
-            f"{world.local_world_size} on each node. Set cluster.ranks_per_node=auto."
-        )
+    refuse_other_ranks_per_node(run, world.local_world_size)
     devices = find_devices(run.train.device)
     if devices.count == 1 and slurm.binds_gpus_to_tasks():
         world = world._replace(local_rank=0)
