@@ -1,7 +1,7 @@
 """Reads a run file and its `key=value` overrides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from phalanx.errors import InputError
+from phalanx.spec.config.from_dict import ORIGIN, tree_from_dict
 from phalanx.spec.config.messages import SECRET, explain, key_of, nearest, shown
 from phalanx.spec.config.moe import LimitSettings, RailAnchor, RailSettings
 from phalanx.spec.config.paths import anchor_paths, was_once_at
@@ -49,13 +50,19 @@ _ELSEWHERE_CALLED = {
 }
 
 
-def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
-    """Paths in the result are absolute. Nothing that they point to has been opened yet."""
-    path = Path(path)
-    text = read_small_text(path, "a run file")
+def load_run(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunFile:
+    """Paths in the result are absolute. Nothing that they point to has been opened yet.
+
+    `source` is a run file, or a dict of its settings, which counts as `run.yaml` in the working directory.
+    """
+    if isinstance(source, Mapping):
+        path, origin, content = Path("run.yaml"), ORIGIN, tree_from_dict(source)
+    else:
+        path = Path(source)
+        origin, text, content = str(path), read_small_text(path, "a run file"), None
     beside = path.parent.resolve()
     try:
-        tree = _tree(text)
+        tree = _tree(text) if content is None else content
         anchor_paths(tree, [beside])
         if path.name == RESOLVED and was_once_at(beside, tree.get("run_dir")):
             tree["run_dir"] = str(beside)
@@ -63,7 +70,7 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
         overridden = _override(tree, overrides, [Path.cwd(), beside])
         _drop_unset(tree)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{origin}: {error}") from None
     if auto_layout := as_word(tree.get("layout")) == "auto":
         del tree["layout"]
     for name in _SECTIONS:
@@ -72,8 +79,8 @@ def load_run(path: str | Path, overrides: Sequence[str] = ()) -> RunFile:
     try:
         run = RunFile.model_validate(tree)
     except ValidationError as error:
-        raise InputError(f"{path}: {_first_mistake(error.errors(), overridden)}") from None
-    run._origin, run._auto_layout = str(path), auto_layout
+        raise InputError(f"{origin}: {_first_mistake(error.errors(), overridden)}") from None
+    run._origin, run._auto_layout = origin, auto_layout
     return with_recorded_init(run)
 
 
