@@ -59,14 +59,23 @@ def start_process_group(
     accelerator also takes tensors that are in host memory.
     """
     if store is None:
-        store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout or default_pg_timeout))
-        # torchrun keeps its store across restarts, and the last attempt's addresses would still be in it.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = environment_store("process-group", rank, world_size, timeout)
     backend = dist.get_default_backend_for_device(device)
     if host_collectives and device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{backend}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return store
+
+
+def environment_store(purpose: str, rank: int, world_size: int, timeout: timedelta | None = None) -> dist.Store:
+    """Connects to the store at `env://`, and returns an empty part of it. Every rank must call it equally often.
+
+    torchrun keeps one store across its restarts and across the runs of a script, with all their keys still in it.
+    """
+    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout or default_pg_timeout))
+    prefix = f"{purpose}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    call = store.add(f"{prefix}/calls-by-{rank}", 1)
+    return dist.PrefixStore(f"{prefix}-{call}", store)
 
 
 def claim_device(device_type: str, rank: int, local_rank: int) -> torch.device:
