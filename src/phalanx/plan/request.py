@@ -26,6 +26,7 @@ from phalanx.spec.config.values import Amount, Settings, Switch, as_word, real, 
 from phalanx.spec.hf.source import ModelSource, read_model
 from phalanx.spec.job import Job, read_run_model, resolve_job
 from phalanx.spec.layout.layout import Layout, with_implied_offloads
+from phalanx.spec.optimizer_state import states_per_weight
 
 _ELSEWHERE_CALLED = {"vpp": "chunks", "zero_stage": "zero", "fsdp": "zero", "mbs": "micro_batch"}
 
@@ -170,6 +171,7 @@ def search_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Sear
         exact=train.numerics == "exact",
         deterministic=train.numerics != "fast",
         attention=train.attention,
+        optimizer_states=states_per_weight(job.run.optimizer, job.shape),
         document_mask=data.document_mask,
         balance=moe.balance,
         dispatch="plain" if moe.dispatch == "auto" else moe.dispatch,

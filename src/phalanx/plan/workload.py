@@ -8,6 +8,7 @@ from typing import Literal
 
 from phalanx.spec.model.attention import AttentionKernel
 from phalanx.spec.model.shape import ModelShape
+from phalanx.spec.optimizer_state import ADAM_STATE
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Workload:
     """Whether kernels must repeat their bits, as they must unless `train.numerics` is `fast`."""
     attention: Literal["auto", AttentionKernel] | None = None
     """As `train.attention`. None is for another trainer's run, whose kernel is a fact about that trainer."""
+    optimizer_states: float = len(ADAM_STATE.names)
+    """How many values the optimizer keeps for each weight, as a mean over the model."""
 
     @property
     def step_tokens(self) -> int:

@@ -35,7 +35,7 @@ class Memory:
     stage: int
     """The pipeline rank of the busiest device."""
     snapshot: int
-    """One copy of the rank's weights and moments."""
+    """One copy of the rank's weights and optimizer state."""
 
 
 def verdict(memory: Memory, device_bytes: int) -> Verdict:
@@ -61,7 +61,10 @@ def memory(
         on_cpu,
     )
     rounds = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
-    step, stages = _Step(rank, layout, rounds, trainer), rank_stages(workload, layout, trainer)
+    step, stages = (
+        _Step(rank, layout, rounds, trainer, workload.optimizer_states),
+        rank_stages(workload, layout, trainer),
+    )
     return max(
         (step.on(index, stages[index]) for index in _contenders(stages, layout.splits_backward)),
         key=lambda each: each.total,
@@ -92,7 +95,8 @@ class _Sizes(NamedTuple):
 
 
 class _Step:
-    def __init__(self, rank: Rank, layout: Layout, rounds: int, trainer: Trainer) -> None:
+    def __init__(self, rank: Rank, layout: Layout, rounds: int, trainer: Trainer, optimizer_states: float) -> None:
+        self.optimizer_states = optimizer_states
         self.rank, self.layout, self.rounds, self.trainer = rank, layout, rounds, trainer
         self._known: dict[StageSizes, _Sizes] = {}
         self._passes: dict[tuple[StageSizes, bool], int] = {}
@@ -105,11 +109,13 @@ class _Step:
         if rank.flat:
             parameters = number * placed.parameters.at_rest.held(size, shard)
             gradients = summed * placed.gradients.at_rest.held(size, shard)
-            optimizer = (3 if number < master else 2) * master * placed.optimizer.at_rest.held(size, shard)
+            # Beside weights of a lower precision, the master weights count as optimizer state.
+            tensors = self.optimizer_states + 1 if number < master else self.optimizer_states
+            optimizer = round(tensors * master * placed.optimizer.at_rest.held(size, shard))
             lasting = parameters + gradients + optimizer + self._placeholders(stages)
         else:
             parameters = master * placed.parameters.at_rest.held(size, shard)
-            optimizer = 2 * master * placed.optimizer.at_rest.held(size, shard)
+            optimizer = round(self.optimizer_states * master * placed.optimizer.at_rest.held(size, shard))
             gradients = summed * placed.gradients.at_rest.held(size, shard)
             lasting = parameters + optimizer
             if placed.parameters.in_step is Mode.REPLICATED:
@@ -125,9 +131,10 @@ class _Step:
         for part in (optimizer, parameters, gradients, saved):
             parts.append(min(part, left))
             left -= parts[-1]
-        states = ((placed.parameters, 1), (placed.gradients, 1), (placed.optimizer, 2))
-        offloaded += master * shard * sum(count for state, count in states if state.at_rest is Mode.OFFLOADED)
-        return Memory(parts[1], parts[2], parts[0], parts[3], left, total, offloaded, index, 3 * master * shard)
+        states = ((placed.parameters, 1), (placed.gradients, 1), (placed.optimizer, self.optimizer_states))
+        offloaded += round(master * shard * sum(count for state, count in states if state.at_rest is Mode.OFFLOADED))
+        snapshot = round((1 + self.optimizer_states) * master * shard)
+        return Memory(parts[1], parts[2], parts[0], parts[3], left, total, offloaded, index, snapshot)
 
     def _accumulating(self, stage: StageSizes, sizes: _Sizes, gradients: int) -> int:
         """The peak without a pipeline. A micro-batch in the middle of the step stands for all that are there."""

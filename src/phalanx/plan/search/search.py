@@ -146,7 +146,7 @@ class _Refiner:
 
     def _hopeful(self, grid: Layout, micro_batch: int) -> list[Recompute]:
         """The recomputations that a quick count of memory cannot rule out."""
-        state = 3 * self.weights / self.space.ranks
+        state = (1 + self.space.workload.optimizer_states) * self.weights / self.space.ranks
         gradients = self.weights / (grid.pp * grid.tp * grid.ep) * (grid.pp > 1)
         if state + gradients > self.room:
             return []

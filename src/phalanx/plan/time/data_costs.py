@@ -8,8 +8,8 @@ from phalanx.plan.time.network import group
 from phalanx.plan.time.stage_costs import RankCost
 from phalanx.spec.layout.layout import Layout
 
-UPDATE_PASSES = 10
-"""AdamW reads and writes a weight, its gradient and two moments. The norm and the next gather each read one more."""
+UPDATE_PASSES = 6
+"""Besides its state, an update reads and writes a weight and its gradient. The norm and the next gather read one."""
 STEP_SUMS = 2
 """Small all-reduces over all ranks: the loss with the norm, and the votes to save or stop."""
 
@@ -81,18 +81,20 @@ def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, ro
     copies_before = gathers * copy
     copies_after = (sums - 1) * shard * 3 * master / device.bandwidth + (copy if sums == 1 else 0.0)
 
-    optimizer = shard * master * UPDATE_PASSES / device.bandwidth + rank.units * 8 * device.op_seconds
+    state_passes = 2 * setting.workload.optimizer_states
+    optimizer = shard * master * (UPDATE_PASSES + state_passes) / device.bandwidth + rank.units * 8 * device.op_seconds
     if hardware.on_cpu:
         optimizer += STEP_SUMS * group(ranks, 1, ranks, hardware, constants).all_reduce(0)
     moved = 0.0
     if layout.offload and not hardware.on_cpu:
         if "parameters" in layout.offload:
             # The update then runs on the host, whose memory feeds each rank at about the speed of its link.
-            moved += shard * master * (gathers + sums + UPDATE_PASSES)
+            moved += shard * master * (gathers + sums + UPDATE_PASSES + state_passes)
         else:
-            moved += (
-                shard * master * (4 * ("optimizer" in layout.offload) + (sums + 1) * ("gradients" in layout.offload))
-            )
+            if "optimizer" in layout.offload:
+                moved += shard * master * state_passes
+            if "gradients" in layout.offload:
+                moved += shard * master * (sums + 1)
         moved += 2 * rounds * rank.saved_bytes * ("activations" in layout.offload)
     before, after = before + copies_before, after + copies_after
     return DataCosts(

@@ -65,7 +65,7 @@ def forecast(
 ) -> Forecast:
     """`error` is the relative doubt about `step_seconds`, which widens the days and the cost."""
     nodes = -(-layout.ranks // hardware.ranks_per_node(layout.ranks))
-    size = 3 * widths(workload, PHALANX).master * parameter_count(workload.shape)
+    size = round((1 + workload.optimizer_states) * widths(workload, PHALANX).master * parameter_count(workload.shape))
     # Only one copy of the state is saved, by the ranks that hold it. Training waits while they copy it to the host.
     writers = layout.dense_shards * layout.tp * layout.pp
     stall = LEAST_STALL + size / writers / (

@@ -103,7 +103,11 @@ def stored_table(shape: ModelShape) -> Iterator[Parameter]:
 
 
 def parameter_count(shape: ModelShape) -> int:
-    """The size of the table, from one layer of each kind and one expert."""
+    return sum(copies * parameter.size for parameter, copies in parameter_kinds(shape))
+
+
+def parameter_kinds(shape: ModelShape) -> list[tuple[Parameter, int]]:
+    """Returns the table in short: one layer of each kind and one expert, with how often each parameter occurs."""
     sparse = shape.experts.layers if shape.experts else ()
     dense = sorted(set(range(shape.layers)).difference(sparse))
     head = head_parameters(shape)
@@ -111,7 +115,7 @@ def parameter_count(shape: ModelShape) -> int:
     counted += [(len(layers), layer_parameters(shape, layers[0])) for layers in (dense, sparse) if layers]
     if shape.experts:
         counted.append((len(sparse) * shape.experts.count, expert_parameters(shape, 0, 0)))
-    return sum(copies * parameter.size for copies, table in counted for parameter in table)
+    return [(parameter, copies) for copies, table in counted for parameter in table]
 
 
 def _attention(at: str, shape: ModelShape) -> list[Parameter]:

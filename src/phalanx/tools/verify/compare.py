@@ -10,6 +10,7 @@ from itertools import combinations
 from phalanx.spec.job import Job
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.optimizer_state import state_names
 from phalanx.tools.verify.trial import Finding, Reading, TrialReadings
 
 # The most that a tensor may miss by, as a share of its norm.
@@ -24,9 +25,17 @@ EXACT_ROUNDING = 2.0**-44
 EXACT_SQUARES = 2.0**-41
 """`numerics: exact` also cuts each square in the gradient norm to 40 bits of the largest."""
 CAUSES_FIRST = (
-    *("gradient", "loss", "KL", "z-loss", "expert load", "balance loss", "gradient norm"),
-    *("optimizer", "routing", "exp_avg", "exp_avg_sq", "weights"),
+    "gradient",
+    "loss",
+    "KL",
+    "z-loss",
+    "expert load",
+    "balance loss",
+    "gradient norm",
+    "optimizer",
+    "routing",
 )
+"""The training state follows these, with the weights last."""
 
 
 @dataclass
@@ -70,13 +79,14 @@ def compare(job: Job, reference: TrialReadings, by_rank: list[TrialReadings]) ->
         result.findings += _unequal_copies(job.layout, tensor_shards[step, name])
     for step, tensors in steps.items():
         _judge_step(job, precision, step, {name: found for name, found in tensors.items() if found}, result)
-    result.findings.sort(key=_most_telling_first)
+    order = [*CAUSES_FIRST, "optimizer", "routing", *state_names(job.run.optimizer, job.shape), "weights"]
+    result.findings.sort(key=lambda finding: _most_telling_first(finding, order))
     return result
 
 
-def _most_telling_first(finding: Finding) -> tuple[object, ...]:
+def _most_telling_first(finding: Finding, order: list[str]) -> tuple[object, ...]:
     """Causes come before their effects, then the largest errors, rounded so that like errors go by name."""
-    turn = CAUSES_FIRST.index(finding.check) if finding.check in CAUSES_FIRST else len(CAUSES_FIRST)
+    turn = order.index(finding.check) if finding.check in order else len(order)
     return finding.step, turn, -float(f"{finding.error or math.inf:.1e}"), finding.tensor
 
 

@@ -9,6 +9,7 @@ from phalanx.spec.job import Job
 from phalanx.spec.layout.rules import gradient_accumulation_steps
 from phalanx.spec.layout.stages import layer_multiplies
 from phalanx.spec.model.parameters import parameter_count
+from phalanx.spec.optimizer_state import states_per_weight
 from phalanx.tools.verify.remainders import step_batches
 from phalanx.tools.verify.twin import small_layout, twin_of, with_little_data
 
@@ -68,10 +69,11 @@ def _too_slow(job: Job) -> str | None:
 
 def _too_big(job: Job) -> str | None:
     layout, state = job.layout, 8 * parameter_count(job.shape)
-    if (disk := 4 * state * len(step_batches(job))) > shutil.disk_usage(tempfile.gettempdir()).free:
+    tensors = 2 + states_per_weight(job.run.optimizer, job.shape)  # with the weights and their gradients
+    if (disk := tensors * state * len(step_batches(job))) > shutil.disk_usage(tempfile.gettempdir()).free:
         return f"one device's results take {disk / 2**30:,.1f} GiB, more than {tempfile.gettempdir()} has free"
-    # On every data and context rank: gathered weights and whole gradients, besides four sharded states.
-    states = state * layout.dp * layout.cp * (3 + 4 / layout.dense_shards)
+    # On every data and context rank: gathered weights and whole gradients, besides the shards of those tensors.
+    states = state * layout.dp * layout.cp * (3 + tensors / layout.dense_shards)
     in_flight = (
         job.micro_batch * layout.dp * gradient_accumulation_steps(layout, job.timeline.batches[-1], job.micro_batch)
     )

@@ -12,9 +12,7 @@ from phalanx.plan.output.units import counted, size
 from phalanx.spec.config.changes import affects_training, changed_settings, dotted
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.model.parameters import parameter_count
-
-TENSORS_A_PARAMETER = 3
-"""The weight and Adam's two moments."""
+from phalanx.spec.optimizer_state import states_per_weight
 
 
 def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
@@ -22,7 +20,8 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
     run, disk = job.run, shutil.disk_usage(job.run.run_dir)
     if not disk.total:  # Some mounted buckets report no size.
         return None
-    each = parameter_count(job.shape) * TENSORS_A_PARAMETER * (8 if run.train.precision == "fp64" else 4)
+    values = round(parameter_count(job.shape) * (1 + states_per_weight(run.optimizer, job.shape)))
+    each = values * (8 if run.train.precision == "fp64" else 4)
     each = max(each, bytes_on_disk(newest) if newest else 0)
     held = _held_for_good(job, newest)
     rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in held and not is_spared(old)]
