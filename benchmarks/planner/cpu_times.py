@@ -24,7 +24,7 @@ from phalanx.runtime.process.devices import find_devices
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.launch import launch
 from phalanx.spec.config.run import RunFile
-from phalanx.spec.hf.planned_families import planned_shape_of
+from phalanx.spec.hf.config import shape_of
 from phalanx.spec.job import resolve_job
 from phalanx.spec.layout.layout import Layout
 from phalanx.tools.doctor.check import WORKER, diagnose
@@ -104,7 +104,7 @@ def runs_of(record: str) -> list[Run]:
     for line in map(json.loads, record.splitlines()):
         hardware = TypeAdapter(Hardware).validate_python(line["hardware"])
         for each in line["runs"]:
-            shape, layout = planned_shape_of(dict(each["config"])), Layout(**each["layout"])
+            shape, layout = shape_of(dict(each["config"]), planning=True), Layout(**each["layout"])
             workload = Workload(shape, each["seq_len"], each["global_batch"], "fp32", each["compiled"])
             runs.append(Run(each, workload, layout, each["micro_batch"], hardware, PHALANX, each["seconds"]))
     return runs

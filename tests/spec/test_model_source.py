@@ -8,7 +8,7 @@ from support.outside import hub_folder, shared_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from phalanx.errors import InputError
-from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.families import FAMILIES, PLANNER_ONLY_FAMILIES
 from phalanx.spec.hf.source import read_model
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.model.shape import shape_differences, shape_to_json
@@ -36,6 +36,7 @@ def assert_agrees_with_transformers(path):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     assert parameter_count(shape) == sum(parameter.numel() for parameter in model.parameters())
+    assert source.family.architecture == type(model).__name__ or config.model_type != shape.family
     assert (shape.norm_eps, shape.init_std) == (config.rms_norm_eps, config.initializer_range)
     assert (shape.pad_token, source.max_positions) == (
         model.model.embed_tokens.padding_idx,
@@ -74,6 +75,18 @@ def assert_agrees_with_transformers(path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_defaults_are_those_of_transformers(tmp_path, family):
     assert_agrees_with_transformers(write(tmp_path, family))
+
+
+@pytest.mark.parametrize("family", PLANNER_ONLY_FAMILIES)
+def test_a_planner_only_family_has_the_size_that_transformers_gives_it_and_is_not_trained(tmp_path, family):
+    write(tmp_path, family, num_experts_per_tok=2)
+    source = read_model(tmp_path, planning=True)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    assert parameter_count(source.shape) == sum(parameter.numel() for parameter in model.parameters())
+    assert source.family.architecture == type(model).__name__
+    with pytest.raises(InputError, match=f"model_type '{family}' is not built"):
+        read_model(tmp_path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

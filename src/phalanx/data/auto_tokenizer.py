@@ -13,6 +13,7 @@ import tokenizers
 
 from phalanx.data.tokenizer import content_of, load_tokenizer, template_of
 from phalanx.errors import InputError
+from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.hf.hub import TEMPLATE_FOLDER
 
 PIPELINE, SETTINGS, SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
@@ -75,14 +76,14 @@ def exported_tokenizer(folder: Path, family: str, legacy: bool = False, read_tex
             files[PIPELINE] = json.dumps(described | {"post_processor": None}).encode()
             settings |= {"add_bos_token": False, "add_eos_token": False}
             warnings.append("This run did not apply the tokenizer's template, so the exported tokenizer adds no BOS.")
-    if family == "qwen2" and not _follows_qwens_rules(described):
+    if FAMILIES[family].forces_qwen_tokenizer and not _follows_qwens_rules(described):
         # A folder that names code of its own gets its tokenizer_class, and the code runs only if it is trusted.
         settings["auto_map"] = {"AutoTokenizer": [None, CLASS_FILE.replace(".py", ".PlainTokenizer")]}
         files[CLASS_FILE] = _CLASS_CODE.encode()
         warnings.append(
-            "For a qwen2, AutoTokenizer in transformers 5 splits text by Qwen's rules, and this tokenizer has others. "
-            "An export opts out of that, but not every release or tool need honour it. PreTrainedTokenizerFast "
-            "always gives training's tokens, and other families have no such trouble."
+            f"For a {family}, AutoTokenizer in transformers 5 splits text by Qwen's rules, and this tokenizer has "
+            "others. An export opts out of that, but not every release or tool need honour it. "
+            "PreTrainedTokenizerFast always gives training's tokens, and other families have no such trouble."
         )
     files[SETTINGS] = json.dumps(settings, indent=2).encode()
     named = content_of(settings.get("bos_token") or special.get("bos_token"))

@@ -17,6 +17,7 @@ from phalanx.checkpoint.load import CheckpointReader
 from phalanx.checkpoint.save import DTYPE_NAMES, bytes_of
 from phalanx.distributed.shards import TensorShard
 from phalanx.errors import InputError, RunError
+from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.hf.weights import SHARD_INDEX, SINGLE_FILE, mixtral_name
 from phalanx.spec.model.parameters import ROUTER_BIAS
 from phalanx.storage.files import write_durably
@@ -50,7 +51,7 @@ def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_
         meta = checkpoints[0].meta
         shapes = {name: shape for name, shape in sorted(checkpoints[0].shapes.items()) if name.startswith(WEIGHTS)}
         keys = {name: name.removeprefix(WEIGHTS) for name in shapes}
-        if meta["config"]["model_type"] == "mixtral":  # The spelling that every release of `transformers` reads.
+        if FAMILIES[meta["config"]["model_type"]].mixtral_weight_names:
             keys = {name: mixtral_name(key) for name, key in keys.items()}
         # The widest first, which keeps every tensor in a file aligned.
         shapes = dict(sorted(shapes.items(), key=lambda item: -_stored_as(item[0], dtype).itemsize))

@@ -15,22 +15,13 @@ from phalanx.data.position import LEGACY_READING
 from phalanx.errors import InputError, RunError
 from phalanx.spec.config.resolved import recorded_section
 from phalanx.spec.hf.explicit_config import explicit_config, one_or_many
-from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder, token_list
+from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.generation_files import read_chat_templates, read_generation_config, source_folder
 from phalanx.spec.hf.hub import GENERATION_CONFIG
+from phalanx.spec.hf.keys import token_list
 from phalanx.spec.hf.source import read_model
 from phalanx.spec.model.farskip import MODELING_FILE, farskip_config
 from phalanx.spec.model.routing_limit import CONFIG_KEY
-
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "glm4_moe": "Glm4MoeForCausalLM",
-    "deepseek_v3": "DeepseekV3ForCausalLM",
-}
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
         config["eos_token_id"] = tokenizer.eos  # The family's default is for the family's own tokenizer.
     generation = _settle_tokens(config, record.generation_config, tokenizer, separator)
     # `transformers` 5 reads dtype, and earlier releases read torch_dtype.
-    config |= {"architectures": [_ARCHITECTURES[family]], "dtype": dtype, "torch_dtype": dtype}
+    config |= {"architectures": [FAMILIES[family].architecture], "dtype": dtype, "torch_dtype": dtype}
     if limit:
         config[CONFIG_KEY] = limit
     contents = tokenizer.files | {
@@ -62,7 +53,7 @@ def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
         GENERATION_CONFIG: as_json(generation),
     }
     if rewired:
-        code = Template(MODELING_CODE).substitute(family=family, architecture=_ARCHITECTURES[family])
+        code = Template(MODELING_CODE).substitute(family=family, architecture=FAMILIES[family].architecture)
         contents[MODELING_FILE] = code.encode()
     if tokenizer.files and record.chat_templates:
         contents |= template_files(tokenizer, record.chat_templates)

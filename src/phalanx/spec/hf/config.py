@@ -1,144 +1,137 @@
-"""From a Hugging Face config to a `ModelShape`. Messages here leave naming the file to the caller."""
+"""Reads a Hugging Face config as a `ModelShape`. The messages leave it to the caller to name the file."""
 
-import json
-import math
 from dataclasses import replace
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from phalanx.errors import InputError
-from phalanx.spec.config.messages import explain, nearest, shown
-from phalanx.spec.config.values import TRUTHS, as_number, as_word
-from phalanx.spec.hf.families import COMMON_KEYS, FAMILIES, UNBUILT, Config, Family, RopeConfig
+from phalanx.spec.config.messages import shown
+from phalanx.spec.hf.families import ALL_FAMILIES, FAMILIES, Family
+from phalanx.spec.hf.keys import ROPE_KEYS, UNBUILT, ConfigKeys, refuse_unbuilt, tidy_keys, token_list, validate_keys
+from phalanx.spec.hf.rope import mla_score_factor, read_rope
 from phalanx.spec.model.shape import MlaShape, ModelShape, MoeShape, Rope
 
-Keys = TypeVar("Keys", bound=BaseModel)
-MOST_KEYS = 1000
-ROPE_KEYS = ("rope_scaling", "rope_parameters")  # where a config has both, the old spelling wins
-_KNOWN = {"model_type", *Config.model_fields, *ROPE_KEYS, *UNBUILT}
 
+def shape_of(config: dict[str, Any], planning: bool = False) -> ModelShape:
+    """Reads the model's shape. `planning` admits the families that can be planned but not trained.
 
-def shape_of(config: dict[str, Any]) -> ModelShape:
-    """Also tidies `config` in place ("Llama", 64.0, "1e-5"), so that `transformers` reads it as it is read here."""
-    tidy_keys(config, _KNOWN)
-    name = config["model_type"] = _family_name(config)
-    family = FAMILIES[name]
-    _refuse_unbuilt(config, family)
+    It also tidies `config` in place ("Llama", 64.0, "1e-5"), so that `transformers` reads it as it is read here.
+    """
+    name = _family_name(config, planning)
+    config["model_type"] = name
+    family = ALL_FAMILIES[name]
+    if family.trainable:
+        tidy_keys(config, {"model_type", *ConfigKeys.model_fields, *ROPE_KEYS, *UNBUILT, *family.aliases})
+        refuse_unbuilt(config, built=family.keys)
+    else:
+        tidy_keys(config, {"model_type", *family.keys, *family.aliases})
     keys = read_keys(config, family)
-    heads = keys.num_attention_heads
-    kv_heads, head_dim = keys.num_key_value_heads or heads, keys.head_dim or keys.hidden_size // heads
-    if keys.kv_lora_rank:
-        kv_heads, head_dim = heads, keys.qk_nope_head_dim + keys.qk_rope_head_dim
-        # Neither key means anything to latent attention, and `transformers` fails on any other value.
-        config["num_key_value_heads"] = heads
-        config.pop("head_dim", None)
     if keys.hidden_act not in ("silu", "swish"):
         raise InputError(f'hidden_act {shown(keys.hidden_act)} is not built. Only "silu" is.')
-    if heads % kv_heads:
-        why = "" if "num_key_value_heads" in config else f", the default for {name}"
-        raise InputError(f"num_key_value_heads ({kv_heads}{why}) must divide num_attention_heads ({heads}).")
-    if name == "llama" and keys.hidden_size % heads:
-        raise InputError(f"num_attention_heads ({heads}) must divide hidden_size ({keys.hidden_size}) in a llama.")
-    if (head_dim % 2 or head_dim == 0) and not keys.kv_lora_rank:
-        raise InputError(f"head_dim ({head_dim}, by default hidden_size / num_attention_heads) must be even, not 0.")
-    pad = keys.pad_token_id
-    if pad is not None and not -keys.vocab_size <= pad < keys.vocab_size:
-        raise InputError(f"pad_token_id ({pad}) is past vocab_size ({keys.vocab_size}). Lower it, or set it to null.")
-    windowed = _windowed_layers(config, keys)
+    kv_heads, head_dim = _kv_heads_and_head_dim(config, keys, family)
+    rope = read_rope(config, keys, family, head_dim) if family.trainable else Rope()
+    windowed = _windowed_layers(config, keys, family)
     shape = ModelShape(
         family=name,
         vocab=keys.vocab_size,
         hidden=keys.hidden_size,
         layers=keys.num_hidden_layers,
-        heads=heads,
+        heads=keys.num_attention_heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        mlp_width=keys.intermediate_size,
+        mlp_width=keys.intermediate_size or 4 * keys.hidden_size,
         norm_eps=keys.rms_norm_eps,
-        rope=replace(_rope(config, keys, family), interleaved=bool(keys.rope_interleave)),
+        rope=rope,
         window=keys.sliding_window if windowed else None,
         windowed_layers=windowed,
-        qkv_bias=family.qkv_bias or keys.attention_bias,
-        out_bias=family.out_bias and keys.attention_bias,
+        qkv_bias=keys.attention_bias,
+        out_bias=keys.attention_bias,
         mlp_bias=keys.mlp_bias,
-        qk_norm=family.qk_norm or keys.use_qk_norm,
+        qk_norm=keys.use_qk_norm,
         tied=keys.tie_word_embeddings,
-        experts=_experts(config, keys, family),
+        experts=_moe(config, keys, family),
         init_std=keys.initializer_range,
-        pad_token=None if pad is None else pad % keys.vocab_size,
+        pad_token=_pad_token(keys),
         eos_tokens=tuple(keys.eos_token_id),
+        latent=_mla(config, keys, rope),
+        learned_positions=keys.max_position_embeddings if family.learned_positions else 0,
     )
-    if keys.kv_lora_rank:
-        return replace(shape, latent=_latent(config, keys, shape.rope))
-    return _partly_rotated(shape, config, keys) if "partial_rotary_factor" in family.defaults else shape
+    return replace(shape, **family.fixed)
 
 
-def tidy_keys(config: dict[str, Any], known: set[str]) -> None:
-    """Configs carry many keys that nothing reads, so only a near miss of an absent key counts as a mistake."""
-    if len(config) > MOST_KEYS:
-        raise InputError(f"it has more than {MOST_KEYS:,} keys. Give a Hugging Face config.json.")
-    for key in [key for key in config if key not in known]:
-        if (plain := key.strip().lower()) in known:
-            if plain in config:
-                raise InputError(f"{plain} is set twice, once as {shown(key)}. Keep one.")
-            config[plain] = config.pop(key)
-    absent = known - config.keys()
-    for key in sorted(config.keys() - known):
-        if not key.endswith("_token_id") and (meant := nearest(key, absent, cutoff=0.9)):
-            raise InputError(f"{shown(key)} is not a config key, and {meant} is not set. Did you mean {meant}?")
-
-
-def _family_name(config: dict[str, Any]) -> str:
-    name = str(config.get("model_type")).strip().lower()
-    if name not in FAMILIES:
-        what = f"{shown(config['model_type'])} is not built" if "model_type" in config else "is missing"
-        raise InputError(f"model_type {what}. Use one of {', '.join(FAMILIES)}.")
-    return name
-
-
-def _refuse_unbuilt(config: dict[str, Any], family: Family) -> None:
-    for key, (neutral, feature) in UNBUILT.items():
-        if key in family.defaults:
-            continue
-        value = config.get(key)
-        if neutral is not None and isinstance(value, str) and TRUTHS.get(as_word(value), as_number(value)) == neutral:
-            config[key] = neutral
-        if config.get(key) not in (None, neutral, {}):
-            raise InputError(
-                f"{key} is {shown(config[key])}, but Phalanx has not built {feature}. "
-                f"To train without it, set {key} to {json.dumps(neutral)}."
-            )
-
-
-def read_keys(config: dict[str, Any], family: Family) -> Config:
-    given = {key: value for key, value in config.items() if key in COMMON_KEYS or key in family.defaults}
-    values = {**family.defaults, **given}
+def read_keys(config: dict[str, Any], family: Family) -> ConfigKeys:
+    """Validates the keys that the family reads, over its defaults, and writes their tidied values back."""
+    read = family.keys
+    aliased = {usual: config[alias] for alias, usual in family.aliases.items() if alias in config}
+    given = {key: value for key, value in config.items() if key in read}
+    values = family.defaults | aliased | given
+    for key in family.nullable:
+        if values[key] is None:
+            del values[key]
     if values.get("head_dim") is None:
         values["head_dim"] = family.defaults.get("head_dim")
     eos = values.get("eos_token_id")
-    values["eos_token_id"] = eos if isinstance(eos, list) else [] if eos is None else [eos]
-    keys = validate_keys(Config, values, "")
-    config.update(keys.model_dump(include={key for key, value in given.items() if value is not None}))
+    values["eos_token_id"] = token_list(eos)
+    keys = validate_keys(ConfigKeys, values, "")
+    config.update(keys.model_dump(include={key for key, value in (aliased | given).items() if value is not None}))
     if given.get("eos_token_id") is not None and not isinstance(eos, list):
         config["eos_token_id"] = keys.eos_token_id[0]
     return keys
 
 
-def validate_keys(model: type[Keys], values: dict[str, Any], prefix: str) -> Keys:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        raise InputError(prefix + explain(error.errors()[0])) from None
+def expert_key(config: dict[str, Any], family: Family) -> str:
+    """Finds the key that gives the number of experts, in a family that has some."""
+    return next((key for key in family.expert_keys if key in config), family.expert_keys[-1])
 
 
-def _windowed_layers(config: dict[str, Any], keys: Config) -> tuple[int, ...]:
+def _family_name(config: dict[str, Any], planning: bool) -> str:
+    tidy_keys(config, {"model_type"})
+    name = str(config.get("model_type")).strip().lower()
+    families = ALL_FAMILIES if planning else FAMILIES
+    if name in families:
+        return name
+    fix = f"Use one of {', '.join(families)}."
+    if "model_type" not in config:
+        raise InputError(f"model_type is missing. {fix}")
+    problem = "cannot be planned" if planning else "is not built"
+    raise InputError(f"model_type {shown(config['model_type'])} {problem}. {fix}")
+
+
+def _kv_heads_and_head_dim(config: dict[str, Any], keys: ConfigKeys, family: Family) -> tuple[int, int]:
+    name, heads = config["model_type"], keys.num_attention_heads
+    if keys.kv_lora_rank:
+        # Neither key means anything to MLA, and `transformers` fails on any other value.
+        config["num_key_value_heads"] = heads
+        config.pop("head_dim", None)
+        return heads, keys.qk_nope_head_dim + keys.qk_rope_head_dim
+    kv_heads = keys.num_key_value_heads or heads
+    head_dim = keys.head_dim or keys.hidden_size // heads
+    if heads % kv_heads:
+        why = "" if "num_key_value_heads" in config else f", the default for {name}"
+        raise InputError(f"num_key_value_heads ({kv_heads}{why}) must divide num_attention_heads ({heads}).")
+    if family.heads_divide_hidden and keys.hidden_size % heads:
+        raise InputError(f"num_attention_heads ({heads}) must divide hidden_size ({keys.hidden_size}) in a {name}.")
+    if head_dim == 0 or (family.trainable and head_dim % 2):
+        raise InputError(f"head_dim ({head_dim}, by default hidden_size / num_attention_heads) must be even, not 0.")
+    return kv_heads, head_dim
+
+
+def _pad_token(keys: ConfigKeys) -> int | None:
+    """A negative number counts from the end of the vocabulary, as it does in `torch.nn.Embedding`."""
+    pad = keys.pad_token_id
+    if pad is None:
+        return None
+    if not -keys.vocab_size <= pad < keys.vocab_size:
+        raise InputError(f"pad_token_id ({pad}) is past vocab_size ({keys.vocab_size}). Lower it, or set it to null.")
+    return pad % keys.vocab_size
+
+
+def _windowed_layers(config: dict[str, Any], keys: ConfigKeys, family: Family) -> tuple[int, ...]:
     layers = range(keys.num_hidden_layers)
     window = keys.sliding_window if keys.use_sliding_window else None
     if keys.layer_types is None:
-        windowed = tuple(layers[keys.max_window_layers :]) if window is not None else ()
+        windowed = () if window is None else tuple(layers[keys.max_window_layers :: family.window_every])
         implied = ["sliding_attention" if layer in windowed else "full_attention" for layer in layers]
-        if config.get("layer_types") not in (None, implied):
+        if family.trainable and config.get("layer_types") not in (None, implied):
             raise InputError(f"a {config['model_type']} cannot follow these layer_types. Remove the key.")
     elif len(keys.layer_types) != len(layers):
         raise InputError(f"layer_types must list {len(layers)} layers, as num_hidden_layers says. Fix or remove it.")
@@ -150,116 +143,51 @@ def _windowed_layers(config: dict[str, Any], keys: Config) -> tuple[int, ...]:
     return windowed
 
 
-def expert_key(config: dict[str, Any], family: Family) -> str:
-    """The key that gives the number of experts."""
-    usual = "n_routed_experts" if "scoring_func" in family.defaults else "num_local_experts"
-    return next((key for key in family.expert_keys if key in config), usual)
-
-
-def _experts(config: dict[str, Any], keys: Config, family: Family) -> MoeShape | None:
-    sigmoid, key = "scoring_func" in family.defaults, expert_key(config, family)
-    count, dense = (
-        getattr(keys, key),
-        {*(keys.mlp_only_layers or ()), *range(keys.num_hidden_layers)[: keys.first_k_dense_replace]},
-    )
-    step = keys.decoder_sparse_step
-    layers = tuple(layer for layer in range(step - 1, keys.num_hidden_layers, step) if layer not in dense)
-    if not layers or (count == 0 and config["model_type"] != "mixtral"):
+def _moe(config: dict[str, Any], keys: ConfigKeys, family: Family) -> MoeShape | None:
+    if not family.expert_keys:
         return None
-    if keys.num_experts_per_tok > count:
-        raise InputError(f"num_experts_per_tok ({keys.num_experts_per_tok}) must be at most {key} ({count}).")
-    width = keys.moe_intermediate_size or keys.intermediate_size
-    experts = MoeShape(count, keys.num_experts_per_tok, width, layers, keys.norm_topk_prob, keys.router_aux_loss_coef)
-    if not sigmoid:
-        return experts
+    key = expert_key(config, family)
+    count, top_k = getattr(keys, key), keys.num_experts_per_tok
+    dense = set(keys.mlp_only_layers or ())
+    candidates = range(keys.decoder_sparse_step - 1, keys.num_hidden_layers, keys.decoder_sparse_step)
+    layers = tuple(layer for layer in candidates if layer >= keys.first_k_dense_replace and layer not in dense)
+    if not layers or (count == 0 and not family.needs_experts):
+        return None
+    if top_k > count:
+        raise InputError(f"num_experts_per_tok ({top_k}) must be at most {key} ({count}).")
     groups, top_groups = keys.n_group, keys.topk_group
-    if count % groups or count < 2 * groups:
+    if family.sigmoid_router and (count % groups or count < 2 * groups):
         raise InputError(f"n_group ({groups}) must divide {key} ({count}) into groups of two or more.")
-    if top_groups > groups or top_groups * count // groups < experts.top_k:
+    if top_groups > groups or top_groups * count // groups < top_k:
         raise InputError(
             f"topk_group ({top_groups}) must be at most n_group ({groups}), and that many groups of {count // groups} "
-            f"must hold num_experts_per_tok ({experts.top_k})."
+            f"must hold num_experts_per_tok ({top_k})."
         )
-    shared = width * (keys.n_shared_experts or 0)
-    return replace(
-        experts,
-        shared_width=shared,
-        sigmoid=True,
+    width = keys.moe_intermediate_size or keys.intermediate_size
+    return MoeShape(
+        count=count,
+        top_k=top_k,
+        width=width,
+        layers=layers,
+        normalize=keys.norm_topk_prob,
+        balance_weight=keys.router_aux_loss_coef,
+        shared_width=width * (keys.n_shared_experts or 0),
+        sigmoid=family.sigmoid_router,
         groups=groups,
         top_groups=top_groups,
         scale=keys.routed_scaling_factor,
     )
 
 
-def _latent(config: dict[str, Any], keys: Config, rope: Rope) -> MlaShape:
+def _mla(config: dict[str, Any], keys: ConfigKeys, rope: Rope) -> MlaShape | None:
+    if not keys.kv_lora_rank:
+        return None
     if keys.qk_rope_head_dim % 2:
         raise InputError(f"qk_rope_head_dim ({keys.qk_rope_head_dim}) must be even.")
-    factor = _magnitude(rope.factor, config.get(rope_key(config) or "", {}).get("mscale_all_dim") or 0) ** 2
-    return MlaShape(keys.q_lora_rank or 0, keys.kv_lora_rank, keys.qk_rope_head_dim, keys.v_head_dim, factor)
-
-
-def _partly_rotated(shape: ModelShape, config: dict[str, Any], keys: Config) -> ModelShape:
-    inner = config.get(rope_key(config) or "", {}).get("partial_rotary_factor")
-    share = inner or keys.partial_rotary_factor or 1.0
-    if not 1 <= share * shape.head_dim <= shape.head_dim:
-        raise InputError(f"partial_rotary_factor ({share}) must be from 1 / head_dim ({shape.head_dim}) to 1.")
-    return replace(shape, rope=replace(shape.rope, share=share))
-
-
-def rope_key(config: dict[str, Any]) -> str | None:
-    return next((key for key in ROPE_KEYS if config.get(key)), None)
-
-
-def _rope(config: dict[str, Any], keys: Config, family: Family) -> Rope:
-    key = rope_key(config)
-    if key is None:
-        return Rope(keys.rope_theta)
-    given = config[key]
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise InputError(f"{key} must be one set of keys and values for all layers, but is {shown(given)}.")
-    tidy_keys(given, set(RopeConfig.model_fields))
-    _refuse_unbuilt(given, family)
-    rope = validate_keys(RopeConfig, given, f"{key}.")
-    given.update(rope.model_dump(exclude_unset=True))
-
-    def needed(name: str) -> float:
-        if (value := getattr(rope, name)) is None:
-            raise InputError(f"{key}.{name} is missing, and {kind} scaling needs it. Add it.")
-        return value
-
-    kind, theta = rope.rope_type or rope.type or "default", rope.rope_theta or keys.rope_theta
-    original = (
-        keys.original_max_position_embeddings or rope.original_max_position_embeddings or keys.max_position_embeddings
-    )
-    if kind == "default":
-        if rope.factor not in (None, 1) and not (rope.rope_type or rope.type):
-            raise InputError(f"{key} has a factor but no rope_type. Add one of linear, llama3, yarn.")
-        return Rope(theta)
-    if kind == "linear":
-        return Rope(theta, "linear", needed("factor"))
-    if kind == "llama3":
-        low, high = needed("low_freq_factor"), needed("high_freq_factor")
-        return Rope(theta, "llama3", needed("factor"), original, low, high)
-    if kind == "yarn":
-        return _yarn(rope, theta, rope.factor or keys.max_position_embeddings / original, original)
-    raise InputError(f"{key}.rope_type {shown(kind)} is not built. Use one of default, linear, llama3, yarn.")
-
-
-def _magnitude(factor: float, mscale: float) -> float:
-    return 1 + 0.1 * mscale * math.log(max(factor, 1))
-
-
-def _yarn(rope: RopeConfig, theta: float, factor: float, original: int) -> Rope:
-    usual = _magnitude(factor, 1)
-    if rope.mscale and rope.mscale_all_dim:
-        usual = _magnitude(factor, rope.mscale) / _magnitude(factor, rope.mscale_all_dim)
-    return Rope(
-        theta,
-        "yarn",
-        factor,
-        original,
-        beta_fast=rope.beta_fast or 32.0,
-        beta_slow=rope.beta_slow or 1.0,
-        truncate=rope.truncate,
-        attention_factor=rope.attention_factor or usual,
+    return MlaShape(
+        query_rank=keys.q_lora_rank or 0,
+        kv_rank=keys.kv_lora_rank,
+        rope_dim=keys.qk_rope_head_dim,
+        value_dim=keys.v_head_dim,
+        score_factor=mla_score_factor(config, rope),
     )

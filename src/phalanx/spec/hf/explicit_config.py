@@ -1,4 +1,4 @@
-"""A config that leaves nothing to a reader's defaults and claims nothing that training ignores.
+"""Writes the config of an export, which leaves nothing to a reader's defaults and claims nothing that training ignores.
 
 `transformers` 4 and 5, vLLM and others each have their own defaults and spellings, and some act on keys that the
 family ignores. They all read this config as the same model.
@@ -7,8 +7,10 @@ family ignores. They all read this config as the same model.
 from copy import deepcopy
 from typing import Any
 
-from phalanx.spec.hf.config import ROPE_KEYS, expert_key, read_keys, rope_key, shape_of
-from phalanx.spec.hf.families import COMMON_KEYS, FAMILIES, INERT_KEYS, UNBUILT
+from phalanx.spec.hf.config import expert_key, read_keys, shape_of
+from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.keys import INERT_KEYS, ROPE_KEYS, UNBUILT
+from phalanx.spec.hf.rope import rope_section
 from phalanx.spec.model.shape import ModelShape
 
 # Whether or not these are set, they are no part of an export. `ModelSource.notices` tells of those that matter.
@@ -18,18 +20,19 @@ _LEFT_OUT = frozenset(
 
 
 def explicit_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with every key that its family reads spelt out, and with no key that it ignores."""
     config = deepcopy(config)
     shape = shape_of(config)
     family = FAMILIES[shape.family]
     explicit = {key: value for key, value in config.items() if _is_inert(key) or key in UNBUILT}
     keys = read_keys(config, family)
-    explicit |= keys.model_dump(include={*COMMON_KEYS, *family.defaults})
+    explicit |= keys.model_dump(include=family.keys)
     explicit |= {"hidden_act": "silu", "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
     explicit |= {"pad_token_id": shape.pad_token, "eos_token_id": one_or_many(list(shape.eos_tokens))}
     explicit |= _rope_keys(config, shape) | _window_keys(explicit, shape)
     if family.expert_keys:
         explicit |= dict.fromkeys(family.expert_keys, getattr(keys, expert_key(config, family)))
-    if "scoring_func" in family.defaults:
+    if family.sigmoid_router:
         explicit |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 0}
         explicit["n_shared_experts"] = keys.n_shared_experts or 0
     if shape.latent:
@@ -41,12 +44,14 @@ def explicit_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def one_or_many(tokens: list[int]) -> int | list[int] | None:
-    """End tokens, as `eos_token_id` gives them."""
-    return tokens[0] if len(tokens) == 1 else tokens or None
+    """Spells end tokens as `eos_token_id` does: null, one token or a list."""
+    if not tokens:
+        return None
+    return tokens[0] if len(tokens) == 1 else tokens
 
 
 def ignored_keys(config: dict[str, Any], shape: ModelShape) -> list[str]:
-    """The keys that ask for something which the model does not do."""
+    """Lists the keys that ask for something which the model does not do."""
     explicit = explicit_config(config)
     # Many configs spell out what their family does anyway.
     implied = {
@@ -70,7 +75,9 @@ def ignored_keys(config: dict[str, Any], shape: ModelShape) -> list[str]:
     if shape.rope.kind == "default":
         used["factor"] = 1
     for outer in ROPE_KEYS:
-        for key, value in config[outer].items() if isinstance(config.get(outer), dict) else ():
+        if not isinstance(config.get(outer), dict):
+            continue
+        for key, value in config[outer].items():
             if value not in (None, used.get(key)) and key not in UNBUILT:
                 ignored.add(f"{outer}.{key}")
     return sorted(ignored)
@@ -82,7 +89,7 @@ def _is_inert(key: str) -> bool:
 
 def _rope_keys(config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
     """`transformers` 5 reads `rope_parameters`, and earlier releases read `rope_theta` and `rope_scaling`."""
-    rope, given = shape.rope, config.get(rope_key(config) or "", {})
+    rope, given = shape.rope, rope_section(config)
     scaling: dict[str, Any] = {"rope_type": rope.kind}
     if rope.kind != "default":
         scaling["factor"] = float(rope.factor)
@@ -95,7 +102,7 @@ def _rope_keys(config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
     if rope.kind == "yarn" or (shape.latent and rope.kind != "default"):
         scaling |= {key: given[key] for key in ("mscale", "mscale_all_dim") if given.get(key) is not None}
     shared = {"rope_theta": rope.theta}
-    if "partial_rotary_factor" in FAMILIES[shape.family].defaults:
+    if FAMILIES[shape.family].partial_rotary:
         shared["partial_rotary_factor"] = rope.share
     older = None if rope.kind == "default" else scaling | {"type": rope.kind}
     return {**shared, "rope_scaling": older, "rope_parameters": scaling | shared}
@@ -104,8 +111,8 @@ def _rope_keys(config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
 def _window_keys(explicit: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
     if "layer_types" not in explicit:
         return {}
-    # A mistral with `layer_types` is loaded as another class, so it has them only if its layers differ.
-    if shape.family == "mistral" and len(shape.windowed_layers) in (0, shape.layers):
+    layers_are_alike = len(shape.windowed_layers) in (0, shape.layers)
+    if FAMILIES[shape.family].layer_types_change_class and layers_are_alike:
         return {"layer_types": None, "sliding_window": shape.window}
     return {"layer_types": _layer_types(shape)}
 

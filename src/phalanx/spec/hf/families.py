@@ -1,106 +1,62 @@
-"""Hugging Face config keys, and each family's reading of them: the defaults are those of `transformers`."""
+"""The model families, and how each reads a Hugging Face config. The defaults are those of `transformers`.
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+A family that computes as Llama does needs only an entry in `FAMILIES`.
+"""
 
-from pydantic import BaseModel
+from dataclasses import dataclass, field
+from typing import Any
 
-from phalanx.spec.config.values import ANY_CASE, Count, CountOrZero, Positive, PositiveOrZero, Switch, real, whole
-
-Width = Annotated[int, whole(1, 2**24)]
-
-
-class Config(BaseModel):
-    """The keys that Phalanx reads. A key that a family does not read keeps the value here."""
-
-    vocab_size: Width
-    hidden_size: Width = 4096
-    intermediate_size: Width
-    num_hidden_layers: Annotated[int, whole(1, 4096)] = 32
-    num_attention_heads: Width = 32
-    num_key_value_heads: Width | None = None
-    head_dim: Width | None = None
-    hidden_act: Annotated[str, ANY_CASE] = "silu"
-    max_position_embeddings: Count
-    initializer_range: PositiveOrZero = 0.02
-    rms_norm_eps: PositiveOrZero = 1e-6
-    tie_word_embeddings: Switch = False
-    pad_token_id: Annotated[int, whole(-(2**24))] | None = None
-    eos_token_id: list[CountOrZero] = []
-    rope_theta: Positive = 10_000.0
-    original_max_position_embeddings: Count | None = None
-
-    attention_bias: Switch = False
-    mlp_bias: Switch = False
-    use_sliding_window: Switch = True
-    sliding_window: CountOrZero | None = None
-    max_window_layers: CountOrZero = 0
-    layer_types: list[Annotated[Literal["full_attention", "sliding_attention"], ANY_CASE]] | None = None
-
-    num_experts: Annotated[int, whole(0, 2**16)] = 0
-    num_local_experts: Annotated[int, whole(0, 2**16)] = 0
-    num_experts_per_tok: Count = 1
-    moe_intermediate_size: Width = 0
-    norm_topk_prob: Switch = True
-    router_aux_loss_coef: PositiveOrZero = 0.0
-    decoder_sparse_step: Count = 1
-    mlp_only_layers: list[CountOrZero] | None = None
-
-    n_routed_experts: Annotated[int, whole(0, 2**16)] = 0
-    n_shared_experts: Annotated[int, whole(0, 2**16)] | None = None
-    first_k_dense_replace: CountOrZero = 0
-    n_group: Count = 1
-    topk_group: Count = 1
-    routed_scaling_factor: Positive = 1.0
-    scoring_func: Annotated[Literal["sigmoid"], ANY_CASE] | None = None
-    topk_method: Annotated[Literal["noaux_tc"], ANY_CASE] | None = None
-    moe_layer_freq: Annotated[int, whole(1, 1)] = 1
-    num_nextn_predict_layers: Annotated[int, whole(0, 4096)] | None = None
-    quantization_config: dict[str, Any] | None = None
-
-    use_qk_norm: Switch = False
-    partial_rotary_factor: Positive | None = None
-    rope_interleave: Switch | None = None
-    q_lora_rank: Width | None = None
-    kv_lora_rank: Width = 0
-    qk_nope_head_dim: Annotated[int, whole(0, 2**24)] = 0
-    qk_rope_head_dim: Width = 64
-    v_head_dim: Width = 128
-
-
-class RopeConfig(BaseModel):
-    """The keys of `rope_parameters`, or of `rope_scaling` as it used to be called."""
-
-    rope_type: Annotated[str, ANY_CASE] | None = None
-    type: Annotated[str, ANY_CASE] | None = None
-    rope_theta: Positive | None = None
-    factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    attention_factor: Positive | None = None
-    beta_fast: PositiveOrZero | None = None
-    beta_slow: PositiveOrZero | None = None
-    mscale: Annotated[float, real(below=1e6)] | None = None
-    mscale_all_dim: Annotated[float, real(below=1e6)] | None = None
-    truncate: Switch = True
-    partial_rotary_factor: Positive | None = None
-
-
-_KEYS = list(Config.model_fields)
-COMMON_KEYS = frozenset(_KEYS[: _KEYS.index("attention_bias")])
+from phalanx.spec.hf.keys import CommonKeys
 
 
 @dataclass(frozen=True)
 class Family:
+    """All that sets one `model_type` apart from the others."""
+
+    architecture: str
+    """The name of its causal language model's class in `transformers`."""
     defaults: dict[str, Any]
     """Its own defaults. Beyond the common keys, a family reads only those listed here."""
-    qkv_bias: bool = False
-    out_bias: bool = True
-    """Whether `attention_bias` reaches the output projection."""
-    qk_norm: bool = False
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """The fields of `ModelShape` that are the same for all its models, whatever a config says."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Maps its own spelling of a key to the usual one."""
     expert_keys: tuple[str, ...] = ()
-    """The spellings of the number of experts. Where a config has both, the first wins."""
+    """The spellings of the number of experts. Where a config has several, the first wins. The last is the usual one."""
+    nullable: tuple[str, ...] = ()
+    """Keys that it allows to be null, and that then keep the value in `ConfigKeys`."""
+    trainable: bool = True
+    """False if only the planner knows it. Then only the keys that decide sizes are read."""
+
+    window_every: int = 1
+    """With a sliding window and no `layer_types`, one layer in this many has the window."""
+    learned_positions: bool = False
+    heads_divide_hidden: bool = False
+    """Its class refuses a `hidden_size` that is no multiple of the heads, even with a `head_dim`."""
+    needs_experts: bool = False
+    """It has no dense form, so a count of 0 experts is a mistake."""
+    layer_types_change_class: bool = False
+    """`transformers` loads a config that has `layer_types` as another class."""
+    mixtral_weight_names: bool = False
+    """Its files say `block_sparse_moe` and `w1`, which every release of `transformers` reads."""
+    forces_qwen_tokenizer: bool = False
+    """`AutoTokenizer` in `transformers` 5 splits text by Qwen's rules, whatever tokenizer.json says."""
+
+    @property
+    def keys(self) -> set[str]:
+        """The keys that it reads, in their usual spelling."""
+        common = CommonKeys.model_fields if self.trainable else ["tie_word_embeddings"]
+        return {*common, *self.defaults}
+
+    @property
+    def sigmoid_router(self) -> bool:
+        """Whether it routes as DeepSeek-V3 does, and balances the load with a bias and no auxiliary loss."""
+        return "scoring_func" in self.defaults
+
+    @property
+    def partial_rotary(self) -> bool:
+        """Whether RoPE may cover only a part of each head."""
+        return "partial_rotary_factor" in self.defaults
 
 
 _MISTRAL = {
@@ -119,7 +75,7 @@ _QWEN = {
     "sliding_window": 4096,
 }
 _DENSE_QWEN = {**_QWEN, "max_window_layers": 28, "layer_types": None}
-LATENT_DEFAULTS = {
+_MLA = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -138,9 +94,11 @@ _SIGMOID_ROUTED = {
     "num_nextn_predict_layers": 0,
     "quantization_config": None,
 }
+_OLMO = {"vocab_size": 50_304, "num_key_value_heads": None, "head_dim": None, "attention_bias": False}
 
 FAMILIES = {
     "llama": Family(
+        "LlamaForCausalLM",
         {
             "vocab_size": 32_000,
             "intermediate_size": 11_008,
@@ -148,12 +106,18 @@ FAMILIES = {
             "eos_token_id": 2,
             "attention_bias": False,
             "mlp_bias": False,
-        }
+        },
+        heads_divide_hidden=True,
     ),
-    "mistral": Family({**_MISTRAL, "sliding_window": 4096, "layer_types": None}),
-    "qwen2": Family(_DENSE_QWEN, qkv_bias=True),
-    "qwen3": Family({**_DENSE_QWEN, "head_dim": 128, "attention_bias": False}, qk_norm=True),
+    "mistral": Family(
+        "MistralForCausalLM", {**_MISTRAL, "sliding_window": 4096, "layer_types": None}, layer_types_change_class=True
+    ),
+    "qwen2": Family("Qwen2ForCausalLM", _DENSE_QWEN, fixed={"qkv_bias": True}, forces_qwen_tokenizer=True),
+    "qwen3": Family(
+        "Qwen3ForCausalLM", {**_DENSE_QWEN, "head_dim": 128, "attention_bias": False}, fixed={"qk_norm": True}
+    ),
     "mixtral": Family(
+        "MixtralForCausalLM",
         {
             **_MISTRAL,
             "rms_norm_eps": 1e-5,
@@ -165,8 +129,11 @@ FAMILIES = {
             "router_aux_loss_coef": 0.001,
         },
         expert_keys=("num_experts", "num_local_experts"),
+        needs_experts=True,
+        mixtral_weight_names=True,
     ),
     "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
         {
             **_QWEN,
             "hidden_size": 2048,
@@ -183,10 +150,11 @@ FAMILIES = {
             "decoder_sparse_step": 1,
             "mlp_only_layers": None,
         },
-        qk_norm=True,
+        fixed={"qk_norm": True},
         expert_keys=("num_local_experts", "num_experts"),
     ),
     "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
         {
             **_SIGMOID_ROUTED,
             **dict.fromkeys(("n_routed_experts", "num_local_experts"), 128),
@@ -205,14 +173,15 @@ FAMILIES = {
             "use_qk_norm": False,
             "partial_rotary_factor": 0.5,
         },
-        out_bias=False,
+        fixed={"out_bias": False},
         expert_keys=("num_local_experts", "n_routed_experts"),
     ),
     "deepseek_v3": Family(
+        "DeepseekV3ForCausalLM",
         {
             **_SIGMOID_ROUTED,
             **dict.fromkeys(("n_routed_experts", "num_local_experts"), 256),
-            **LATENT_DEFAULTS,
+            **_MLA,
             "vocab_size": 129_280,
             "hidden_size": 7168,
             "intermediate_size": 18_432,
@@ -231,38 +200,101 @@ FAMILIES = {
     ),
 }
 
-# Keys that change the maths in ways that are not built: the value that changes nothing, and what any other asks for.
-# A family that reads one of them has built it.
-UNBUILT: dict[str, tuple[Any, str]] = {
-    "attention_dropout": (0, "dropout"),
-    "hidden_dropout": (0, "dropout"),
-    "router_jitter_noise": (0, "router jitter"),
-    "partial_rotary_factor": (1, "rotating part of each head"),
-    "rope_interleaved": (False, "interleaved rotary pairs"),
-    "rope_interleave": (False, "interleaved rotary pairs"),
-    "quantization_config": (None, "quantized weights"),
-    "attn_logit_softcapping": (None, "soft-capping"),
-    "final_logit_softcapping": (None, "soft-capping"),
-    "clip_qkv": (None, "clipping queries, keys and values"),
-    "is_causal": (True, "attention to later tokens"),
-    "attention_chunk_size": (None, "chunked attention"),
-    "dual_chunk_attention_config": (None, "chunked attention"),
-    "use_mrope": (False, "multimodal rotary angles"),
-    "shared_expert_intermediate_size": (0, "shared experts"),
-    "n_shared_experts": (0, "shared experts"),
-    "per_layer_config": (None, "a different config for each layer"),
+PLANNER_ONLY_FAMILIES = {
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        {
+            "vocab_size": 50_257,
+            "hidden_size": 768,
+            "intermediate_size": None,
+            "num_hidden_layers": 12,
+            "num_attention_heads": 12,
+            "max_position_embeddings": 1024,
+            "tie_word_embeddings": True,
+        },
+        fixed={"qkv_bias": True, "out_bias": True, "mlp_bias": True, "norm_bias": True, "gated_mlp": False},
+        aliases={
+            "n_embd": "hidden_size",
+            "n_inner": "intermediate_size",
+            "n_layer": "num_hidden_layers",
+            "n_head": "num_attention_heads",
+            "n_positions": "max_position_embeddings",
+        },
+        nullable=("intermediate_size",),
+        learned_positions=True,
+        trainable=False,
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        {
+            "vocab_size": 256_000,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 8192,
+            "attention_bias": False,
+            "tie_word_embeddings": True,
+            "sliding_window": 4096,
+        },
+        fixed={"output_norms": True},
+        window_every=2,
+        trainable=False,
+    ),
+    "olmo2": Family(
+        "Olmo2ForCausalLM",
+        {
+            **_OLMO,
+            "hidden_size": 4096,
+            "intermediate_size": 11_008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "max_position_embeddings": 2048,
+        },
+        fixed={"qk_norm": True, "wide_qk_norm": True},
+        trainable=False,
+    ),
+    "olmoe": Family(
+        "OlmoeForCausalLM",
+        {
+            **_OLMO,
+            **dict.fromkeys(("num_local_experts", "num_experts"), 64),
+            "hidden_size": 2048,
+            "intermediate_size": 2048,
+            "num_hidden_layers": 16,
+            "num_attention_heads": 16,
+            "max_position_embeddings": 4096,
+            "num_experts_per_tok": 8,
+            "router_aux_loss_coef": 0.01,
+        },
+        fixed={"qk_norm": True, "wide_qk_norm": True},
+        expert_keys=("num_local_experts", "num_experts"),
+        trainable=False,
+    ),
+    "deepseek_v2": Family(
+        "DeepseekV2ForCausalLM",
+        {
+            **_MLA,
+            "vocab_size": 32_000,
+            "hidden_size": 4096,
+            "intermediate_size": 11_008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "max_position_embeddings": 2048,
+            "mlp_bias": False,
+            "n_routed_experts": 64,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": None,
+            "moe_intermediate_size": 1407,
+            "first_k_dense_replace": 0,
+        },
+        aliases={"num_experts": "n_routed_experts", "num_local_experts": "n_routed_experts"},
+        expert_keys=("n_routed_experts",),
+        nullable=("n_routed_experts", "moe_intermediate_size"),
+        trainable=False,
+    ),
 }
 
-# Keys that say nothing about what a model computes, in any tool. Old releases of `transformers` saved all of their own.
-_INERT = """
-    model_type architectures dtype torch_dtype name_or_path use_cache pretraining_tp ep_size is_llama_config
-    transformers.js_config attn_implementation gradient_checkpointing output_router_logits output_attentions
-    output_hidden_states return_dict torchscript use_bfloat16 tf_legacy_loss pruned_heads chunk_size_feed_forward
-    is_decoder is_encoder_decoder add_cross_attention cross_attention_hidden_size tie_encoder_decoder finetuning_task
-    id2label label2id prefix problem_type task_specific_params max_sequence_length
-    max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
-    typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
-    num_return_sequences output_scores return_dict_in_generate remove_invalid_values exponential_decay_length_penalty
-    suppress_tokens begin_suppress_tokens
-"""
-INERT_KEYS = frozenset(_INERT.split())
+ALL_FAMILIES = FAMILIES | PLANNER_ONLY_FAMILIES

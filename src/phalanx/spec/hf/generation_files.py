@@ -7,6 +7,7 @@ from phalanx.errors import InputError
 from phalanx.spec.config.messages import shown
 from phalanx.spec.config.reader import read_small_text
 from phalanx.spec.hf.hub import GENERATION_CONFIG, TEMPLATE_FOLDER, hub_folder, is_tokenizer_name
+from phalanx.spec.hf.keys import token_list
 from phalanx.spec.hf.source import parse_config
 
 
@@ -38,8 +39,3 @@ def read_chat_templates(folder: Path) -> dict[str, str]:
     """The templates beyond the default one, by name."""
     files = sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
     return {file.stem: read_small_text(file, "a chat template") for file in files}
-
-
-def token_list(value: Any) -> list[Any]:
-    """The tokens of a key such as `eos_token_id`, which may be null, one token or a list."""
-    return value if isinstance(value, list) else [] if value is None else [value]

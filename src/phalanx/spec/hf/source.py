@@ -1,4 +1,4 @@
-"""Where a model comes from: a config file, a model folder or a hub name."""
+"""Reads `model.source`, which is a config file, a model folder or a hub name."""
 
 import json
 import os
@@ -12,38 +12,42 @@ from phalanx.spec.config.messages import shown
 from phalanx.spec.config.reader import MOST_DEPTH, read_small_text
 from phalanx.spec.hf.config import shape_of
 from phalanx.spec.hf.explicit_config import ignored_keys
-from phalanx.spec.hf.families import FAMILIES
+from phalanx.spec.hf.families import ALL_FAMILIES, Family
 from phalanx.spec.hf.hub import hub_folder, is_hub_name
-from phalanx.spec.hf.planned_families import PLANNED_FAMILIES, planned_shape_of
 from phalanx.spec.model.farskip import pop_farskip_layers
 from phalanx.spec.model.shape import ModelShape
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's shape, with the config that it was read from and the place of its other files."""
+
     shape: ModelShape
     config: dict[str, Any]
     """The config as read, with no defaults filled in."""
     location: str
     """The absolute path of the config file or the folder, or the hub name."""
     farskip_layers: int = 0
-    """How many the config says are rewired. `config` is the family's own, without that mark."""
+    """How many layers the config gives FarSkip's wiring. `config` is the family's own, without FarSkip's keys."""
+
+    @property
+    def family(self) -> Family:
+        return ALL_FAMILIES[self.shape.family]
 
     @property
     def max_positions(self) -> int:
-        family = self.shape.family
-        defaults = FAMILIES[family].defaults if family in FAMILIES else PLANNED_FAMILIES[family]
-        return self.shape.learned_positions or {**defaults, **self.config}["max_position_embeddings"]
+        return (self.family.defaults | self.config)["max_position_embeddings"]
 
     @property
     def prediction_layers(self) -> range:
         """The multi-token prediction layers, which a model's files hold after the others and nothing here uses."""
-        extra = self.config.get("num_nextn_predict_layers") if self._reads("num_nextn_predict_layers") else 0
-        return range(self.shape.layers, self.shape.layers + (extra or 0))
+        extra = self._read_value("num_nextn_predict_layers") or 0
+        return range(self.shape.layers, self.shape.layers + extra)
 
     def notices(self) -> Iterator[str]:
-        """What the config asks for that training leaves out, as `transformers` does."""
-        if self.shape.family in FAMILIES and (ignored := ignored_keys(self.config, self.shape)):
+        """Says what the config asks for that training leaves out, as `transformers` does."""
+        ignored = ignored_keys(self.config, self.shape) if self.family.trainable else []
+        if ignored:
             yield (
                 f"A {self.shape.family} ignores these keys of the model's config, so they are neither trained nor "
                 f"exported: {', '.join(ignored)}. Remove them, or use a model_type that has them."
@@ -53,21 +57,22 @@ class ModelSource:
                 f"The model's num_nextn_predict_layers is {len(self.prediction_layers)}, but multi-token prediction "
                 "layers are not read, trained or exported. Set it to 0 if the model has none."
             )
-        if self._reads("quantization_config") and self.config.get("quantization_config"):
+        if self._read_value("quantization_config"):
             yield "The model's quantization_config is ignored: weights are read, trained and exported unquantised."
         for key in ("router_aux_loss_coef", "aux_loss_alpha"):
-            if self._reads("scoring_func") and self.config.get(key):
+            if self.family.sigmoid_router and self.config.get(key):
                 yield f"The model's {key} is ignored: a {self.shape.family} is balanced by moe.bias_rate alone."
 
-    def _reads(self, key: str) -> bool:
-        return self.shape.family in FAMILIES and key in FAMILIES[self.shape.family].defaults
+    def _read_value(self, key: str) -> Any:
+        """Returns the config's value, or None if the family does not read that key."""
+        return self.config.get(key) if key in self.family.keys else None
 
     @property
     def on_hub(self) -> bool:
         return is_hub_name(self.location)
 
     def folder(self, files: Sequence[str] = (), extras: Sequence[str] = ()) -> Path:
-        """The folder that holds the model's other files. From the hub, only those named are fetched."""
+        """Returns the folder that holds the model's other files. From the hub, only those named are fetched."""
         if self.on_hub:
             return hub_folder(self.location, ["config.json", *files], extras)
         path = Path(self.location)
@@ -87,7 +92,7 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
     try:
         config = parse_config(text, "config.json")
         rewired = pop_farskip_layers(config)
-        shape = planned_shape_of(config) if planning else shape_of(config)
+        shape = shape_of(config, planning)
         if rewired > shape.layers:
             raise InputError(f"farskip_layers ({rewired}) is more than num_hidden_layers ({shape.layers}). Lower it.")
         return ModelSource(replace(shape, farskip_layers=rewired), config, location, rewired)
@@ -96,12 +101,19 @@ def read_model(source: str | os.PathLike[str], planning: bool = False) -> ModelS
 
 
 def parse_config(text: str, kind: str) -> dict[str, Any]:
+    """Parses one JSON object. `kind` is the file's usual name, for messages."""
     try:
         config = json.loads(text, object_pairs_hook=_without_duplicates)
         _check_depth(config, MOST_DEPTH)
     except RecursionError:
         raise InputError(f"it nests more than {MOST_DEPTH} deep. Give a Hugging Face {kind}.") from None
-    except ValueError as error:
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise InputError(
+            f"line {error.lineno} is not valid JSON ({error.msg}, near {near!r}). "
+            f"Fix it, or give a Hugging Face {kind}."
+        ) from None
+    except ValueError as error:  # Python refuses integers of thousands of digits.
         raise InputError(f"it is not valid JSON ({error}). Fix it, or give a Hugging Face {kind}.") from None
     if not isinstance(config, dict):
         raise InputError(f"it must hold one JSON object. Give a Hugging Face {kind}.")
@@ -111,7 +123,8 @@ def parse_config(text: str, kind: str) -> dict[str, Any]:
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in pairs:
-        if (first := merged.setdefault(key, value)) is not value and first != value:
+        first = merged.setdefault(key, value)
+        if first is not value and first != value:
             raise InputError(f"{shown(key)} is set twice, to {shown(first)} and {shown(value)}. Keep one.")
     return merged
 
@@ -120,5 +133,6 @@ def _check_depth(value: Any, room: int) -> None:
     if isinstance(value, dict | list):
         if room == 0:
             raise RecursionError
-        for child in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
             _check_depth(child, room - 1)
