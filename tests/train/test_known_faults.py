@@ -37,8 +37,10 @@ def counting_only(counted):
             turn * mesh.layout.dp + mesh.coordinates.dp
             for turn in range(gradient_accumulation_steps(mesh.layout, len(tokens), 1))
         ]
-        micro = [cut_micro_batch(Samples(tokens[r : r + 1], None), counted[r : r + 1], 1, mesh) for r in rows]
-        return Batch(micro, len(tokens), int(counted.sum()))
+        micro = [
+            cut_micro_batch(Samples(tokens[r : r + 1], None), 1, mesh, padding_mask=counted[r : r + 1]) for r in rows
+        ]
+        return Batch(micro, len(tokens), counted.size, int(counted.sum()), int(counted.sum()))
 
     return make_batch
 

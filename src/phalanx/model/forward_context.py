@@ -15,8 +15,8 @@ class MicroBatch:
 
     tokens: Tensor
     targets: Tensor
-    counted: Tensor
-    """False for padding."""
+    padding_mask: Tensor
+    loss_weights: Tensor
     document_start: Tensor | None
     """The position at which each token's document begins."""
     spans: tuple[range, ...]

@@ -76,7 +76,7 @@ class Stage(nn.Module):
             return hidden
         tied = self.embedding.embedding if self.embedding is not None and self.lends_embedding else None
         targets = batch.targets.flatten() if forward_context.goal == "loss" else None
-        weights = batch.counted.flatten().to(self.turns.dtype) * forward_context.token_weight
+        weights = batch.loss_weights.flatten().to(self.turns.dtype) * forward_context.token_weight
         result = self.head(hidden, tied, targets, weights, forward_context)
         forward_context.results.append(result.detach())
         return result
@@ -84,7 +84,7 @@ class Stage(nn.Module):
     def _run_blocks(self, hidden: Tensor, batch: MicroBatch, forward_context: ForwardContext) -> Tensor:
         positions = torch.cat([torch.arange(span.start, span.stop, device=hidden.device) for span in batch.spans])
         cos, sin = rotation(positions, self.turns, self.shape.rope)
-        counted = batch.counted.flatten().chunk(self.tp.size)[self.tp.index].clone()
+        counted = batch.padding_mask.flatten().chunk(self.tp.size)[self.tp.index].clone()
         windows = {layer: self.shape.window_of(layer) for layer in self.layers()}
         head = hidden.new_empty(0, min(self.shape.head_dim, self.shape.value_dim))
         # A sample's length changes with every token, and the kernel was tried at the run's length only.

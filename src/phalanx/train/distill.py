@@ -54,6 +54,9 @@ class Distiller(Engine):
         )
         return self._teacher
 
+    def reference_engines(self) -> dict[str, Engine]:
+        return {"teacher_loss": self.teacher}
+
     def _forward_backward(self, forward_context: ForwardContext, batch: Batch) -> None:
         teacher = self.teacher
         taught = teacher._forward_context(batch.micro_batches, "loss")
@@ -68,4 +71,4 @@ class Distiller(Engine):
     def _measure(self, forward_context: ForwardContext, batch: Batch) -> DeviceMetrics:
         kl = self._total(forward_context.divergences, ())
         dist.all_reduce(kl)
-        return replace(super()._measure(forward_context, batch), kl=kl / self.loss_scale)
+        return replace(super()._measure(forward_context, batch), extra={"kl": kl / self.loss_scale})

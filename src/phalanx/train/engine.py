@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import torch
@@ -39,8 +39,8 @@ class DeviceMetrics:
     z_loss: Tensor
     """The penalty, weight included. It is in the gradient, and not in `loss`."""
     sequences: int
-    kl: Tensor | None = None
-    """From the teacher, under `moe.distill`. It is then in the gradient, and `loss` is not."""
+    extra: dict[str, Tensor] = field(default_factory=dict)
+    """The objective's own scalar metrics, by the names under which they are logged."""
 
     @property
     def expert_load(self) -> Tensor:
@@ -78,7 +78,7 @@ class Engine:
             shard.drop_grad()
         self.placement.begin_pass(batch.tokens)
         # The only division: every sum over micro-batches and ranks after this is a plain sum.
-        forward_context = self._forward_context(batch.micro_batches, "loss", self.loss_scale / batch.tokens)
+        forward_context = self._forward_context(batch.micro_batches, "loss", self.loss_scale / batch.total_loss_weight)
         forward_context.z_weight = self.job.run.optimizer.z_loss
         with ExitStack() as stack:
             for offload in self._offloads:
@@ -98,6 +98,14 @@ class Engine:
             shard.drop_grad()
         del grads
         self.placement.update(device_metrics.layer_load, device_metrics.grad_norm)
+
+    def drop_gradients(self) -> None:
+        for shard in self.shards:
+            shard.drop_grad()
+
+    def reference_engines(self) -> dict[str, "Engine"]:
+        """Frozen models whose validation losses are logged beside this one's, by the name of the field."""
+        return {}
 
     def gradient_tensor_shards(self) -> list[TensorShard]:
         return [tensor_shard for shard in self.shards for tensor_shard in shard.tensor_shards(shard.grad)]

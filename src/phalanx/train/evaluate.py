@@ -14,23 +14,24 @@ import torch
 from phalanx.data.corpus import Corpus
 from phalanx.data.stream import Samples, ValidationSet
 from phalanx.distributed.collectives import gather_json
-from phalanx.train.batch import Progress, Together, cut_micro_batch, read_batch
-from phalanx.train.distill import Distiller
+from phalanx.train.batch import Together, cut_micro_batch, read_batch
 from phalanx.train.engine import Engine
 from phalanx.train.interruptions import Interruptions
+from phalanx.train.progress import Progress
 
 
 class Evaluator:
     def __init__(self, engine: Engine, validation: ValidationSet, together: Together) -> None:
         self._engine, self._validation, self._together = engine, validation, together
-        self._teacher: dict[str, float] = {}
+        self._reference_losses: dict[str, float] = {}
 
     def losses(self) -> dict[str, float]:
-        """Fields for the `eval` event. A teacher never changes, so its loss is computed once."""
+        """Fields for the `eval` event. A reference model never changes, so its loss is computed once."""
         loss = validation_loss(self._engine, self._validation, self._together)
-        if isinstance(self._engine, Distiller) and not self._teacher:
-            self._teacher = {"teacher_loss": validation_loss(self._engine.teacher, self._validation, self._together)}
-        return {"loss": loss, **self._teacher}
+        for name, reference in self._engine.reference_engines().items():
+            if name not in self._reference_losses:
+                self._reference_losses[name] = validation_loss(reference, self._validation, self._together)
+        return {"loss": loss, **self._reference_losses}
 
 
 def validation_loss(engine: Engine, validation: ValidationSet, together: Together = operator.call) -> float:
@@ -82,7 +83,7 @@ def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruption
 
 
 def next_token_logits(engine: Engine, tokens: list[int]) -> torch.Tensor:
-    counted = np.zeros((1, len(tokens)), dtype=bool)
-    counted[0, -1] = engine.mesh.coordinates.dp == 0
+    last_only = np.zeros((1, len(tokens)), dtype=bool)
+    last_only[0, -1] = engine.mesh.coordinates.dp == 0
     samples = Samples(np.array([[*tokens, 0]], dtype=np.int64), None)
-    return engine.infer([cut_micro_batch(samples, counted, 1, engine.mesh)], "logits")
+    return engine.infer([cut_micro_batch(samples, 1, engine.mesh, loss_weights=last_only)], "logits")

@@ -21,7 +21,6 @@ from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.host_memory import trim_heap
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import OUT_OF_MEMORY
-from phalanx.train.batch import Progress
 from phalanx.train.checkpoint_manager import CheckpointManager
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
@@ -32,6 +31,7 @@ from phalanx.train.hooks.power_smoothing import PowerSmoother
 from phalanx.train.interruptions import Interruptions, Stopped, all_ranks_failed
 from phalanx.train.optim.schedule import Schedule
 from phalanx.train.prefetch import PreparedStep, prefetched_steps
+from phalanx.train.progress import Progress
 from phalanx.train.restore import RestoredState, continue_history, enter_rollback, restore
 
 EVAL_PENDING = "eval_pending"

@@ -14,8 +14,9 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.errors import InputError
 from phalanx.runtime.process.rank import never
 from phalanx.spec.job import Job
-from phalanx.train.batch import Batch, Progress, read_batch
+from phalanx.train.batch import Batch, read_batch
 from phalanx.train.guards.fault_injection import inject_bad_batches
+from phalanx.train.progress import Progress
 
 BLOCKED_SECONDS = 0.5
 

@@ -27,9 +27,9 @@ from phalanx.runtime.protocol import CompleteSnapshot
 from phalanx.spec.config.changes import Change, affects_training, changed_settings, dotted
 from phalanx.spec.hf.weights import weights_digest
 from phalanx.spec.job import Job, settings_of
-from phalanx.train.batch import Progress
 from phalanx.train.engine import Engine
 from phalanx.train.optim.schedule import Schedule
+from phalanx.train.progress import Progress
 
 VOID = "void"
 """In place of damage: the state is whole, and the run has given it up."""

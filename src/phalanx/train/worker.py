@@ -29,7 +29,6 @@ from phalanx.spec.job import Job, settings_of
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.train.autotune.attention import settle_attention
 from phalanx.train.autotune.dispatch import settle_dispatch
-from phalanx.train.batch import Progress
 from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
@@ -37,6 +36,7 @@ from phalanx.train.evaluate import sample_text
 from phalanx.train.hooks.predicted_performance import predicted_performance, with_peak_memory
 from phalanx.train.interruptions import Interruptions, Stopped
 from phalanx.train.loop import Loop
+from phalanx.train.progress import Progress
 from phalanx.train.rescue import rescue
 from phalanx.train.restore import RestoredState, restore
 

@@ -16,7 +16,7 @@ from phalanx.model.moe.dispatch import survey
 from phalanx.model.moe.dispatch.cost_model import DispatchCall, DispatchTrial, HopCost, Machine, Survey, choose
 from phalanx.storage.dispatch_choices import read_choices
 from phalanx.train.autotune import dispatch
-from phalanx.train.batch import Progress
+from phalanx.train.progress import Progress
 
 CALLS = {
     "plain": DispatchCall("plain", [HopCost(2e6, 4e6, 4e6, False)], 16e3),

@@ -78,7 +78,7 @@ def test_the_gradient_is_that_of_the_kl_from_the_ordinary_wiring(tmp_path, famil
 
 def first_kl(rank, job):
     engine = engines.new_engine(job)
-    return float(engine.gradients(engines.batch_of(engine, 0)).kl)
+    return float(engine.gradients(engines.batch_of(engine, 0)).extra["kl"])
 
 
 def test_settings_that_contradict_the_wiring_are_refused(tmp_path):

@@ -55,7 +55,9 @@ def mean_of_means(layout):
     @wrap(ForwardContext, "next_batch")
     def _(next_batch, forward_context, index):
         batch = next_batch(forward_context, index)
-        forward_context.token_weight = 1 / (max(int(batch.counted.sum()), 1) * len(forward_context.batches) * layout.dp)
+        forward_context.token_weight = 1 / (
+            max(int(batch.loss_weights.sum()), 1) * len(forward_context.batches) * layout.dp
+        )
         return batch
 
 
@@ -191,7 +193,7 @@ def validation_counts_padding(layout):
     @wrap(Engine, "infer")
     def _(infer, engine, batches, *args):
         if layout.dp > 1:
-            batches = [replace(batch, counted=torch.ones_like(batch.counted)) for batch in batches]
+            batches = [replace(batch, loss_weights=torch.ones_like(batch.loss_weights)) for batch in batches]
         return infer(engine, batches, *args)
 
 

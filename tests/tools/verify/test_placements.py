@@ -42,7 +42,7 @@ def test_it_reasons_about_the_batch_that_the_engine_reads(job):
         batch = read_batch(lambda rows: Samples(numbered[list(rows)], None), 19, job, mesh)
         positions = [at for span in context_positions(job.layout, length, cp) for at in span]
         expected = [numbered[list(slot)][:, positions].flatten().tolist() for slot in slot_samples(job, 19, dp)]
-        assert [each.tokens[each.counted].tolist() for each in batch.micro_batches] == expected
+        assert [each.tokens[each.padding_mask].tolist() for each in batch.micro_batches] == expected
 
 
 def each_fused_parameter(change):

@@ -20,13 +20,13 @@ from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.job import Job
 from phalanx.train.autotune.attention import require_attention
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
-from phalanx.train.batch import Progress
 from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.guards.guard import Guard
 from phalanx.train.guards.host_metrics import Votes
 from phalanx.train.prefetch import prefetched_steps
+from phalanx.train.progress import Progress
 from phalanx.train.restore import begin_anew
 
 TIMEOUT = timedelta(hours=1)

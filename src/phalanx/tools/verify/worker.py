@@ -69,8 +69,8 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
         with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():
             device_metrics = engine.gradients(_random_batch(engine, sequences, step))
         figures = {"loss": device_metrics.loss, "gradient norm": device_metrics.grad_norm}
-        if device_metrics.kl is not None:
-            figures["KL"] = device_metrics.kl
+        if "kl" in device_metrics.extra:
+            figures["KL"] = device_metrics.extra["kl"]
         if job.run.optimizer.z_loss:
             figures["z-loss"] = device_metrics.z_loss
         if job.shape.experts:

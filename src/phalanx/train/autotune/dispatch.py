@@ -13,8 +13,9 @@ from phalanx.model.moe.dispatch.cost_model import choose
 from phalanx.model.moe.dispatch.survey import survey
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.dispatch_choices import FILE_NAME, DispatchChoice, read_choices, write_choices
-from phalanx.train.batch import Progress, Together, read_batch
+from phalanx.train.batch import Together, read_batch
 from phalanx.train.engine import Engine
+from phalanx.train.progress import Progress
 
 
 def settle_dispatch(

@@ -21,9 +21,9 @@ from phalanx.spec.config.faults import DATA_FAULTS, fired_marker
 from phalanx.spec.config.run import FaultSettings
 from phalanx.spec.job import Job
 from phalanx.spec.layout.sharding import FsdpUnit
-from phalanx.train.batch import Progress
 from phalanx.train.engine import Engine
 from phalanx.train.guards.layer_hooks import Tamper, Where
+from phalanx.train.progress import Progress
 
 SLOWDOWN = 2.0
 GRADIENT_FACTOR = 1e4

@@ -11,12 +11,12 @@ from phalanx.errors import CorruptState
 from phalanx.health.spikes import SpikeDetector
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.files import checksum
-from phalanx.train.batch import Progress
 from phalanx.train.engine import Engine
 from phalanx.train.guards.corruption import CorruptionFinding, SdcChecker
 from phalanx.train.guards.host_metrics import HostMetrics, Votes, read_metrics
 from phalanx.train.guards.spikes import MOST_ROLLBACKS, SpikePolicy
 from phalanx.train.prefetch import PreparedStep
+from phalanx.train.progress import Progress
 
 WATCHFUL_STEPS = 1000
 """After a corruption every exchange is checksummed for this long, which tells apart the ranks of one layer."""
@@ -71,7 +71,7 @@ class Guard:
         if step.follows_skip and self._settings.reset_moments:
             self._engine.state.reset_moments()
         blend = [(cursor.fingerprint, cursor.weight) for cursor in step.before.position.cursors]
-        regime = f"{step.batch.sequences} {step.batch.tokens} {checksum(repr(blend).encode())}"
+        regime = f"{step.batch.sequences} {step.batch.nominal_tokens} {checksum(repr(blend).encode())}"
         self._spike_detector.enter(regime, lr, step.before.step)
 
         due = every > 0 and number % every == 0

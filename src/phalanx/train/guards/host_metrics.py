@@ -1,6 +1,6 @@
 """Brings a step's figures and the ranks' votes to the host: the step's one wait for the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,8 @@ class HostMetrics:
     votes: Votes
     enormous: bool = False
     """Some hidden state was."""
-    kl: float | None = None
+    extra: dict[str, float] = field(default_factory=dict)
+    """The objective's own metrics, by the names under which they are logged."""
 
 
 def read_metrics(computed: CheckedPass, votes: Votes) -> HostMetrics:
@@ -41,11 +42,18 @@ def read_metrics(computed: CheckedPass, votes: Votes) -> HostMetrics:
     if checksum_recorder:
         sums[0], sums[1] = checksum_recorder.total(), checksum_recorder.saw_enormous
     dist.all_reduce(sums)
-    distilled = [] if device_metrics.kl is None else [device_metrics.kl]
-    figures = torch.stack(
-        [device_metrics.loss, device_metrics.balance_loss, device_metrics.z_loss, device_metrics.grad_norm, *distilled]
-    )
-    fetched = torch.cat([sums, figures]).tolist()
-    (bits, enormous, *counts), (loss, balance_loss, z_loss, norm, *kl) = fetched[: len(sums)], fetched[len(sums) :]
+    figures = {
+        "loss": device_metrics.loss,
+        "balance_loss": device_metrics.balance_loss,
+        "z_loss": device_metrics.z_loss,
+        "grad_norm": device_metrics.grad_norm,
+        **device_metrics.extra,
+    }
+    fetched = torch.cat([sums, torch.stack(list(figures.values()))]).tolist()
+    bits, enormous, *counts = fetched[: len(sums)]
+    values = dict(zip(figures, fetched[len(sums) :], strict=True))
+    extra = {name: values.pop(name) for name in device_metrics.extra}
     checksum = f"{int(bits) % 2**32:08x}" if checksum_recorder else None
-    return HostMetrics(loss, balance_loss, z_loss, norm, checksum, Votes(*map(bool, counts)), bool(enormous), *kl)
+    return HostMetrics(
+        **values, checksum=checksum, votes=Votes(*map(bool, counts)), enormous=bool(enormous), extra=extra
+    )

@@ -11,13 +11,13 @@ from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import LOST_SECONDS
 from phalanx.spec.job import Job
-from phalanx.train.batch import Progress
 from phalanx.train.engine import Engine
 from phalanx.train.guards.guard import StepOutcome
 from phalanx.train.hooks.profiler import Profiler
 from phalanx.train.hooks.routing_metrics import RoutingLog
 from phalanx.train.hooks.stragglers import StragglerWatch
 from phalanx.train.prefetch import PreparedStep
+from phalanx.train.progress import Progress
 
 
 class StepLog:
@@ -34,7 +34,7 @@ class StepLog:
         seconds = now - self._since
         where_there_is_one = {
             "balance_loss": figures.balance_loss,
-            "kl": figures.kl,
+            **figures.extra,
             "z_loss": figures.z_loss,
             "checksum": figures.checksum,
             "skipped": not outcome.applied,
