@@ -13,8 +13,8 @@ from benchmarks.compile_h100.stand_in import DEVICE, H100, fake_tensors, kernels
 from phalanx.distributed.fsdp import DTYPES
 from phalanx.distributed.mesh import Axis, Mesh
 from phalanx.model.attention import visibility
+from phalanx.model.decoder import DecoderStage
 from phalanx.model.rotary import rotation
-from phalanx.model.stage import Stage
 
 ROWS = 2
 USUAL_SIZES = {
@@ -73,28 +73,28 @@ def compile_block(case, folder):
     if "flash_attn_interface" not in sys.modules and not find_spec("flash_attn_interface"):
         sys.modules["flash_attn_interface"] = flash_attn_3
     config = write_config(folder / case.family, case.family, **USUAL_SIZES | SIZES.get(case.family, {}))
-    job, length, dtype = make_job(config, data={"seq_len": case.length}), case.length, DTYPES[case.precision]
+    length, dtype = case.length, DTYPES[case.precision]
+    job = make_job(config, {"recompute": case.recompute}, data={"seq_len": length})
     shape, layout = job.shape, job.layout
     mesh = Mesh(layout, layout.coordinates(0), torch.device("cpu"), Axis(), Axis(), Axis(), Axis(), None, None)
-    stage = Stage(shape, mesh, None, 0, length, torch.float32)
+    stage = DecoderStage(job, mesh, 0, None, torch.float32)
     layer, block = max(stage.layers().items())
-    angles = rotation(torch.arange(length), stage.turns, shape.rope)
+    angles = rotation(torch.arange(length), stage.rotary_frequencies, shape.rope)
 
     def fake(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype, device=DEVICE)
 
     with fake_tensors():
         for unit in block.modules():
-            unit.selective = case.recompute == "selective"
             for name, weight in list(unit.named_parameters(recurse=False)):
                 setattr(unit, name, torch.nn.Parameter(fake(*weight.shape)))
         positions = fake(length, dtype=torch.long)
         starts = fake(ROWS, length, dtype=torch.long) if case.has_documents else None
         head = fake(0, min(shape.head_dim, shape.value_dim))
         visible = visibility((range(length),), positions, starts, shape.window_of(layer), head, case.attention)
-        hidden, counted = fake(ROWS * length, shape.hidden).requires_grad_(), fake(ROWS * length, dtype=torch.bool)
+        hidden, padding_mask = fake(ROWS * length, shape.hidden).requires_grad_(), fake(ROWS * length, dtype=torch.bool)
         cos, sin = (fake(*each.shape, dtype=each.dtype) for each in angles)
-    return kernels_of(block.forward, hidden, cos, sin, visible, counted)
+    return kernels_of(block.forward, hidden, cos, sin, visible, padding_mask, None)
 
 
 def summary(kernels):

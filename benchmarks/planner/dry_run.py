@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.planner.engine_cases import Case
 from benchmarks.planner.engine_meter import new_engine, random_batch
 from phalanx.distributed.mesh import build_mesh
-from phalanx.model import embedding_and_loss
+from phalanx.model import loss as model_loss
 from phalanx.spec.model.loss import loss_chunk_tokens
 
 
@@ -45,7 +45,7 @@ def _peak(case: Case, pipeline_rank: int, cache: str) -> int:
     _leave_out_kernels()
     # The stages vote on whether all of them know their shapes, and no peer is there to say yes.
     PipelineStage._warmup_backward_result = lambda *_, **__: torch.tensor(1)
-    embedding_and_loss.loss_chunk_tokens = lambda *sizes, on_cpu: loss_chunk_tokens(*sizes, on_cpu=False)
+    model_loss.loss_chunk_tokens = lambda *sizes, on_cpu: loss_chunk_tokens(*sizes, on_cpu=False)
     with fakes, _LiveBytes(fakes) as live:
         engine = new_engine(case.job, mesh)
         live.peak = 0  # DTensor tries its operations on whole tensors that a real run never allocates

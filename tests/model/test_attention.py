@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from phalanx.distributed.context_parallel import zigzag_spans
 from phalanx.distributed.mesh import Axis
-from phalanx.model.attention import attend, block_mask, context_spans, visibility
+from phalanx.model.attention import attend, block_mask, visibility
 
 
 def by_definition(query, key, value, first, last):
@@ -21,7 +22,7 @@ def by_definition(query, key, value, first, last):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_block_masks_and_tiles_agree_with_the_definition(length, cp, window):
     torch.manual_seed(0)
-    spans = context_spans(length, cp)
+    spans = zigzag_spans(length, cp)
     positions = torch.tensor([position for span in spans for position in span])
     starts = ((torch.rand(2, length) < 0.003) * torch.arange(length)).cummax(1).values[:, positions]
     first = torch.maximum(starts, positions - (window or length) + 1)
@@ -71,5 +72,5 @@ def test_short_sequences_are_tiled_and_keep_their_values_and_gradients(length, w
 
 
 def test_context_ranks_have_equal_causal_work():
-    work = {sum(position + 1 for span in context_spans(96, Axis(4, n)) for position in span) for n in range(4)}
+    work = {sum(position + 1 for span in zigzag_spans(96, Axis(4, n)) for position in span) for n in range(4)}
     assert work == {96 * 97 // 2 // 4}

@@ -46,7 +46,7 @@ def logical(model, value_of):
     return values
 
 
-def oracle_steps(job, counted=None):
+def oracle_steps(job, padding_mask=None):
     model, outcome, settings = load_model(job.model.location), Outcome(), job.run.optimizer
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
@@ -58,7 +58,7 @@ def oracle_steps(job, counted=None):
         router = model.get_submodule(name.rpartition(".")[0])
         router.register_forward_hook(lambda _, __, output, name=name: choices.update({name: output[2]}))
     for step in range(job.timeline.total_steps):
-        loss, balance = _losses(model, job, tokens_of(job, step), counted)
+        loss, balance = _losses(model, job, tokens_of(job, step), padding_mask)
         (loss + balance.nan_to_num() * getattr(model.config, "router_aux_loss_coef", 0)).backward()
         outcome.losses.append(loss.item())
         outcome.balance_losses.append(balance.item())
@@ -67,7 +67,7 @@ def oracle_steps(job, counted=None):
         optimizer.step()
         optimizer.zero_grad()
         for name, bias in biases.items():
-            chosen = choices[name] if counted is None else choices[name][counted.flatten()]
+            chosen = choices[name] if padding_mask is None else choices[name][padding_mask.flatten()]
             load = chosen.flatten().bincount(minlength=len(bias)).double()
             bias += job.run.moe.bias_rate * (load.mean() - load).sign()
     outcome.state = {f"weights/{name}": bias.numpy() for name, bias in biases.items()}
@@ -85,7 +85,7 @@ def oracle_gradients(job, dtype):
     return Outcome(losses=[loss.item()], gradients=[logical(model, lambda parameter: parameter.grad.double())])
 
 
-def _losses(model, job, tokens, counted):
+def _losses(model, job, tokens, padding_mask):
     inputs, targets = torch.from_numpy(tokens[:, :-1]), torch.from_numpy(tokens[:, 1:])
     options = {"output_router_logits": True} if job.shape.experts else {}
     if job.run.data.document_mask:
@@ -93,8 +93,8 @@ def _losses(model, job, tokens, counted):
         columns = np.arange(inputs.shape[1])
         positions = columns - np.maximum.accumulate(document_starts(tokens)[:, :-1] * columns, axis=1)
         options["position_ids"] = torch.from_numpy(positions)
-    if counted is not None:
-        options["attention_mask"] = torch.from_numpy(counted)
+    if padding_mask is not None:
+        options["attention_mask"] = torch.from_numpy(padding_mask)
         targets = targets.masked_fill(~options["attention_mask"], -100)
     output = model(inputs, use_cache=False, **options)
     balance = _balance(output, job.shape.experts) if job.shape.experts else torch.zeros(())

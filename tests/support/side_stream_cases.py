@@ -26,7 +26,7 @@ from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.load import load
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader, SnapshotManager
 from phalanx.distributed.side_stream import SideStreamCopy
-from phalanx.model.embedding_and_loss import _add_product
+from phalanx.model.linear import accumulate_weight_grad
 from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import CompleteSnapshot
 from phalanx.train.optim.state import TrainState
@@ -144,7 +144,7 @@ def weight_gradient_errors():
     for device in ("cpu", "cuda"):
         total = torch.zeros(16, 16, device=device)
         for left, right in chunks:
-            _add_product(total, left.to(device), right.to(device))
+            accumulate_weight_grad(total, left.to(device).T, right.to(device))
         errors[device] = float((total.cpu() - expected).abs().max())
     return errors
 

@@ -28,19 +28,21 @@ from phalanx.train.batch import Batch, cut_micro_batch
 PRETRAINED = {"init": "pretrained"}
 
 
-def counting_only(counted):
-    """Batches of one sequence a micro-batch, in which only some tokens count."""
+def padded_by(padding_mask):
+    """Batches of one sequence a micro-batch, in which some tokens are padding."""
 
     def make_batch(engine, step):
         tokens, mesh = tokens_of(engine.job, step), engine.mesh
         rows = [
-            turn * mesh.layout.dp + mesh.coordinates.dp
-            for turn in range(gradient_accumulation_steps(mesh.layout, len(tokens), 1))
+            index * mesh.layout.dp + mesh.coordinates.dp
+            for index in range(gradient_accumulation_steps(mesh.layout, len(tokens), 1))
         ]
         micro = [
-            cut_micro_batch(Samples(tokens[r : r + 1], None), 1, mesh, padding_mask=counted[r : r + 1]) for r in rows
+            cut_micro_batch(Samples(tokens[r : r + 1], None), 1, mesh, padding_mask=padding_mask[r : r + 1])
+            for r in rows
         ]
-        return Batch(micro, len(tokens), counted.size, int(counted.sum()), int(counted.sum()))
+        real = int(padding_mask.sum())
+        return Batch(micro, len(tokens), nominal_tokens=padding_mask.size, tokens=real, total_loss_weight=real)
 
     return make_batch
 
@@ -49,10 +51,10 @@ def counting_only(counted):
 def test_uneven_counts_give_the_mean_over_tokens_and_padding_is_no_load(tmp_path, layout):
     """With cp 2, the second context rank has nothing to count in the row of 3 tokens."""
     model = save_random_model(write_config(tmp_path, "mixtral"))
-    counted = np.arange(32) < np.array([[3], [29]])
+    padding_mask = np.arange(32) < np.array([[3], [29]])
     sizes = {"data": {"seq_len": 32}, "train": {"global_batch": 2, "micro_batch": 1}}
     job = make_job(model, layout, weights=PRETRAINED, **sizes)
-    assert_matches_oracle(take_steps(job, counting_only(counted)), oracle_steps(job, counted))
+    assert_matches_oracle(take_steps(job, padded_by(padding_mask)), oracle_steps(job, padding_mask))
 
 
 def test_a_pipeline_does_not_rescale_by_its_micro_batches(tmp_path):

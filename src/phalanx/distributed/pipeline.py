@@ -1,18 +1,22 @@
-"""Running micro-batches through the stages of a pipeline, on `torch.distributed.pipelining`."""
+"""Pipeline parallelism: runs micro-batches through this rank's stages, on `torch.distributed.pipelining`.
 
-from collections.abc import Sequence
-from typing import Any
+Only hidden states cross between ranks. Every rank reads the tokens for itself, and a stage is handed them with the
+rest of its micro-batch's inputs. This file knows of a model only what `StageModule` says.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from phalanx.distributed import torch_private
 from phalanx.distributed.collectives import exchange
 from phalanx.distributed.mesh import Mesh
-from phalanx.model.forward_context import ForwardContext
-from phalanx.model.linear import DeferredWgrad
-from phalanx.model.stage import Stage
+
+Inputs = TypeVar("Inputs", contravariant=True)
+Results = TypeVar("Results", covariant=True)
 
 _SCHEDULES: dict[str, Any] = {
     "gpipe": pipelining.ScheduleGPipe,
@@ -23,78 +27,133 @@ _SCHEDULES: dict[str, Any] = {
 }
 
 
-class Pipeline:
-    """This rank's stages. Only hidden states cross between ranks: every stage reads the tokens for itself."""
+class StageModule(Protocol[Inputs, Results]):
+    """What a pipeline needs of a stage, which is also an `nn.Module`. It never looks into the inputs or the results."""
 
-    def __init__(self, stages: Sequence[Stage], mesh: Mesh, dtype: torch.dtype) -> None:
-        self.stages, self.mesh, self.dtype = stages, mesh, dtype
+    index: int
+
+    def forward(self, hidden: Tensor, inputs: Inputs) -> tuple[Tensor, Results]:
+        """Returns the next stage's hidden states or, from the last stage, the fp64 loss; and what the caller wants."""
+
+    def hidden_shape(self, stage: int, inputs: Inputs) -> tuple[int, ...]:
+        """Returns the shape of the hidden states that the stage of this number receives."""
+
+    def take_deferred_wgrad(self) -> Callable[[], None]:
+        """Returns the call that computes the weight gradients which the latest backward pass has deferred."""
+
+
+class Pipeline(Generic[Inputs, Results]):
+    """This rank's stages and their schedule. Both passes return the results of every stage call, in order."""
+
+    def __init__(self, stages: Sequence[StageModule[Inputs, Results]], mesh: Mesh, dtype: torch.dtype) -> None:
+        self._stages, self._mesh, self._dtype = stages, mesh, dtype
         layout = mesh.layout
-        self.rank_of = {stage: rank for rank in range(layout.pp) for stage in layout.stages_of(rank)}
-        self.weight_work = {stage.index: DeferredWgrad() for stage in stages if layout.splits_backward}
-        for stage in stages:
-            for unit in stage.units():
-                unit.later = self.weight_work.get(stage.index)
+        self._rank_of = {stage: rank for rank in range(layout.pp) for stage in layout.stages_of(rank)}
+        self._step = _Step()
         self._schedule: Any = None
-        self._rounds = 0
+        self._scheduled_micro_batches = 0
 
-    def forward_backward(self, forward_context: ForwardContext) -> None:
-        rounds = len(forward_context.batches)
-        if rounds != self._rounds:
-            self._schedule, self._rounds = self._new_schedule(forward_context), rounds
-        # The schedule wants inputs and targets to cut up; the real ones travel in the sweep.
-        nothing = torch.zeros(rounds, device=self.mesh.device)
-        inputs = (nothing,) if self.stages[0].index == 0 else ()
-        self._schedule.step(*inputs, target=nothing, return_outputs=False, forward_context=forward_context)
+    def forward_backward(self, inputs: Sequence[Inputs]) -> list[Results]:
+        """Runs the schedule over one micro-batch for each of `inputs`, and leaves the gradients summed."""
+        if len(inputs) != self._scheduled_micro_batches:
+            self._schedule = self._new_schedule(inputs)
+            self._scheduled_micro_batches = len(inputs)
+        results: list[Results] = []
+        self._step.inputs, self._step.results = inputs, results
+        # The schedule insists on an input and a target that it can cut into micro-batches. No stage reads them.
+        placeholder = torch.zeros(len(inputs), device=self._mesh.device)
+        arguments = (placeholder,) if self._stages[0].index == 0 else ()
+        self._schedule.step(*arguments, target=placeholder, return_outputs=False)
+        self._step.inputs, self._step.results = (), []
+        return results
 
     @torch.no_grad()
-    def forward(self, forward_context: ForwardContext) -> None:
-        """Forward passes alone, in lockstep: at each tick stage s takes micro-batch `tick - s`, and all hand on."""
-        rounds, last, here = len(forward_context.batches), self.mesh.layout.stages - 1, self.mesh.pp.index
-        inbox = {0: torch.empty(0, device=self.mesh.device)}
-        for tick in range(rounds + last):
-            busy = [stage for stage in self.stages if 0 <= tick - stage.index < rounds]
-            made = {stage.index + 1: stage(inbox[stage.index], forward_context) for stage in busy}
-            sends, receives = [], []
-            for stage in range(max(tick - rounds + 2, 1), min(tick + 1, last) + 1):
-                source, target = self.rank_of[stage - 1], self.rank_of[stage]
-                if source == target == here:
-                    inbox[stage] = made[stage]
-                elif source == here:
-                    sends.append((target, made[stage]))
-                elif target == here:
-                    inbox[stage] = self._input_like(stage, forward_context, self.mesh.device)
-                    receives.append((source, inbox[stage]))
-            if sends or receives:
-                exchange(sends, receives, self.mesh.pp.group)
+    def forward(self, inputs: Sequence[Inputs]) -> list[Results]:
+        """Runs forward passes alone, in lockstep: at each tick, stage s takes micro-batch `tick - s`."""
+        stage_count = self._mesh.layout.stages
+        results = []
+        received = {0: torch.empty(0, device=self._mesh.device)}
+        for tick in range(len(inputs) + stage_count - 1):
+            busy = {stage: inputs[tick - stage] for stage in range(stage_count) if 0 <= tick - stage < len(inputs)}
+            outputs = {}
+            for stage in self._stages:
+                if stage.index in busy:
+                    outputs[stage.index], result = cast(nn.Module, stage)(received[stage.index], busy[stage.index])
+                    results.append(result)
+            busy.pop(stage_count - 1, None)
+            self._send_to_next_stages(busy, outputs, received)
+        return results
 
-    def _input_like(self, stage: int, forward_context: ForwardContext, device: torch.device | str) -> Tensor:
-        tokens = forward_context.batches[0].tokens.numel() // self.mesh.tp.size * self.stages[0].streams[stage]
-        return torch.empty(tokens, self.stages[0].shape.hidden, dtype=self.dtype, device=device)
+    def _send_to_next_stages(
+        self, senders: dict[int, Inputs], outputs: dict[int, Tensor], received: dict[int, Tensor]
+    ) -> None:
+        """Moves the output of each stage in `senders` to `received` on the rank of the stage after it."""
+        here = self._mesh.pp.index
+        sends, receives = [], []
+        for stage, inputs in senders.items():
+            source, target = self._rank_of[stage], self._rank_of[stage + 1]
+            if source == target == here:
+                received[stage + 1] = outputs[stage]
+            elif source == here:
+                sends.append((target, outputs[stage]))
+            elif target == here:
+                received[stage + 1] = self._empty_hidden(stage + 1, inputs, self._mesh.device)
+                receives.append((source, received[stage + 1]))
+        if sends or receives:
+            exchange(sends, receives, self._mesh.pp.group)
 
-    def _new_schedule(self, forward_context: ForwardContext) -> Any:
-        layout = self.mesh.layout
+    def _empty_hidden(self, stage: int, inputs: Inputs, device: torch.device | str) -> Tensor:
+        return torch.empty(self._stages[0].hidden_shape(stage, inputs), dtype=self._dtype, device=device)
+
+    def _new_schedule(self, inputs: Sequence[Inputs]) -> Any:
+        layout = self._mesh.layout
         # Stating the shapes spares a trial forward pass, and the pickles in which ranks would report them.
-        hidden = [self._input_like(stage, forward_context, "meta").requires_grad_() for stage in range(layout.stages)]
-        loss = torch.empty((), dtype=torch.float64, device="meta", requires_grad=True)
+        boundaries = [
+            torch.empty(1, device="meta"),
+            *(self._empty_hidden(stage, inputs[0], "meta").requires_grad_() for stage in range(1, layout.stages)),
+            torch.empty((), dtype=torch.float64, device="meta", requires_grad=True),
+        ]
         stages = [
-            pipelining.PipelineStage(
+            _ScheduledStage(
+                self._step,
                 stage,
                 stage.index,
                 layout.stages,
-                self.mesh.device,
-                input_args=(hidden[stage.index] if stage.embedding is None else torch.empty(1, device="meta"),),
-                output_args=(hidden[stage.index + 1] if stage.head is None else loss,),
-                group=self.mesh.pp.group,
-                dw_builder=self.weight_work[stage.index].take if layout.splits_backward else None,
+                self._mesh.device,
+                input_args=(boundaries[stage.index],),
+                output_args=(boundaries[stage.index + 1],),
+                group=self._mesh.pp.group,
+                dw_builder=stage.take_deferred_wgrad if layout.splits_backward else None,
             )
-            for stage in self.stages
+            for stage in self._stages
         ]
-        for each in stages:
-            torch_private.skip_warm_up_with_self(each)
-        one_stage = layout.schedule in ("gpipe", "1f1b")
+        for stage in stages:
+            torch_private.skip_warm_up_with_self(stage)
+        takes_one_stage = layout.schedule in ("gpipe", "1f1b")
         return _SCHEDULES[layout.schedule](
-            stages[0] if one_stage else stages,
-            len(forward_context.batches),
-            loss_fn=lambda loss, _: loss,
-            scale_grads=False,
+            stages[0] if takes_one_stage else stages, len(inputs), loss_fn=lambda loss, _: loss, scale_grads=False
         )
+
+
+class _Step:
+    """The inputs and the results of the step that the schedule is running, since it can carry only tensors itself."""
+
+    def __init__(self) -> None:
+        self.inputs: Sequence[Any] = ()
+        self.results: list[Any] = []
+
+
+class _ScheduledStage(pipelining.PipelineStage):
+    """Hands a stage the inputs of the micro-batch that the schedule names, and keeps its results from the schedule."""
+
+    def __init__(self, step: _Step, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._step = step
+
+    def forward_one_chunk(self, fwd_chunk_id: int, args: Any, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        return super().forward_one_chunk(fwd_chunk_id, args, {"micro_batch": fwd_chunk_id}, *more, **options)
+
+    def forward_maybe_with_nosync(self, hidden: Tensor, micro_batch: int) -> Tensor:
+        output, results = self.submod(hidden, self._step.inputs[micro_batch])
+        self._step.results.append(results)
+        return output

@@ -1,1 +1,1 @@
-"""One decoder for every family, and the function that parallelises it."""
+"""The model: one decoder for every family, its loss, and the function that applies a layout to it."""

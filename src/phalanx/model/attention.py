@@ -1,6 +1,7 @@
-"""Attention in which each query sees one unbroken run of keys that ends at itself.
+"""Causal attention, by SDPA, FlexAttention, cuDNN or FlashAttention-3, with grouped-query heads (GQA).
 
-Causality, sliding windows, document masks and context parallelism all reduce to where that run starts and ends.
+Each query sees one unbroken run of keys that ends at itself. Causality, sliding windows, document masks and context
+parallelism all reduce to where that run starts and ends.
 """
 
 from collections.abc import Callable
@@ -13,8 +14,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from phalanx.distributed.collectives import all_gather
-from phalanx.distributed.mesh import Axis
 from phalanx.spec.model.attention import AttentionKernel, attention_tiles, gains_from_cpu_tiles
 
 FLEX_BLOCK = 128
@@ -43,15 +42,16 @@ def visibility(
     like: Tensor,
     kernel: AttentionKernel = "sdpa",
 ) -> Visibility:
-    """Who sees whom, for queries at the positions of `spans`. `like` gives the dtype and the size of a head.
+    """Builds the mask for queries at the positions of `spans`, in the form that the device's kernels take.
 
-    `kernel` is the one for plain causal attention.
+    `like` gives the device, the dtype and the size of a head. `kernel` is the one for plain causal attention.
     """
     keys = spans[-1].stop + spans[0].start
     if window is not None and window >= keys:
         window = None
+    is_plain_causal = len(spans) == 1 and window is None and document_start is None
     gains_from_tiles = like.is_cpu and gains_from_cpu_tiles(keys)
-    if len(spans) == 1 and window is None and document_start is None and not gains_from_tiles and kernel != "flex":
+    if is_plain_causal and not gains_from_tiles and kernel != "flex":
         return None if kernel == "sdpa" else kernel
     first = (positions - ((window or keys) - 1)).clamp(min=0)[None]
     if document_start is not None:
@@ -68,11 +68,15 @@ def visibility(
 
 
 def suits_flex(like: Tensor) -> bool:
+    """Tells whether FlexAttention takes heads of this device, dtype and size."""
     return not like.is_cpu and like.dtype != torch.float64 and like.shape[-1] >= FLEX_SMALLEST_HEAD
 
 
 def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
-    """FlexAttention's block-sparse mask, from each block's extreme queries and never from a queries x keys matrix."""
+    """Builds FlexAttention's block-sparse mask from the first and the last key that each query sees.
+
+    It looks at each block's extreme queries, and never makes a matrix of queries by keys.
+    """
     queries = len(last)
     padded = torch.arange(-(-queries // FLEX_BLOCK) * FLEX_BLOCK, device=last.device).clamp(max=queries - 1)
     # The kernel may ask about queries past the end of a ragged last block.
@@ -133,23 +137,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def context_spans(length: int, cp: Axis) -> tuple[range, ...]:
-    """A context rank's positions: an early chunk and the matching late one, so that all have equal causal work."""
-    if cp.size == 1:
-        return (range(length),)
-    chunk = length // (2 * cp.size)
-    early = cp.index * chunk
-    return range(early, early + chunk), range(length - early - chunk, length - early)
-
-
-def gather_context(own: Tensor, cp: Axis) -> Tensor:
-    """The whole sequence in its natural order, from each context rank's [rows, positions, ...]."""
-    early, late = all_gather(own[None], cp).chunk(2, dim=2)
-    return torch.cat([*early.unbind(), *reversed(late.unbind())], dim=1)
-
-
 def _flash_attention_3(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Called directly: PyTorch's switch for it replaces the flash kernel of the whole process, and is a prototype."""
+    """It is called directly, since PyTorch's switch for it is a prototype and replaces the whole process's kernel."""
     from flash_attn_interface import flash_attn_func  # type: ignore[import-not-found]
 
     deterministic = torch.are_deterministic_algorithms_enabled()

@@ -24,7 +24,7 @@ Passes = Callable[[], tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class AttentionSizes:
-    """One call on one rank."""
+    """The sizes of one attention call on one rank."""
 
     rows: int
     length: int
@@ -39,13 +39,15 @@ class AttentionSizes:
 
 
 class KernelTrial(NamedTuple):
+    """The best time of a kernel's forward and backward pass, or else what is wrong with the kernel."""
+
     seconds: float | None
     problem: str | None
     """Why the kernel must not be used. It then has no time."""
 
 
 def why_unusable(kernel: AttentionKernel, sizes: AttentionSizes, device: torch.device) -> str | None:
-    """What can be told without running the kernel."""
+    """Returns a reason against the kernel, if one can be told without running it."""
     if kernel == "sdpa":
         return None
     if device.type == "cpu":
@@ -72,7 +74,7 @@ def why_unusable(kernel: AttentionKernel, sizes: AttentionSizes, device: torch.d
 def try_kernels(
     kernels: Iterable[AttentionKernel], sizes: AttentionSizes, device: torch.device, compiled: bool
 ) -> dict[AttentionKernel, KernelTrial]:
-    """In PyTorch's deterministic mode, a kernel must also repeat its bits."""
+    """Checks and times each kernel. In PyTorch's deterministic mode, a kernel must also repeat its bits."""
     inputs = random_inputs(sizes, device)
     expected = _by_definition(*(_last_group(each, sizes) for each in inputs))
     outcomes = {}
@@ -86,7 +88,7 @@ def try_kernels(
 
 
 def random_inputs(sizes: AttentionSizes, device: torch.device) -> list[Tensor]:
-    """Queries, keys, values and the output's gradient."""
+    """Returns random queries, keys and values, and the output's gradient."""
     heads = (sizes.heads, sizes.kv_heads, sizes.kv_heads, sizes.heads)
     widths = (sizes.head_dim, sizes.head_dim, sizes.value_dim, sizes.value_dim)
     return [
@@ -117,7 +119,7 @@ def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: 
     for name, found, wanted in zip(
         ("output", "query gradient", "key gradient", "value gradient"), first, expected, strict=True
     ):
-        # With one position the queries and keys have no gradient, so the norm has a floor.
+        # With one position the queries and keys have no gradient, so the norm has a lower bound.
         error = float((_last_group(found, sizes) - wanted).norm() / wanted.norm().clamp(min=1))
         if not error <= TOLERANCE[sizes.dtype]:
             return KernelTrial(None, f"its {name} is off by {error:.1e} of its norm")
@@ -134,13 +136,13 @@ def _try(passes: Passes, expected: list[Tensor], sizes: AttentionSizes, device: 
 
 
 def _last_group(tensor: Tensor, sizes: AttentionSizes) -> Tensor:
-    """The last row's last KV head, or the query heads that share it, as [heads, positions, size] in fp32."""
+    """Returns the last row's last KV head, or the query heads that share it, as [heads, positions, size] in fp32."""
     group = tensor.shape[2] // sizes.kv_heads
     return tensor[-1, :, -group:].transpose(0, 1).float()
 
 
 def _by_definition(query: Tensor, key: Tensor, value: Tensor, grad: Tensor) -> list[Tensor]:
-    """The output and the three gradients, from a few queries at a time so that long sequences fit."""
+    """Returns the output and the three gradients, from a few queries at a time so that long sequences fit."""
     query, key, value = (each.detach().requires_grad_() for each in (query, key, value))
     heads, length, size = query.shape
     positions, outputs = torch.arange(length, device=query.device), []

@@ -1,20 +1,21 @@
-"""One decoder layer. Every family is this block with some of its optional tensors present.
+"""One transformer layer: attention (GQA or MLA), then a SwiGLU MLP, routed experts or both.
 
-Hidden states are [tokens, hidden]. Between matmuls each tensor rank keeps only its share of the tokens; it gathers
-them for its share of the heads or MLP columns, and the partial results are summed and scattered again.
+Every family is this block with some of its optional tensors present. Hidden states are [tokens, hidden], and hold only
+this rank's tokens: `distributed/tensor_parallel.py` and `distributed/context_parallel.py` explain the two splits.
 """
 
-from collections.abc import Iterator
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from phalanx.distributed.collectives import all_gather, reduce_scatter
+from phalanx.distributed.context_parallel import gather_keys_and_values
 from phalanx.distributed.mesh import Mesh
-from phalanx.model.attention import Visibility, attend, gather_context
+from phalanx.distributed.tensor_parallel import column_parallel_linear, row_parallel_linear
+from phalanx.model.attention import Visibility, attend
 from phalanx.model.linear import linear
 from phalanx.model.mla import latent_heads, project_latent
-from phalanx.model.module import UnitModule, rms_norm, swiglu
+from phalanx.model.module import ModuleOptions, UnitModule, rms_norm, swiglu
 from phalanx.model.moe.experts import GroupedExperts
 from phalanx.model.moe.router import Routing, route, router_logits
 from phalanx.model.rotary import rotate
@@ -23,51 +24,54 @@ from phalanx.spec.model.shape import ModelShape
 
 
 class Block(UnitModule):
+    """A pre-norm layer of the decoder. `experts` is None in a dense layer."""
+
     attention_norm: Tensor
     q_norm: Tensor
     k_norm: Tensor
     mlp_norm: Tensor
     router: Tensor
 
-    def __init__(self, unit: FsdpUnit, dtype: torch.dtype, shape: ModelShape, mesh: Mesh) -> None:
-        super().__init__(unit, dtype)
+    def __init__(
+        self, unit: FsdpUnit, options: ModuleOptions, shape: ModelShape, mesh: Mesh, experts: GroupedExperts | None
+    ) -> None:
+        super().__init__(unit, options)
         self.shape, self.tp, self.cp = shape, mesh.tp, mesh.cp
         ranges = tensor_ranges(shape, mesh.tp.size, mesh.tp.index)
         self.heads, self.kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
         self.projections = ("qkv",) if self.optional("qkv") is not None else ("q", "kv")
-        self.experts: GroupedExperts | None = None
+        self.experts = experts
         self.has_mlp = self.optional("gate_up") is not None
-        """Beside routed experts, it is the shared one."""
-        self.router_bias: Tensor | None = None
-        """Lent by the training state, which alone changes it."""
+        """Beside routed experts, the MLP is the shared expert."""
         order = shape.experts.order_in(unit.layer) if shape.experts else ()
         self.group_order = torch.tensor(order, device=mesh.device) if order else None
 
     def forward(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, visible: Visibility, counted: Tensor
+        self,
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        visible: Visibility,
+        padding_mask: Tensor,
+        router_bias: Tensor | None,
     ) -> tuple[Tensor, Routing | None]:
         hidden = hidden + self._attend(self._project(hidden), cos, sin, visible)
         if self.experts is None:
             return hidden + self._mlp(hidden), None
-        normed, chosen, weights, routing = self._route(hidden, counted)
-        mixed = hidden + self.experts.mix(normed, chosen, weights)
-        return mixed + self._mlp(hidden) if self.has_mlp else mixed, routing
-
-    def regions(self) -> Iterator[tuple[nn.Module, str]]:
-        """The methods that are each compiled, or recomputed, as one."""
-        yield self, "forward"
-
-    def _route(self, hidden: Tensor, counted: Tensor) -> tuple[Tensor, Tensor, Tensor, Routing]:
-        assert self.shape.experts is not None
-        normed = rms_norm(hidden, self.mlp_norm, self.shape.norm_eps)
-        logits = router_logits(normed, self.router, self.shape.experts)
-        chosen, weights, routing = route(logits, counted, self.shape.experts, self.router_bias, self.group_order)
-        return normed, chosen, weights.to(normed.dtype), routing
+        normed, chosen, weights, routing = self._route(hidden, padding_mask, router_bias)
+        output = hidden + self.experts.mix(normed, chosen, weights)
+        if self.has_mlp:
+            output = output + self._mlp(hidden)
+        return output, routing
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Returns the projections from which `_attend` makes the queries, keys and values."""
         if self.shape.latent:
             return project_latent(self, hidden, self.shape, self.tp)
-        return (self.cheap_to_redo(lambda rows: self._widen(rows, self.attention_norm, self.projections), hidden),)
+        qkv = self.selective_checkpoint(
+            lambda rows: self._norm_and_column_parallel(rows, self.attention_norm, self.projections), hidden
+        )
+        return (qkv,)
 
     def _attend(self, projected: tuple[Tensor, ...], cos: Tensor, sin: Tensor, visible: Visibility) -> Tensor:
         shape, scale = self.shape, None
@@ -77,14 +81,15 @@ class Block(UnitModule):
         else:
             query, key, value = self._heads(projected[0], cos, sin)
         if self.cp.size > 1:
-            both = gather_context(torch.cat([key, value], dim=-1), self.cp)
-            key, value = both.split([shape.head_dim, shape.value_dim], dim=-1)
+            key, value = gather_keys_and_values(key, value, self.cp)
         else:
             # A view would keep the unrotated queries and keys alive until the backward pass.
             value = value.contiguous()
-        return self._narrow(attend(query, key, value, visible, scale).reshape(-1, self.heads * shape.value_dim), "out")
+        attended = attend(query, key, value, visible, scale).reshape(-1, self.heads * shape.value_dim)
+        return self._row_parallel(attended, "out")
 
     def _heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the queries, keys and values of grouped-query attention, each as [rows, positions, heads, size]."""
         qkv = qkv.view(-1, len(cos), self.heads + 2 * self.kv_heads, self.shape.head_dim)
         query, key, value = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
         if self.shape.qk_norm:
@@ -93,15 +98,25 @@ class Block(UnitModule):
         return rotate(query, cos, sin), rotate(key, cos, sin), value
 
     def _mlp(self, hidden: Tensor) -> Tensor:
-        gate_up = self.cheap_to_redo(lambda rows: self._widen(rows, self.mlp_norm, ("gate_up",)), hidden)
-        return self.cheap_to_redo(lambda both: self._narrow(swiglu(both), "down"), gate_up)
+        gate_up = self.selective_checkpoint(
+            lambda rows: self._norm_and_column_parallel(rows, self.mlp_norm, ("gate_up",)), hidden
+        )
+        return self.selective_checkpoint(lambda both: self._row_parallel(swiglu(both), "down"), gate_up)
 
-    def _widen(self, hidden: Tensor, norm: Tensor, names: tuple[str, ...]) -> Tensor:
-        tokens = all_gather(rms_norm(hidden, norm, self.shape.norm_eps), self.tp)
-        outputs = [linear(tokens, getattr(self, name), self.optional(f"{name}_bias"), self.later) for name in names]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+    def _route(
+        self, hidden: Tensor, padding_mask: Tensor, router_bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Routing]:
+        """Returns the experts' input, each token's experts and their weights, and the routing's statistics."""
+        assert self.shape.experts is not None
+        normed = rms_norm(hidden, self.mlp_norm, self.shape.norm_eps)
+        logits = router_logits(normed, self.router, self.shape.experts)
+        chosen, weights, routing = route(logits, padding_mask, self.shape.experts, router_bias, self.group_order)
+        return normed, chosen, weights.to(normed.dtype), routing
 
-    def _narrow(self, columns: Tensor, name: str) -> Tensor:
-        hidden = reduce_scatter(linear(columns, getattr(self, name), None, self.later), self.tp)
-        bias = self.optional(f"{name}_bias")
-        return hidden if bias is None else hidden + bias
+    def _norm_and_column_parallel(self, hidden: Tensor, norm: Tensor, names: tuple[str, ...]) -> Tensor:
+        products = [partial(self.linear, name) for name in names]
+        return column_parallel_linear(rms_norm(hidden, norm, self.shape.norm_eps), products, self.tp)
+
+    def _row_parallel(self, columns: Tensor, name: str) -> Tensor:
+        product = partial(linear, weight=getattr(self, name), deferred=self.deferred_wgrad)
+        return row_parallel_linear(columns, product, self.optional(f"{name}_bias"), self.tp)

@@ -15,19 +15,18 @@ BLOCK_ELEMENTS = 2**16
 
 
 def initialise(shape: ModelShape, seed: int, tensor_shards: Iterable[TensorShard], zero_row: int | None = None) -> None:
-    """`zero_row` is the padding token's row of the embedding."""
+    """Fills the weights as the parameter table says. `zero_row` is the padding token's row of the embedding."""
     inits = {parameter.name: parameter.init for parameter in stored_table(shape)}
     for tensor_shard in tensor_shards:
-        if inits[tensor_shard.name] == "normal":
+        init, rows = inits[tensor_shard.name], tensor_shard.box[0]
+        if init == "normal":
             _fill_normal(tensor_shard, seed, shape.init_std)
+        elif init == "ones":
+            tensor_shard.data.fill_(1)
         else:
-            tensor_shard.data.fill_(inits[tensor_shard.name] == "ones")
-        if (
-            tensor_shard.name == EMBEDDING
-            and zero_row is not None
-            and tensor_shard.box[0].start <= zero_row < tensor_shard.box[0].stop
-        ):
-            tensor_shard.data[zero_row - tensor_shard.box[0].start] = 0
+            tensor_shard.data.zero_()
+        if tensor_shard.name == EMBEDDING and zero_row is not None and rows.start <= zero_row < rows.stop:
+            tensor_shard.data[zero_row - rows.start] = 0
 
 
 def _fill_normal(tensor_shard: TensorShard, seed: int, std: float) -> None:

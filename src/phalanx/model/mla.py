@@ -1,54 +1,56 @@
-"""Latent attention (DeepSeek-V2, arXiv 2405.04434): heads are made from narrow projections of each token.
+"""Multi-head latent attention, or MLA (DeepSeek-V2, arXiv 2405.04434): heads are made from low-rank projections.
 
-A tensor rank narrows its own tokens, so ranks gather the narrow rows, and then widens them to its own heads.
+A tensor rank projects its own tokens down. The ranks gather those narrow rows, which are cheaper to send than the
+hidden states, and each projects them up to its own heads.
 """
 
 import torch
 from torch import Tensor
 
-from phalanx.distributed.collectives import all_gather
 from phalanx.distributed.mesh import Axis
-from phalanx.model.linear import linear
+from phalanx.distributed.tensor_parallel import gather_tokens
 from phalanx.model.module import UnitModule, rms_norm
 from phalanx.model.rotary import rotate
 from phalanx.spec.model.shape import ModelShape
 
 LATENT_NORM_EPS = 1e-6
-"""`transformers` gives these two norms its default, whatever the config's rms_norm_eps."""
+"""`transformers` gives the two latent norms its default, whatever the config's rms_norm_eps."""
 
 
 def project_latent(block: UnitModule, hidden: Tensor, shape: ModelShape, tp: Axis) -> tuple[Tensor, ...]:
-    """For all tokens: this rank's queries, its keys and values, and the rotary part that all keys share."""
+    """Returns, for all tokens, this rank's queries, its keys and values, and the rotary part that all keys share."""
     latent = shape.latent
     assert latent is not None
 
     def norm(rows: Tensor, name: str, eps: float = LATENT_NORM_EPS) -> Tensor:
         return rms_norm(rows, getattr(block, name), eps)
 
-    def product(rows: Tensor, name: str) -> Tensor:
-        return linear(rows, getattr(block, name), block.optional(f"{name}_bias"), block.later)
-
-    def narrow(rows: Tensor) -> tuple[Tensor, Tensor]:
+    def project_down(rows: Tensor) -> tuple[Tensor, Tensor]:
         rows = norm(rows, "attention_norm", shape.norm_eps)
-        return product(rows, "q_down") if latent.query_rank else rows, product(rows, "kv_down")
+        query = block.linear("q_down", rows) if latent.query_rank else rows
+        return query, block.linear("kv_down", rows)
 
-    def widen(query: Tensor, both: Tensor) -> tuple[Tensor, ...]:
-        both, rotary = both.split([latent.kv_rank, latent.rope_dim], dim=-1)
-        parts = [norm(query, "q_norm") if latent.query_rank else query, norm(both, "kv_norm"), rotary]
+    def project_up(query: Tensor, key_value: Tensor) -> tuple[Tensor, ...]:
+        key_value, rotary = key_value.split([latent.kv_rank, latent.rope_dim], dim=-1)
+        if latent.query_rank:
+            query = norm(query, "q_norm")
+        key_value = norm(key_value, "kv_norm")
         if tp.size > 1:
-            parts = list(all_gather(torch.cat(parts, dim=-1), tp).split([part.shape[-1] for part in parts], dim=-1))
-        return product(parts[0], "q"), product(parts[1], "kv"), parts[2]
+            joined = gather_tokens(torch.cat([query, key_value, rotary], dim=-1), tp)
+            query, key_value, rotary = joined.split([query.shape[-1], latent.kv_rank, latent.rope_dim], dim=-1)
+        return block.linear("q", query), block.linear("kv", key_value), rotary
 
-    return block.cheap_to_redo(widen, *block.cheap_to_redo(narrow, hidden))
+    return block.selective_checkpoint(project_up, *block.selective_checkpoint(project_down, hidden))
 
 
 def latent_heads(
     projected: tuple[Tensor, ...], cos: Tensor, sin: Tensor, shape: ModelShape, heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [rows, positions, heads, size]."""
-    query, both, rotary = (each.unflatten(0, (-1, len(cos))) for each in projected)
-    plain = shape.head_dim - shape.rotary_dim
-    query, turning = query.unflatten(-1, (heads, -1)).split([plain, shape.rotary_dim], dim=-1)
-    key, value = both.unflatten(-1, (heads, -1)).split([plain, shape.value_dim], dim=-1)
-    turning, rotary = (rotate(each, cos, sin, shape.rope.interleaved) for each in (turning, rotary[:, :, None]))
-    return torch.cat([query, turning], dim=-1), torch.cat([key, rotary.expand_as(turning)], dim=-1), value
+    """Returns the queries, keys and values, each as [rows, positions, heads, size]."""
+    query, key_value, key_rope = (each.unflatten(0, (-1, len(cos))) for each in projected)
+    unrotated = shape.head_dim - shape.rotary_dim
+    query, query_rope = query.unflatten(-1, (heads, -1)).split([unrotated, shape.rotary_dim], dim=-1)
+    key, value = key_value.unflatten(-1, (heads, -1)).split([unrotated, shape.value_dim], dim=-1)
+    query_rope = rotate(query_rope, cos, sin, shape.rope.interleaved)
+    key_rope = rotate(key_rope[:, :, None], cos, sin, shape.rope.interleaved)
+    return torch.cat([query, query_rope], dim=-1), torch.cat([key, key_rope.expand_as(query_rope)], dim=-1), value

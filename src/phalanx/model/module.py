@@ -1,6 +1,7 @@
-"""The base of the decoder's modules, and the two small functions that they share."""
+"""The base class of a model's modules, with selective activation checkpointing; and RMSNorm and SwiGLU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,34 +9,60 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from phalanx.model.linear import DeferredWgrad
+from phalanx.model.linear import DeferredWgrad, linear
 from phalanx.spec.layout.sharding import FsdpUnit
+
+
+@dataclass(frozen=True)
+class ModuleOptions:
+    """The settings that all the modules of a stage share."""
+
+    dtype: torch.dtype
+    """The dtype of the master weights."""
+    selective_checkpointing: bool = False
+    deferred_wgrad: DeferredWgrad | None = None
+    """The queue for weight gradients, under a pipeline schedule that splits the backward pass."""
 
 
 class UnitModule(nn.Module):
     """A module whose parameters come from the parameter table. They start on the meta device, holding no memory."""
 
-    def __init__(self, unit: FsdpUnit, dtype: torch.dtype) -> None:
+    def __init__(self, unit: FsdpUnit, options: ModuleOptions) -> None:
         super().__init__()
         self.unit = unit
-        self.later: DeferredWgrad | None = None
-        self.selective = False
-        for fused_parameter in unit.fused_parameters:
-            self.register_parameter(
-                fused_parameter.name, nn.Parameter(torch.empty(fused_parameter.shape, dtype=dtype, device="meta"))
-            )
+        self.selective_checkpointing = options.selective_checkpointing
+        self.deferred_wgrad = options.deferred_wgrad
+        for fused in unit.fused_parameters:
+            values = torch.empty(fused.shape, dtype=options.dtype, device="meta")
+            self.register_parameter(fused.name, nn.Parameter(values))
+
+    def regions(self) -> Iterator[tuple[nn.Module, str]]:
+        """Names the methods of a block that are each compiled, or checkpointed under `recompute: full`, as one."""
+        yield self, "forward"
 
     def optional(self, name: str) -> Tensor | None:
+        """Returns the parameter of this name, if the model's family has one."""
         return getattr(self, name, None)
 
-    def cheap_to_redo(self, region: Callable[..., Any], *inputs: Tensor) -> Any:
-        """Runs elementwise work that ends in a matmul. Selective recomputation keeps only its inputs.
+    def linear(self, name: str, inputs: Tensor) -> Tensor:
+        """Multiplies by the weight of this name, and adds its bias if it has one."""
+        return linear(inputs, getattr(self, name), self.optional(f"{name}_bias"), self.deferred_wgrad)
 
-        The matmul is not run again: recomputation stops once the matmul's own inputs are back.
+    def selective_checkpoint(self, region: Callable[..., Any], *inputs: Tensor) -> Any:
+        """Runs elementwise work that ends in a matmul. Under `recompute: selective`, only its inputs are kept.
+
+        The matmul is not run again, because recomputation stops once the matmul's own inputs are back.
         """
-        if self.selective and torch.is_grad_enabled():
-            return checkpoint(region, *inputs, use_reentrant=False, preserve_rng_state=False)
+        if self.selective_checkpointing:
+            return checkpointed(region, *inputs)
         return region(*inputs)
+
+
+def checkpointed(region: Callable[..., Any], *inputs: Any) -> Any:
+    """Runs `region` under activation checkpointing: the backward pass recomputes what it needs from `inputs`."""
+    if not torch.is_grad_enabled():
+        return region(*inputs)
+    return checkpoint(region, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,5 +71,7 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    # Spelt out, the compiled backward pass takes one exponential where `silu`'s takes two.
-    return (gate * gate.sigmoid() if torch.compiler.is_compiling() else F.silu(gate)) * up
+    if torch.compiler.is_compiling():
+        # Spelt out, the compiled backward pass takes one exponential where that of `silu` takes two.
+        return gate * gate.sigmoid() * up
+    return F.silu(gate) * up

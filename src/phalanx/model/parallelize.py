@@ -1,71 +1,59 @@
-"""Builds one rank's part of a model: split, compile, add recomputation, shard, and only then take memory."""
+"""Applies a layout to a model's stages: compilation, activation checkpointing, FSDP, and only then memory.
+
+Tensor, context and expert parallelism are already in the modules, which hold only this rank's slices.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from phalanx.distributed import torch_private
 from phalanx.distributed.fixed_point import FixedPointGradients
 from phalanx.distributed.fsdp import Precision, shard_module
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shards import ParameterShard
-from phalanx.model.block import Block
-from phalanx.model.module import UnitModule
-from phalanx.model.moe.dispatch.dispatcher import TokenDispatcher
+from phalanx.model.module import UnitModule, checkpointed
 from phalanx.model.moe.experts import ExpertParallelExperts, GroupedExperts
-from phalanx.model.stage import Stage
-from phalanx.spec.job import Job
+from phalanx.model.stage import Model, Stage
 from phalanx.spec.layout.sharding import FsdpUnit
 
 MOST_COMPILED_VARIANTS = 64
 
 
-def build_stages(
-    job: Job,
-    mesh: Mesh,
-    token_dispatcher: TokenDispatcher,
-    precision: Precision,
-    compiled: bool,
-    fixed_point: FixedPointGradients | None,
+def parallelize(
+    model: Model, mesh: Mesh, precision: Precision, compiled: bool, fixed_point: FixedPointGradients | None
 ) -> tuple[list[Stage], list[ParameterShard]]:
-    """The shards' values are left uninitialised."""
-    layout, seq_len = mesh.layout, job.run.data.seq_len
-    slots = job.run.moe.slots_among(layout.ep, job.shape.experts)
-    stages = [
-        Stage(job.shape, mesh, token_dispatcher, index, seq_len, precision.master, slots)
-        for index in layout.stages_of(mesh.coordinates.pp)
-    ]
+    """Returns this rank's stages, ready to run, and its shards of their parameters, whose values are uninitialised."""
+    layout = mesh.layout
+    stages = model.build_stages(mesh)
+    _check_against_table(stages, model)
     for stage in stages:
-        if job.run.train.attention != "auto":
-            stage.attention = job.run.train.attention
         if compiled:
             _compile(stage)
-        _add_recomputation(stage, mesh)
-        _shard(stage, mesh, precision)
+        if layout.recompute == "full":
+            _checkpoint_blocks(stage)
+        _apply_fsdp(stage, mesh, precision)
         stage.to_empty(device="cpu" if "parameters" in layout.offload else mesh.device)
         if fixed_point or layout.splits_backward:
-            on_gathered_weights(
-                stage, partial(_prepare, fixed_point, precision.reduce if layout.splits_backward else None)
-            )
+            grad_dtype = precision.reduce if layout.splits_backward else None
+            on_gathered_weights(stage, partial(_prepare_gradient, fixed_point, grad_dtype))
     shards = [
-        ParameterShard(
-            fused_parameter, module.unit.shard_coordinates(mesh.coordinates), getattr(module, fused_parameter.name)
-        )
+        ParameterShard(fused, module.unit.shard_coordinates(mesh.coordinates), getattr(module, fused.name))
         for stage in stages
         for module in stage.units()
-        for fused_parameter in module.unit.fused_parameters
+        for fused in module.unit.fused_parameters
     ]
     return stages, shards
 
 
 def on_gathered_weights(stage: Stage, prepare: Callable[[FsdpUnit, str, Tensor], None]) -> None:
-    """FSDP2 makes the whole weights at their first use and keeps the same objects, so each is prepared once, then.
+    """Calls `prepare` once for each gathered weight, which FSDP2 makes at its first use and then keeps as an object.
 
     Several callers prepare a weight in the order of their calls.
     """
@@ -86,66 +74,66 @@ def on_gathered_weights(stage: Stage, prepare: Callable[[FsdpUnit, str, Tensor],
     hooks = {root: root.register_forward_pre_hook(visit) for root in roots}
 
 
+def _check_against_table(stages: list[Stage], model: Model) -> None:
+    """Checkpoints go by the table, so a tensor that it lacks, or gives another shape, could not be loaded again."""
+    shapes = {parameter.name: parameter.shape for parameter in model.parameter_table()}
+    units = [module.unit for stage in stages for module in stage.units()]
+    for held in (part.parameter for unit in units for fused in unit.fused_parameters for part in fused.parts):
+        if shapes.get(held.name) != held.shape:
+            raise ValueError(f"A stage holds {held.name} of shape {held.shape}, which its model's table does not list.")
+
+
 def _compile(stage: Stage) -> None:
-    """Blocks are compiled one by one, and share their code, so compile time does not grow with depth."""
+    """Compiles the blocks one by one. They share their code, so compile time does not grow with depth."""
     # Dense or not, windowed or not, training or not: past 8 variants the default would warn and go on eagerly.
     torch_private.set_recompile_limit(MOST_COMPILED_VARIANTS)
     for module, name in _regions(stage):
         if not isinstance(module, ExpertParallelExperts):
             setattr(module, name, torch.compile(getattr(module, name), dynamic=False))
-    if stage.head is not None:
-        stage.head.log_sum_exp = torch.compile(stage.head.log_sum_exp, dynamic=False)
-        stage.head.logit_grad = torch.compile(stage.head.logit_grad, dynamic=False)
 
 
-def _add_recomputation(stage: Stage, mesh: Mesh) -> None:
-    layout = mesh.layout
-    for unit in stage.units():
-        unit.selective = layout.recompute == "selective"
-    for module, name in _regions(stage) if layout.recompute == "full" else ():
-        setattr(module, name, partial(_recomputed, getattr(module, name)))
-    if stage.head is not None:
-        # GPipe runs every forward pass first, and would hold a gradient of the output matrix for each.
-        stage.head.grads_in_forward = layout.pp == 1 or layout.schedule != "gpipe"
+def _checkpoint_blocks(stage: Stage) -> None:
+    for module, name in _regions(stage):
+        setattr(module, name, partial(checkpointed, getattr(module, name)))
 
 
 def _regions(stage: Stage) -> list[tuple[nn.Module, str]]:
-    return [region for block in stage.blocks for region in cast(Block, block).regions()]
+    return [region for block in stage.blocks for region in cast(UnitModule, block).regions()]
 
 
-def _recomputed(forward: Callable[..., Any], *inputs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*inputs)
-    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
-def _shard(stage: Stage, mesh: Mesh, precision: Precision) -> None:
+def _apply_fsdp(stage: Stage, mesh: Mesh, precision: Precision) -> None:
     layout = mesh.layout
     shard = partial(shard_module, precision=precision, offload="parameters" in layout.offload)
-    # A pipeline would gather every micro-batch anew, so it keeps its parameters for the step whatever the stage.
+    # A pipeline would gather for every micro-batch anew, so it keeps its parameters for the step at any ZeRO stage.
     keep = layout.zero < 3 or layout.pp > 1
     for block in stage.blocks:
-        if isinstance(block.experts, nn.Module) and mesh.experts is not mesh.dense:
-            experts = shard(block.experts, mesh.experts, keep_gathered=keep)
-            # Fetched during attention: waiting for the all-to-all's sizes stops the host from running ahead.
-            shard(block, mesh.dense, keep_gathered=keep).set_modules_to_forward_prefetch([experts])
+        experts = _experts_of(block)
+        if experts is not None and mesh.experts is not mesh.dense:
+            sharded_experts = shard(experts, mesh.experts, keep_gathered=keep)
+            # They are fetched during attention, since waiting for the all-to-all's sizes stops the host running ahead.
+            shard(block, mesh.dense, keep_gathered=keep).set_modules_to_forward_prefetch([sharded_experts])
         else:
             shard(block, mesh.dense, keep_gathered=keep)
-    if stage.embedding is not None and not stage.lends_embedding:
+    if stage.embedding is not None and not stage.shares_embedding:
         shard(stage.embedding, mesh.dense, keep_gathered=keep).set_unshard_in_backward(False)
     if stage.head is not None:
         shard(stage.head, mesh.dense, keep_gathered=True)
     shard(stage, mesh.dense, keep_gathered=True)
-    for block, following in zip(stage.blocks, stage.blocks[1:], strict=False):
-        if isinstance(block.experts, FSDPModule):
-            block.experts.set_modules_to_forward_prefetch([cast(FSDPModule, following)])
+    for block, following in pairwise(stage.blocks):
+        experts = _experts_of(block)
+        if isinstance(experts, FSDPModule):
+            experts.set_modules_to_forward_prefetch([cast(FSDPModule, following)])
 
 
-def _prepare(
+def _experts_of(block: nn.Module) -> nn.Module | None:
+    return next((child for child in block.children() if isinstance(child, GroupedExperts)), None)
+
+
+def _prepare_gradient(
     fixed_point: FixedPointGradients | None, grad_dtype: torch.dtype | None, unit: FsdpUnit, name: str, weight: Tensor
 ) -> None:
     if fixed_point:
         weight.register_hook(fixed_point.round)
     if grad_dtype:
-        # Late weight gradients pile up behind FSDP2's back, and must not do so in bf16.
+        # Deferred weight gradients accumulate without FSDP2 knowing, and must not do so in bf16.
         weight.grad_dtype = grad_dtype

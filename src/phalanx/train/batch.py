@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from phalanx.data.stream import Samples
+from phalanx.distributed.context_parallel import zigzag_spans
 from phalanx.distributed.mesh import Mesh
-from phalanx.model.attention import context_spans
-from phalanx.model.forward_context import MicroBatch
+from phalanx.model.micro_batch import MicroBatch
 from phalanx.spec.job import Job
 from phalanx.spec.layout.rules import gradient_accumulation_steps, padded_length
 
@@ -67,7 +67,7 @@ def cut_micro_batch(
     tokens, targets = samples.tokens[:, :-1], samples.tokens[:, 1:]
     length = tokens.shape[1]
     padded = padded_length(length, mesh.tp.size, mesh.cp.size)
-    spans = context_spans(padded, mesh.cp)
+    spans = zigzag_spans(padded, mesh.cp)
 
     def own_part(values: np.ndarray) -> Tensor:
         values = np.pad(values, ((0, rows - len(values)), (0, padded - length)))

@@ -1,74 +1,111 @@
 """Self-distillation (FarSkip's FCSD): a rewired model learns the predictions that its weights made before."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import torch.distributed as dist
+from torch import Tensor
 
 from phalanx.checkpoint.hf.load import load_pretrained
 from phalanx.distributed.fsdp import Precision, release_gathered
 from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shards import TensorShard
-from phalanx.model.forward_context import ForwardContext
+from phalanx.distributed.tensor_parallel import gather_tokens
+from phalanx.model.linear import linear
+from phalanx.model.loss import HeadFunction, HeadOutput, LogitChunk, LogitFactors
 from phalanx.spec.job import Job
 from phalanx.spec.model.routing_limit import CONFIG_KEY
 from phalanx.train.batch import Batch
-from phalanx.train.engine import DeviceMetrics, Engine
+from phalanx.train.engine import Engine, Objective
 from phalanx.train.guards.layer_hooks import LayerHooks
 
 Fill = Callable[[list[TensorShard]], None]
 
 
 def engine_for(job: Job, mesh: Mesh, precision: Precision, compiled: bool, fill: Fill | None = None) -> Engine:
-    """`fill` gives a teacher its weights, in place of `model.source`."""
-    if not job.run.moe.distill:
-        return Engine(job, mesh, precision, compiled)
-    return Distiller(job, mesh, precision, compiled, fill or partial(load_pretrained, job.model))
+    """Builds the engine with the run's objective. `fill` gives a teacher its weights, in place of `model.source`."""
+    objective = Objective()
+    if job.run.moe.distill:
+        objective = Distillation(job, mesh, precision, compiled, fill or partial(load_pretrained, job.model))
+    return Engine(job, mesh, precision, compiled, objective=objective)
 
 
-class Distiller(Engine):
-    """The gradient is that of KL(teacher || student). The teacher never changes, so no checkpoint holds it."""
+class Distillation(Objective):
+    """Minimises KL(teacher || student), and logs it as `kl`. The teacher never changes, so no checkpoint holds it."""
+
+    metric_names = ("kl",)
 
     def __init__(self, job: Job, mesh: Mesh, precision: Precision, compiled: bool, fill: Fill) -> None:
-        experts = job.shape.experts
-        if experts and CONFIG_KEY not in job.model.config:  # The teacher was not trained under the run's limit.
-            experts = replace(experts, limit=None)
-        model = replace(job.model, shape=replace(job.shape, farskip_layers=0, experts=experts))
-        run = job.run.model_copy(update={"moe": job.run.moe.model_copy(update={"placement": "fixed"})})
-        self._teacher = Engine(replace(job, model=model, run=run), mesh, precision, compiled)
-        del self._teacher.state.optimizer  # Before the student is built, which then takes this memory.
+        self._teacher = Engine(_teacher_job(job), mesh, precision, compiled)
+        # The student, which is built next, takes this memory.
+        del self._teacher.state.optimizer
         fill(self._teacher.state.weights())
-        LayerHooks(
-            self._teacher.stages
-        )  # An audit then blames the rank where the teacher went wrong, not the last stage.
-        super().__init__(job, mesh, precision, compiled)
+        # With these hooks, an audit blames the rank where the teacher went wrong, and not the last stage.
+        LayerHooks(self._teacher.stages)
 
-    @property
-    def teacher(self) -> Engine:
-        """Its tokens travel as the student's do, which under `moe.dispatch: auto` is settled late."""
-        token_dispatcher = self._teacher.token_dispatcher
-        token_dispatcher.dispatch, token_dispatcher.ep_group.node_ranks = (
-            self.token_dispatcher.dispatch,
-            self.token_dispatcher.ep_group.node_ranks,
-        )
-        return self._teacher
+    @contextmanager
+    def losses(self, engine: Engine, batch: Batch, scale: float) -> Iterator[list[HeadFunction]]:
+        teacher = self._teacher_of(engine)
+        teacher_logits = _run_teacher(teacher, batch)
 
-    def reference_engines(self) -> dict[str, Engine]:
-        return {"teacher_loss": self.teacher}
+        def loss(index: int, factors: LogitFactors) -> HeadOutput:
+            # Popping frees the teacher's hidden states as soon as the student has used them.
+            targets = partial(_TeacherTargets, engine, **teacher_logits.pop(index))
+            z_weight = engine.job.run.optimizer.z_loss
+            return engine.cross_entropy(
+                batch.micro_batches[index], factors, scale=scale, z_weight=z_weight, soft_targets=targets
+            )
 
-    def _forward_backward(self, forward_context: ForwardContext, batch: Batch) -> None:
-        teacher = self.teacher
-        taught = teacher._forward_context(batch.micro_batches, "loss")
-        taught.teaches = True
-        teacher.pipeline.forward(taught)
-        for stage in teacher.stages:
-            release_gathered(stage.blocks)  # The output matrix stays: the student's head makes the teacher's logits.
-        forward_context.teacher_outputs = taught.teacher_outputs
-        super()._forward_backward(forward_context, batch)
+        yield [partial(loss, index) for index in range(len(batch.micro_batches))]
         teacher.release()
 
-    def _measure(self, forward_context: ForwardContext, batch: Batch) -> DeviceMetrics:
-        kl = self._total(forward_context.divergences, ())
-        dist.all_reduce(kl)
-        return replace(super()._measure(forward_context, batch), extra={"kl": kl / self.loss_scale})
+    def reference_engines(self, engine: Engine) -> dict[str, Engine]:
+        return {"teacher_loss": self._teacher_of(engine)}
+
+    def _teacher_of(self, student: Engine) -> Engine:
+        """The teacher's tokens travel as the student's do, which under `moe.dispatch: auto` is decided late."""
+        own, students = self._teacher.token_dispatcher, student.token_dispatcher
+        own.dispatch = students.dispatch
+        own.ep_group.node_ranks = students.ep_group.node_ranks
+        return self._teacher
+
+
+class _TeacherTargets:
+    """The teacher's probabilities for one micro-batch, a chunk at a time, with each token's KL divergence."""
+
+    def __init__(self, student: Engine, hidden: Tensor, weight: Tensor) -> None:
+        self._cross_entropy = student.cross_entropy
+        self._hidden, self._weight = gather_tokens(hidden, student.mesh.tp), weight
+
+    def __call__(self, student: LogitChunk) -> tuple[Tensor, dict[str, Tensor]]:
+        logits = linear(self._hidden[student.rows], self._weight)
+        logsumexp, _ = self._cross_entropy.logsumexp_and_target_logit(logits, student.targets)
+        log_probabilities = logits - logsumexp[:, None]
+        probabilities = log_probabilities.exp()
+        log_ratios = log_probabilities.sub_(student.logits).add_(student.logsumexp[:, None])
+        return probabilities, {"kl": log_ratios.mul_(probabilities).sum(1)}
+
+
+def _teacher_job(job: Job) -> Job:
+    """Returns the job with the ordinary wiring, and with experts that never move."""
+    experts = job.shape.experts
+    if experts and CONFIG_KEY not in job.model.config:
+        # The teacher was not trained under the run's routing limit.
+        experts = replace(experts, limit=None)
+    model = replace(job.model, shape=replace(job.shape, farskip_layers=0, experts=experts))
+    run = job.run.model_copy(update={"moe": job.run.moe.model_copy(update={"placement": "fixed"})})
+    return replace(job, model=model, run=run)
+
+
+def _run_teacher(teacher: Engine, batch: Batch) -> dict[int, dict[str, Tensor]]:
+    """Returns the factors of the teacher's logits by micro-batch, on the ranks of the last stage."""
+    results = teacher.forward(batch.micro_batches, [_keep_factors for _ in batch.micro_batches])
+    for stage in teacher.stages:
+        # The output matrix stays gathered, since the student's loss multiplies by it.
+        release_gathered(stage.blocks)
+    return dict(enumerate(each.head for each in results if each.head))
+
+
+def _keep_factors(factors: LogitFactors) -> HeadOutput:
+    return factors.weight.new_zeros(()), {"hidden": factors.hidden(), "weight": factors.weight.detach()}

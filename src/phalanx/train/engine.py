@@ -1,8 +1,13 @@
-"""One training step under any layout: `gradients` changes no lasting state, and `apply` makes the update."""
+"""One training step under any layout: forward, backward and gradient accumulation, and then the optimizer's update.
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+`Engine.gradients` changes no lasting state, so a step can be checked, computed again or skipped before `Engine.apply`
+makes the update.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -15,10 +20,14 @@ from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.offload import offloads_of
 from phalanx.distributed.pipeline import Pipeline
 from phalanx.distributed.shards import TensorShard
-from phalanx.model.forward_context import ForwardContext, MicroBatch
+from phalanx.model.decoder import Decoder
+from phalanx.model.loss import CrossEntropy, HeadFunction, HeadOutput
+from phalanx.model.micro_batch import MicroBatch
+from phalanx.model.moe.aux_loss import AuxiliaryLoss, RoutingTotals
 from phalanx.model.moe.dispatch.dispatcher import TokenDispatcher
 from phalanx.model.moe.placement.placement import placement_of
-from phalanx.model.parallelize import build_stages
+from phalanx.model.parallelize import parallelize
+from phalanx.model.stage import Model, StageInputs, StageResults
 from phalanx.spec.job import Job
 from phalanx.train.batch import Batch
 from phalanx.train.optim.state import TrainState
@@ -31,39 +40,138 @@ class DeviceMetrics:
     """A step's figures for the whole global batch, the same on every rank, and still on the device."""
 
     loss: Tensor
+    """The mean cross-entropy, whatever the objective."""
     balance_loss: Tensor
+    """The auxiliary load-balancing loss, without its coefficient."""
     grad_norm: Tensor
-    """Not finite if the gradient must not be applied."""
+    """It is not finite if the gradient must not be applied."""
     layer_load: Tensor
-    """Tokens that each expert took, [layers, experts]. A dense layer's row is zero."""
+    """The tokens that each expert took, as [layers, experts]. A dense layer's row is zero."""
     z_loss: Tensor
-    """The penalty, weight included. It is in the gradient, and not in `loss`."""
+    """The z-loss, with its coefficient. It is in the gradient, and not in `loss`."""
     sequences: int
     extra: dict[str, Tensor] = field(default_factory=dict)
     """The objective's own scalar metrics, by the names under which they are logged."""
 
-    @property
-    def expert_load(self) -> Tensor:
-        return self.layer_load.sum(0)
+
+class Objective:
+    """What training minimises, beside the auxiliary loss. This one is the next token's cross-entropy, with z-loss."""
+
+    metric_names: tuple[str, ...] = ()
+    """The further results of its losses, which are summed over the global batch into `DeviceMetrics.extra`."""
+
+    @contextmanager
+    def losses(self, engine: "Engine", batch: Batch, scale: float) -> Iterator[list[HeadFunction]]:
+        """Yields each micro-batch's loss function, for as long as the batch's forward and backward passes take."""
+        z_weight = engine.job.run.optimizer.z_loss
+        yield [partial(engine.cross_entropy, each, scale=scale, z_weight=z_weight) for each in batch.micro_batches]
+
+    def reference_engines(self, engine: "Engine") -> dict[str, "Engine"]:
+        """Returns frozen models whose validation losses are logged beside that of `engine`, by the field's name."""
+        return {}
 
 
 class Engine:
-    def __init__(self, job: Job, mesh: Mesh, precision: Precision, compiled: bool = False) -> None:
+    """This rank's part of a model, with its training state. All ranks call each of its methods together."""
+
+    def __init__(
+        self,
+        job: Job,
+        mesh: Mesh,
+        precision: Precision,
+        compiled: bool = False,
+        *,
+        model: Model | None = None,
+        objective: Objective | None = None,
+    ) -> None:
+        """The weights are left uninitialised. By default, the model is the built-in decoder."""
         self.job, self.mesh, self.precision = job, mesh, precision
+        self.objective = objective or Objective()
         self.fixed_point = fixed_point.FixedPointGradients(mesh.device) if job.run.train.numerics == "exact" else None
         self.loss_scale = fixed_point.LOSS_SCALE if self.fixed_point else 1.0
         self.token_dispatcher = TokenDispatcher(job, mesh)
-        self.stages, self.shards = build_stages(job, mesh, self.token_dispatcher, precision, compiled, self.fixed_point)
+        model = model or Decoder(job, self.token_dispatcher, precision.master)
+        self.stages, self.shards = parallelize(model, mesh, precision, compiled, self.fixed_point)
+        self.cross_entropy = CrossEntropy(job.shape, mesh, precision.master, compiled)
         self._offloads = offloads_of(mesh.layout.offload, self.stages, self.shards, mesh.device)
-        self.pipeline = Pipeline(self.stages, mesh, precision.compute)
+        self._pipeline: Pipeline[StageInputs, StageResults] = Pipeline(self.stages, mesh, precision.compute)
         self.state = TrainState(job, self.shards, mesh.device)
-        for stage in self.stages:
-            for layer, block in stage.layers().items():
-                block.router_bias = self.state.router_biases.get(layer)
         self.placement = placement_of(job)(job, mesh, self.token_dispatcher, self.stages, self.state)
 
+    def gradients(self, batch: Batch) -> DeviceMetrics:
+        """Leaves in each shard the gradient of the mean loss over the global batch, before any clipping."""
+        layout = self.mesh.layout
+        self.drop_gradients()
+        self.placement.begin_pass(batch.tokens)
+        totals = _Totals(self, dict.fromkeys(("loss", "z_loss", *self.objective.metric_names), ()))
+        aux_loss = AuxiliaryLoss(self.job, batch.tokens, self.loss_scale, self.precision.master)
+        # This is the only division. Every sum over micro-batches and ranks after it is a plain sum.
+        scale = self.loss_scale / batch.total_loss_weight
+
+        with self._offloading(), self.objective.losses(self, batch, scale) as losses:
+            aux_loss.prepare(batch.micro_batches, self._route, self.state.expert_load)
+            all_inputs = [
+                StageInputs(micro_batch, loss_function, self.state.router_biases, aux_loss)
+                for micro_batch, loss_function in zip(batch.micro_batches, losses, strict=True)
+            ]
+            if layout.pp > 1:
+                for results in self._pipeline.forward_backward(all_inputs):
+                    totals.add(results)
+            else:
+                (model,) = self.stages
+                for inputs in all_inputs:  # Gradient accumulation.
+                    loss, results = model(torch.empty(0, device=self.mesh.device), inputs)
+                    totals.add(results)
+                    aux_loss.before_backward(totals.routing)
+                    expect_backward(model, layout.zero, last=inputs is all_inputs[-1])
+                    loss.backward()
+
+        # FSDP has summed the gradients over the data and context ranks.
+        gradient_sync.sum_over_tensor_ranks(self.shards, self.mesh)
+        if self.job.shape.tied and layout.pp > 1:
+            gradient_sync.sum_tied_embeddings(self.shards, self.mesh)
+        if self.fixed_point:
+            torch_private.foreach_mul_([shard.grad for shard in self.shards], 1 / self.loss_scale)
+        return self._measure(totals, aux_loss, batch)
+
+    def apply(self, device_metrics: DeviceMetrics, lr: float) -> None:
+        """Clips the gradients, steps the optimizer and frees them. A norm that is not finite changes no state."""
+        grads = [shard.grad for shard in self.shards]
+        self.state.update(grads, device_metrics.grad_norm, device_metrics.layer_load, device_metrics.sequences, lr)
+        self.drop_gradients()
+        del grads  # Moving experts needs their memory.
+        self.placement.update(device_metrics.layer_load, device_metrics.grad_norm)
+
+    def infer(self, batches: Sequence[MicroBatch], goal: Literal["loss", "logits"], weight: float = 1.0) -> Tensor:
+        """Returns `weight` times the sum, over all ranks' tokens and by their loss weights, of losses or of logits."""
+        function: Callable[..., HeadOutput]
+        if goal == "loss":
+            function, totals = self.cross_entropy, _Totals(self, {"loss": ()})
+        else:
+            function, totals = self.cross_entropy.weighted_logits, _Totals(self, {"logits": (self.job.shape.vocab,)})
+        head_functions = [partial(function, each, scale=weight * self.loss_scale) for each in batches]
+        for results in self.forward(batches, head_functions, varying_length=goal == "logits"):
+            totals.add(results)
+        dist.all_reduce(totals.head[goal])
+        return totals.head[goal] / self.loss_scale
+
+    def forward(
+        self, batches: Sequence[MicroBatch], head_functions: Sequence[HeadFunction | None], varying_length: bool = False
+    ) -> list[StageResults]:
+        """Runs micro-batches without gradients, and returns what this rank's stages found, call by call."""
+        all_inputs = [
+            StageInputs(micro_batch, function, self.state.router_biases, varying_length=varying_length)
+            for micro_batch, function in zip(batches, head_functions, strict=True)
+        ]
+        return self._pipeline.forward(all_inputs)
+
+    def release(self) -> None:
+        """Frees the parameters that `infer` or `forward` left gathered."""
+        for stage in self.stages:
+            release_gathered(stage)
+
     def load(self, fill: Callable[[list[TensorShard]], T]) -> T:
-        """Takes the whole state from `fill`, with the experts where they were. Uses no collectives of its own."""
+        """Takes the whole state from `fill`, with the experts where they were. It uses no collectives of its own."""
         self.state.wait_for_copies()
         if self.placement.migrates_experts:
             fill(self.state.placement_tensor_shards())
@@ -72,130 +180,91 @@ class Engine:
         self.placement.adopt()
         return result
 
-    def gradients(self, batch: Batch) -> DeviceMetrics:
-        """Leaves in each shard the gradient of the mean loss over the global batch, before any clipping."""
-        for shard in self.shards:
-            shard.drop_grad()
-        self.placement.begin_pass(batch.tokens)
-        # The only division: every sum over micro-batches and ranks after this is a plain sum.
-        forward_context = self._forward_context(batch.micro_batches, "loss", self.loss_scale / batch.total_loss_weight)
-        forward_context.z_weight = self.job.run.optimizer.z_loss
-        with ExitStack() as stack:
-            for offload in self._offloads:
-                stack.enter_context(offload.active())
-            self._forward_backward(forward_context, batch)
-        gradient_sync.sum_over_tensor_ranks(self.shards, self.mesh)
-        if self.job.shape.tied and self.mesh.layout.pp > 1:
-            gradient_sync.sum_tied_embeddings(self.shards, self.mesh)
-        if self.fixed_point:
-            torch_private.foreach_mul_([shard.grad for shard in self.shards], 1 / self.loss_scale)
-        return self._measure(forward_context, batch)
-
-    def apply(self, device_metrics: DeviceMetrics, lr: float) -> None:
-        grads = [shard.grad for shard in self.shards]
-        self.state.update(grads, device_metrics.grad_norm, device_metrics.layer_load, device_metrics.sequences, lr)
-        for shard in self.shards:
-            shard.drop_grad()
-        del grads
-        self.placement.update(device_metrics.layer_load, device_metrics.grad_norm)
-
     def drop_gradients(self) -> None:
         for shard in self.shards:
             shard.drop_grad()
 
-    def reference_engines(self) -> dict[str, "Engine"]:
-        """Frozen models whose validation losses are logged beside this one's, by the name of the field."""
-        return {}
-
     def gradient_tensor_shards(self) -> list[TensorShard]:
         return [tensor_shard for shard in self.shards for tensor_shard in shard.tensor_shards(shard.grad)]
 
-    def infer(self, batches: Sequence[MicroBatch], goal: Literal["loss", "logits"], weight: float = 1.0) -> Tensor:
-        """The weighted sum, over every rank's counted tokens, of their losses or their logits."""
-        forward_context = self._forward_context(batches, goal, weight * self.loss_scale)
-        self.pipeline.forward(forward_context)
-        total = self._total(forward_context.results, () if goal == "loss" else (self.job.shape.vocab,))
-        dist.all_reduce(total)
-        return total / self.loss_scale
+    def reference_engines(self) -> dict[str, "Engine"]:
+        """Returns frozen models whose validation losses are logged beside this one's, by the field's name."""
+        return self.objective.reference_engines(self)
 
-    def release(self) -> None:
-        """Frees the parameters that `infer` left gathered."""
-        for stage in self.stages:
-            release_gathered(stage)
+    @contextmanager
+    def _offloading(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for offload in self._offloads:
+                stack.enter_context(offload.active())
+            yield
 
-    def _forward_backward(self, forward_context: ForwardContext, batch: Batch) -> None:
-        """The balance loss's gradient depends on the whole batch's routing, which must be known before any backward.
+    def _route(self, batches: Sequence[MicroBatch]) -> RoutingTotals:
+        """Runs micro-batches as far as the last layer, only to learn where their tokens go."""
+        totals = RoutingTotals(self.job.shape, self.mesh.device)
+        for results in self.forward(batches, [None for _ in batches]):
+            totals.add(results.routing)
+        return totals
 
-        So the batch is first routed without gradients. Outside a pipeline the first micro-batch is spared that trip,
-        unless the bits must not depend on which micro-batch comes first.
-        """
-        experts, layout = self.job.shape.experts, self.mesh.layout
-        load = None
-        if experts and experts.balance_weight and self.job.run.moe.balance == "previous-step":
-            forward_context.pressure = self._pressure(self.state.expert_load, batch)
-        elif experts and experts.balance_weight:
-            spared = layout.pp == 1 and not self.fixed_point
-            load = self._route(batch.micro_batches[spared:])
-            if not spared:
-                dist.all_reduce(load)
-                forward_context.pressure, load = self._pressure(load, batch), None
-        if layout.pp > 1:
-            self.pipeline.forward_backward(forward_context)
-            return
-        for turn in range(len(forward_context.batches)):
-            loss = self.stages[0](torch.empty(0, device=self.mesh.device), forward_context)
-            if load is not None and turn == 0:
-                dist.all_reduce(load.add_(forward_context.load.sum(0)))
-                forward_context.pressure = self._pressure(load, batch)
-            expect_backward(self.stages[0], layout.zero, last=turn == len(forward_context.batches) - 1)
-            loss.backward()
-
-    def _route(self, batches: Sequence[MicroBatch]) -> Tensor:
-        forward_context = self._forward_context(batches, "routing")
-        self.pipeline.forward(forward_context)
-        return forward_context.load.sum(0)
-
-    def _pressure(self, load: Tensor, batch: Batch) -> Tensor:
-        assert self.job.shape.experts is not None
-        weight = self.job.shape.experts.balance_weight * self.loss_scale
-        return (weight * self._balance_slope(load, batch)).to(self.precision.master)
-
-    def _balance_slope(self, load: Tensor, batch: Batch) -> Tensor:
-        """The balance loss is this, dotted with each expert's summed probability. Layers pool, as in `transformers`."""
-        experts = self.job.shape.experts
-        if experts is None:
-            return load
-        share_of_tokens = experts.top_k * load / load.sum().clamp(min=1)
-        return experts.count * share_of_tokens / (batch.tokens * len(experts.layers))
-
-    def _measure(self, forward_context: ForwardContext, batch: Batch) -> DeviceMetrics:
-        device, layout = self.mesh.device, self.mesh.layout
+    def _measure(self, totals: "_Totals", aux_loss: AuxiliaryLoss, batch: Batch) -> DeviceMetrics:
+        """Sums this rank's totals and the squares of its gradients over all ranks."""
+        extra = _sum_over_ranks({name: totals.head[name] for name in self.objective.metric_names})
         grads = [shard.grad for shard in self.shards if shard.primary and shard.grad.numel()]
-        squares = torch.zeros((), dtype=torch.float64, device=device)
+        own = {"loss": totals.head["loss"], "squares": self._squares(grads, batch)}
+        if self.job.run.optimizer.z_loss:
+            own["z_loss"] = totals.head["z_loss"]
+        own["layer_load"], own["probability"] = totals.routing.layer_load, totals.routing.probability
+        sums = _sum_over_ranks(own)
         if self.fixed_point:
-            # Twice the uses of one tensor, because a tied embedding's two copies are summed as well.
-            terms = 2 * -(-batch.sequences // self.job.micro_batch) * layout.cp * layout.tp
+            grad_norm = sums["squares"] + fixed_point.exact_norm(grads, self.mesh.device)
+        else:
+            grad_norm = sums["squares"].sqrt()
+        return DeviceMetrics(
+            loss=sums["loss"] / self.loss_scale,
+            balance_loss=aux_loss.value(sums["layer_load"], sums["probability"]),
+            grad_norm=grad_norm,
+            layer_load=sums["layer_load"],
+            z_loss=sums.get("z_loss", totals.head["z_loss"]) / self.loss_scale,
+            sequences=batch.sequences,
+            extra={name: value / self.loss_scale for name, value in extra.items()},
+        )
+
+    def _squares(self, grads: list[Tensor], batch: Batch) -> Tensor:
+        """Returns this rank's term of the squared norm.
+
+        Exact numerics take the norm in another way. The term is then zero, or infinite if a sum may have been rounded.
+        """
+        squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        if self.fixed_point:
+            micro_batches = -(-batch.sequences // self.job.micro_batch)
+            # The count is doubled because a tied embedding's two copies are summed as well.
+            terms = 2 * micro_batches * self.mesh.layout.cp * self.mesh.layout.tp
             squares.masked_fill_(self.fixed_point.overflowed(terms), torch.inf)
         elif grads:
-            squares += torch.stack(torch_private.foreach_norm(grads)).double().square().sum().to(device)
-        z_losses = [self._total(forward_context.z_losses, (1,))] if forward_context.z_weight else []
-        routed = torch.cat([forward_context.load, forward_context.probability[None]])
-        sums = torch.cat([self._total(forward_context.results, (1,)), squares[None], *z_losses, routed.flatten()])
-        dist.all_reduce(sums)
-        load, probability = sums[2 + len(z_losses) :].view(routed.shape).split(len(forward_context.load))
-        norm = sums[1] + fixed_point.exact_norm(grads, device) if self.fixed_point else sums[1].sqrt()
-        z_loss = sums[2] / self.loss_scale if z_losses else torch.zeros_like(norm)
-        balance_loss = self._balance_slope(load.sum(0), batch) @ probability[0]
-        return DeviceMetrics(sums[0] / self.loss_scale, balance_loss, norm, load, z_loss, batch.sequences)
+            squares += torch.stack(torch_private.foreach_norm(grads)).double().square().sum().to(squares.device)
+        return squares
 
-    def _total(self, results: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-        total = torch.zeros(shape, dtype=torch.float64, device=self.mesh.device)
-        for result in results:
-            total += result.round() if self.fixed_point else result
-        return total
 
-    def _forward_context(
-        self, batches: Sequence[MicroBatch], goal: Literal["loss", "routing", "logits"], token_weight: float = 1.0
-    ) -> ForwardContext:
-        load = self.state.expert_load.new_zeros(self.job.shape.layers, len(self.state.expert_load))
-        return ForwardContext(batches, goal, load, token_weight)
+class _Totals:
+    """The results of this rank's stages, added up over micro-batches in fp64. `shapes` names the head's results."""
+
+    def __init__(self, engine: Engine, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        device = engine.mesh.device
+        self.head = {name: torch.zeros(shape, dtype=torch.float64, device=device) for name, shape in shapes.items()}
+        self.routing = RoutingTotals(engine.job.shape, device)
+        self._whole_numbers = engine.fixed_point is not None
+
+    def add(self, results: StageResults) -> None:
+        self.routing.add(results.routing)
+        for name, value in results.head.items():
+            # Whole numbers add up to the same bits in any order.
+            self.head[name] += value.round() if self._whole_numbers else value
+
+
+def _sum_over_ranks(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Sums all the tensors in one all-reduce."""
+    if not tensors:
+        return {}
+    joined = torch.cat([tensor.flatten() for tensor in tensors.values()])
+    dist.all_reduce(joined)
+    parts = joined.split([tensor.numel() for tensor in tensors.values()])
+    return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}

@@ -16,7 +16,7 @@ from phalanx.checkpoint.hf.export_files import small_files
 from phalanx.cli.export import export
 from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import InputError
-from phalanx.model import embedding_and_loss
+from phalanx.model import loss as model_loss
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job, settings_of
@@ -34,7 +34,7 @@ CONVERT = {"farskip": 1, "distill": True}
 @pytest.fixture(autouse=True)
 def distilling(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(engines, "Engine", engine_for)
-    monkeypatch.setattr(embedding_and_loss, "loss_chunk_tokens", lambda *_, **__: 7)
+    monkeypatch.setattr(model_loss, "loss_chunk_tokens", lambda *_, **__: 7)
     cache = tmp_path_factory.getbasetemp() / "modules"
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(cache))
 
@@ -113,7 +113,8 @@ def test_a_teacher_keeps_the_limit_that_it_was_trained_with(tmp_path):
 def limits_of_teachers(rank, jobs):
     cpu = torch.device("cpu")
     mesh, precision = build_mesh(jobs[0].layout, cpu), choose_precision(jobs[0].run.train, cpu)
-    return [engine_for(job, mesh, precision, False, len).teacher.job.shape.experts.limit for job in jobs]
+    teachers = [engine_for(job, mesh, precision, False, len).reference_engines()["teacher_loss"] for job in jobs]
+    return [teacher.job.shape.experts.limit for teacher in teachers]
 
 
 def test_a_conversion_restarts_replays_and_exports(tmp_path, capsys):

@@ -9,14 +9,13 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from phalanx.distributed import gradient_sync, pipeline
+from phalanx.distributed import gradient_sync, pipeline, tensor_parallel
 from phalanx.distributed.shards import ParameterShard
-from phalanx.model import embedding_and_loss, stage
-from phalanx.model.forward_context import ForwardContext
+from phalanx.model import decoder
 from phalanx.model.moe import router
-from phalanx.model.stage import Stage
+from phalanx.model.moe.aux_loss import RoutingTotals
 from phalanx.tools.verify.worker import examine
-from phalanx.train.engine import Engine
+from phalanx.train.engine import Engine, Objective
 
 
 def enter(argument, rank_context):
@@ -52,13 +51,13 @@ def leave_out_of_the_tensor_sum(*names):
 
 
 def mean_of_means(layout):
-    @wrap(ForwardContext, "next_batch")
-    def _(next_batch, forward_context, index):
-        batch = next_batch(forward_context, index)
-        forward_context.token_weight = 1 / (
-            max(int(batch.loss_weights.sum()), 1) * len(forward_context.batches) * layout.dp
-        )
-        return batch
+    @wrap(Objective, "losses")
+    def _(losses, objective, engine, batch, scale):
+        def own_mean(micro_batch):
+            count = max(int(micro_batch.loss_weights.sum()), 1) * len(batch.micro_batches) * layout.dp
+            return partial(engine.cross_entropy, micro_batch, scale=1 / count)
+
+        return nullcontext([own_mean(micro_batch) for micro_batch in batch.micro_batches])
 
 
 def pipeline_rescales(layout):
@@ -94,7 +93,7 @@ def tied_embeddings_not_summed(layout):
 
 
 def loss_ignores_the_vocabulary_split(layout):
-    @wrap(embedding_and_loss, "gather_rows")
+    @wrap(tensor_parallel, "all_gather")
     def _(gather, own, axis):
         return own if len(own) == 1 else gather(own, axis)
 
@@ -113,26 +112,21 @@ def last_vocabulary_row_is_dropped(layout):
 
 
 def context_drops_the_document_mask(layout):
-    @wrap(stage, "visibility")
+    @wrap(decoder, "visibility")
     def _(visibility, spans, positions, document_start, *rest):
         return visibility(spans, positions, document_start if len(spans) == 1 else None, *rest)
 
 
 def balance_from_local_load(layout):
-    @wrap(Engine, "_forward_backward")
-    def _(forward_backward, engine, *args):
-        with patch("phalanx.train.engine.dist"):
-            forward_backward(engine, *args)
+    patch("phalanx.model.moe.aux_loss.dist").start()
 
 
 def recomputation_counts_twice(layout):
-    @wrap(Stage, "_run_blocks")
-    def _(run_blocks, own, hidden, batch, forward_context):
-        before = forward_context.load.clone()
-        hidden = run_blocks(own, hidden, batch, forward_context)
+    @wrap(RoutingTotals, "add")
+    def _(add, totals, routing):
         if layout.recompute == "full":
-            forward_context.load += forward_context.load - before
-        return hidden
+            routing = {layer: sums._replace(load=2 * sums.load) for layer, sums in routing.items()}
+        add(totals, routing)
 
 
 def copies_count_in_the_norm(layout):

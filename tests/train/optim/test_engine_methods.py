@@ -109,7 +109,7 @@ def test_the_z_loss_is_in_the_gradient_and_not_in_the_loss(tmp_path):
         return [float(each) for each in (device_metrics.loss, device_metrics.z_loss, held_out)], grads
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("phalanx.model.embedding_and_loss.loss_chunk_tokens", lambda *_, **__: 5)
+        patch.setattr("phalanx.model.loss.loss_chunk_tokens", lambda *_, **__: 5)
         figures, grads = zip(*run_ranks(4, work), strict=True)
     oracle, tokens = load_model(model), torch.from_numpy(tokens_of(job, 0))
     logits = oracle(tokens[:, :-1]).logits.flatten(0, 1)

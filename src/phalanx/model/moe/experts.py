@@ -1,4 +1,8 @@
-"""A layer's dropless experts: all on this rank, or spread over several."""
+"""A layer's routed experts, which drop no token: all on this rank, or spread by expert parallelism.
+
+Their work has three phases. Tokens are dispatched to their experts, the experts compute, and the results are combined
+for each token. FarSkip calls the phases one by one, and computes attention in between.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,75 +11,81 @@ import torch
 from torch import Tensor
 
 from phalanx.model.linear import grouped_linear
-from phalanx.model.module import UnitModule, swiglu
+from phalanx.model.module import ModuleOptions, UnitModule, swiglu
 from phalanx.model.moe.dispatch.dispatcher import AsyncHandle, DispatchState, TokenDispatcher
 from phalanx.model.moe.dispatch.route import ExpertSlots, count
 from phalanx.spec.layout.layout import even_split
 from phalanx.spec.layout.sharding import FsdpUnit
 
-Multiply = Callable[[Tensor], Tensor]
-
 
 class PendingOutput(NamedTuple):
-    """The experts' output or, while that is on a trip, the ticket for it."""
+    """The experts' output or, while its all-to-all is under way, the empty tensor that stands for it in autograd."""
 
-    ticket: Tensor
+    tensor: Tensor
     handle: AsyncHandle | None = None
 
-    def settle(self) -> Tensor:
-        return self.handle.wait(self.ticket)[0] if self.handle else self.ticket
+    def combine(self) -> Tensor:
+        """Waits for the results, and returns each token's weighted sum of them."""
+        return self.handle.wait(self.tensor)[0] if self.handle else self.tensor
 
 
 class GroupedExperts(UnitModule):
-    """`mix` is `send`, `answer` and `settle` with nothing in between."""
+    """All of a layer's experts on one rank, each a SwiGLU MLP, computed by grouped GEMMs."""
 
     gate_up: Tensor
     down: Tensor
 
-    def __init__(self, unit: FsdpUnit, dtype: torch.dtype, count: int) -> None:
-        super().__init__(unit, dtype)
+    def __init__(self, unit: FsdpUnit, options: ModuleOptions, count: int) -> None:
+        super().__init__(unit, options)
         self.count = count
 
     def mix(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Runs the three phases with nothing in between."""
         return self(hidden, chosen, weights)
 
-    def send(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    def dispatch(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Any, ...]:
+        """Starts the tokens on their way, and returns what `compute` takes."""
         return hidden, chosen, weights
 
-    def answer(self, sent: tuple[Any, ...]) -> PendingOutput:
-        return PendingOutput(self(*sent))
+    def compute(self, dispatched: tuple[Any, ...]) -> PendingOutput:
+        """Waits for the tokens, runs the experts, and starts the results on their way back."""
+        return PendingOutput(self(*dispatched))
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         order = chosen.flatten().argsort(stable=True)
-        back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        rows = _TakeRows.apply(hidden, order, back, chosen.shape[1])
-        rows = self._compute(rows, _TakeRows.apply(weights.view(-1, 1), order, back, 1), count(chosen, self.count))
-        return _TakeRows.apply(rows, back, order, 1).view(*chosen.shape, -1).sum(1)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        rows = _TakeRows.apply(hidden, order, inverse, chosen.shape[1])
+        rows = self._swiglu_mlp(
+            rows, _TakeRows.apply(weights.view(-1, 1), order, inverse, 1), count(chosen, self.count)
+        )
+        return _TakeRows.apply(rows, inverse, order, 1).view(*chosen.shape, -1).sum(1)
 
-    def _compute(self, rows: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
+    def _swiglu_mlp(self, rows: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
         """The gates scale the narrow rows within an expert, so that its wide results need not be kept."""
         ends = counts.cumsum(0).int()
-        widen, down = self._multiplier("gate_up", ends), self._multiplier("down", ends)
+        gate_up, down = self._product("gate_up", ends), self._product("down", ends)
 
-        def narrow(gate_up: Tensor, gates: Tensor) -> Tensor:
-            return down(swiglu(gate_up) * gates)
+        def project_down(both: Tensor, gates: Tensor) -> Tensor:
+            return down(swiglu(both) * gates)
 
-        return self.cheap_to_redo(narrow, widen(rows), gates)
+        return self.selective_checkpoint(project_down, gate_up(rows), gates)
 
-    def _multiplier(self, name: str, ends: Tensor) -> Multiply:
-        """The weight is looked up at each use: ZeRO may have let it go and gathered it again by a recomputation."""
-        return lambda rows: grouped_linear(rows, getattr(self, name), ends, self.later)
+    def _product(self, name: str, ends: Tensor) -> Callable[[Tensor], Tensor]:
+        """The weight is looked up at each use: ZeRO may have freed it and gathered it again before a recomputation."""
+        return lambda rows: grouped_linear(rows, getattr(self, name), ends, self.deferred_wgrad)
 
 
 class ExpertParallelExperts(GroupedExperts):
-    def __init__(self, unit: FsdpUnit, dtype: torch.dtype, count: int, token_dispatcher: TokenDispatcher) -> None:
-        super().__init__(unit, dtype, count)
+    """This rank's share of a layer's experts. Tokens reach them, and return, by all-to-alls."""
+
+    def __init__(self, unit: FsdpUnit, options: ModuleOptions, count: int, token_dispatcher: TokenDispatcher) -> None:
+        super().__init__(unit, options, count)
         self.token_dispatcher, ranks = token_dispatcher, token_dispatcher.ep_group.ep.size
         self.slots = ExpertSlots.of(
             [len(even_split(count, ranks, rank)) for rank in range(ranks)], token_dispatcher.ep_group.device
         )
         self.slot_of: Tensor | None = None
-        """For each expert, unless it is in the slot of its own number."""
+        """Each expert's slot. With None, every expert is in the slot of its own number."""
 
     def slots_for(self, chosen: Tensor) -> Tensor:
         return chosen if self.slot_of is None else self.slot_of[chosen]
@@ -83,21 +93,21 @@ class ExpertParallelExperts(GroupedExperts):
     # Row counts change with every call here, and kernels recompiled for them would not keep the same bits.
     @torch.compiler.disable
     def mix(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self.answer(self.send(hidden, chosen, weights)).settle()
+        return self.compute(self.dispatch(hidden, chosen, weights)).combine()
 
-    def send(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Any, ...]:
+    def dispatch(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Any, ...]:
         dispatch_state = DispatchState(self.token_dispatcher, self.slots, self.slots_for(chosen))
         handle = dispatch_state.dispatch()
         return dispatch_state, handle, handle.start(hidden, weights)
 
-    def answer(self, sent: tuple[Any, ...]) -> PendingOutput:
-        dispatch_state, handle, ticket = sent
-        rows, gates = handle.wait(ticket)
+    def compute(self, dispatched: tuple[Any, ...]) -> PendingOutput:
+        dispatch_state, handle, placeholder = dispatched
+        rows, gates = handle.wait(placeholder)
         handle = dispatch_state.combine()
         return PendingOutput(handle.start(self(rows, gates, dispatch_state.route.counts)), handle)
 
     def forward(self, rows: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
-        return self._compute(rows, gates, counts)
+        return self._swiglu_mlp(rows, gates, counts)
 
 
 class _TakeRows(torch.autograd.Function):
@@ -108,12 +118,14 @@ class _TakeRows(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, back: Tensor, copies: int) -> Tensor:
-        ctx.save_for_backward(back)
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
         ctx.copies = copies
         return rows.index_select(0, order if copies == 1 else order // copies)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         grad = grad.index_select(0, ctx.saved_tensors[0])
-        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+        if ctx.copies > 1:
+            grad = grad.unflatten(0, (-1, ctx.copies)).sum(1)
+        return grad, None, None, None

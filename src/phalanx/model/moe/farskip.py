@@ -1,7 +1,8 @@
-"""FarSkip's wiring (arXiv 2511.11505): the same weights, with two inputs that each see one term a little late.
+"""FarSkip's wiring (arXiv 2511.11505), which overlaps the experts' all-to-alls with attention.
 
-Attention reads the residual without the last layer's routed experts, so it can begin while their results travel. The
-experts read it without this layer's attention, so their tokens travel while that is computed.
+The weights are the same, but two inputs each see one term of the residual a little late. Attention reads the residual
+without the last layer's routed experts, so it can begin while their results are combined. The experts read it without
+this layer's attention, so their tokens are dispatched while that is computed.
 """
 
 from collections.abc import Iterator
@@ -15,28 +16,33 @@ from phalanx.model.moe.router import Routing
 
 
 class FarSkipBlock(Block):
+    """A block whose residual is `partial` plus the routed experts' `pending` output, both coming in and going out."""
+
     def forward(  # type: ignore[override]
         self,
         partial: Tensor,
         cos: Tensor,
         sin: Tensor,
         visible: Visibility,
-        counted: Tensor,
+        padding_mask: Tensor,
+        router_bias: Tensor | None,
         pending: PendingOutput | None,
     ) -> tuple[Tensor, Routing | None, PendingOutput | None]:
-        """The whole residual is `partial` plus what is `pending`, both coming in and going out."""
         projected = self._project(partial)
-        whole = partial + pending.settle() if pending else partial
+        whole = partial if pending is None else partial + pending.combine()
         if self.experts is None:
             return whole + self._attend(projected, cos, sin, visible) + self._mlp(whole), None, None
-        normed, chosen, weights, routing = self._route(whole, counted)
-        sent = self.experts.send(normed, chosen, weights)
+        normed, chosen, weights, routing = self._route(whole, padding_mask, router_bias)
+        dispatched = self.experts.dispatch(normed, chosen, weights)
         partial = whole + self._attend(projected, cos, sin, visible)
-        pending = self.experts.answer(sent)
-        return partial + self._mlp(whole) if self.has_mlp else partial, routing, pending
+        pending = self.experts.compute(dispatched)
+        if self.has_mlp:
+            partial = partial + self._mlp(whole)
+        return partial, routing, pending
 
     def regions(self) -> Iterator[tuple[nn.Module, str]]:
-        """A region must not end with traffic under way, so these lie between its starts and its waits."""
-        yield from ((self, name) for name in ("_project", "_attend", "_route", "_mlp"))
+        """A region must not end with an all-to-all under way, so these lie between the starts and the waits."""
+        for name in ("_project", "_attend", "_route", "_mlp"):
+            yield self, name
         if self.experts is not None:
             yield self.experts, "forward"

@@ -1,5 +1,6 @@
 """LAER-MoE's fully sharded experts: a rank keeps some rows of every expert, and gathers whole ones for each call."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -7,22 +8,27 @@ import torch
 from torch import Tensor
 
 from phalanx.model.linear import grouped_linear
+from phalanx.model.module import ModuleOptions
 from phalanx.model.moe.dispatch.dispatcher import AsyncHandle, TokenDispatcher
 from phalanx.model.moe.dispatch.route import ExpertSlots, Payload, Permutation
-from phalanx.model.moe.experts import ExpertParallelExperts, Multiply
+from phalanx.model.moe.experts import ExpertParallelExperts
 from phalanx.model.moe.placement.replicas import choices
 from phalanx.spec.layout.layout import even_split
 from phalanx.spec.layout.sharding import FsdpUnit
 
 
 class ShardedExperts(ExpertParallelExperts):
-    """`adopt` gives it a layout, which must not change between a forward pass and its backward pass."""
+    """Experts that may have several replicas, in any slots of the ep group, without any lasting state moving.
+
+    `adopt` says which expert is in each slot. That must not change between a forward pass and its backward pass.
+    """
 
     def __init__(
-        self, unit: FsdpUnit, dtype: torch.dtype, count: int, token_dispatcher: TokenDispatcher, slots: int
+        self, unit: FsdpUnit, options: ModuleOptions, count: int, token_dispatcher: TokenDispatcher, slots: int
     ) -> None:
-        super().__init__(unit, dtype, count, token_dispatcher)
-        ranks, self._slots_here = token_dispatcher.ep_group.ep.size, slots
+        super().__init__(unit, options, count, token_dispatcher)
+        self._ep_group, self._slots_here = token_dispatcher.ep_group, slots
+        ranks = self._ep_group.ep.size
         self.slots = ExpertSlots.of([slots] * ranks, token_dispatcher.ep_group.device)
         self._heights = {
             fused_parameter.name: [
@@ -32,8 +38,8 @@ class ShardedExperts(ExpertParallelExperts):
         }
 
     def adopt(self, layout: np.ndarray, node_ranks: int) -> None:
-        """`layout` is the expert in each slot of the group."""
-        ep_group, size = self.token_dispatcher.ep_group, node_ranks * self._slots_here
+        """Takes the expert in each slot of the group. A token goes to a replica on its own node if there is one."""
+        ep_group, size = self._ep_group, node_ranks * self._slots_here
         first = ep_group.ep.index // node_ranks * size
         usable, counts = choices(layout, self.count, range(first, first + size))
         self._usable, self._counts, self._firsts, experts = (
@@ -44,42 +50,40 @@ class ShardedExperts(ExpertParallelExperts):
     def slots_for(self, chosen: Tensor) -> Tensor:
         """An expert's tokens take its replicas in turn. Each rank begins at another, which spreads the remainders."""
         experts, order = chosen.flatten().sort(stable=True)
-        turn = torch.arange(len(order), device=order.device) - torch.searchsorted(experts, experts)
-        slots = self._usable[
-            self._firsts[experts] + (turn + self.token_dispatcher.ep_group.ep.index) % self._counts[experts]
-        ]
+        position = torch.arange(len(order), device=order.device) - torch.searchsorted(experts, experts)
+        slots = self._usable[self._firsts[experts] + (position + self._ep_group.ep.index) % self._counts[experts]]
         return torch.empty_like(slots).scatter_(0, order, slots).view_as(chosen)
 
-    def _multiplier(self, name: str, ends: Tensor) -> Multiply:
+    def _product(self, name: str, ends: Tensor) -> Callable[[Tensor], Tensor]:
         own, heights, comm_stream = getattr(self, name), self._heights[name], self.token_dispatcher.comm_stream
-        there, back = partial(self._gather, heights), partial(self._hand_back, heights)
-        if self.later is None:
+        there, back = partial(self._gather, heights), partial(self._reduce_gradients, heights)
+        if self.deferred_wgrad is None:
             handle = AsyncHandle(comm_stream, there, back)
-            return partial(grouped_linear, weight=handle.wait(handle.start(own))[0], ends=ends, later=None)
+            return partial(grouped_linear, weight=handle.wait(handle.start(own))[0], ends=ends, deferred=None)
 
         def deliver(grad: Tensor) -> None:
             own.backward(comm_stream.start(back, [grad])()[0])
 
         whole = comm_stream.start(there, [own])()[0]
-        return partial(grouped_linear, weight=whole, ends=ends, later=self.later, deliver=deliver)
+        return partial(grouped_linear, weight=whole, ends=ends, deferred=self.deferred_wgrad, deliver=deliver)
 
     def _gather(self, heights: list[int], payload: Payload) -> Payload:
         columns, (sends, receives) = payload[0].shape[1], self._sizes(heights, len(payload[0]) // self.count)
         leaving = self._replicas.spread(payload[0].view(self.count, -1)).view(-1, columns)
-        slices = self.token_dispatcher.ep_group.all_to_all([leaving], sends, receives)[0].split(receives)
+        slices = self._ep_group.all_to_all([leaving], sends, receives)[0].split(receives)
         matrices = [rows.view(-1, height, columns) for rows, height in zip(slices, heights, strict=True)]
         return [torch.cat(matrices, 1).view(-1, columns)]
 
-    def _hand_back(self, heights: list[int], payload: Payload) -> Payload:
-        """The transpose of `_gather`: each owner gets its rows of every replica's gradient, and sums them."""
+    def _reduce_gradients(self, heights: list[int], payload: Payload) -> Payload:
+        """This is the transpose of `_gather`: each owner gets its rows of every replica's gradient, and sums them."""
         columns, matrices = payload[0].shape[1], payload[0].unflatten(0, (-1, sum(heights)))
-        rows_each = len(matrices) // self._slots_here * heights[self.token_dispatcher.ep_group.ep.index]
+        rows_each = len(matrices) // self._slots_here * heights[self._ep_group.ep.index]
         receives, sends = self._sizes(heights, rows_each)
         leaving = torch.cat([rows.flatten(0, 1) for rows in matrices.split(heights, 1)])
-        arrived = self.token_dispatcher.ep_group.all_to_all([leaving], sends, receives)[0]
+        arrived = self._ep_group.all_to_all([leaving], sends, receives)[0]
         return [self._replicas.collect(arrived.view(-1, rows_each * columns)).view(-1, columns)]
 
     def _sizes(self, heights: list[int], rows_each: int) -> tuple[list[int], list[int]]:
-        """The rows that a gather sends to each rank and receives from each, which no layout changes."""
-        matrices = self._slots_here * rows_each // heights[self.token_dispatcher.ep_group.ep.index]
+        """Returns the rows that a gather sends to each rank and receives from each, which no layout changes."""
+        matrices = self._slots_here * rows_each // heights[self._ep_group.ep.index]
         return [self._slots_here * rows_each] * len(heights), [matrices * height for height in heights]

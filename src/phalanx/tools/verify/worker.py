@@ -121,17 +121,15 @@ def _skewed_routing(engine: Engine, fixed: bool) -> Iterator[None]:
 
     With `fixed`, every token prefers the experts in the order of their numbers.
     """
-    blocks = {block: block.router_bias for stage in engine.stages for block in stage.layers().values()}
+    biases = engine.state.router_biases
     if experts := engine.job.shape.experts:
         skew = torch.zeros(experts.count, dtype=engine.precision.master, device=engine.mesh.device)
         skew[0], skew[max(experts.top_k, experts.count // 2) :] = SKEW, -SKEW
         if fixed:
             skew = -SKEW * torch.arange(experts.count).to(skew)
-        for block, bias in blocks.items():
-            block.router_bias = skew if bias is None else skew + bias
+        engine.state.router_biases = {layer: skew + biases.get(layer, 0) for layer in experts.layers}
     yield
-    for block, bias in blocks.items():
-        block.router_bias = bias
+    engine.state.router_biases = biases
 
 
 def _random_batch(engine: Engine, sequences: int, number: int) -> Batch:

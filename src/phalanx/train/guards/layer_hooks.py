@@ -41,7 +41,8 @@ class LayerHooks:
                 module.register_forward_hook(partial(self._output, module.unit))
             on_gathered_weights(stage, self._hook_weight)
 
-    def _stage_output(self, unit: FsdpUnit, stage: Stage, _: Any, hidden: Tensor) -> None:
+    def _stage_output(self, unit: FsdpUnit, stage: Stage, _: Any, output: tuple[Tensor, Any]) -> None:
+        hidden, _ = output
         if checksums.current and hidden.requires_grad:
             hidden.register_hook(
                 partial(

@@ -36,7 +36,8 @@ class ExpertPlacement:
         self, job: Job, mesh: Mesh, token_dispatcher: TokenDispatcher, stages: Sequence[Stage], state: TrainState
     ) -> None:
         self.job, self.mesh, self.token_dispatcher, self.state = job, mesh, token_dispatcher, state
-        self.blocks = {at: block for stage in stages for at, block in stage.layers().items() if block.experts}
+        blocks = [block for stage in stages for block in stage.blocks if isinstance(block, Block)]
+        self.blocks = {block.unit.layer: block for block in blocks if block.experts}
         self.size = job.shape.layers, len(state.expert_load)
         # Exact numerics keep their bits on any number of nodes.
         self.node_ranks = job.layout.ep if job.run.train.numerics == "exact" else job.node_ranks
