@@ -13,6 +13,7 @@ from typing import Any
 from benchmarks import trial
 from benchmarks.suites import Contestant
 from benchmarks.works import LR, WORKS
+from phalanx.checkpoint.resume import saved_position
 from phalanx.runtime.process.launch import launch
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import Job, resolve_job
@@ -43,7 +44,7 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
 
     job, pairs = order
     device, _ = join_ranks(rank_context, timedelta(minutes=20), job.run.train)
-    mesh, stream = build_mesh(job.layout, device), open_corpus(job).train
+    mesh, stream = build_mesh(job.layout, device), open_corpus(job, saved_position(job.run.run_dir)).train
     engine = Engine(job, mesh, choose_precision(job.run.train, device), compiled=True)
     steps = prefetched_steps(stream, begin_anew(engine, stream), [], job, mesh)
     guard, watch = Guard(engine, rank_context), StragglerWatch(engine, rank_context)

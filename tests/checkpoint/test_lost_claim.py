@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from support.metadata import metadata
 
 from phalanx.checkpoint import async_save
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveFailed, SaveSucceeded
@@ -26,7 +27,7 @@ def held(tmp_path):
 def save(held, *steps):
     writer = AsyncCheckpointWriter(held.path, 0, 1, dist.HashStore(), keep=1, claim=held)
     for step in steps:
-        writer.save(step, [TensorShard("a", (4,), (0,), torch.zeros(4))], {})
+        writer.save(step, [TensorShard("a", (4,), (0,), torch.zeros(4))], metadata())
     return writer.wait()
 
 

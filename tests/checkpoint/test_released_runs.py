@@ -46,7 +46,7 @@ def test_a_run_with_experts_a_rollback_and_an_anneal_resumes_exports_and_reports
     (tmp_path / "model.json").write_text(json.dumps(TINY_MODEL | EXPERTS))
     released_phalanx("train", run_file, *SETTINGS)
     last, *earlier = list_checkpoints(run_dir)
-    assert "history" not in last.meta and events(run_dir, "rollback"), "the release wrote this run"
+    assert last.metadata.history is None and events(run_dir, "rollback"), "the release wrote this run"
     expected = tensors_of(last)
 
     phalanx("export", run_dir, "--average", 5, "--out", tmp_path / "model")

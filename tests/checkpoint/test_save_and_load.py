@@ -15,6 +15,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from support.metadata import metadata
 from support.ranks import run_ranks
 
 from phalanx.checkpoint import save
@@ -72,7 +73,7 @@ def saver_of(run_dir, keep=3, **options):
 
 def save_alone(run_dir, step, keep=3, tensors=None):
     saver = AsyncCheckpointWriter(run_dir, 0, 1, dist.HashStore(), keep)
-    saver.save(step, tensor_shards_of(tensors or state(step)), {"tokens": step})
+    saver.save(step, tensor_shards_of(tensors or state(step)), metadata(tokens=step))
     [outcome] = saver.wait()
     assert isinstance(outcome, SaveSucceeded), outcome
     return Checkpoint(step, outcome.path)
@@ -81,7 +82,7 @@ def save_alone(run_dir, step, keep=3, tensors=None):
 def save_on_ranks(run_dir, count, step=1):
     def work(rank):
         saver = saver_of(run_dir)
-        saver.save(step, tensor_shards_of(state(step), rank, count), {})
+        saver.save(step, tensor_shards_of(state(step), rank, count), metadata())
         saver.wait()
 
     run_ranks(count, work)
@@ -106,11 +107,11 @@ def test_three_ranks_save_rows_and_two_load_columns(tmp_path):
     def save(rank):
         saver = saver_of(tmp_path, keep=2)
         for step in (1, 2, 3):
-            tensors, meta = state(step), {"data": {"sample": step}}
+            tensors, meta = state(step), metadata(data={"sample": step})
             copy = TensorShard("weights/a", (23, 7), (0, 0), torch.zeros(23, 7), primary=False)
             saver.save(step, [*tensor_shards_of(tensors, rank, 3), copy], meta)
             # Training goes on while the thread writes.
-            meta["data"]["sample"] = -1
+            meta.data["sample"] = -1
             for tensor in tensors.values():
                 tensor.zero_()
         return saver.wait(), saver.poll(), steps(tmp_path)
@@ -124,7 +125,7 @@ def test_three_ranks_save_rows_and_two_load_columns(tmp_path):
     assert (again, seen, others) == ([], [3, 2], [([], [], [3, 2])] * 2)
     newest = list_checkpoints(tmp_path)[0]
     assert newest.path == outcomes[-1].path == tmp_path / "checkpoints" / "step-00000003"
-    assert newest.meta == {"data": {"sample": 3}}
+    assert newest.metadata == metadata(data={"sample": 3})
     files = sorted(newest.path.glob("*.safetensors"))
     assert outcomes[-1].bytes == sum(file.stat().st_size for file in files)
     assert torch.equal(torch.cat([load_file(file)["weights/b"] for file in files]), state(3)["weights/b"])
@@ -137,7 +138,7 @@ def test_any_box_loads_from_a_grid_of_boxes(tmp_path):
     def save(rank):
         rows, columns = (slice(0, 9), slice(9, 23))[rank // 2], (slice(0, 4), slice(4, 7))[rank % 2]
         saver = saver_of(tmp_path)
-        saver.save(1, [TensorShard("a", (23, 7), (rows.start, columns.start), whole[rows, columns])], {})
+        saver.save(1, [TensorShard("a", (23, 7), (rows.start, columns.start), whole[rows, columns])], metadata())
         saver.wait()
 
     run_ranks(4, save)
@@ -234,11 +235,11 @@ def test_another_model_is_bad_input_and_not_damage(tmp_path):
 def test_a_killed_save_does_not_count_and_is_cleared_away(tmp_path):
     def work(rank):
         saver = saver_of(tmp_path, keep=1)
-        saver.save(1, tensor_shards_of(state(1), rank, 2), {})
+        saver.save(1, tensor_shards_of(state(1), rank, 2), metadata())
         saver.wait()
         dist.barrier()
         if rank == 0:
-            saver.save(2, tensor_shards_of(state(2), rank, 2), {})
+            saver.save(2, tensor_shards_of(state(2), rank, 2), metadata())
             saver.wait()
         while not list(tmp_path.glob("checkpoints/.partial-*/rank-00000.json")):
             time.sleep(0.01)
@@ -286,7 +287,7 @@ def test_a_full_disk_fails_the_save_and_spares_the_last_good_one(tmp_path):
             tensor_shards = tensor_shards_of(state(step), rank, 2)
             if (step, rank) == (2, 1):
                 tensor_shards += tensor_shards_of({"large": torch.zeros(1 << 16)})
-            saver.save(step, tensor_shards, {})
+            saver.save(step, tensor_shards, metadata())
             outcomes += saver.wait()
             assert folders(tmp_path) == [f"step-0000000{3 if step == 3 else 1}"]
             assert_loads(list_checkpoints(tmp_path)[0], state(3 if step == 3 else 1))
@@ -315,11 +316,11 @@ def test_saves_that_cannot_be_whole_fail_without_hanging(tmp_path):
 
     def work(rank):
         blocked, gappy, impatient = saver_of(tmp_path / "file"), saver_of(tmp_path), saver_of(tmp_path, timeout=0.1)
-        blocked.save(1, tensor_shards_of(state(1), rank, 2), {})
-        gappy.save(1, tensor_shards_of(state(1), rank, 3), {})
+        blocked.save(1, tensor_shards_of(state(1), rank, 2), metadata())
+        gappy.save(1, tensor_shards_of(state(1), rank, 3), metadata())
         outcomes = blocked.wait() + gappy.wait()
         if rank == 0:
-            impatient.save(1, tensor_shards_of(state(1), rank, 2), {})
+            impatient.save(1, tensor_shards_of(state(1), rank, 2), metadata())
         return outcomes + impatient.wait()
 
     (blocked, gappy, impatient), _ = run_ranks(2, work)
@@ -339,7 +340,9 @@ def test_replicas_write_nothing_and_the_store_does_not_grow(tmp_path):
         saver, keys = AsyncCheckpointWriter(tmp_path, rank, 2, store, 1), []
         for step in (1, 2, 3):
             saver.save(
-                step, [replace(tensor_shard, primary=rank == 1) for tensor_shard in tensor_shards_of(state(step))], {}
+                step,
+                [replace(tensor_shard, primary=rank == 1) for tensor_shard in tensor_shards_of(state(step))],
+                metadata(),
             )
             saver.wait()
             keys.append(store.num_keys())
@@ -360,7 +363,7 @@ def test_no_host_copy_outlives_a_save(tmp_path):
         AsyncCheckpointWriter(tmp_path, 0, 1, dist.HashStore(), 1),
         [TensorShard("a", (1237,), (0,), torch.zeros(1237))],
     )
-    saver.save(1, tensor_shards, {})
+    saver.save(1, tensor_shards, metadata())
     saver.wait()
     assert copies() == 1
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.metadata import snapshot_metadata
 
 from phalanx.checkpoint import snapshots
 from phalanx.checkpoint.snapshots import SnapshotLoader
@@ -47,7 +48,7 @@ def test_a_tensor_that_was_copied_wrongly_is_copied_again_before_the_state_may_c
     manager = snapshots.SnapshotManager(
         [tensor_shard], agent_resources, 0, 1, lambda event, **fields: reports.append(fields["action"])
     )
-    manager.take(5, {}, compare=True, defer=waits.append)
+    manager.take(5, snapshot_metadata(), compare=True, defer=waits.append)
     for wait in waits:
         wait()
     tensor_shard.data.zero_()

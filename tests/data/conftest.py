@@ -4,9 +4,11 @@ import struct
 import numpy as np
 import pytest
 import tokenizers
+from support.metadata import metadata
 
 from phalanx.checkpoint.directory import Checkpoint
 from phalanx.checkpoint.format import MANIFEST, Manifest
+from phalanx.checkpoint.resume import saved_position
 from phalanx.data.corpus import open_corpus
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
@@ -27,7 +29,12 @@ def job(tmp_path):
 
 @pytest.fixture
 def corpus(job):
-    return lambda *args, **settings: open_corpus(job(*args, **settings))
+
+    def open_for(*args, **settings):
+        opened = job(*args, **settings)
+        return open_corpus(opened, saved_position(opened.run.run_dir))
+
+    return open_for
 
 
 @pytest.fixture
@@ -37,7 +44,8 @@ def save_position(tmp_path):
     def save(position):
         folder = Checkpoint.expected(tmp_path / "runs/run", 1).path
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / MANIFEST).write_bytes(Manifest(step=1, meta={"data": position}, ranks={}, groups=[]).sealed())
+        manifest = Manifest(step=1, meta=metadata(data=position).to_json(), ranks={}, groups=[])
+        (folder / MANIFEST).write_bytes(manifest.sealed())
 
     return save
 

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+from phalanx.checkpoint.resume import saved_position
 from phalanx.data.corpus import open_corpus
 from phalanx.errors import InputError
 
@@ -83,7 +84,12 @@ def test_text_is_tokenised_once_and_again_when_it_changes(job, whole, words, tmp
     settings, finished = {"tokenizer": "words", "vocab": 70_001}, []
     run = job("a.jsonl", **settings)
     with ThreadPoolExecutor(3) as ranks:
-        opened = list(ranks.map(lambda rank: open_corpus(run, lambda *_: finished.append(rank)), range(3)))
+        opened = list(
+            ranks.map(
+                lambda rank: open_corpus(run, saved_position(run.run.run_dir), lambda *_: finished.append(rank)),
+                range(3),
+            )
+        )
     assert len(opened) == 3 and len(set(finished)) == 1
     assert joined(whole("a.jsonl", **settings).tokens) == [5, 6, 7, 0, 8, 9, 70_000, 3, 0]
     status = (tmp_path / "a.jsonl").stat()
@@ -212,7 +218,7 @@ def test_trillions_of_tokens_in_thousands_of_shards(job, tmp_path):
     run, process = job("*.bin", seq_len=2048), psutil.Process()
     files, read = process.num_fds(), process.io_counters().read_chars
     tracemalloc.start()
-    stream = open_corpus(run).train
+    stream = open_corpus(run, saved_position(run.run.run_dir)).train
     samples = stream.read(stream.advance(stream.start(None), 10**9), range(200))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -225,9 +231,9 @@ def test_trillions_of_tokens_in_thousands_of_shards(job, tmp_path):
         file.write(b"\xff\xff")
     os.utime(tmp_path / "1999.bin", (1, 1))
     with pytest.raises(InputError, match=rf"1999\.bin has token 65535 at position {2**31 - 1}"):
-        open_corpus(run)
+        open_corpus(run, saved_position(run.run.run_dir))
     with (tmp_path / "1234.bin").open("r+b") as file:
         file.write(b"\xff\xff")
     os.truncate(tmp_path / "1999.bin", 0)
     with pytest.raises(InputError, match=r"1234\.bin has token 65535 at position 0"):
-        open_corpus(run)
+        open_corpus(run, saved_position(run.run.run_dir))

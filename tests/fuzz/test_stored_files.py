@@ -29,7 +29,8 @@ def packed(tree):
 
 def manifest_of(index):
     ranks = {str(rank): {"data_bytes": 112, "index_checksum": xxhash.xxh3_64_hexdigest(index)} for rank in range(3)}
-    return {"format": 1, "step": 1, "meta": {"tokens": 8, "rollbacks": 0}, "ranks": ranks, "groups": GROUPS}
+    meta = {"tokens": 8, "rollbacks": 0, "data": {}, "config": {}, "shape": {}}
+    return {"format": 1, "step": 1, "meta": meta, "ranks": ranks, "groups": GROUPS}
 
 
 def sealed(manifest):
@@ -42,8 +43,8 @@ def opened(folder, manifest, index):
     written(folder / "rank-00000.json", index)
     checkpoint = Checkpoint(1, folder)
     try:
-        is_void(1, checkpoint.meta, [Rollback(cause="spike", found_at=1, sound_step=0)])
-        return checkpoint.meta, checkpoint.groups, checkpoint.index(0) if 0 in checkpoint.manifest.ranks else None
+        is_void(1, checkpoint.metadata, [Rollback(cause="spike", found_at=1, sound_step=0)])
+        return checkpoint.metadata, checkpoint.groups, checkpoint.index(0) if 0 in checkpoint.manifest.ranks else None
     except DamagedCheckpoint as error:
         assert error.file.parent == folder
         return None

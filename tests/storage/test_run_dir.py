@@ -4,6 +4,7 @@ import signal
 import socket
 
 import pytest
+from support.metadata import metadata
 
 from phalanx.checkpoint.directory import DamagedCheckpoint, list_checkpoints, set_aside
 from phalanx.checkpoint.format import Manifest
@@ -20,23 +21,23 @@ FORMAT_1 = (
 def write_manifest(run_dir, step, text=None):
     folder = run_dir / "checkpoints" / f"step-{step:08}"
     folder.mkdir(parents=True)
-    manifest = Manifest(step=step, meta={"tokens": step}, ranks={}, groups=[])
+    manifest = Manifest(step=step, meta=metadata(tokens=step).to_json(), ranks={}, groups=[])
     (folder / "manifest.json").write_bytes(manifest.sealed() if text is None else text)
 
 
 def test_a_second_job_is_refused_until_the_first_dies(tmp_path):
     context, run_dir = multiprocessing.get_context("fork"), tmp_path / "new" / "run"
-    fused_parameter = context.Event()
+    held = context.Event()
 
     def hold():
         with claim_run_dir(run_dir):
-            fused_parameter.set()
+            held.set()
             signal.pause()
 
     first = context.Process(target=hold)
     first.start()
     try:
-        assert fused_parameter.wait(60)
+        assert held.wait(60)
         for _ in range(2):  # A refused job leaves the holder's name in place.
             with pytest.raises(InputError) as refusal, claim_run_dir(run_dir):
                 pass
@@ -70,7 +71,7 @@ def test_only_folders_with_a_manifest_are_listed_newest_first(tmp_path):
         write_manifest(tmp_path, step)
     (tmp_path / "checkpoints" / "step-00000030").mkdir()
     (tmp_path / "checkpoints" / "step-00000040").touch()
-    assert [checkpoint.meta["tokens"] for checkpoint in list_checkpoints(tmp_path)] == [100_000_000, 99_999_999, 20, 0]
+    assert [each.metadata.tokens for each in list_checkpoints(tmp_path)] == [100_000_000, 99_999_999, 20, 0]
 
 
 @pytest.mark.parametrize("text", [b"", b"[]", b"{}", b"\xff\x00", b"[" * 100_000, b'{"format": "2"}'], ids=range(6))
@@ -80,16 +81,16 @@ def test_a_damaged_manifest_spoils_only_its_own_checkpoint(tmp_path, text):
         write_manifest(tmp_path, 2, text)
         damaged, good = list_checkpoints(tmp_path)
         with pytest.raises(DamagedCheckpoint, match=r"step-00000002/manifest\.json"):
-            _ = damaged.meta
+            _ = damaged.metadata
         assert (set_aside(damaged) / "manifest.json").read_bytes() == text
         assert list_checkpoints(tmp_path) == [good]
-        assert good.meta == {"tokens": 1}
+        assert good.metadata.tokens == 1
 
 
 def test_the_first_format_is_read_and_a_newer_one_is_refused_by_name(tmp_path):
     write_manifest(tmp_path, 1, FORMAT_1)
     write_manifest(tmp_path, 2, b'{"format": 2}')
     newer, first = list_checkpoints(tmp_path)
-    assert (first.meta, first.shapes) == ({"lr": 3e-5}, {"a": (2,)})
+    assert (first.manifest.meta, first.shapes) == ({"lr": 3e-5}, {"a": (2,)})
     with pytest.raises(InputError, match="format 2 comes from a newer Phalanx"):
-        _ = newer.meta
+        _ = newer.metadata

@@ -5,6 +5,7 @@ import json
 import torch
 import torch.distributed as dist
 import typer
+from support.metadata import metadata
 from typer.testing import CliRunner
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
@@ -41,7 +42,7 @@ def save_run(run_dir, folder, steps=(1,), rank=0, count=1, store=None, **meta):
             for k, by in kinds.items()
             for p in tensor_shards
         ]
-        saver.save(step, state, {"config": read_model(folder).config, **meta})
+        saver.save(step, state, metadata(config=read_model(folder).config, **meta))
     saver.wait()
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.engines import take_steps
+from support.metadata import metadata
 from support.ranks import gpu_context, show_gpus
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
@@ -105,7 +106,7 @@ def save_and_load(rank, run_dir, values, device):
     held = TensorShard("weights/a", values.shape, (0, 0), torch.tensor(values, device=device))
     saver = AsyncCheckpointWriter(run_dir, 0, 1, dist.HashStore(), 2)
     for step in (1, 2):
-        saver.save(step, [held], {})
+        saver.save(step, [held], metadata())
         held.data.mul_(2)  # As the next update would, while the checkpoint is still being written.
     saver.wait()
     loaded = {}

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from support.emulated_cuda import faults, read_findings
 from support.emulated_cuda.findings import HOST_WAIT
 from support.engines import LR, batch_of, frozen, make_job, new_engine
+from support.metadata import metadata, snapshot_metadata
 from support.ranks import run_ranks
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
@@ -82,8 +83,8 @@ def copy_then_change(engine, change, folder, *planted, compare=False):
     saver = AsyncCheckpointWriter(folder, rank, 2, dist.distributed_c10d._get_default_store(), keep=1)
     with observed(*planted) as seen:
         with observed() as starting:
-            snapshots.take(1, {}, compare, state.before_next_change)
-            saver.save(1, tensor_shards, {}, state.before_next_change)
+            snapshots.take(1, snapshot_metadata(), compare, state.before_next_change)
+            saver.save(1, tensor_shards, metadata(), state.before_next_change)
         change(engine, engine.gradients(batch_of(engine, 0)))
         snapshots._sealing.join()
         saver.wait()

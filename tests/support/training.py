@@ -8,6 +8,7 @@ from support.command import TINY_MODEL, write_tiny_run
 from support.engines import assemble, frozen
 from support.ranks import run_ranks
 
+from phalanx.checkpoint.resume import saved_position
 from phalanx.data.corpus import open_corpus
 from phalanx.distributed.mesh import build_mesh
 from phalanx.errors import RunError
@@ -44,7 +45,7 @@ def train(folder, *overrides, faults=(), model=None):
     (folder / "model.json").write_text(json.dumps(TINY_MODEL | (model or {})))
     job = resolve_job(load_run(run_file, ["guard.stragglers=false", f"faults={json.dumps(faults)}", *overrides]))
     job.run.run_dir.mkdir(exist_ok=True)
-    open_corpus(job)
+    open_corpus(job, saved_position(job.run.run_dir))
     return Trained(run_ranks(job.layout.ranks, _train, job))
 
 
@@ -59,7 +60,7 @@ def _train(rank, job):
         **place, node="a", device_type="cpu", threads=1, report=discard_report if rank else report
     )
     engine = Engine(job, build_mesh(job.layout, device), choose_precision(job.run.train, device))
-    corpus, store = open_corpus(job), dist.distributed_c10d._get_default_store()
+    corpus, store = open_corpus(job, saved_position(job.run.run_dir)), dist.distributed_c10d._get_default_store()
     restored = restore(engine, corpus.train, rank_context)
     try:
         Loop(engine, corpus, restored, rank_context, store, FlightRecorder(anonymous_memory("recorder")), None).run()

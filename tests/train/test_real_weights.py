@@ -38,7 +38,7 @@ def loss_of(model, tokens):
 
 
 def validation_tokens(folder, *overrides):
-    validation = open_corpus(resolve_job(load_run(folder / "run.yaml", overrides))).validation
+    validation = open_corpus(resolve_job(load_run(folder / "run.yaml", overrides)), None).validation
     return validation.read(range(len(validation))).tokens
 
 

@@ -19,6 +19,7 @@ from support.engines import (
     take_steps,
     tokens_of,
 )
+from support.metadata import metadata
 from support.models import write_config
 from support.oracle import load_model, save_random_model
 from support.ranks import run_ranks
@@ -57,7 +58,7 @@ def relay(model, run_dir, layouts, **sections):
         saver = AsyncCheckpointWriter(
             run_dir, rank, job.layout.ranks, dist.distributed_c10d._get_default_store(), keep=1
         )
-        saver.save(step + 1, engine.state.tensor_shards(), {})
+        saver.save(step + 1, engine.state.tensor_shards(), metadata())
         assert [type(outcome) for outcome in saver.wait()] == ([] if rank else [SaveSucceeded])
         return float(device_metrics.loss), frozen(engine.state.tensor_shards())
 
@@ -182,7 +183,7 @@ def test_the_command_stacks_axes_and_exports_the_model_that_it_evaluated(tmp_pat
     phalanx("train", run_file, *settings)
     phalanx("export", tmp_path / "run", "--out", tmp_path / "out")
 
-    validation = open_corpus(resolve_job(load_run(run_file, settings))).validation
+    validation = open_corpus(resolve_job(load_run(run_file, settings)), None).validation
     tokens = torch.from_numpy(validation.read(range(len(validation))).tokens)
     logits = load_model(tmp_path / "out")(tokens[:, :-1]).logits
     early, last = events(tmp_path / "run", "eval")

@@ -6,7 +6,6 @@ thread could interleave with the training step's, and by polling, because a bloc
 """
 
 import errno
-import json
 import os
 import threading
 import time
@@ -15,13 +14,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from phalanx.checkpoint.commit import RankSaveReport, abandon, assemble, begin, commit
 from phalanx.checkpoint.directory import checkpoints_folder
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.checkpoint.retention import Retention
 from phalanx.checkpoint.save import write_tensor_shards
 from phalanx.checkpoint.staging import Defer, Staging, at_once
@@ -78,9 +77,9 @@ class AsyncCheckpointWriter:
         self._staging = Staging([], at_once)
 
     def save(
-        self, step: int, tensor_shards: Iterable[TensorShard], meta: dict[str, Any], defer: Defer = at_once
+        self, step: int, tensor_shards: Iterable[TensorShard], metadata: CheckpointMetadata, defer: Defer = at_once
     ) -> Staging:
-        """Waits for the save before, starts to copy the primary pieces and returns. Rank 0's `meta` is the one kept."""
+        """Waits for the last save, starts to copy the primary shards and returns. Rank 0's `metadata` is kept."""
         self._join()
         started, primary = time.monotonic(), [tensor_shard for tensor_shard in tensor_shards if tensor_shard.primary]
         copies = self._lay_out(primary)
@@ -89,7 +88,7 @@ class AsyncCheckpointWriter:
         )
         self._saves += 1
         if self._rank == 0:
-            arguments = (step, copies, json.loads(json.dumps(meta)), started)
+            arguments = (step, copies, metadata.model_copy(deep=True), started)
             self._thread = threading.Thread(target=self._lead, args=arguments, name="checkpoint", daemon=True)
         else:
             self._thread = threading.Thread(target=self._follow, args=(copies,), name="checkpoint", daemon=True)
@@ -127,7 +126,7 @@ class AsyncCheckpointWriter:
             copies[tensor_shard.name] = replace(tensor_shard, data=host)
         return copies
 
-    def _lead(self, step: int, copies: dict[str, TensorShard], meta: dict[str, Any], started: float) -> None:
+    def _lead(self, step: int, copies: dict[str, TensorShard], metadata: CheckpointMetadata, started: float) -> None:
         folder, run_dir = None, self._run_dir
         try:
             try:
@@ -138,7 +137,7 @@ class AsyncCheckpointWriter:
                 self._store.set(self._key("folder"), self._name_for_others(folder))
                 self._write(folder, copies)
                 reports = self._gather()
-            manifest = assemble(folder, step, meta, reports)
+            manifest = assemble(folder, step, metadata, reports)
             path = commit(folder, manifest, self._fence, self._claim)
         except Exception as error:
             if folder:

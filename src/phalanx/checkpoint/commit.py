@@ -9,7 +9,6 @@ import uuid
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -24,6 +23,7 @@ from phalanx.checkpoint.format import (
     data_name,
     index_name,
 )
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.errors import RunError
 from phalanx.storage.claim import Claim, FolderLost
 from phalanx.storage.fence import check_fence, check_writable
@@ -112,7 +112,7 @@ class RankSaveReport(BaseModel):
         return cls(files=files, boxes={digest: group.boxes[0][1:] for digest, group in _groups(index).items()})
 
 
-def assemble(folder: Path, step: int, meta: dict[str, Any], reports: list[RankSaveReport]) -> Manifest:
+def assemble(folder: Path, step: int, metadata: CheckpointMetadata, reports: list[RankSaveReport]) -> Manifest:
     """The manifest of the files in `folder`. Raises RunError unless they make a whole checkpoint."""
     ranks: dict[int, RankFiles] = {}
     groups: dict[str, TensorGroup] = {}
@@ -130,7 +130,7 @@ def assemble(folder: Path, step: int, meta: dict[str, Any], reports: list[RankSa
         for digest, box in report.boxes.items():
             groups[digest].boxes.append([rank, *box])
     _check_cover(list(groups.values()))
-    return Manifest(step=step, meta=meta, ranks=ranks, groups=list(groups.values()))
+    return Manifest(step=step, meta=metadata.to_json(), ranks=ranks, groups=list(groups.values()))
 
 
 def _groups(index: Index) -> dict[str, TensorGroup]:

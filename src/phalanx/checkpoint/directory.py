@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+
+from pydantic import ValidationError
 
 from phalanx.checkpoint.format import (
     FORMAT,
@@ -21,6 +22,7 @@ from phalanx.checkpoint.format import (
     data_name,
     index_name,
 )
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.errors import InputError, RunError
 from phalanx.storage.files import checksum, compact
 
@@ -40,15 +42,6 @@ class DamagedCheckpoint(RunError):
         return f"The checkpoint file {self.file} is damaged: {self.problem}."
 
 
-class _Meta(dict[str, Any]):
-    def __init__(self, fields: dict[str, Any], file: Path) -> None:
-        super().__init__(fields)
-        self._file = file
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise DamagedCheckpoint(self._file, f"its meta has no {key}")
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """Nothing is read until it is asked for, so damage to one checkpoint never hides another."""
@@ -60,9 +53,13 @@ class Checkpoint:
     def expected(cls, run_dir: Path | str, step: int) -> "Checkpoint":
         return cls(step, checkpoints_folder(run_dir) / folder_name(step))
 
-    @property
-    def meta(self) -> dict[str, Any]:
-        return _Meta(self.manifest.meta, self.path / MANIFEST)
+    @cached_property
+    def metadata(self) -> CheckpointMetadata:
+        try:
+            return CheckpointMetadata.model_validate(self.manifest.meta)
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            raise DamagedCheckpoint(self.path / MANIFEST, f"its meta has no valid {key}") from None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

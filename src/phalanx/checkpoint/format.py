@@ -80,6 +80,7 @@ class Manifest(BaseModel):
     format: Positive = FORMAT
     step: Count
     meta: dict[str, Any]
+    """A `CheckpointMetadata`, as JSON."""
     ranks: dict[Count, RankFiles]
     groups: list[TensorGroup]
 
@@ -87,13 +88,6 @@ class Manifest(BaseModel):
     def _holders_have_files(self) -> Self:
         if any(box[0] not in self.ranks for group in self.groups for box in group.boxes):
             raise ValueError("a box belongs to a rank with no files")
-        return self
-
-    @model_validator(mode="after")
-    def _counts_are_counts(self) -> Self:
-        counts = [self.meta.get(key, 0) for key in ("tokens", "skipped", "rollbacks", "sound_step")]
-        if not all(isinstance(count, int) and count >= 0 for count in counts):
-            raise ValueError("a count in meta is not a whole number")
         return self
 
     def sealed(self) -> bytes:

@@ -12,8 +12,6 @@ from phalanx.spec.config.run import RampStage
 from phalanx.storage.files import Count
 from phalanx.storage.ledger import Record
 
-KEY = "history"
-
 
 class Curve(Record, frozen=True):
     """What keeps the learning rate continuous when a resume changes the batch or the length."""
@@ -45,16 +43,8 @@ class TrainingHistory(Record, frozen=True):
         return max(self.changed_at, default=0)
 
 
-def stored_history(meta: dict[str, Any]) -> TrainingHistory | None:
-    with suppress(ValidationError):
-        return TrainingHistory.model_validate(meta.get(KEY))
-    return None
-
-
-def history_of(step: int, meta: dict[str, Any], run_dir: Path) -> TrainingHistory | None:
-    """The first release saved none. Its settings are then those of the last start in the log that led up to `step`."""
-    if history := stored_history(meta):
-        return history
+def history_from_log(run_dir: Path, step: int) -> TrainingHistory | None:
+    """For a checkpoint that holds no history. The settings are those of the last start that led up to `step`."""
     starts = [record for record in read_events(run_dir) if record["event"] == "start"]
     with suppress(ValidationError, LookupError, TypeError, AttributeError):  # The log may be gone, or edited.
         start = [record for record in starts if record["step"] < step][-1]

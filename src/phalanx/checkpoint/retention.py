@@ -9,12 +9,9 @@ from pathlib import Path
 from phalanx.checkpoint.commit import discard
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
 from phalanx.checkpoint.format import MANIFEST
-from phalanx.checkpoint.history import stored_history
 from phalanx.checkpoint.rollbacks import Rollback, surviving_checkpoints
 from phalanx.errors import InputError
 
-SPARED = "spared"
-"""In a checkpoint's meta: it is one of an anneal's, and is never deleted."""
 DETECTION_STEPS = 3
 """A lasting spike is found this long after it began."""
 MOST_ANCHORS = 2
@@ -97,7 +94,7 @@ def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
     if older and not (is_spared(older[0]) and nearest.step <= entry.found_at - margin):
         return entry
     # The steps that stay have read their data, and a replay of them must read it too.
-    offset = nearest.meta["tokens"] + nearest.meta.get("skipped", 0)
+    offset = nearest.metadata.tokens + nearest.metadata.skipped
     skip_from = min(max(entry.skip_from, offset), entry.skip_to)
     return entry.model_copy(update={"sound_step": nearest.step, "skip_from": skip_from})
 
@@ -105,14 +102,14 @@ def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
 def changed_at(checkpoint: Checkpoint) -> set[int]:
     """The steps up to this checkpoint after which the run's settings or data changed."""
     with suppress(DamagedCheckpoint):
-        if history := stored_history(checkpoint.meta):
+        if history := checkpoint.metadata.history:
             return set(history.changed_at)
     return set()
 
 
 def is_spared(checkpoint: Checkpoint) -> bool:
     with suppress(DamagedCheckpoint):
-        return bool(checkpoint.meta.get(SPARED))
+        return checkpoint.metadata.spared
     return False
 
 

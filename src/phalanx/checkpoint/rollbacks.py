@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.storage.files import Count
 from phalanx.storage.ledger import Record, read_ledger, write_ledger
 
@@ -57,9 +58,9 @@ def write_rollbacks(run_dir: Path, rollbacks: Sequence[Rollback]) -> None:
     write_ledger(run_dir / FILE_NAME, _Ledger(rollbacks=list(rollbacks)))
 
 
-def is_void(step: int, meta: dict[str, Any], rollbacks: Sequence[Rollback]) -> bool:
-    """Whether a saved state lies on a branch that was given up. Its `meta` counts the entries that it knew."""
-    return any(step > entry.sound_step for entry in rollbacks[meta.get("rollbacks", 0) :])
+def is_void(step: int, metadata: CheckpointMetadata, rollbacks: Sequence[Rollback]) -> bool:
+    """Whether a saved state lies on a branch that was given up."""
+    return any(step > entry.sound_step for entry in rollbacks[metadata.rollbacks :])
 
 
 def surviving_checkpoints(run_dir: Path) -> list[Checkpoint]:
@@ -67,7 +68,7 @@ def surviving_checkpoints(run_dir: Path) -> list[Checkpoint]:
     checkpoints, rollbacks = list_checkpoints(run_dir), read_rollbacks(run_dir)
     for checkpoint in list(checkpoints) if rollbacks else ():
         with suppress(DamagedCheckpoint):
-            if is_void(checkpoint.step, checkpoint.meta, rollbacks):
+            if is_void(checkpoint.step, checkpoint.metadata, rollbacks):
                 checkpoints.remove(checkpoint)
     return checkpoints
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from phalanx.checkpoint.metadata import SnapshotMetadata
 from phalanx.checkpoint.save import DTYPE_NAMES, DTYPES, bytes_of
 from phalanx.checkpoint.staging import Defer, Staging, StagingCost, at_once
 from phalanx.distributed.monitoring.checksums import sum_of_bits
@@ -106,7 +107,7 @@ class SnapshotManager:
             self._count(cost)
         return sum(self._unreported.popleft() for _ in range(len(self._unreported)))
 
-    def take(self, step: int, meta: dict[str, Any], compare: bool = False, defer: Defer = at_once) -> None:
+    def take(self, step: int, metadata: SnapshotMetadata, compare: bool = False, defer: Defer = at_once) -> None:
         """Starts the copy. A thread publishes the snapshot once that has ended.
 
         The checksum only shows that a snapshot is what was written. `compare` shows that this was the state.
@@ -122,7 +123,7 @@ class SnapshotManager:
         clock = time.thread_time if self._on_cpu else time.monotonic
         self._taken_at, began = time.monotonic(), clock()
         staging = Staging(list(zip(self._targets[slot] + sums_on_host, self._sources + sums, strict=True)), defer)
-        text = f"[{json.dumps(meta)},{self._boxes}]".encode()
+        text = f"[{metadata.model_dump_json()},{self._boxes}]".encode()
         slot.body(self.bytes + len(text))[self.bytes :] = text
         seconds = clock() - began
         if staging.overlaps:
@@ -202,7 +203,7 @@ class SnapshotLoader:
         self.from_peers = False
         self._snapshot, self._agent_resources = snapshot, agent_resources
 
-    def fill(self, tensor_shards: Sequence[TensorShard], rank: int, ranks: int) -> dict[str, Any]:
+    def fill(self, tensor_shards: Sequence[TensorShard], rank: int, ranks: int) -> SnapshotMetadata:
         """Returns the run's state beside the tensors. Only the data axis changes size, and it cuts only rows."""
         missing = [
             (tensor_shard, {range(tensor_shard.offset[0], tensor_shard.offset[0] + len(tensor_shard.data))})
@@ -233,7 +234,7 @@ class SnapshotLoader:
             tensor_shard.data.zero_()
         return metas[0]
 
-    def meta(self, part: int) -> dict[str, Any]:
+    def metadata(self, part: int) -> SnapshotMetadata:
         with self._open(part) as (label, read):
             return _description(label, read)[0]
 
@@ -281,10 +282,10 @@ class SnapshotLoader:
         raise DamagedSnapshot(f"Rank {part}'s snapshot of step {snapshot.step} does not match its checksum.")
 
 
-def _description(label: BufferLabel, read: Read) -> tuple[dict[str, Any], list[Any]]:
+def _description(label: BufferLabel, read: Read) -> tuple[SnapshotMetadata, list[Any]]:
     """The run's state beside the tensors, and where each of those lies."""
     meta, boxes = json.loads(bytes(bytes_of(read(label.data_bytes, label.size))))
-    return meta, boxes
+    return SnapshotMetadata.model_validate(meta), boxes
 
 
 def _reader(channel: Channel) -> Read:

@@ -18,7 +18,7 @@ from phalanx.data.cache import Cache
 from phalanx.data.files import FileReader, find_files, holds_tokens
 from phalanx.data.formats import find_format, format_by_suffix, is_compressed
 from phalanx.data.overlap import Cut, is_compared, shared_documents, shared_files, without
-from phalanx.data.position import LEGACY_READING, Position, saved_position
+from phalanx.data.position import LEGACY_READING, Position
 from phalanx.data.source import Separators, Span, TokenSource
 from phalanx.data.stream import SampleStream, SourceRange, ValidationSet
 from phalanx.data.text.prepare import Progress
@@ -45,12 +45,15 @@ class Corpus:
     """What each path or glob of the run file stood for."""
 
 
-def open_corpus(job: Job, on_progress: Progress | None = None, files: dict[str, list[str]] | None = None) -> Corpus:
+def open_corpus(
+    job: Job, saved: Position | None, on_progress: Progress | None = None, files: dict[str, list[str]] | None = None
+) -> Corpus:
     """Opens and checks the job's data. Text is tokenised on the first call, while other processes wait.
 
+    `saved` is the data position of the run's newest checkpoint, which says by what rules its files are read.
     With the `files` of another node's corpus, no glob is looked at.
     """
-    data, saved = job.run.data, saved_position(job.run.run_dir)
+    data = job.run.data
     legacy = _is_legacy(saved)
     opener = _Opener(job, legacy, on_progress, dict(files or {}))
     with _setting(job, "data.tokenizer"):
@@ -80,12 +83,12 @@ def open_corpus(job: Job, on_progress: Progress | None = None, files: dict[str, 
     return Corpus(stream, validation, tokenizer, tuple(dict.fromkeys(opener.notices)), opener.files)
 
 
-def trained_tokenizer(run_dir: Path) -> Tokenizer | None:
+def trained_tokenizer(run_dir: Path, saved: Position | None) -> Tokenizer | None:
     """The tokenizer that the run keeps, as training applied it: its `bos` and `eos` are the ones in its documents."""
     folder = run_dir / "tokenizer"
     if not (folder / "tokenizer.json").is_file():
         return None
-    return load_tokenizer(folder.absolute(), _is_legacy(saved_position(run_dir)))
+    return load_tokenizer(folder.absolute(), _is_legacy(saved))
 
 
 def _is_legacy(saved: Position | None) -> bool:

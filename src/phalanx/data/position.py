@@ -4,12 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Final, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from phalanx.checkpoint.directory import DamagedCheckpoint, list_checkpoints
 from phalanx.data.order import Blend
 from phalanx.errors import InputError
 
@@ -67,14 +65,6 @@ class Position:
             if position.to_json() == saved and len(weights) == position.blended and any(weights):
                 return position
         raise InputError("the checkpoint's data position is not valid; move that checkpoint away to use an older one")
-
-
-def saved_position(run_dir: Path) -> Position | None:
-    """That of the newest checkpoint that has a readable one. Restoring the run reports those that do not."""
-    for checkpoint in list_checkpoints(run_dir):
-        with suppress(DamagedCheckpoint, InputError):
-            return Position.from_json(checkpoint.meta["data"])
-    return None
 
 
 def resume(saved: Position, fresh: Position) -> Position:

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
+from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 WINDOW = 128
 LEAST_HISTORY = 8
@@ -34,23 +35,34 @@ class Anomaly(NamedTuple):
     finite: bool = True
 
 
+@dataclass(frozen=True)
+class SpikeDetectorState:
+    """What a checkpoint keeps of a `SpikeDetector`. The names of the fields are its keys on disk."""
+
+    losses: tuple[float, ...] = ()
+    norms: tuple[float, ...] = ()
+    regime: str = ""
+    rate: float | None = None
+    """The learning rate of the last step."""
+    since: int = 0
+    outliers: int = 0
+
+
 class SpikeDetector:
     """The recent steps that were applied. It is saved with the run, so that a resume judges as the run would have."""
 
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
-        saved = saved or {}
-        self._losses: deque[float] = deque(saved.get("losses", ()), WINDOW)
-        self._norms: deque[float] = deque(saved.get("norms", ()), WINDOW)
-        self._regime: str = saved.get("regime", "")
-        self._rate: float | None = saved.get("rate")
-        self.since: int = saved.get("since", 0)
+    def __init__(self, saved: SpikeDetectorState | None = None) -> None:
+        saved = saved or SpikeDetectorState()
+        self._losses, self._norms = deque(saved.losses, WINDOW), deque(saved.norms, WINDOW)
+        self._regime, self._rate = saved.regime, saved.rate
+        self.since = saved.since
         """The step after which the batch size or the blend last changed. No rollback goes past it."""
-        self.outliers: int = saved.get("outliers", 0)
+        self.outliers = saved.outliers
         """In a row, up to now."""
 
-    def to_json(self) -> dict[str, Any]:
-        history = {"losses": list(self._losses), "norms": list(self._norms)}
-        return history | {"regime": self._regime, "rate": self._rate, "since": self.since, "outliers": self.outliers}
+    def state(self) -> SpikeDetectorState:
+        losses, norms = tuple(self._losses), tuple(self._norms)
+        return SpikeDetectorState(losses, norms, self._regime, self._rate, self.since, self.outliers)
 
     def enter(self, regime: str, rate: float, steps_done: int) -> None:
         """Another batch size or blend of data has other figures, which are learnt afresh."""

@@ -5,13 +5,12 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import torch.distributed as dist
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter, SaveFailed, SaveSucceeded
 from phalanx.checkpoint.directory import list_checkpoints
-from phalanx.checkpoint.retention import SPARED
+from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras
 from phalanx.checkpoint.staging import StagingCost
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import InputError, RunError
@@ -19,7 +18,6 @@ from phalanx.health.timeouts import STORAGE_SECONDS
 from phalanx.plan.time.goodput import save_interval
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
-from phalanx.spec.model.shape import shape_to_json
 from phalanx.storage.claim import Claim, FolderLost
 from phalanx.train.engine import Engine
 
@@ -59,7 +57,7 @@ class CheckpointManager:
         rank_context: RankContext,
         store: dist.Store,
         recorder: FlightRecorder,
-        pace: dict[str, Any],
+        extras: SnapshotExtras,
         snapshots: bool,
     ) -> None:
         self._engine, self._rank_context, self._recorder, self._report = (
@@ -82,15 +80,15 @@ class CheckpointManager:
         )
         self._watch = RemovalWatch(rank_context.claim) if rank_context.claim and rank_context.rank == 0 else None
         self._began = time.monotonic()
-        self._saved_at = self._began - pace.get("unsaved_seconds", 0.0)
-        self._stall: float | None = pace.get("stall")
+        self._saved_at = self._began - extras.unsaved_seconds
+        self._stall = extras.stall_seconds
         self._staging_cost = StagingCost()
         self._worth_retrying = self._last_failed = False
         self._covered = snapshots and run.cluster.can_lose_a_node
 
-    def pace(self) -> dict[str, Any]:
+    def snapshot_extras(self) -> SnapshotExtras:
         """For a snapshot to carry, so that frequent restarts cannot put off saving for ever."""
-        return {"unsaved_seconds": time.monotonic() - self._saved_at, "stall": self._stall}
+        return SnapshotExtras(unsaved_seconds=time.monotonic() - self._saved_at, stall_seconds=self._stall)
 
     def expect_checkpoints(self, expected: bool) -> None:
         if self._watch:
@@ -109,14 +107,13 @@ class CheckpointManager:
             return True
         return self._engine.job.run.checkpoint.every == "auto" and time.monotonic() - self._saved_at > self._interval()
 
-    def save(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
-        job, state = self._engine.job, self._engine.state
-        meta = meta | {"config": job.model.config, "shape": shape_to_json(job.shape), SPARED: spared}
+    def save(self, step: int, metadata: CheckpointMetadata) -> None:
+        state = self._engine.state
         with self._recorder.during("saving", STORAGE_SECONDS):
             self._log(self._saver.wait())
             self._worth_retrying = False
             began = time.monotonic()
-            staging = self._saver.save(step, state.tensor_shards(), meta, state.before_next_change)
+            staging = self._saver.save(step, state.tensor_shards(), metadata, state.before_next_change)
         self._saved_at = time.monotonic()
         self._stall = self._saved_at - began
         if staging.overlaps:
@@ -127,12 +124,12 @@ class CheckpointManager:
         if (stall := self._staging_cost.end_step(time.monotonic())) is not None:
             self._stall = stall
 
-    def save_last(self, step: int, meta: dict[str, Any], spared: bool = False) -> None:
+    def save_last(self, step: int, metadata: CheckpointMetadata) -> None:
         """Returns once the step is on disk. Only these ranks hold it, so a full disk gets a while to be cleared."""
         for attempt in range(LAST_SAVE_TRIES):
             with self._recorder.during("saving", STORAGE_SECONDS):
                 time.sleep(RETRY_SECONDS * (attempt > 0))
-                self.save(step, meta, spared)
+                self.save(step, metadata)
                 failures = [outcome.message for outcome in self.finish() if isinstance(outcome, SaveFailed)]
                 if not (failures := gather_json(failures, self._engine.mesh.device)[0]):
                     return

@@ -5,12 +5,10 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 
-from phalanx.checkpoint.history import KEY as HISTORY
-from phalanx.checkpoint.retention import SPARED
+from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotMetadata
 from phalanx.checkpoint.rollbacks import SETTINGS, RollbackRequired
 from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.data.corpus import Corpus
@@ -21,6 +19,7 @@ from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.host_memory import trim_heap
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.protocol import OUT_OF_MEMORY
+from phalanx.spec.model.shape import shape_to_json
 from phalanx.train.checkpoint_manager import CheckpointManager
 from phalanx.train.engine import Engine
 from phalanx.train.evaluate import Evaluator
@@ -34,8 +33,6 @@ from phalanx.train.prefetch import PreparedStep, prefetched_steps
 from phalanx.train.progress import Progress
 from phalanx.train.restore import RestoredState, continue_history, enter_rollback, restore
 
-EVAL_PENDING = "eval_pending"
-"""In a checkpoint's meta: a stop came before this step's evaluation had ended."""
 SNAPSHOT_WAIT_SECONDS = 10.0
 SLOWEST_COPY_RATE = 1e9
 """Bytes a second. An update that waits for a copy of the state at this rate does not count as a hang."""
@@ -61,10 +58,10 @@ class Loop:
         self.engine, self.job, self.corpus, self.rank_context = engine, engine.job, corpus, rank_context
         self.store, self.recorder, self.snapshots = store, recorder, snapshots
         self.checkpoint_manager = CheckpointManager(
-            engine, rank_context, store, recorder, restored.pace, snapshots is not None
+            engine, rank_context, store, recorder, restored.extras, snapshots is not None
         )
         fixed = self.job.run.guard.hang_seconds
-        self.hang_timeout = HangTimeout(None if fixed == "auto" else fixed, restored.pace.get("longest_round"))
+        self.hang_timeout = HangTimeout(None if fixed == "auto" else fixed, restored.extras.longest_micro_batch_seconds)
         self.guard = Guard(engine, rank_context)
         self.metrics_logger = MetricsLogger(engine, rank_context, recorder)
         self.power_smoother = PowerSmoother(self.job.run, rank_context, engine.mesh.device, recorder)
@@ -202,11 +199,12 @@ class Loop:
         self.history, self.changes = continue_history(self.engine, self.corpus.train, restored, self.rank_context)
         self.schedule = Schedule(self.job, self.history.curve)
         self.checkpoint_manager.expect_checkpoints(restored.newest_saved is not None)
-        self.guard.resume(self.progress.step, restored.meta, restored.rollbacks, self.history)
+        self.guard.resume(self.progress.step, restored.metadata, restored.rollbacks, self.history)
         self._follow_experts()
         self.metrics_logger.go_on_from(self.progress)
-        self._saved_step, self._eval_pending = restored.saved_step, bool(restored.meta.get(EVAL_PENDING))
-        self._spared = bool(restored.meta.get(SPARED))
+        self._saved_step = restored.saved_step
+        self._eval_pending = restored.metadata is not None and restored.metadata.eval_pending
+        self._spared = restored.metadata is not None and restored.metadata.spared
         self._can_save = True
         """After an error. It is false while the tensors may not be those of `progress`."""
 
@@ -273,9 +271,20 @@ class Loop:
         run = self.job.run
         return self._due(run.checkpoint.every) or (run.moe.distill and self._due(run.train.eval_every))
 
-    def _meta(self) -> dict[str, Any]:
-        own = {HISTORY: self.history.model_dump(mode="json"), EVAL_PENDING: self._eval_pending}
-        return self.progress.to_meta() | self.guard.to_meta() | own
+    def _metadata(self) -> CheckpointMetadata:
+        return CheckpointMetadata(
+            tokens=self.progress.tokens,
+            data=self.progress.position.to_json(),
+            skipped=self.progress.skipped,
+            trend=self.guard.spike_detector_state(),
+            rollbacks=len(self.guard.rollbacks),
+            sound_step=self.guard.sound_step,
+            history=self.history,
+            eval_pending=self._eval_pending,
+            config=self.job.model.config,
+            shape=shape_to_json(self.job.shape),
+            spared=self._spared,
+        )
 
     def _evaluate(self) -> None:
         if self.evaluator is None:
@@ -289,14 +298,14 @@ class Loop:
 
     def _snapshot(self) -> None:
         if self.snapshots:
-            recent = self.metrics_logger.log.recent()
-            pace = self.checkpoint_manager.pace() | {
-                "longest_round": self.hang_timeout.micro_batch_seconds,
-                "recent": recent,
-            }
+            extras = replace(
+                self.checkpoint_manager.snapshot_extras(),
+                longest_micro_batch_seconds=self.hang_timeout.micro_batch_seconds,
+                recent_events=self.metrics_logger.log.recent(),
+            )
             with self.recorder.during("taking a snapshot", self.recorder.timeout + self.snapshots.bytes / 1e8):
-                meta = self._meta() | {"pace": pace, SPARED: self._spared}
-                self.snapshots.take(self.progress.step, meta, self._audited, self.engine.state.before_next_change)
+                metadata = SnapshotMetadata(checkpoint=self._metadata(), extras=extras)
+                self.snapshots.take(self.progress.step, metadata, self._audited, self.engine.state.before_next_change)
             self._expect_wait_for_copy()
             self._audited = False
 
@@ -313,7 +322,7 @@ class Loop:
     def _save(self) -> None:
         self.guard.inspect(self.progress)
         with self.power_smoother.hold_level():
-            self.checkpoint_manager.save(self.progress.step, self._meta(), self._spared)
+            self.checkpoint_manager.save(self.progress.step, self._metadata())
         self._expect_wait_for_copy()
         self.metrics_logger.log.restart_clock()
 
@@ -343,7 +352,7 @@ class Loop:
     def _save_last(self) -> None:
         if self.progress.step > self._saved_step or self.checkpoint_manager.has_gone(self.progress.step):
             try:
-                self.checkpoint_manager.save_last(self.progress.step, self._meta(), self._spared)
+                self.checkpoint_manager.save_last(self.progress.step, self._metadata())
             except RunError:
                 self._can_save = False  # These ranks have used their tries, and leave the state to a rescue.
                 self._snapshot_now()
@@ -365,7 +374,7 @@ class Loop:
             if not all_ranks_failed(self.store, step, self.rank_context.world_size):
                 return
             if not is_own:  # No collective can be trusted, and this makes none.
-                self.checkpoint_manager.save(step, self._meta(), self._spared)
+                self.checkpoint_manager.save(step, self._metadata())
                 self.checkpoint_manager.finish()
             elif not self._snapshot_now():  # Otherwise the agents rescue it.
                 self._save_last()

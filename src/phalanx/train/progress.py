@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.checkpoint.rollbacks import Rollback, tokens_to_skip
 from phalanx.data.position import Position
 from phalanx.data.stream import SampleStream
@@ -21,8 +21,8 @@ class Progress:
     """Tokens that rollbacks have passed over. The schedule does not count them."""
 
     @classmethod
-    def from_meta(cls, step: int, meta: dict[str, Any], stream: SampleStream) -> "Progress":
-        return cls(step, meta["tokens"], stream.start(meta["data"]), meta.get("skipped", 0))
+    def from_metadata(cls, step: int, metadata: CheckpointMetadata, stream: SampleStream) -> "Progress":
+        return cls(step, metadata.tokens, stream.start(metadata.data), metadata.skipped)
 
     @property
     def offset(self) -> int:
@@ -46,6 +46,3 @@ class Progress:
 
     def finished(self, job: Job) -> bool:
         return job.timeline.finished(self.step, self.tokens)
-
-    def to_meta(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "data": self.position.to_json(), "skipped": self.skipped}

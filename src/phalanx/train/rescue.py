@@ -4,7 +4,6 @@ Any number of ranks can do it. They build no model, open no device, and read no 
 """
 
 import errno
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.checkpoint.commit import RankSaveReport, abandon, assemble, begin, commit
+from phalanx.checkpoint.metadata import SnapshotMetadata
 from phalanx.checkpoint.retention import Retention
 from phalanx.checkpoint.rollbacks import is_void, read_rollbacks, surviving_checkpoints
 from phalanx.checkpoint.save import write_tensor_shards
@@ -31,7 +31,6 @@ from phalanx.runtime.process.rank import AgentResources, RankContext
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
-from phalanx.spec.model.shape import shape_to_json
 from phalanx.train.checkpoint_manager import LAST_SAVE_TRIES, RETRY_SECONDS
 
 CPU = torch.device("cpu")
@@ -56,8 +55,8 @@ def rescue(job: Job, rank_context: RankContext, agent_resources: AgentResources,
         if offered.step <= saved_step:
             break
         try:
-            writer = SnapshotWriter(offered, job, rank_context, agent_resources)
-            if broadcast_json(is_void(offered.step, writer.meta, rollbacks), CPU):
+            writer = SnapshotWriter(offered, rank_context, agent_resources)
+            if broadcast_json(is_void(offered.step, writer.metadata, rollbacks), CPU):
                 continue
             _write_with_retries(writer, job, rank_context)
         except DamagedSnapshot as error:
@@ -93,11 +92,9 @@ def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankCo
 
 
 class SnapshotWriter:
-    """All ranks make one, and call `write` together. Only rank 0 has the `meta`."""
+    """All ranks make one, and call `write` together."""
 
-    def __init__(
-        self, offered: CompleteSnapshot, job: Job, rank_context: RankContext, agent_resources: AgentResources
-    ) -> None:
+    def __init__(self, offered: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources) -> None:
         holders = broadcast_json(offered.holders, CPU)  # Only rank 0's node was told where all the parts are.
         snapshot = replace(offered, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
         self.step, self._rank_context, self._snapshot_loader = (
@@ -106,10 +103,11 @@ class SnapshotWriter:
             SnapshotLoader(snapshot, agent_resources),
         )
         self._parts = _parts_to_write(snapshot, rank_context, agent_resources)
-        self.meta = self._on_all_ranks(lambda: self._snapshot_loader.meta(part=0) if rank_context.rank == 0 else {})[0]
-        # The last records before a failure may never have reached the log.
-        self._records = [json.loads(line) for line in self.meta.pop("pace", {}).get("recent", "").splitlines()]
-        self.meta |= {"config": job.model.config, "shape": shape_to_json(job.shape)}
+        saved = SnapshotMetadata.model_validate(self._on_all_ranks(self._read_metadata)[0])
+        self.metadata, self._records = saved.checkpoint, saved.extras.events()
+
+    def _read_metadata(self) -> dict[str, Any] | None:
+        return self._snapshot_loader.metadata(part=0).model_dump(mode="json") if self._rank_context.rank == 0 else None
 
     def write(self, destination: Path, fence: Path | None) -> Path:
         """`destination` is a run's folder. Returns the checkpoint in it."""
@@ -135,7 +133,7 @@ class SnapshotWriter:
         return write_tensor_shards(folder, part, self._snapshot_loader.primary_tensor_shards(part)).model_dump()
 
     def _commit(self, folder: Path, reports: list[RankSaveReport], fence: Path | None) -> str:
-        return str(commit(folder, assemble(folder, self.step, self.meta, reports), fence, self._rank_context.claim))
+        return str(commit(folder, assemble(folder, self.step, self.metadata, reports), fence, self._rank_context.claim))
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
         """Every rank's result. If any rank fails, all raise its error."""

@@ -12,8 +12,9 @@ from phalanx.checkpoint.commit import discard
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
 from phalanx.checkpoint.hf.load import load_pretrained
 from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
-from phalanx.checkpoint.history import Curve, TrainingHistory, history_of
+from phalanx.checkpoint.history import Curve, TrainingHistory
 from phalanx.checkpoint.load import load
+from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras
 from phalanx.checkpoint.retention import within_reach
 from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
 from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
@@ -41,16 +42,11 @@ class RestoredState:
     source: str | None
     """`memory`, `peer` (another node's memory, for at least one rank) or `disk`. None for a new run."""
     newest_saved: Checkpoint | None = None
-    meta: dict[str, Any] = field(default_factory=dict)
+    metadata: CheckpointMetadata | None = None
+    """None for a new run."""
+    extras: SnapshotExtras = field(default_factory=SnapshotExtras)
     snapshot: CompleteSnapshot | None = None
     rollbacks: Sequence[Rollback] = ()
-
-    @property
-    def pace(self) -> dict[str, Any]:
-        """What the ranks before had measured."""
-        pace = self.meta.get("pace", {})
-        # A stop's snapshot is taken just before its step goes to disk.
-        return pace | {"unsaved_seconds": 0.0} if self.progress.step == self.saved_step else pace
 
     @property
     def saved_step(self) -> int:
@@ -83,6 +79,8 @@ def _restore(engine: Engine, stream: SampleStream, rank_context: RankContext, fr
             continue
         _report_damage(damaged, f"resumed from step {state.step}", rank_context)
         newest = next((each for each in checkpoints if each.step <= state.step and (each, VOID) not in damaged), None)
+        if newest and newest.step == state.step:  # A stop's snapshot is taken just before its step goes to disk.
+            restored = replace(restored, extras=replace(restored.extras, unsaved_seconds=0.0))
         return replace(restored, newest_saved=newest, snapshot=state if isinstance(state, CompleteSnapshot) else None)
     if broken := [damage for state, damage in damaged if isinstance(state, Checkpoint) and damage != VOID]:
         raise RunError(
@@ -156,25 +154,28 @@ def _try_on_all_ranks(
     rollbacks: Sequence[Rollback],
 ) -> RestoredState | str:
     """Returns what is wrong with the state, if any rank finds anything."""
-    meta, source, damage = {}, "disk", None
+    extras, source, damage = SnapshotExtras(), "disk", None
     try:
         if isinstance(state, Checkpoint):
-            meta = state.meta
-            if not is_void(state.step, meta, rollbacks):
+            metadata = state.metadata
+            if not is_void(state.step, metadata, rollbacks):
                 engine.load(partial(load, state))
-        elif rank_context.agent_resources:
+        else:
+            assert rank_context.agent_resources, "only an agent offers snapshots"
             snapshot_loader = SnapshotLoader(state, rank_context.agent_resources)
-            meta = engine.load(partial(snapshot_loader.fill, rank=rank_context.rank, ranks=rank_context.world_size))
+            saved = engine.load(partial(snapshot_loader.fill, rank=rank_context.rank, ranks=rank_context.world_size))
+            metadata, extras = saved.checkpoint, saved.extras
             source = "peer" if snapshot_loader.from_peers else "memory"
-        damage = VOID if is_void(state.step, meta, rollbacks) else None
-        progress = None if damage else Progress.from_meta(state.step, meta, stream)
+        damage = VOID if is_void(state.step, metadata, rollbacks) else None
+        progress = None if damage else Progress.from_metadata(state.step, metadata, stream)
     except (DamagedCheckpoint, DamagedSnapshot) as error:
         damage = str(error)
     damages, sources = zip(*gather_json([damage, source], engine.mesh.device), strict=True)
     if damage := next(filter(None, damages), None):
         return damage
     assert progress
-    return RestoredState(progress, "peer" if "peer" in sources else source, meta=meta, rollbacks=rollbacks)
+    source = "peer" if "peer" in sources else source
+    return RestoredState(progress, source, metadata=metadata, extras=extras, rollbacks=rollbacks)
 
 
 def _report_damage(
@@ -220,19 +221,19 @@ def continue_history(
 def _continue(
     job: Job, precision: str, stream: SampleStream, restored: RestoredState
 ) -> tuple[TrainingHistory, list[Change]]:
-    progress, meta = restored.progress, restored.meta
+    progress, metadata = restored.progress, restored.metadata
     settings = dotted(settings_of(job)) | {"train.precision": precision}
     curve = Curve(global_batch=job.run.train.global_batch, seq_len=job.run.data.seq_len)
-    if progress.step == 0:
+    if metadata is None or progress.step == 0:
         weights = weights_digest(job.model) if job.run.model.init == "pretrained" else None
         return TrainingHistory(settings=settings, curve=curve, data=_digests(stream, progress), weights=weights), []
 
-    earlier = history_of(progress.step, meta, job.run.run_dir)
+    earlier = metadata.history_at(progress.step, job.run.run_dir)
     listed = changed_settings(earlier.settings, settings) if earlier else []
     earlier = earlier or TrainingHistory(settings={}, curve=curve)
     # A snapshot is of this same job, whose data is as it was.
     digests = earlier.data | _digests(stream, progress) if restored.source == "disk" else earlier.data
-    of_the_data = list(_changed_data(Position.from_json(meta["data"]), progress.position, earlier.data, digests))
+    of_the_data = list(_changed_data(metadata.position, progress.position, earlier.data, digests))
     changes = [change for change in listed if affects_training(change.key)] + of_the_data
     if not earlier.settings:
         changes.append(UNKNOWN)
@@ -240,7 +241,7 @@ def _continue(
     update: dict[str, Any] = {"settings": settings, "data": digests}
     if changes:
         update["changed_at"], update["changes"] = (*earlier.changed_at, progress.step), tuple(changes)
-        update["curve"] = _continued_curve(job, curve, earlier, progress, meta.get("trend", {}).get("rate"))
+        update["curve"] = _continued_curve(job, curve, earlier, progress, metadata.trend.rate)
     return earlier.model_copy(update=update), listed + of_the_data
 
 

@@ -1,18 +1,17 @@
 """What one rank of `phalanx train` does, from joining the others to leaving."""
 
-import json
 import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from phalanx.checkpoint.commit import shut_out_earlier_saves
 from phalanx.checkpoint.directory import list_checkpoints
+from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.data.corpus import Corpus, content_digests, open_corpus
 from phalanx.distributed.collectives import broadcast_json, gather_json
@@ -113,9 +112,11 @@ def _open_everywhere(
     job: Job, opened: Corpus | None, rank_context: RankContext, device: torch.device, interruptions: Interruptions
 ) -> Corpus:
     """Without agents: every rank opens the files that rank 0 found, and each node compares its own with rank 0's."""
-    opened = interruptions.read(lambda: opened or (open_corpus(job) if rank_context.rank == 0 else None))
+    opened = interruptions.read(
+        lambda: opened or (open_corpus(job, saved_position(job.run.run_dir)) if rank_context.rank == 0 else None)
+    )
     files = broadcast_json(opened and opened.files, device)
-    corpus = interruptions.read(lambda: opened or open_corpus(job, files=files))
+    corpus = interruptions.read(lambda: opened or open_corpus(job, saved_position(job.run.run_dir), files=files))
     contents = interruptions.read(lambda: content_digests(job, corpus) if rank_context.local_rank == 0 else None)
     first, *others = gather_json([rank_context.node, contents], device)
     for node, theirs in others:
@@ -165,7 +166,7 @@ def _report_start(
 ) -> None:
     job, device = engine.job, engine.mesh.device
     # The last records before a failure may never have reached the log.
-    earlier: list[dict[str, Any]] = [json.loads(line) for line in restored.pace.get("recent", "").splitlines()]
+    earlier = restored.extras.events()
     if saved := restored.newest_saved:
         earlier.append({"event": "checkpoint", "step": saved.step, "path": str(saved.path)})
     settings = settings_of(job)

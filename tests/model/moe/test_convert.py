@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import engines, oracle
 from support.command import events, write_tiny_run
 from support.engines import assert_same_training, assert_tensors_close, make_job, take_steps, tokens_of
+from support.metadata import metadata
 from support.models import write_config
 from support.warm import phalanx
 from transformers import AutoModelForCausalLM
@@ -40,7 +41,7 @@ def distilling(monkeypatch, tmp_path_factory):
 
 
 def mark(folder, layers):
-    meta = {"config": json.loads((folder / "config.json").read_text()), "shape": {"farskip_layers": layers}}
+    meta = metadata(config=json.loads((folder / "config.json").read_text()), shape={"farskip_layers": layers})
     for name, content in small_files(folder, meta, "float32").contents.items():
         (folder / name).write_bytes(content)
     return folder

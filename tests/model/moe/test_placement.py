@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.engines import LR, assemble, assert_same_training, batch_of, frozen, make_job, new_engine, take_steps
+from support.metadata import metadata
 from support.models import FAMILIES, write_config
 from support.ranks import run_ranks
 from support.training import train
@@ -78,7 +79,7 @@ def steps_and_a_resume(rank, job, other_jobs, folder):
         frozen(engine.state.tensor_shards()),
         AsyncCheckpointWriter(folder, rank, 4, dist.FileStore(f"{folder}/store", 4), 2),
     )
-    saver.save(1, engine.state.tensor_shards(), {})
+    saver.save(1, engine.state.tensor_shards(), metadata())
     saver.wait()
     dist.barrier()
     ends = [go_on(engine, [1])]
@@ -187,7 +188,7 @@ def test_t_route_cuts_the_rows_between_nodes_by_its_quota(tmp_path):
 def save_at_once(rank, job, folder):
     saver = AsyncCheckpointWriter(folder, rank, 1, dist.HashStore(), 2)
     saver.save(
-        1, new_engine(job).state.tensor_shards(), {"config": job.model.config, "shape": shape_to_json(job.shape)}
+        1, new_engine(job).state.tensor_shards(), metadata(config=job.model.config, shape=shape_to_json(job.shape))
     )
     saver.wait()
 
@@ -196,9 +197,9 @@ def test_a_limit_stays_with_the_model(model, tmp_path):
     job = make_job(model, moe={"limit": PRUNED})
     run_ranks(1, save_at_once, job, tmp_path)
     (checkpoint,) = list_checkpoints(tmp_path)
-    assert not shape_differences(checkpoint.meta["shape"], job.shape)
+    assert not shape_differences(checkpoint.metadata.shape, job.shape)
     for other in (None, PRUNED | {"order": []}):
-        assert "limit" in shape_differences(checkpoint.meta["shape"], make_job(model, moe={"limit": other}).shape)[0]
+        assert "limit" in shape_differences(checkpoint.metadata.shape, make_job(model, moe={"limit": other}).shape)[0]
     assert export_model([checkpoint], tmp_path, tmp_path / "out").limit == "prune"
     assert make_job(tmp_path / "out").shape == job.shape
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from support.metadata import metadata
 
 from phalanx.checkpoint.history import Curve, TrainingHistory
 from phalanx.checkpoint.rollbacks import RollbackRequired
@@ -34,7 +35,7 @@ def resumed_guard(meta, history):
     engine = MagicMock()
     engine.job.run.guard = GuardSettings()
     guard = guard_module.Guard(engine, MagicMock())
-    guard.resume(437, meta, [], history)
+    guard.resume(437, metadata(**meta), [], history)
     return guard
 
 

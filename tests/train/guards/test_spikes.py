@@ -10,6 +10,7 @@ from support.training import train
 
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.format import MANIFEST
+from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.retention import within_reach
 from phalanx.checkpoint.rollbacks import (
     FILE_NAME,
@@ -42,7 +43,7 @@ def test_a_noisy_falling_curve_raises_no_concern_and_a_jump_does():
             assert spike_detector.judge(loss + 2, norm).severe and spike_detector.judge(loss, 50).outlier
         spike_detector.learn(loss, norm)
     assert spike_detector.judge(2, 200, tokens=64).severe, "a small batch widens the limit, and not what is grave"
-    assert SpikeDetector(spike_detector.to_json()).judge(5, 1) == spike_detector.judge(5, 1)
+    assert SpikeDetector(spike_detector.state()).judge(5, 1) == spike_detector.judge(5, 1)
     spike_detector.enter("another batch size", 1e-3, 3000)
     assert spike_detector.judge(5, 1) is None and not spike_detector.judge(math.nan, 1).finite
 
@@ -84,7 +85,7 @@ def _restore(rank, job):
     rank_context = RankContext(
         rank=rank, world_size=2, local_rank=rank, local_world_size=2, node="a", device_type="cpu", threads=1
     )
-    engine, stream, run_dir = new_engine(job), open_corpus(job).train, job.run.run_dir
+    engine, stream, run_dir = new_engine(job), open_corpus(job, saved_position(job.run.run_dir)).train, job.run.run_dir
     step = restore(engine, stream, rank_context).progress.step
     (run_dir / FILE_NAME).write_text("{")
     dist.barrier()
@@ -124,6 +125,6 @@ def test_the_anneal_ends_at_zero_and_its_checkpoints_outlast_retention(tmp_path)
     train(tmp_path, *ONE, "train.steps=40", "checkpoint={every: 5, keep: 2}", "guard.spikes=skip")
     far = Rollback(cause="spike", found_at=43, sound_step=30, skip_from=1, skip_to=10**6)
     near, oldest = within_reach(far, run_dir, 5), list_checkpoints(run_dir)[1]
-    assert (near.sound_step, near.skip_from) == (35, oldest.meta["tokens"])
+    assert (near.sound_step, near.skip_from) == (35, oldest.metadata.tokens)
     write_rollbacks(run_dir, [near])
     assert [checkpoint.step for checkpoint in surviving_checkpoints(run_dir)] == [35, 20, 18, 16, 14]

@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.command import phalanx, refusal, write_tiny_run
+from support.metadata import metadata
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
 from phalanx.checkpoint.commit import begin
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.format import MANIFEST
 from phalanx.checkpoint.history import Curve, TrainingHistory
+from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.retention import Retention, bytes_on_disk
 from phalanx.data.corpus import open_corpus
 from phalanx.data.tokenizer import ByteTokenizer
@@ -41,11 +43,11 @@ def save(job, step, changed_at=(), **meta):
     meta = {
         "tokens": job.timeline.tokens_after(step),
         "shape": shape_to_json(job.shape),
-        "data": open_corpus(job).train.start().to_json(),
+        "data": open_corpus(job, saved_position(job.run.run_dir)).train.start().to_json(),
         "history": history.model_dump(mode="json"),
     } | meta
     saver = AsyncCheckpointWriter(job.run.run_dir, 0, 1, dist.HashStore(), 99)
-    saver.save(step, [TensorShard("filler", (2**18,), (0,), torch.zeros(2**18))], meta)
+    saver.save(step, [TensorShard("filler", (2**18,), (0,), torch.zeros(2**18))], metadata(**meta))
     saver.wait()
     return list_checkpoints(job.run.run_dir)[0]
 
@@ -74,7 +76,7 @@ def test_a_token_added_beside_tokenizer_json_makes_another_tokenizer_except_in_a
     for folder in (kept, fresh):
         ByteTokenizer().save(folder)
     (fresh / "added_tokens.json").write_text(json.dumps({"<tool>": 256}))
-    position = save(job, 10).meta["data"]
+    position = save(job, 10).metadata.data
     with pytest.raises(InputError, match=r"data\.tokenizer is not the one"):
         refuse_another_tokenizer(job, kept, fresh)
     save(job, 20, data={key: value for key, value in position.items() if key != "reading"})

@@ -22,6 +22,7 @@ from support.engines import (
     take_steps,
     tokens_of,
 )
+from support.metadata import metadata, snapshot_metadata
 from support.models import write_config
 from support.oracle import load_model, logical, save_random_model
 from support.ranks import run_ranks
@@ -132,7 +133,7 @@ def resumed(model, run_dir, legs):
         saver = AsyncCheckpointWriter(
             run_dir, rank, job.layout.ranks, dist.distributed_c10d._get_default_store(), keep=1
         )
-        saver.save(number + 1, engine.state.tensor_shards(), {})
+        saver.save(number + 1, engine.state.tensor_shards(), metadata())
         saver.wait()
         return frozen(engine.state.tensor_shards())
 
@@ -159,14 +160,14 @@ def test_a_snapshot_may_lack_an_optional_tensor_but_no_part_of_one():
     agent_resources = SimpleNamespace(snapshot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
     saved = [TensorShard("kept", (3,), (0,), torch.arange(3.0)), TensorShard("half", (4,), (0,), torch.ones(2))]
     snapshots = SnapshotManager(saved, agent_resources, 0, 1, print)
-    snapshots.take(5, {"tokens": 9})
+    snapshots.take(5, snapshot_metadata(tokens=9))
     snapshots._sealing.join()
     recall = SnapshotLoader(CompleteSnapshot(generation=1, step=5, ranks=1, holders={0: []}), agent_resources)
     kept, new, half = (
         TensorShard(name, (size,), (0,), torch.full((size,), 7.0), optional=True)
         for name, size in (("kept", 3), ("new", 2), ("half", 4))
     )
-    assert recall.fill([kept, new], 0, 1) == {"tokens": 9}
+    assert recall.fill([kept, new], 0, 1) == snapshot_metadata(tokens=9)
     assert (kept.data.tolist(), new.data.tolist()) == ([0, 1, 2], [0, 0])
     for tensor_shard in (half, replace(new, optional=False)):
         with pytest.raises(DamagedSnapshot, match=tensor_shard.name):

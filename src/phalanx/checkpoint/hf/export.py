@@ -48,17 +48,17 @@ def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_
     dtype = _DTYPES[dtype_name]
     with ExitStack() as stack:
         loaders = [CheckpointReader(stack.enter_context(checkpoint.pinned())) for checkpoint in checkpoints]
-        meta = checkpoints[0].meta
+        metadata = checkpoints[0].metadata
         shapes = {name: shape for name, shape in sorted(checkpoints[0].shapes.items()) if name.startswith(WEIGHTS)}
         keys = {name: name.removeprefix(WEIGHTS) for name in shapes}
-        if FAMILIES[meta["config"]["model_type"]].mixtral_weight_names:
+        if FAMILIES[metadata.config["model_type"]].mixtral_weight_names:
             keys = {name: mixtral_name(key) for name, key in keys.items()}
         # The widest first, which keeps every tensor in a file aligned.
         shapes = dict(sorted(shapes.items(), key=lambda item: -_stored_as(item[0], dtype).itemsize))
         parameters = sum(math.prod(shape) for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS))
         size = sum(math.prod(shape) * _stored_as(name, dtype).itemsize for name, shape in shapes.items())
         shards = _shards(shapes, dtype)
-        small = small_files(run_dir, meta, str(dtype).removeprefix("torch."))
+        small = small_files(run_dir, metadata, str(dtype).removeprefix("torch."))
         reserved = {SINGLE_FILE, SHARD_INDEX, RECORD, *shards}
         contents = {name: content for name, content in small.contents.items() if name not in reserved}
         if len(shards) > 1:

@@ -10,8 +10,8 @@ from typing import Any
 from phalanx.checkpoint.hf.farskip_code import MODELING_CODE
 from phalanx.checkpoint.hf.model_folder import CONFIG
 from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.data.auto_tokenizer import PIPELINE, ExportedTokenizer, exported_tokenizer, same_vocabulary, template_files
-from phalanx.data.position import LEGACY_READING
 from phalanx.errors import InputError, RunError
 from phalanx.spec.config.resolved import recorded_section
 from phalanx.spec.hf.explicit_config import explicit_config, one_or_many
@@ -32,16 +32,14 @@ class SmallFiles:
     limit: str | None
 
 
-def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
-    """`meta` is a checkpoint's."""
-    config, warnings, shape = explicit_config(meta["config"]), list[str](), meta.get("shape", {})
-    limit, rewired = (shape.get("experts") or {}).get("limit"), shape.get("farskip_layers", 0)
-    family = config["model_type"]
-    legacy = meta.get("data", {}).get("reading", LEGACY_READING) == LEGACY_READING
+def small_files(run_dir: Path, metadata: CheckpointMetadata, dtype: str) -> SmallFiles:
+    config, warnings = explicit_config(metadata.config), list[str]()
+    limit, rewired = metadata.routing_limit, metadata.farskip_layers
+    family, legacy = config["model_type"], metadata.has_legacy_reading
     tokenizer = exported_tokenizer(run_dir / "tokenizer", family, legacy, read_text=any(run_dir.glob("data/*.bin")))
     record = read_model_record(run_dir) or _recovered_record(run_dir, config, warnings.append)
     separator = recorded_section(run_dir, "data").get("separator")
-    if "eos_token_id" not in meta["config"] and tokenizer.eos is not None:
+    if "eos_token_id" not in metadata.config and tokenizer.eos is not None:
         config["eos_token_id"] = tokenizer.eos  # The family's default is for the family's own tokenizer.
     generation = _settle_tokens(config, record.generation_config, tokenizer, separator)
     # `transformers` 5 reads dtype, and earlier releases read torch_dtype.
@@ -57,7 +55,7 @@ def small_files(run_dir: Path, meta: dict[str, Any], dtype: str) -> SmallFiles:
         contents[MODELING_FILE] = code.encode()
     if tokenizer.files and record.chat_templates:
         contents |= template_files(tokenizer, record.chat_templates)
-    return SmallFiles(contents, [*warnings, *tokenizer.warnings], rewired, limit and limit["kind"])
+    return SmallFiles(contents, [*warnings, *tokenizer.warnings], rewired, limit["kind"] if limit else None)
 
 
 def as_json(document: dict[str, Any]) -> bytes:

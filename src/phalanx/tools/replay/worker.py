@@ -9,6 +9,7 @@ import torch
 
 from phalanx.checkpoint.directory import Checkpoint
 from phalanx.checkpoint.load import load
+from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.rollbacks import RollbackRequired, read_rollbacks
 from phalanx.data.corpus import open_corpus
 from phalanx.distributed.collectives import gather_json
@@ -45,12 +46,12 @@ def replay(
     require_attention(job, device)
     engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
     apply_stored_dispatch(engine)
-    stream, rollbacks = open_corpus(job).train, read_rollbacks(job.run.run_dir)
+    stream, rollbacks = open_corpus(job, saved_position(job.run.run_dir)).train, read_rollbacks(job.run.run_dir)
     if origin:
         engine.load(partial(load, origin))
-    progress = Progress.from_meta(origin.step, origin.meta, stream) if origin else begin_anew(engine, stream)
+    progress = Progress.from_metadata(origin.step, origin.metadata, stream) if origin else begin_anew(engine, stream)
     guard = Guard(engine, replace(rank_context, report=discard_report))
-    guard.resume(progress.step, origin.meta if origin else {}, rollbacks)
+    guard.resume(progress.step, origin.metadata if origin else None, rollbacks)
 
     figures = {}
     for step in prefetched_steps(stream, progress, rollbacks, job, mesh):

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from phalanx.checkpoint.history import TrainingHistory
+from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.checkpoint.rollbacks import Rollback, RollbackRequired
 from phalanx.errors import CorruptState
-from phalanx.health.spikes import SpikeDetector
+from phalanx.health.spikes import SpikeDetector, SpikeDetectorState
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.files import checksum
 from phalanx.train.engine import Engine
@@ -42,27 +42,28 @@ class Guard:
         self._sdc_checker = SdcChecker(engine, rank_context)
         self._watchful_until = 0
         self._notices: set[str] = set()
-        self.resume(0, {}, [])
+        self.resume(0, None, [])
         if finding := self._sdc_checker.try_sums():
             self._answer(finding, 0)
 
     def resume(
-        self, step: int, meta: dict[str, Any], rollbacks: Sequence[Rollback], history: TrainingHistory | None = None
+        self,
+        step: int,
+        saved: CheckpointMetadata | None,
+        rollbacks: Sequence[Rollback],
+        history: TrainingHistory | None = None,
     ) -> None:
-        self._spike_detector, self.rollbacks = SpikeDetector(meta.get("trend")), rollbacks
+        self._spike_detector, self.rollbacks = SpikeDetector(saved.trend if saved else None), rollbacks
         self._spikes = SpikePolicy(
             self._engine, self._sdc_checker, self._rank_context, self._spike_detector, rollbacks, history
         )
         # A rescued state was never inspected, yet a rollback must not cross a change that was made there.
-        self._sound_step: int = max(meta.get("sound_step", step), self._spikes.changed_at)
+        sound_step = saved.sound_step if saved and saved.sound_step is not None else step
+        self.sound_step: int = max(sound_step, self._spikes.changed_at)
         """The last after which every device and every copy of the weights passed inspection."""
 
-    def to_meta(self) -> dict[str, Any]:
-        return {
-            "trend": self._spike_detector.to_json(),
-            "rollbacks": len(self.rollbacks),
-            "sound_step": self._sound_step,
-        }
+    def spike_detector_state(self) -> SpikeDetectorState:
+        return self._spike_detector.state()
 
     def take(self, step: PreparedStep, lr: float, votes: Votes) -> StepOutcome:
         sdc_checker, number, every = self._sdc_checker, step.after.step, self._settings.audit_every
@@ -113,7 +114,7 @@ class Guard:
         """Before each checkpoint too, so that the newest is always a sound one to go back to."""
         if self._settings.checksums and (finding := self._sdc_checker.inspect()):
             self._answer(finding, during or progress.step)
-        self._sound_step = progress.step
+        self.sound_step = progress.step
 
     def _answer(self, finding: CorruptionFinding, step: int) -> None:
         if finding.kind == "sums":
@@ -138,4 +139,4 @@ class Guard:
                 f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`."
             )
         else:
-            raise RollbackRequired(Rollback(cause=finding.kind, found_at=step, sound_step=self._sound_step), incident)
+            raise RollbackRequired(Rollback(cause=finding.kind, found_at=step, sound_step=self.sound_step), incident)

@@ -5,7 +5,6 @@ import shutil
 
 from phalanx.checkpoint.commit import bytes_of_killed_saves
 from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
-from phalanx.checkpoint.history import history_of
 from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_spared
 from phalanx.errors import InputError
 from phalanx.plan.output.units import counted, size
@@ -51,7 +50,7 @@ def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
     """The steps at which the run was resumed with changes, this start included."""
     if newest is None:
         return set()
-    history, settings = history_of(newest.step, newest.meta, job.run.run_dir), dotted(settings_of(job))
+    history, settings = newest.metadata.history_at(newest.step, job.run.run_dir), dotted(settings_of(job))
     del settings["train.precision"]  # The history holds what `auto` became.
     changes = changed_settings(history.settings, settings) if history else []
     if any(affects_training(change.key) for change in changes):
@@ -62,7 +61,7 @@ def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
 def _anneal_saves_to_come(job: Job, newest: Checkpoint | None) -> int:
     if not (share := job.run.optimizer.anneal):
         return 0
-    reached = job.timeline.reached(newest.step, newest.meta["tokens"]) if newest else 0
+    reached = job.timeline.reached(newest.step, newest.metadata.tokens) if newest else 0
     left = min(1, max(0, 1 - reached / job.timeline.total_tokens) / share)
     return math.ceil(job.run.checkpoint.anneal_keep * left - 1e-9)
 
@@ -71,5 +70,5 @@ def _saves_to_come(job: Job, newest: Checkpoint | None) -> int:
     every, timeline = job.run.checkpoint.every, job.timeline
     steps = timeline.total_steps
     if newest:
-        steps -= int(timeline.steps_reached(newest.step, newest.meta["tokens"]))
+        steps -= int(timeline.steps_reached(newest.step, newest.metadata.tokens))
     return max(0, steps if every == "auto" else -(-steps // every))

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from phalanx.checkpoint.resume import saved_position
 from phalanx.data.corpus import Corpus, content_digests, open_corpus
 from phalanx.data.files import DataUnavailable
 from phalanx.errors import ExcludedNode, InputError, RunError, TooFewNodes
@@ -256,7 +257,7 @@ class NodeInputs:
     def _join(self, files: dict[str, list[str]]) -> None:
         for tries_left in reversed(range(TRIES)):
             try:
-                self.adopt(open_corpus(self._job, self._note_progress, files))
+                self.adopt(open_corpus(self._job, saved_position(self._job.run.run_dir), self._note_progress, files))
                 return
             except InputError as error:
                 if not (tries_left and isinstance(error, DataUnavailable)):

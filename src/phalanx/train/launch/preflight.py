@@ -18,6 +18,7 @@ import yaml
 
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
 from phalanx.checkpoint.hf.model_record import FILE_NAME as MODEL_RECORD
+from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.retention import looks_whole
 from phalanx.checkpoint.rollbacks import read_rollbacks, surviving_checkpoints
 from phalanx.cli.progress import Display
@@ -110,8 +111,7 @@ def newest_checkpoint(job: Job) -> Checkpoint | None:
     """The newest whose manifest can be read, once it is known to hold the same model."""
     for checkpoint in surviving_checkpoints(job.run.run_dir):
         with suppress(DamagedCheckpoint):
-            shape, _, _ = (checkpoint.meta[key] for key in ("shape", "tokens", "data"))  # A missing one is damage.
-            rewired = shape.get("farskip_layers", 0)
+            shape, rewired = checkpoint.metadata.shape, checkpoint.metadata.farskip_layers
             if differences := shape_differences(shape, replace(job.shape, farskip_layers=rewired)):
                 key = "moe.limit" if all(each.startswith("experts.limit") for each in differences) else "model.source"
                 raise InputError(
@@ -134,7 +134,7 @@ def newest_checkpoint(job: Job) -> Checkpoint | None:
 
 
 def ends_the_run(checkpoint: Checkpoint, job: Job) -> bool:
-    return looks_whole(checkpoint) and job.timeline.finished(checkpoint.step, checkpoint.meta["tokens"])
+    return looks_whole(checkpoint) and job.timeline.finished(checkpoint.step, checkpoint.metadata.tokens)
 
 
 def check_inputs(
@@ -154,10 +154,10 @@ def check_inputs(
     read_attention_choices(job.run.run_dir)
     if newest:
         refuse_changes_without_effect(job, newest)
-    corpus = open_corpus(job, show)
+    corpus = open_corpus(job, saved_position(job.run.run_dir), show)
     display.end_bar()
     if newest:
-        corpus.train.start(newest.meta["data"])  # Refuses data that cannot go on from there.
+        corpus.train.start(newest.metadata.data)  # Refuses data that cannot go on from there.
     # A teacher is read at every start.
     if job.run.moe.distill or (job.run.model.init == "pretrained" and not list_checkpoints(job.run.run_dir)):
         find_weights(job.model)

@@ -4,8 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint
-from phalanx.checkpoint.history import TrainingHistory, history_of
-from phalanx.data.position import LEGACY_READING, saved_position
+from phalanx.checkpoint.history import TrainingHistory
+from phalanx.checkpoint.resume import saved_position
+from phalanx.data.position import LEGACY_READING
 from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 from phalanx.events.reader import read_events
@@ -16,7 +17,7 @@ from phalanx.spec.job import Job
 
 def refuse_changes_without_effect(job: Job, newest: Checkpoint) -> None:
     with suppress(DamagedCheckpoint):  # The ranks set it aside, and say so.
-        if history := history_of(newest.step, newest.meta, job.run.run_dir):
+        if history := newest.metadata.history_at(newest.step, job.run.run_dir):
             _refuse_other_weights(job, history, newest.step)
             _refuse_an_end_in_the_past(job, history, newest)
 
@@ -84,7 +85,7 @@ def _digest_at(source: str | None) -> str | None:
 
 
 def _refuse_an_end_in_the_past(job: Job, history: TrainingHistory, newest: Checkpoint) -> None:
-    train, tokens = job.run.train, newest.meta["tokens"]
+    train, tokens = job.run.train, newest.metadata.tokens
     key, length, done = ("steps", train.steps, newest.step) if train.steps else ("tokens", train.tokens, tokens)
     was_finished = any(
         (limit := history.settings.get(f"train.{name}")) and reached >= limit
