@@ -14,8 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.moe_network import NETWORK, NODES, write_run
+from benchmarks.terrace_published import ASCEND, Geometry
 from phalanx.events.reader import read_events
-from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven
+from phalanx.model.moe.dispatch.cost_model import breakeven
 
 RAILS = 2
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.terrace_published import ASCEND, Geometry
 from phalanx.errors import InputError
-from phalanx.model.moe.dispatch.cost_model import ASCEND, Geometry, breakeven, gate, likely_range
+from phalanx.model.moe.dispatch.cost_model import breakeven, gate, likely_range
 from phalanx.plan import plan
 from phalanx.plan.time.expert_routes import places_needed
 from phalanx.spec.model.shape import MoeShape

@@ -1,1 +1,1 @@
-"""Process groups, collectives, and a file for each axis of parallelism."""
+"""Process groups, collectives, ZeRO, offloading, and a file for each other axis of parallelism."""

@@ -1,11 +1,8 @@
-"""All-gather and reduce-scatter by rows, each by the quickest route that the backend has.
+"""All-gather and reduce-scatter by rows, in place or differentiable, and the exchange of small values as JSON.
 
-Gloo's own versions go through extra copies, and its reduce-scatter is a whole all-reduce, so there the ranks swap
-their slices directly.
-
-Differentiable collectives. Each one's backward pass is its mirror image, and none scales a gradient.
-
-Small values between ranks, as JSON. PyTorch's own object collectives would unpickle what a socket gave them.
+Gloo's own all-gather goes through extra copies, and its reduce-scatter is a whole all-reduce, so there the ranks send
+each other their slices directly. The backward pass of a differentiable collective is its mirror image, and never
+scales a gradient. JSON stands in for PyTorch's object collectives, which would unpickle what a socket gave them.
 """
 
 import json
@@ -57,10 +54,11 @@ def exchange(
     sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup
 ) -> None:
     """Sends and receives as one batch, which cannot deadlock. Peers are ranks within the group."""
-    moves = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in receives]
-    moves += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sends]
-    for work in dist.batch_isend_irecv(moves) if moves else ():
-        work.wait()
+    operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in receives]
+    operations += [dist.P2POp(dist.isend, tensor, group=group, group_peer=peer) for peer, tensor in sends]
+    if operations:
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
 
 
 def is_gloo(group: dist.ProcessGroup) -> bool:
@@ -72,28 +70,28 @@ def _peers(group: dist.ProcessGroup) -> list[int]:
 
 
 def all_gather(own: Tensor, axis: Axis) -> Tensor:
-    """Every rank's rows, in rank order."""
+    """Returns every rank's rows, in rank order. It is differentiable."""
     return own if axis.size == 1 else _gather(own, axis.size, axis.group_name)
 
 
 def reduce_scatter(partial: Tensor, axis: Axis) -> Tensor:
-    """This rank's share of the rows of the sum over ranks."""
+    """Returns this rank's share of the rows of the sum over ranks. It is differentiable."""
     return partial if axis.size == 1 else _scatter(partial, axis.size, axis.group_name)
 
 
 # Registered as operators so that a compiled block can call them without breaking its graph.
-@torch.library.custom_op("phalanx::gather_rows", mutates_args=())
+@torch.library.custom_op("phalanx::all_gather", mutates_args=())
 def _gather(own: Tensor, size: int, group_name: str) -> Tensor:
     whole = _gathered_like(own, size, group_name)
     all_gather_into(whole, sent(own.contiguous()), group_named(group_name))
     return received(whole)
 
 
-@torch.library.custom_op("phalanx::sum_and_scatter_rows", mutates_args=())
+@torch.library.custom_op("phalanx::reduce_scatter", mutates_args=())
 def _scatter(partial: Tensor, size: int, group_name: str) -> Tensor:
     own = _scattered_like(partial, size, group_name)
-    reduce_scatter = reduce_scatter_in_order if wants_ordered_sums() else reduce_scatter_into
-    reduce_scatter(own, sent(partial.contiguous()), group_named(group_name))
+    collective = reduce_scatter_in_order if wants_ordered_sums() else reduce_scatter_into
+    collective(own, sent(partial.contiguous()), group_named(group_name))
     return summed(own)
 
 
@@ -116,7 +114,7 @@ _scatter.register_autograd(lambda ctx, grad: (_gather(grad, *ctx.axis), None, No
 
 
 def gather_json(value: Any, device: torch.device) -> list[Any]:
-    """Every rank's value, by rank, on every rank."""
+    """Returns every rank's value, by rank, on every rank."""
     text = json.dumps(value).encode()
     longest = torch.tensor(len(text), device=device)
     dist.all_reduce(longest, dist.ReduceOp.MAX)
@@ -127,7 +125,7 @@ def gather_json(value: Any, device: torch.device) -> list[Any]:
 
 
 def broadcast_json(value: Any, device: torch.device) -> Any:
-    """Rank 0's value, on every rank."""
+    """Returns rank 0's value, on every rank."""
     text = json.dumps(value).encode()
     length = torch.tensor(len(text), device=device)
     dist.broadcast(length, 0)

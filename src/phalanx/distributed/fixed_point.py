@@ -1,4 +1,4 @@
-"""`numerics: exact`: sums whose bits do not depend on their order, and so not on the number of data ranks.
+"""Fixed-point gradients for `numerics: exact`, whose sums are bitwise the same on any number of data ranks.
 
 The loss is scaled so that one unit of gradient is 2^-43. Each micro-batch's gradient is rounded to whole units, and
 whole numbers below 2^53 add exactly in fp64, in any order. The unit is fixed, so there is no state to keep.
@@ -14,8 +14,8 @@ LOSS_SCALE = 2.0**43
 LARGEST_EXACT_SUM = 2.0**53
 
 _SQUARE_BITS = 40
-_RUN = 2**18
-"""Squares are summed in runs that fit a CPU's cache, and well inside the 23 bits that int64 has to spare."""
+_CHUNK = 2**18
+"""Squares are summed in chunks that fit a CPU's cache, and well inside the 23 bits that int64 has to spare."""
 _LIMB_BITS = 30
 
 
@@ -26,21 +26,21 @@ class FixedPointGradients:
         self.peak = torch.zeros((), dtype=torch.float64, device=device)
 
     def round(self, grad: Tensor | None) -> Tensor | None:
-        if grad is None:  # put off for later, when it comes this way again
+        if grad is None:  # A deferred weight gradient comes this way again when it is computed.
             return None
         lowest, highest = grad.aminmax()
         torch.maximum(self.peak, torch.maximum(-lowest, highest), out=self.peak)
         return grad.round()
 
     def overflowed(self, terms: int) -> Tensor:
-        """Whether a sum of `terms` gradients could have been rounded on this rank. Starts afresh."""
+        """Returns whether a sum of `terms` gradients could have been rounded on this rank, and forgets the peak."""
         overflowed = self.peak * terms >= LARGEST_EXACT_SUM
         self.peak.zero_()
         return overflowed
 
 
 def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The norm over all ranks. Squares are scaled by the largest, cut to integers and summed as integers."""
+    """Returns the norm over all ranks. Squares are scaled by the largest, cut to integers and summed as integers."""
     # Offloaded gradients are on the host, and their figures go to the device together.
     zero = grads[0].new_zeros(()) if grads else torch.zeros((), device=device)
     extremes = [extreme for grad in grads for extreme in grad.aminmax()]
@@ -51,8 +51,8 @@ def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
     scale = 2.0 ** (_SQUARE_BITS // 2) / largest
     sums, factor = [zero.long()], scale.to(zero)
     for grad in grads:
-        runs = grad.flatten().split(_RUN if grad.is_cpu else 16 * _RUN)
-        sums += [(run * factor).square_().long().sum() for run in runs]
+        chunks = grad.flatten().split(_CHUNK if grad.is_cpu else 16 * _CHUNK)
+        sums += [(chunk * factor).square_().long().sum() for chunk in chunks]
     stacked = torch.stack(sums).to(device)
     limbs = torch.stack([(stacked >> _LIMB_BITS).sum(), (stacked % 2**_LIMB_BITS).sum()])
     dist.all_reduce(limbs)
@@ -62,9 +62,10 @@ def exact_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor:
 def exact_squares(
     stacks: Sequence[Tensor], over_ranks: Callable[..., Tensor], to_stacks: Callable[[Tensor], Sequence[Tensor]]
 ) -> Tensor:
-    """Likewise each logical tensor's sum of squares, scaled by its own largest. Stacks are [boxes, rows, columns].
+    """Returns each logical tensor's sum of squares, summed as integers after scaling by its own largest value.
 
-    `over_ranks` reduces figures for each stack's boxes to one for each tensor, and `to_stacks` hands those back.
+    Stacks are [slices, rows, columns].
+    `over_ranks` reduces figures for each stack's slices to one for each tensor, and `to_stacks` hands those back.
     """
     peaks = [torch.maximum(stack.amax((1, 2)), -stack.amin((1, 2))).double() for stack in stacks]
     largest = over_ranks(peaks, torch.float64, dist.ReduceOp.MAX).clamp(min=1 / LOSS_SCALE)
@@ -72,8 +73,8 @@ def exact_squares(
     scale = (largest.frexp().mantissa / largest) * 2.0 ** (_SQUARE_BITS // 2)
     highs, lows = [], []
     for stack, factor in zip(stacks, to_stacks(scale), strict=True):
-        rows = max(1, (_RUN if stack.is_cpu else 16 * _RUN) // (len(stack) * stack.shape[2]))
-        sums = torch.cat([(run * factor).square_().round_().long().sum(2) for run in stack.split(rows, 1)], 1)
+        rows = max(1, (_CHUNK if stack.is_cpu else 16 * _CHUNK) // (len(stack) * stack.shape[2]))
+        sums = torch.cat([(chunk * factor).square_().round_().long().sum(2) for chunk in stack.split(rows, 1)], 1)
         highs.append((sums >> _LIMB_BITS).sum(1))
         lows.append((sums % 2**_LIMB_BITS).sum(1))
     high, low = (over_ranks(limbs, torch.int64, dist.ReduceOp.SUM) for limbs in (highs, lows))
@@ -81,5 +82,5 @@ def exact_squares(
 
 
 def _joined(high: Tensor, low: Tensor) -> Tensor:
-    """Carries first, because how a sum falls into two limbs depends on how it was cut."""
+    """Joins two limbs. It carries first, because how a sum falls into two limbs depends on how it was cut."""
     return (high + (low >> _LIMB_BITS)).double() * 2**_LIMB_BITS + (low % 2**_LIMB_BITS).double()

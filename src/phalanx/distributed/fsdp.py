@@ -21,6 +21,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtypes of mixed-precision training."""
+
     compute: torch.dtype
     master: torch.dtype
     reduce: torch.dtype
@@ -28,7 +30,7 @@ class Precision:
 
     @property
     def name(self) -> str:
-        """As `train.precision` spells it."""
+        """The compute dtype, as `train.precision` spells it."""
         return next(name for name, dtype in DTYPES.items() if dtype == self.compute)
 
 
@@ -39,24 +41,29 @@ def shard_module(
     # FSDP2 accumulates reduced gradients in the reduce dtype only on their way to an all-reduce between copies.
     if mesh.size(0) == 1 and precision.reduce == precision.master:
         mesh = mesh["shards"]
+    policy = MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=False)
+    sharded = apply_fsdp(module, mesh, policy, keep_gathered, offload)
+    sharded.set_gradient_divide_factor(1.0)
+    return sharded
+
+
+def apply_fsdp(
+    module: nn.Module, mesh: DeviceMesh, policy: MixedPrecisionPolicy, keep_gathered: bool, offload: bool
+) -> FSDPModule:
+    """Calls `fully_shard`, for `train` and `phalanx.shard` alike. The mesh's last axis must be named "shards"."""
     fully_shard(
         module,
         mesh=mesh,
         reshard_after_forward=not keep_gathered,
-        mp_policy=MixedPrecisionPolicy(precision.compute, precision.reduce, cast_forward_inputs=False),
+        mp_policy=policy,
         offload_policy=CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu") if offload else OffloadPolicy(),
     )
     sharded = cast(FSDPModule, module)
-    sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
-    use_direct_transport(sharded, mesh)
-    return sharded
-
-
-def use_direct_transport(module: FSDPModule, mesh: DeviceMesh) -> None:
     if mesh.device_type == "cpu" and is_gloo(mesh.get_group("shards")):
-        module.set_custom_all_gather(cast(Any, _DirectAllGather()))
-        module.set_custom_reduce_scatter(cast(Any, _DirectReduceScatter()))
+        sharded.set_custom_all_gather(cast(Any, _DirectAllGather()))
+        sharded.set_custom_reduce_scatter(cast(Any, _DirectReduceScatter()))
+    return sharded
 
 
 def expect_backward(root: nn.Module, zero: int, last: bool) -> None:
@@ -69,12 +76,15 @@ def expect_backward(root: nn.Module, zero: int, last: bool) -> None:
 
 
 def release_gathered(root: nn.Module) -> None:
+    """Frees the whole weights of every unit under `root`."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 class _Direct:
+    """FSDP2's interface for a custom collective, by which gloo's slow ones are replaced."""
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 

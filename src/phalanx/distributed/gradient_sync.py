@@ -11,30 +11,30 @@ from phalanx.distributed.shards import ParameterShard
 
 
 def sum_over_tensor_ranks(shards: Sequence[ParameterShard], mesh: Mesh) -> None:
-    """Norms, routers, some biases and copied KV heads: each tensor rank has seen only some of their uses."""
+    """Sums those of norms, routers, some biases and copied KV heads. Each tensor rank has seen only some uses."""
     shared = [
         (shard.grad, shard.fused_parameter.tp_replication) for shard in shards if shard.fused_parameter.tp_replication
     ]
-    sizes = [grad.numel() * sharing.versions for grad, sharing in shared]
+    sizes = [grad.numel() * replication.versions for grad, replication in shared]
     if not sum(sizes):
         return
     # In fp64, where `numerics: exact` leaves nothing to round and so the order of the sum cannot matter.
     sums = torch.zeros(sum(sizes), dtype=torch.float64, device=shared[0][0].device)
-    slots = [
-        part.view(sharing.versions, *grad.shape)[sharing.version]
-        for part, (grad, sharing) in zip(sums.split(sizes), shared, strict=True)
+    views = [
+        part.view(replication.versions, *grad.shape)[replication.version]
+        for part, (grad, replication) in zip(sums.split(sizes), shared, strict=True)
     ]
-    for slot, (grad, _) in zip(slots, shared, strict=True):
-        slot.copy_(grad)
+    for view, (grad, _) in zip(views, shared, strict=True):
+        view.copy_(grad)
     on_device = sums.to(mesh.device)  # Offloaded gradients travel together, with one wait each way.
     dist.all_reduce(on_device, group=mesh.tp.group)
     sums.copy_(on_device)
-    for slot, (grad, _) in zip(slots, shared, strict=True):
-        grad.copy_(slot)
+    for view, (grad, _) in zip(views, shared, strict=True):
+        grad.copy_(view)
 
 
 def sum_tied_embeddings(shards: Sequence[ParameterShard], mesh: Mesh) -> None:
-    """Both copies get the same two-term sum, so they stay equal in every bit."""
+    """Gives the first and the last stage the same two-term sum, so that their copies stay bitwise equal."""
     copies = [
         shard.grad for shard in shards if shard.fused_parameter.name == "embedding" or shard.fused_parameter.tied_copy
     ]

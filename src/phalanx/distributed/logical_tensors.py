@@ -1,7 +1,8 @@
-"""Norms and scaling of whole logical tensors, from the shards in which ranks hold them."""
+"""Computes the norms of whole logical tensors and scales them, from the shards in which ranks hold them."""
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,60 +14,76 @@ from phalanx.spec.model.parameters import parameter_table
 from phalanx.spec.model.shape import ModelShape
 
 
-class LogicalTensors:
-    """Every rank has a figure for each of the model's tensors, in the order of their names.
+class _Stack(NamedTuple):
+    """Neighbouring slices of one size in a shard, which are viewed as one tensor."""
 
-    Neighbouring boxes of one size are treated as one stack, so a layer's experts cost no more kernels than its MLP.
+    shard: int
+    rows: slice
+    shape: tuple[int, int, int]
+    """Slices, rows and columns."""
+    primary: bool
+
+
+class LogicalTensors:
+    """Gives every rank a figure for each of the model's tensors, in the order of their names.
+
+    Neighbouring slices of one size are treated as one stack, so a layer's experts cost no more kernels than its MLP.
     """
 
     def __init__(self, shape: ModelShape, shards: Sequence[ParameterShard], device: torch.device, exact: bool) -> None:
         number = {name: at for at, name in enumerate(sorted(each.name for each in parameter_table(shape)))}
-        self.count, self._exact = len(number), exact
-        self._stacks: list[tuple[int, slice, tuple[int, int, int]]] = []
-        """A shard's index, some of its rows, and those as [boxes, rows, columns]."""
-        self._counts: list[bool] = []
+        self.count, self._exact, self._device = len(number), exact, device
+        self._stacks: list[_Stack] = []
         held: list[int] = []
-        counted: list[int] = []
+        primary: list[int] = []
         for index, shard in enumerate(shards):
-            for box, alike in groupby(shard.parts(), key=lambda found: found[1].shape):
-                rows, parts = zip(*alike, strict=True)
-                size = (len(parts), box[0] if len(box) > 1 else 1, box[-1])
-                if all(size):
-                    self._stacks.append((index, slice(rows[0], rows[-1] + box[0]), size))
-                    self._counts.append(shard.primary)
-                    held += [number[part.parameter.name] for part in parts]
-                    counted += held[-len(parts) :] if shard.primary else []
-        place = {tensor: at for at, tensor in enumerate(counted, 1)}
-        self._held, self._counted, self._place = (
-            torch.tensor(each, dtype=torch.int64, device=device)
-            for each in (held, counted, [place.get(tensor, 0) for tensor in range(self.count)])
-        )
+            for size, alike in groupby(shard.parts(), key=lambda found: found[1].shape):
+                first_rows, parts = zip(*alike, strict=True)
+                stack_shape = (len(parts), size[0] if len(size) > 1 else 1, size[-1])
+                if not all(stack_shape):
+                    continue
+                rows = slice(first_rows[0], first_rows[-1] + size[0])
+                self._stacks.append(_Stack(index, rows, stack_shape, shard.primary))
+                tensors = [number[part.parameter.name] for part in parts]
+                held += tensors
+                if shard.primary:
+                    primary += tensors
+        position = {tensor: at for at, tensor in enumerate(primary, 1)}
+        self._held = self._indices(held)
+        """The number of each slice's tensor."""
+        self._primary = self._indices(primary)
+        """The same for the primary slices alone."""
+        self._position = self._indices([position.get(tensor, 0) for tensor in range(self.count)])
+        """Where each tensor is among the primary slices, counted from 1. It is 0 for one that has none here."""
 
     def squares(self, grads: Sequence[Tensor]) -> Tensor:
-        """Each tensor's sum of squares, in fp64. Every rank calls this together."""
-        stacks = [stack for stack, counts in zip(self._views(grads), self._counts, strict=True) if counts]
+        """Returns each tensor's sum of squares, in fp64. Every rank calls this together."""
+        views = [view for view, stack in zip(self._views(grads), self._stacks, strict=True) if stack.primary]
         if self._exact:
-            return exact_squares(stacks, self._over_ranks, lambda figures: _beside(stacks, figures[self._counted]))
-        own = [torch.linalg.vector_norm(stack, dim=2).double().square().sum(1) for stack in stacks]
-        return self._over_ranks(own, torch.float64, dist.ReduceOp.SUM)
+            return exact_squares(views, self._all_reduce, lambda figures: _by_stack(views, figures[self._primary]))
+        own = [torch.linalg.vector_norm(view, dim=2).double().square().sum(1) for view in views]
+        return self._all_reduce(own, torch.float64, dist.ReduceOp.SUM)
 
     def scale(self, grads: Sequence[Tensor], factors: Tensor) -> None:
-        stacks = self._views(grads)
-        for stack, factor in zip(stacks, _beside(stacks, factors[self._held]), strict=True):
-            stack.mul_(factor)
+        views = self._views(grads)
+        for view, factor in zip(views, _by_stack(views, factors[self._held]), strict=True):
+            view.mul_(factor)
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)
 
     def _views(self, grads: Sequence[Tensor]) -> list[Tensor]:
-        return [grads[index][rows].view(size) for index, rows, size in self._stacks]
+        return [grads[stack.shard][stack.rows].view(stack.shape) for stack in self._stacks]
 
-    def _over_ranks(self, by_stack: list[Tensor], dtype: torch.dtype, operation: dist.ReduceOp.RedOpType) -> Tensor:
-        """From a figure for each box that counts here to one for each tensor. A gather, which a GPU repeats exactly."""
-        device = by_stack[0].device if by_stack else self._place.device
+    def _all_reduce(self, by_stack: list[Tensor], dtype: torch.dtype, operation: dist.ReduceOp.RedOpType) -> Tensor:
+        """Reduces a figure for each primary slice to one for each tensor. It indexes, which a GPU repeats exactly."""
+        device = by_stack[0].device if by_stack else self._device
         own = torch.cat([torch.zeros(1, dtype=dtype, device=device), *by_stack])
-        figures = own.to(self._place.device, dtype)[self._place]
+        figures = own.to(self._device, dtype)[self._position]
         dist.all_reduce(figures, operation)
         return figures
 
 
-def _beside(stacks: list[Tensor], by_box: Tensor) -> Sequence[Tensor]:
-    """A figure for each box, shaped to multiply the stacks."""
-    return by_box.to(stacks[0])[:, None, None].split([len(stack) for stack in stacks]) if stacks else []
+def _by_stack(views: list[Tensor], by_slice: Tensor) -> Sequence[Tensor]:
+    """Splits a figure for each slice into tensors that are shaped to multiply the stacks."""
+    return by_slice.to(views[0])[:, None, None].split([len(view) for view in views]) if views else []

@@ -1,4 +1,4 @@
-"""The process groups of a layout."""
+"""The device mesh: the process groups of a layout's data, tensor, context, expert and pipeline axes."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,6 +26,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
+    """One rank's view of a layout: its coordinates, its device and its process group on each axis."""
+
     layout: Layout
     coordinates: RankCoordinates
     device: torch.device
@@ -36,10 +38,11 @@ class Mesh:
     dense: DeviceMesh
     """The ranks that compute with the same dense tensors, as full copies by shards."""
     experts: DeviceMesh
+    """The same for the experts' tensors."""
 
 
 def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> Mesh:
-    """Every rank of the default process group must call this together."""
+    """Makes the process groups. Every rank of the default group must call this together."""
     rank = dist.get_rank()
     coordinates = layout.coordinates(rank)
 
@@ -58,10 +61,10 @@ def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None =
         group = new_group(size, stride)
         return Axis(size, group.rank(), group.group_name)
 
-    def copies_by_shards(share: ShardCoordinates, stride: int) -> DeviceMesh:
-        groups = [new_group(share.copies, share.shards * stride), new_group(share.shards, stride)]
-        first = rank - (share.copy * share.shards + share.shard) * stride
-        ranks = first + stride * torch.arange(share.copies * share.shards).view(share.copies, share.shards)
+    def copies_by_shards(zero: ShardCoordinates, stride: int) -> DeviceMesh:
+        groups = [new_group(zero.copies, zero.shards * stride), new_group(zero.shards, stride)]
+        first = rank - (zero.copy * zero.shards + zero.shard) * stride
+        ranks = first + stride * torch.arange(zero.copies * zero.shards).view(zero.copies, zero.shards)
         return DeviceMesh.from_group(groups, device.type, mesh=ranks, mesh_dim_names=("copies", "shards"))
 
     dense = copies_by_shards(coordinates.dense, layout.tp)

@@ -1,4 +1,4 @@
-"""Keeping activations and gradients in host memory. FSDP2 does the same for parameters, and AdamW for its moments."""
+"""CPU offloading of activations and gradients. FSDP2 offloads the parameters, and the optimizer its own state."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -28,12 +28,13 @@ class _Group:
     """Whether the backward pass has asked for one of them."""
 
     def last_first(self) -> "list[_Activation]":
-        return [activation for member in reversed(self.members) if (activation := member())]
+        activations = (member() for member in reversed(self.members))
+        return [each for each in activations if each is not None]
 
 
 @dataclass(eq=False)
 class _Activation:
-    """A compiled backward pass expects the strides that it saved, so `host` is the tensor's whole stretch of memory."""
+    """An offloaded tensor. A compiled backward pass expects its strides, so `host` is all the memory that it spans."""
 
     host: Tensor
     shape: torch.Size
@@ -43,7 +44,7 @@ class _Activation:
 
 
 class ActivationOffload:
-    """What the forward pass saves waits in host memory. Both ways it travels on a side stream."""
+    """Keeps what the forward pass saves in host memory. Both ways it travels on a side stream."""
 
     def __init__(self, stages: Sequence[nn.Module], device: torch.device) -> None:
         self._device = device
@@ -80,9 +81,9 @@ class ActivationOffload:
         if saved.is_cpu or isinstance(saved, nn.Parameter) or isinstance(torch_private.base_of(saved), nn.Parameter):
             return saved.detach()
         span = 1 + sum((size - 1) * step for size, step in zip(saved.shape, saved.stride(), strict=True))
-        stretch = saved.detach().as_strided((span if saved.numel() else 0,), (1,))
-        host = torch.empty(stretch.shape, dtype=saved.dtype, pin_memory=True)
-        self._leaving.append(SideStreamCopy([(host, stretch)], self._device, "offload"))
+        flat = saved.detach().as_strided((span if saved.numel() else 0,), (1,))
+        host = torch.empty(flat.shape, dtype=saved.dtype, pin_memory=True)
+        self._leaving.append(SideStreamCopy([(host, flat)], self._device, "offload"))
         activation = _Activation(host, saved.shape, saved.stride(), self._group)
         self._group.members.append(weakref.ref(activation))
         return activation
@@ -94,11 +95,11 @@ class ActivationOffload:
             activation.group.reached = True
             for each in (*activation.group.last_first(), *_needed_next(activation.group)):
                 self._prefetch(each)
-        stretch = self._prefetch(activation)  # A split backward pass asks for some a second time.
+        flat = self._prefetch(activation)  # A split backward pass asks for some a second time.
         activation.prefetched = None
         if copy := self._arriving.pop(activation, None):
             copy.wait()
-        return stretch.as_strided(activation.shape, activation.strides)
+        return flat.as_strided(activation.shape, activation.strides)
 
     def _prefetch(self, activation: _Activation) -> Tensor:
         if activation.prefetched is None:
@@ -109,13 +110,14 @@ class ActivationOffload:
 
 
 def _needed_next(group: _Group) -> Iterator[_Activation]:
-    """What was saved just before the group, until `PREFETCH_BYTES` are reached."""
+    """Yields what was saved just before the group, until `PREFETCH_BYTES` are reached."""
     ahead = 0
     while group.previous and not group.previous.reached:
         group = group.previous
         for activation in group.last_first():
             yield activation
-            if (ahead := ahead + activation.host.nbytes) >= PREFETCH_BYTES:
+            ahead += activation.host.nbytes
+            if ahead >= PREFETCH_BYTES:
                 return
 
 
@@ -139,7 +141,8 @@ class GradientOffload:
         arrived = shard.grad
         shard.drop_grad()
         if not arrived.is_cpu:
-            self._streams.add(stream := torch.get_device_module(arrived.device).current_stream())
+            stream = torch.get_device_module(arrived.device).current_stream()
+            self._streams.add(stream)
             arrived.record_stream(stream)
         if host is None:
             host = torch.empty_like(arrived, device="cpu", pin_memory=not arrived.is_cpu)
@@ -152,7 +155,7 @@ class GradientOffload:
 def offloads_of(
     offload: Sequence[str], stages: Sequence[nn.Module], shards: Sequence[ParameterShard], device: torch.device
 ) -> list[ActivationOffload | GradientOffload]:
-    """A step's forward and backward passes must run while all of these are active."""
+    """Returns the offloads that must be active during a step's forward and backward passes."""
     offloads: list[ActivationOffload | GradientOffload] = []
     if "activations" in offload:
         offloads.append(ActivationOffload(stages, device))

@@ -1,9 +1,9 @@
-"""The currency between a layout and everything that must not depend on one.
+"""A rank's shards of the parameters, and their views as boxes of logical tensors.
 
-One rank's lasting share of a tensor, and the way from it to logical pieces.
+State leaves a rank only as a `TensorShard`, so checkpoints, snapshots and `verify` do not depend on the layout.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -25,7 +25,7 @@ class TensorShard:
     offset: tuple[int, ...]
     data: Tensor
     primary: bool = True
-    """Over all ranks, the primary pieces cover each logical tensor exactly once. The others are copies."""
+    """Over all ranks, the primary shards cover each logical tensor exactly once. The others are copies."""
     optional: bool = False
     """A checkpoint or snapshot may lack the whole tensor, which then loads as zeros."""
 
@@ -36,12 +36,18 @@ class TensorShard:
 
 @dataclass
 class ParameterShard:
+    """One rank's ZeRO shard of a fused parameter, with its gradient."""
+
     fused_parameter: FusedParameter
     coordinates: ShardCoordinates
     parameter: nn.Parameter
     offloaded_grad: Tensor | None = None
-    experts: Sequence[int] = ()
-    """The expert that is now in the place of each that the holding names. Empty while none has moved."""
+    expert_order: Sequence[int] = ()
+    """The expert that is now in the slot of each that the fused parameter names. It is empty while none has moved."""
+
+    @property
+    def holds_experts(self) -> bool:
+        return self.fused_parameter.parts[0].parameter.expert is not None
 
     @property
     def primary(self) -> bool:
@@ -59,16 +65,16 @@ class ParameterShard:
         self.parameter.grad = self.offloaded_grad = None
 
     def parts(self) -> Iterator[tuple[int, ParameterSlice]]:
-        """The boxes that it holds now, each with its first row."""
+        """Yields the slices of logical tensors that this shard holds now, each with its first row here."""
         for row, part in self.fused_parameter.shard_parts(self.coordinates):
-            named, was = part.parameter, part.parameter.expert
-            if self.experts and was is not None:
-                name = named.name.replace(f".experts.{was}.", f".experts.{self.experts[was]}.")
-                part = replace(part, parameter=replace(named, name=name, expert=self.experts[was]))
-            yield row, part
+            yield row, self._after_migration(part)
+
+    def fused_slices(self) -> list[ParameterSlice]:
+        """Returns the slices that the fused parameter holds now, over all its ZeRO shards."""
+        return [self._after_migration(part) for part in self.fused_parameter.parts]
 
     def tensor_shards(self, values: Tensor, prefix: str = "") -> list[TensorShard]:
-        """Views of `values`, which is laid out like the weight: the weight itself, its gradient or a moment."""
+        """Returns views of `values`, which is laid out like the weight: itself, its gradient or optimizer state."""
         return [
             TensorShard(
                 prefix + part.parameter.name,
@@ -79,6 +85,19 @@ class ParameterShard:
             )
             for row, part in self.parts()
         ]
+
+    def copy_own_part(self, values: Tensor, wholes: Mapping[str, Tensor]) -> None:
+        """Overwrites `values`, which is laid out like the weight, with its part of these whole logical tensors."""
+        for own in self.tensor_shards(values):
+            own.data.copy_(wholes[own.name][own.box])
+
+    def _after_migration(self, part: ParameterSlice) -> ParameterSlice:
+        slot = part.parameter.expert
+        if not self.expert_order or slot is None:
+            return part
+        expert = self.expert_order[slot]
+        name = part.parameter.name.replace(f".experts.{slot}.", f".experts.{expert}.")
+        return replace(part, parameter=replace(part.parameter, name=name, expert=expert))
 
 
 @torch.no_grad()

@@ -41,9 +41,8 @@ def _find(name: str) -> Any:
 def check_pytorch(compiling: bool = False) -> None:
     """Refuses a PyTorch that is outside the supported range, or that lacks anything that Phalanx uses."""
     check_pytorch_version(torch.__version__)
-    missing = [
-        name.replace(":", ".") for name in _REQUIRED + (_REQUIRED_TO_COMPILE if compiling else []) if _lacks(name)
-    ]
+    required = _REQUIRED + _REQUIRED_TO_COMPILE if compiling else _REQUIRED
+    missing = [name.replace(":", ".") for name in required if _lacks(name)]
     for names in COLLECTIVE_METHODS.values():
         if not any(hasattr(dist.ProcessGroup, name) for name in names):
             missing.append(f"torch.distributed.ProcessGroup.{names[0]}")
@@ -95,7 +94,7 @@ def count_gradient_hooks(tensor: Tensor) -> int:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place."""
+    """Returns a counter that rises with each change in place."""
     return tensor._version
 
 
@@ -132,7 +131,7 @@ class FsdpState:
         self._entries = {id(each.sharded_param): each for each in (self._group.fsdp_params if self._group else ())}
 
     def leave_forward(self) -> None:
-        """FSDP2 does not do this by itself after a forward pass that raised an error."""
+        """Ends the forward pass, which FSDP2 does not do by itself after an error."""
         self._state._state_ctx.iter_forward_root = None
         for each in filter(None, (self._state, self._group)):
             each._training_state = self._phases.IDLE
@@ -142,7 +141,7 @@ class FsdpState:
         self._state._pre_backward(grad)
 
     def has_reduced(self) -> bool:
-        """Since `enter_backward`."""
+        """Whether the gradients have been reduced since `enter_backward`."""
         return bool(self._group) and self._group._training_state != self._phases.PRE_BACKWARD
 
     def release(self) -> None:
@@ -160,24 +159,25 @@ class FsdpState:
             torch.utils.swap_tensors(shard, nn.Parameter(shard.to(dtype), shard.requires_grad))
             self._entries[id(shard)].reset_sharded_param()
 
-    def place_of(self, shard: Tensor) -> int:
-        """In FSDP2's buffers, whose order is not that of `named_parameters`."""
+    def buffer_index(self, shard: Tensor) -> int:
+        """Returns the shard's position in FSDP2's buffers, whose order is not that of `named_parameters`."""
         return list(self._entries).index(id(shard))
 
     def padded_size(self, shard: Tensor) -> int:
         return self._entries[id(shard)].padded_sharded_param_size.numel()
 
     def accumulated(self, shard: Tensor) -> Tensor | None:
-        """The whole gradient so far, where that is kept in another dtype than the weight's."""
+        """Returns the whole gradient so far, where that is kept in another dtype than the weight's."""
         return self._entries[id(shard)].unsharded_accumulated_grad
 
     def set_accumulated(self, shard: Tensor, grad: Tensor) -> None:
         self._entries[id(shard)].unsharded_accumulated_grad = grad
 
     def awaiting_replicas(self) -> Tensor | None:
-        """The gradients' padded shards, end to end, that have not yet been summed between replicas."""
+        """Returns the gradients' padded shards, end to end, that have not yet been summed between replicas."""
+        flat = self._group._partial_reduce_output
         # They may still be on their way, on a stream of FSDP2's.
-        if (flat := self._group._partial_reduce_output) is not None and flat.device.type != "cpu":
+        if flat is not None and flat.device.type != "cpu":
             torch.accelerator.synchronize()
         return flat
 
@@ -210,7 +210,7 @@ _name("torch.distributed:ProcessGroup._get_backend")
 
 
 def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any | None:
-    """The group's `ProcessGroupNCCL`, whose `get_error` tells what its watchdog has seen. None for other backends."""
+    """Returns the group's `ProcessGroupNCCL`, if it has one, whose `get_error` tells what its watchdog has seen."""
     if device.type != "cuda" or not hasattr(dist, "ProcessGroupNCCL"):
         return None
     backend = group._get_backend(device)

@@ -66,8 +66,7 @@ class Distillation(Objective):
     def _teacher_of(self, student: Engine) -> Engine:
         """The teacher's tokens travel as the student's do, which under `moe.dispatch: auto` is decided late."""
         own, students = self._teacher.token_dispatcher, student.token_dispatcher
-        own.dispatch = students.dispatch
-        own.ep_group.node_ranks = students.ep_group.node_ranks
+        own.select(students.algorithm, students.ep_group.node_ranks)
         return self._teacher
 
 

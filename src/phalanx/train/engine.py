@@ -95,7 +95,7 @@ class Engine:
         self.cross_entropy = CrossEntropy(job.shape, mesh, precision.master, compiled)
         self._offloads = offloads_of(mesh.layout.offload, self.stages, self.shards, mesh.device)
         self._pipeline: Pipeline[StageInputs, StageResults] = Pipeline(self.stages, mesh, precision.compute)
-        self.state = TrainState(job, self.shards, mesh.device)
+        self.state = TrainState(job, self.shards, mesh)
         self.placement = placement_of(job)(job, mesh, self.token_dispatcher, self.stages, self.state)
 
     def gradients(self, batch: Batch) -> DeviceMetrics:

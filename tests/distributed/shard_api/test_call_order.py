@@ -1,4 +1,4 @@
-"""On accelerators, the ranks of `phalanx.shard` compare their places only where the order of units changes."""
+"""On accelerators, the ranks of `phalanx.shard` compare their progress only where the order of units changes."""
 
 from datetime import timedelta
 from unittest import mock
@@ -11,11 +11,11 @@ from phalanx.distributed.shard_api import call_order
 from phalanx.errors import InputError
 
 USUAL = "abcde"
-PLACES = [*(f"entering {name}" for name in USUAL), "ending the pass"]
+POINTS = [*(f"entering {name}" for name in USUAL), "ending the pass"]
 
 
 def run_pass(calls, names):
-    """Returns how many times the ranks compared their places."""
+    """Returns how many times the ranks compared their progress."""
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         for name in names:
             calls.reach(USUAL.index(name))
@@ -24,7 +24,7 @@ def run_pass(calls, names):
 
 
 def settled():
-    calls = call_order.CallOrder(PLACES, dist.new_group(backend="gloo"), remember=True)
+    calls = call_order.CallOrder(POINTS, dist.new_group(backend="gloo"), remember=True)
     assert [run_pass(calls, USUAL) for _ in range(3)] == [6, 2, 1]
     return calls
 

@@ -245,6 +245,19 @@ def test_mistakes_that_need_ranks_are_refused_on_all():
     run_ranks(2, work, timeout=60)
 
 
+def test_lbfgs_and_a_loss_that_mixes_in_shards_are_refused_with_their_cause():
+    def work(rank):
+        plain, model = mlp(), phalanx.shard(mlp())
+        torch.optim.LBFGS(plain.parameters()).step(lambda: torch.zeros(()))
+        with pytest.raises(InputError, match="LBFGS needs the whole gradient"):
+            torch.optim.LBFGS(model.parameters()).step(lambda: pytest.fail("no pass may begin"))
+        penalty = sum(weight.square().sum() for weight in model.parameters())
+        with pytest.raises(InputError, match=r"mixes a plain tensor .* p\.full_tensor\(\)"):
+            (model(torch.ones(2, 4)).square().mean() + penalty).backward()
+
+    run_ranks(2, work, timeout=60)
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "words"),
     [

@@ -76,11 +76,11 @@ def start(rank, job):
     dispatch.settle_dispatch(engine, stream, Progress(0, 0, None), rank_context)
     engine.gradients(batch_of(engine, 0))
     gradients = torch.cat([tensor_shard.data.flatten() for tensor_shard in engine.gradient_tensor_shards()])
-    return dict(events), engine.token_dispatcher.dispatch, gradients.numpy().tobytes()
+    return dict(events), engine.token_dispatcher.algorithm, gradients.numpy().tobytes()
 
 
 def starts(rank, job, on_one_node):
-    survey.MOST_ROUNDS, survey.FEWEST_ROUNDS, survey.REST_SECONDS = 1, 1, 0
+    survey.MOST_REPEATS, survey.FEWEST_REPEATS, survey.REST_SECONDS = 1, 1, 0
     measured = start(rank, job)
     kept = start(rank, job)
     torch.distributed.barrier()
@@ -92,7 +92,7 @@ def starts(rank, job, on_one_node):
     run = run.model_copy(update={"moe": run.moe.model_copy(update={"node_ranks": 4})})
     replaying = new_engine(replace(on_one_node, run=run))
     dispatch.apply_stored_dispatch(replaying)
-    assert (replaying.token_dispatcher.dispatch, replaying.token_dispatcher.ep_group.node_ranks) == ("two-hop", 2)
+    assert (replaying.token_dispatcher.algorithm, replaying.token_dispatcher.ep_group.node_ranks) == ("two-hop", 2)
     return measured, kept, start(rank, job), start(rank, on_one_node)
 
 

@@ -130,8 +130,8 @@ def test_exact_numerics_keep_their_bits_on_more_ranks(model, placement):
 
 def regrouping_and_meeting(rank, job):
     engine, order = new_engine(job), []
-    device_metrics, regroup = engine.gradients(batch_of(engine, 0)), engine.placement._regrouped
-    engine.placement._regrouped = lambda *args: order.append("regroup") or regroup(*args)
+    device_metrics, regroup = engine.gradients(batch_of(engine, 0)), engine.placement._regroup_layer
+    engine.placement._regroup_layer = lambda *args: order.append("regroup") or regroup(*args)
     with patch.object(dist, "barrier", lambda: order.append("meet")):
         engine.apply(device_metrics, LR)
     return order
@@ -161,18 +161,18 @@ def test_a_gather_sends_as_much_under_any_layout(model):
 
 
 def rows_between_nodes(rank, job):
-    engine, rows = new_engine(job), {}
-    swap = engine.token_dispatcher.ep_group.all_to_all
+    engine, rows = new_engine(job), {"plain": 0, "two-hop": 0}
+    dispatcher = engine.token_dispatcher
+    all_to_all = dispatcher.ep_group.all_to_all
 
     def counting(payload, sends, *others):
         if len(payload) == 2:
-            rows[engine.token_dispatcher.dispatch] = rows.get(engine.token_dispatcher.dispatch, 0) + sum(
-                sends[2:] if rank < 2 else sends[:2]
-            )
-        return swap(payload, sends, *others)
+            rows[dispatcher.algorithm] += sum(sends[2:] if rank < 2 else sends[:2])
+        return all_to_all(payload, sends, *others)
 
-    engine.token_dispatcher.ep_group.all_to_all = counting
-    for engine.token_dispatcher.dispatch in ("plain", "two-hop"):
+    dispatcher.ep_group.all_to_all = counting
+    for algorithm in rows:
+        dispatcher.select(algorithm)
         engine.infer(batch_of(engine, 0).micro_batches, "loss")
     return rows["plain"], rows["two-hop"]
 

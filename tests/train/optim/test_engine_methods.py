@@ -55,7 +55,7 @@ def bits(state):
     return {name: values.tobytes() for name, values in state.items()}
 
 
-def test_the_engine_follows_the_published_rules_with_a_ceiling_for_each_expert(tmp_path):
+def test_the_engine_follows_the_published_rules_with_a_threshold_for_each_expert(tmp_path):
     # So few tokens that some experts are idle in the warm-up, and busy later.
     model = write_config(tmp_path, "mixtral", num_local_experts=12)
     job = make_job(model, optimizer=BOTH, data={"seq_len": 3}, train={"steps": 7, "global_batch": 1, "micro_batch": 1})

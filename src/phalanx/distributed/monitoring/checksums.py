@@ -1,4 +1,4 @@
-"""Checksums of what a rank computes and receives during one pass over a batch, in the order that it does so."""
+"""Checksums of what a rank computes and receives in one pass over a batch, which expose silent data corruption."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +10,11 @@ from phalanx.health.corruption import Checksum, ChecksumSite
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ENORMOUS = 1e12
-"""For the norm of a micro-batch's hidden states. The largest single values of sound models are below a million."""
+"""The limit on the norm of a micro-batch's hidden states. A sound model's single values are below a million."""
 
 
 def sum_of_bits(values: Tensor) -> Tensor:
-    """The raw bits summed as wrapping integers, which any one flip changes. A floating-point sum could round it off."""
+    """Sums the raw bits as wrapping integers, so that any one flip shows. A floating-point sum could round it off."""
     flat = values.detach().reshape(-1)
     if flat.nbytes % 8 or not flat.numel():
         return flat.view(INTEGERS[flat.itemsize]).sum()
@@ -25,7 +25,7 @@ def sum_of_bits(values: Tensor) -> Tensor:
 
 
 class ChecksumRecorder:
-    """Nothing leaves the device until the marks are asked for."""
+    """Takes one pass's checksums in order. Nothing leaves the device until `checksums` is called."""
 
     def __init__(self, device: torch.device, thorough: bool, sizes: bool = False, ordered_sums: bool = False) -> None:
         """`thorough` takes in every exchange within a layer too. `sizes` notes each tensor's norm beside its bits.
@@ -48,7 +48,7 @@ class ChecksumRecorder:
             self._sizes.append(torch.linalg.vector_norm(values.detach()).double().to(self._device))
 
     def total(self) -> Tensor:
-        """32 bits for the whole pass, whether or not it was thorough."""
+        """Returns 32 bits for the whole pass, which are the same whether or not it was thorough."""
         sums = [each for each, site in zip(self._sums[1:], self._sites, strict=True) if site.is_local_result]
         total = torch.stack([self._sums[0], *sums]).sum()
         return (total ^ (total >> 32)) & (2**32 - 1)
@@ -91,7 +91,7 @@ def received(values: Tensor) -> Tensor:
 
 
 def summed(values: Tensor) -> Tensor:
-    """Noted in every pass, since a sum's last bit would otherwise be blamed on the rank that computed on with it."""
+    """Notes a sum in every pass. Its last bit would otherwise be blamed on the rank that computed on with it."""
     if current:
         current.note(values, LAYER_SUM)
     return values

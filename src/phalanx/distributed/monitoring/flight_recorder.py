@@ -1,6 +1,4 @@
-"""Feeds the flight recorder. It notes each collective as it is issued, waited for and finished.
-
-How far an accelerator has got through the work that its host has queued.
+"""Feeds the flight recorder, on which hang detection rests: notes each collective as it is issued, awaited and done.
 
 The host runs ahead of its device, so a rank whose device is stuck in a kernel still appears to begin the calls that
 follow. Events before and after each collective, and each wait for one, tell the two apart.
@@ -20,9 +18,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from phalanx.distributed.collectives import all_gather_into, exchange, reduce_scatter_in_order, reduce_scatter_into
+from phalanx.distributed.monitoring import hooks, step_timings
 from phalanx.distributed.monitoring.hooks import CollectiveHook, Proceed, add_hook
 from phalanx.distributed.torch_private import group_named, nccl_backend, on_compile_end, on_compile_start
 from phalanx.runtime.process.flight_recorder import FINISHED, ISSUED, WAITING, FlightRecorder
+
+HEARTBEAT_SECONDS = 0.25
+STACK_FRAMES = 14
+_PLUMBING_FILES = ("distributed_c10d.py", "c10d_logger.py", hooks.__file__, step_timings.__file__)
+_PLUMBING_CODE = {each.__code__ for each in (all_gather_into, exchange, reduce_scatter_in_order, reduce_scatter_into)}
+"""A collective's call site is the innermost frame that is in none of these files and functions."""
+
+
+def record_collectives(recorder: FlightRecorder, device: torch.device) -> None:
+    """Records every collective for the rest of this process's life."""
+    hook = _RecordingHook(recorder, device)
+    add_hook(hook, device)
+    threading.Thread(target=hook.run_heartbeat, name="heartbeat", daemon=True).start()
+
+
+def record_compilation(recorder: FlightRecorder) -> None:
+    on_compile_start(lambda _: recorder.set_compiling(True))
+    on_compile_end(lambda _: recorder.set_compiling(False))
 
 
 class _Queued(NamedTuple):
@@ -32,7 +50,10 @@ class _Queued(NamedTuple):
 
 
 class DeviceProgress:
-    """The rank's threads record the events, and the pulse thread polls them. Nothing here waits for the device."""
+    """How far an accelerator has got through the work that its host has queued.
+
+    The rank's threads record the events, and the heartbeat thread polls them. Nothing here waits for the device.
+    """
 
     def __init__(self, recorder: FlightRecorder, module: Any) -> None:
         """`module` is the device's, such as `torch.cuda`."""
@@ -59,13 +80,14 @@ class DeviceProgress:
     def poll(self) -> None:
         """Notes what has finished, and whether the device is busy with work that needs no other rank."""
         while self._queued and self._queued[0].event.query():
-            _, tickets, ends_a_wait = self._queued.popleft()
+            passed = self._queued.popleft()
             self._recorder.note_progress()
-            for ticket in tickets if ends_a_wait else ():
-                self._recorder.mark(ticket, FINISHED)
+            if passed.ends_a_wait:
+                for ticket in passed.tickets:
+                    self._recorder.mark(ticket, FINISHED)
         if self._queued:
-            _, tickets, ends_a_wait = self._queued[0]
-            self._recorder.note_device(computing=not ends_a_wait, next_ticket=next(iter(tickets), None))
+            pending = self._queued[0]
+            self._recorder.note_device(computing=not pending.ends_a_wait, next_ticket=next(iter(pending.tickets), None))
         else:
             # A host that waits for its device, as for a tensor's value, queues no call behind the kernel.
             busy = not self._host_in_a_call and not all(stream.query() for stream in list(self._streams))
@@ -76,30 +98,6 @@ class DeviceProgress:
         event.record(stream)
         self._streams.add(stream)
         self._queued.append(_Queued(event, tickets, ends_a_wait))
-
-
-PULSE_SECONDS = 0.25
-STACK_FRAMES = 14
-_PLUMBING = (
-    "distributed_c10d.py",
-    "c10d_logger.py",
-    "comm/transport.py",
-    "comm/hooks.py",
-    "comm/recording.py",
-    "comm/timing.py",
-)
-
-
-def record_collectives(recorder: FlightRecorder, device: torch.device) -> None:
-    """Records every collective for the rest of this process's life."""
-    hook = _RecordingHook(recorder, device)
-    add_hook(hook, device)
-    threading.Thread(target=hook.keep_pulse, name="pulse", daemon=True).start()
-
-
-def record_compilation(recorder: FlightRecorder) -> None:
-    on_compile_start(lambda _: recorder.set_compiling(True))
-    on_compile_end(lambda _: recorder.set_compiling(False))
 
 
 class _RecordingHook(CollectiveHook):
@@ -144,18 +142,18 @@ class _RecordingHook(CollectiveHook):
             self._finish(tickets)
         return result
 
-    def keep_pulse(self) -> None:
+    def run_heartbeat(self) -> None:
         if self._device.type != "cpu":
             torch.accelerator.set_device_index(self._device)
-        moves = None
+        progress = None
         while True:
             self._poll_device()
-            self._recorder.note_alive(self._stacks(with_source=moves == self._recorder.progress_count))
-            moves = self._recorder.progress_count
-            time.sleep(PULSE_SECONDS)
+            self._recorder.note_alive(self._stacks(with_source=progress == self._recorder.progress_count))
+            progress = self._recorder.progress_count
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _poll_device(self) -> None:
-        # After a CUDA error every query raises. The rank's own thread reports that error, and the pulse must go on.
+        # After a CUDA error every query raises. The rank's own thread reports that error, and the heartbeat must go on.
         with suppress(RuntimeError):
             if self._progress:
                 self._progress.poll()
@@ -189,17 +187,17 @@ class _RecordingHook(CollectiveHook):
             self._recorder.mark(ticket, state)
 
     def _stacks(self, with_source: bool) -> str:
-        """The main thread's and, on an accelerator, autograd's. Source lines are read only for a rank that stands."""
+        """Formats the main thread's stack and, on an accelerator, autograd's. Only a stalled rank reads its source."""
         frames, lines = sys._current_frames(), []
         # This frame holds `frames`. In that cycle the others' frames, and their tensors, would live until a collection.
         del frames[threading.get_ident()]
         for thread in dict.fromkeys([threading.main_thread().ident or 0, self._caller]):
             if frame := frames.get(thread):
-                places = list(traceback.walk_stack(frame))[:STACK_FRAMES][::-1]
+                stack = list(traceback.walk_stack(frame))[:STACK_FRAMES][::-1]
                 if with_source:
-                    lines += traceback.StackSummary.extract(iter(places)).format()
+                    lines += traceback.StackSummary.extract(iter(stack)).format()
                 else:
-                    lines += [f"  {_place(each.f_code, line)}\n" for each, line in places]
+                    lines += [f"  {_describe_line(each.f_code, line)}\n" for each, line in stack]
         return "".join(lines).rstrip()
 
 
@@ -209,7 +207,7 @@ def _members(name: str) -> list[int]:
 
 
 def _channel(group: dist.ProcessGroup, operation: str, peer: int | None) -> tuple[str, int, int, int]:
-    """Every group of a layout is evenly spaced, and so is any pair."""
+    """Returns a name and the ranks as a range. Every group of a layout is evenly spaced, and so is any pair."""
     members, name = _members(group.group_name), f"group {group.group_name}"
     if peer is not None:
         source, target = members[group.rank()], members[peer]
@@ -220,10 +218,10 @@ def _channel(group: dist.ProcessGroup, operation: str, peer: int | None) -> tupl
 
 
 def _site(frame: FrameType) -> str:
-    while frame.f_back and frame.f_code.co_filename.endswith(_PLUMBING):
+    while frame.f_back and (frame.f_code.co_filename.endswith(_PLUMBING_FILES) or frame.f_code in _PLUMBING_CODE):
         frame = frame.f_back
-    return _place(frame.f_code, frame.f_lineno)
+    return _describe_line(frame.f_code, frame.f_lineno)
 
 
-def _place(code: CodeType, line: int) -> str:
+def _describe_line(code: CodeType, line: int) -> str:
     return f"{code.co_name} in {'/'.join(code.co_filename.rsplit('/', 2)[-2:])}:{line}"

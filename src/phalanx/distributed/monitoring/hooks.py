@@ -16,7 +16,7 @@ Proceed = Callable[[], Any]
 
 
 class CollectiveHook:
-    """Each method must call `proceed` once, which makes the real call, and return what that returns."""
+    """Surrounds collectives and their waits. Each method must call `proceed` once, and return what that returns."""
 
     def call(self, proceed: Proceed, group: dist.ProcessGroup, operation: str, args: tuple[Any, ...]) -> Any:
         """`proceed` returns a Work, or None if NCCL has queued a blocking call on the current stream."""

@@ -1,6 +1,6 @@
-"""Splits a step's time into computing and waiting for each axis, by listening at the process groups.
+"""Splits a step's time into computing and waiting for each axis, for the detection of stragglers.
 
-Adds up stretches of a rank's time without ever waiting for its device.
+A hook on the process groups marks each wait. On an accelerator the marks are events, so no step waits for its device.
 """
 
 import math
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,15 @@ READING_SECONDS = 0.002
 """The scheduler's clocks cost microseconds to read, so they are read no more often than this."""
 
 
+class _Clocks(NamedTuple):
+    """A thread's seconds on a core, and in the queue for one."""
+
+    running: float
+    queued: float
+
+
 class HostTimer:
-    """For CPU ranks. It also tells why a rank that should have been computing was not."""
+    """Times the steps of a CPU rank. It also tells why a rank that should have been computing was not."""
 
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -39,7 +46,7 @@ class HostTimer:
     def begin(self, data_seconds: float) -> None:
         self._step: defaultdict[str, float] = defaultdict(float, data=data_seconds, steps=1)
         self._clocks, self._computed = self._read_clocks(), 0.0
-        self._edge = self._read_at = time.perf_counter()
+        self._last_mark = self._read_at = time.perf_counter()
 
     def holds_up(self, stream: Any = None) -> bool:
         """Whether a wait at this point delays the step."""
@@ -48,44 +55,44 @@ class HostTimer:
     def mark(self, part: str) -> None:
         """The time since the last mark was spent on `part`."""
         now = time.perf_counter()
-        self._step[part] += now - self._edge
-        self._edge = now
+        self._step[part] += now - self._last_mark
+        self._last_mark = now
         if now - self._read_at > READING_SECONDS:
             self._account()
 
-    def end(self, rounds: int) -> None:
+    def end(self, micro_batches: int) -> None:
         self.mark("compute")
         self._account()
-        for part, amount in [*self._step.items(), ("micro_batches", rounds)]:
+        for part, amount in [*self._step.items(), ("micro_batches", micro_batches)]:
             self._seconds[part] += amount
 
     def end_step(self) -> None:
         """Every step ends with this, timed or not."""
 
     def take(self) -> dict[str, float]:
-        """The sums over the steps that were timed since the last call."""
+        """Returns the sums over the steps that were timed since the last call."""
         taken, self._seconds = self._seconds, defaultdict(float)
         return {**taken, "pool": _scheduling_pool()}
 
     def _account(self) -> None:
         """Where computing and waiting share one reading, the doubt goes to queueing, which accuses nobody."""
         before, self._clocks, step = self._clocks, self._read_clocks(), self._step
-        ran, queued = self._clocks[0] - before[0], self._clocks[1] - before[1]
+        ran, queued = self._clocks.running - before.running, self._clocks.queued - before.queued
         idle = max(step["compute"] - self._computed - ran, 0)
         step["queued"] += min(idle, queued)
         step["stopped"] += max(idle - queued, 0)
         step["total_queued"] += queued
-        self._computed, self._read_at = step["compute"], self._edge
+        self._computed, self._read_at = step["compute"], self._last_mark
 
-    def _read_clocks(self) -> tuple[float, float]:
-        """Seconds on a core, and in the queue for one. Where the system does not say, all time counts as the first."""
+    def _read_clocks(self) -> _Clocks:
+        """Where the system does not say, all time counts as running."""
         if self._schedstat is None:
-            return time.perf_counter(), 0.0
-        return time.thread_time(), int(os.pread(self._schedstat.fileno(), 80, 0).split()[1]) / 1e9
+            return _Clocks(time.perf_counter(), 0.0)
+        return _Clocks(time.thread_time(), int(os.pread(self._schedstat.fileno(), 80, 0).split()[1]) / 1e9)
 
 
 class DeviceTimer:
-    """For accelerators: the same calls put events on the compute stream, which are read after a later step."""
+    """Times the steps of an accelerator, by events on the compute stream, which are read after a later step."""
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
@@ -94,7 +101,7 @@ class DeviceTimer:
         self.end_step()
 
     def begin(self, data_seconds: float) -> None:
-        self._marks, self._data_seconds = [("", self._rested), ("data", self._event())], data_seconds
+        self._marks, self._data_seconds = [("", self._last_step_end), ("data", self._event())], data_seconds
 
     def holds_up(self, stream: Any = None) -> bool:
         return bool((self._module.current_stream() if stream is None else stream) == self._stream)
@@ -102,20 +109,20 @@ class DeviceTimer:
     def mark(self, part: str) -> None:
         self._marks.append((part, self._event()))
 
-    def end(self, rounds: int) -> None:
+    def end(self, micro_batches: int) -> None:
         self.mark("compute")
-        self._steps.append((self._marks, self._data_seconds, rounds))
+        self._steps.append((self._marks, self._data_seconds, micro_batches))
 
     def end_step(self) -> None:
-        self._rested = self._event()
+        self._last_step_end = self._event()
 
     def take(self) -> dict[str, float]:
         taken: defaultdict[str, float] = defaultdict(float)
         steps, self._steps = self._steps, []
-        for marks, data_seconds, rounds in steps:
+        for marks, data_seconds, micro_batches in steps:
             marks[-1][1].synchronize()
             taken["steps"] += 1
-            taken["micro_batches"] += rounds
+            taken["micro_batches"] += micro_batches
             for (_, start), (part, end) in pairwise(marks):
                 # The host's wait for a batch costs only as long as the device stood idle.
                 taken[part] += min(start.elapsed_time(end) / 1e3, data_seconds if part == "data" else math.inf)
@@ -132,12 +139,13 @@ _attached: "WaitTimingHook | None" = None
 
 @contextmanager
 def waiting_for(axis: str) -> Iterator[None]:
-    """For a wait that is not on a process group's own `Workload`."""
-    if tap := _attached:
-        tap.timer.mark("compute")
+    """Counts as a wait for `axis` one that is not on a process group's own `Work`."""
+    hook = _attached
+    if hook:
+        hook.timer.mark("compute")
     yield
-    if tap:
-        tap.timer.mark(axis)
+    if hook:
+        hook.timer.mark(axis)
 
 
 class WaitTimingHook(CollectiveHook):
@@ -190,7 +198,7 @@ class WaitTimingHook(CollectiveHook):
 
 
 def _scheduling_pool() -> int:
-    """The same for ranks under one kernel with the same cores, priority and control groups."""
+    """Returns a number that is the same for ranks under one kernel with the same cores, priority and control groups."""
     if sys.platform != "linux":
         return 0
     terms: list[object] = [sorted(os.sched_getaffinity(0)), os.getpriority(os.PRIO_PROCESS, 0)]
@@ -201,31 +209,31 @@ def _scheduling_pool() -> int:
 
 
 class Stopwatch:
-    """It counts only between `start` and `stop`."""
+    """Adds up the time that is spent in `running`, between `start` and `stop`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stretches: list[tuple[Any, Any]] | None = None
+        self._intervals: list[tuple[Any, Any]] | None = None
 
     def start(self) -> None:
-        self._stretches = []
+        self._intervals = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        began = None if self._stretches is None else instant(self._device)
+        began = None if self._intervals is None else instant(self._device)
         yield
-        if self._stretches is not None:
-            self._stretches.append((began, instant(self._device)))
+        if self._intervals is not None:
+            self._intervals.append((began, instant(self._device)))
 
     def stop(self) -> float:
-        stretches, self._stretches = self._stretches or [], None
+        intervals, self._intervals = self._intervals or [], None
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
-        return sum(seconds_between(began, end) for began, end in stretches)
+        return sum(seconds_between(began, end) for began, end in intervals)
 
 
 def instant(device: torch.device) -> Any:
-    """The time on a CPU. On an accelerator, an event on the current stream."""
+    """Returns the time on a CPU, and on an accelerator an event on the current stream."""
     if device.type == "cpu":
         return time.perf_counter()
     event = torch.get_device_module(device).Event(enable_timing=True)
@@ -234,5 +242,5 @@ def instant(device: torch.device) -> Any:
 
 
 def seconds_between(began: Any, end: Any) -> float:
-    """Of two instants that the device has passed."""
+    """The device must have passed both instants."""
     return end - began if isinstance(end, float) else began.elapsed_time(end) / 1e3

@@ -1,7 +1,4 @@
-"""`phalanx.shard`: ZeRO for any module, under a training loop that the user keeps.
-
-Joining the other ranks, and arranging them as copies by shards.
-"""
+"""`phalanx.shard` and `phalanx.full_state_dict`: ZeRO for any module, under a training loop that the user keeps."""
 
 import atexit
 import hashlib
@@ -15,11 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from phalanx.distributed.collectives import gather_json
-from phalanx.distributed.device import claim_device
+from phalanx.distributed.device import claim_device, start_process_group
 from phalanx.distributed.shard_api.arguments import Units, check_arguments, choose_units, refusal
 from phalanx.distributed.shard_api.ddp_compatibility import DdpCompatibility
 from phalanx.distributed.shard_api.patches import guard_optimizers, guard_save_pretrained
-from phalanx.distributed.shard_api.units import present_as_scalar, shard_unit, take_rank_zeros
+from phalanx.distributed.shard_api.units import broadcast_from_rank_0, present_as_scalar, shard_unit
 from phalanx.distributed.torch_private import check_pytorch
 from phalanx.errors import InputError
 from phalanx.runtime.schedulers.slurm import binds_gpus_to_tasks, read_step
@@ -54,15 +51,17 @@ def shard(
     check_pytorch()
     check_arguments(model, zero, replicas, bf16, offload)
     modules = choose_units(model, units, bf16)
-    device = join_ranks(model, device)
-    check_ranks_agree(model, modules, (zero, replicas, bf16, offload), device)
-    mesh = build_mesh(zero, replicas, device)
+    device = _choose_device(model, device)
+    if not dist.is_initialized():
+        _start_process_group(device)
+    _check_ranks_agree(model, modules, (zero, replicas, bf16, offload), device)
+    mesh = _build_mesh(zero, replicas, device)
     scalars = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 0}
     for name in scalars:
         path, _, attribute = name.rpartition(".")
         present_as_scalar(model.get_submodule(path), attribute)
     for buffer in model.buffers():
-        take_rank_zeros(buffer, device, buffer.dtype)
+        broadcast_from_rank_0(buffer, device, buffer.dtype)
     paths = {module: path for path, module in model.named_modules()}
     sharded = [
         shard_unit(paths[module], module, mesh, device, zero < 3 or module is model, bf16, offload)
@@ -77,7 +76,7 @@ def shard(
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Whole tensors in host memory, as the unsharded model loads them. Every rank calls this; only rank 0 gets them."""
+    """Gathers whole tensors into host memory, for the unsharded model. Every rank calls this; only rank 0 gets them."""
     if not hasattr(model, "_scalar_names"):
         raise InputError("phalanx.full_state_dict takes the model that phalanx.shard returned.")
     state = model.state_dict(keep_vars=True)
@@ -94,16 +93,16 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return {name: gathered.get(id(value), value) for name, value in state.items() if dist.get_rank() == 0}
 
 
-def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.device:
-    if asked is None and (placed := next(model.parameters()).device).type not in ("cpu", "meta"):
-        asked = placed
+def _choose_device(model: nn.Module, asked: str | torch.device | None) -> torch.device:
+    current = next(model.parameters()).device
+    if asked is None and current.type not in ("cpu", "meta"):
+        asked = current
     if asked is None and not (dist.is_initialized() and dist.get_backend() == "gloo"):
         asked = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(asked or "cpu")
     except (RuntimeError, TypeError):
         raise refusal(f"device must be a device, such as 'cpu' or 'cuda', not {asked!r}") from None
-    backend = "gloo"
     if device.type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or accelerator.type != device.type:
@@ -114,35 +113,45 @@ def join_ranks(model: nn.Module, asked: str | torch.device | None) -> torch.devi
                 local_rank = 0
             device = claim_device(device.type, int(os.environ.get("RANK", 0)), int(local_rank))
         torch.accelerator.set_device_index(device)
-        # Offloaded gradients are clipped on the host.
-        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    if not dist.is_initialized():
-        if has_rank_and_world_size():
-            dist.init_process_group(backend)
-        elif (step := read_step()) and step.tasks > 1:
+    return device
+
+
+def _start_process_group(device: torch.device) -> None:
+    if has_rank_and_world_size():
+        rank, world_size, store = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None
+    else:
+        step = read_step()
+        if step and step.tasks > 1:
             raise refusal(
                 f"srun has started {step.tasks} tasks without RANK and WORLD_SIZE, so each would train alone. Start "
                 "torchrun on each node, or call init_process_group first"
             )
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return device
+        rank, world_size, store = 0, 1, dist.HashStore()
+    # Offloaded gradients are clipped on the host.
+    start_process_group(device, rank, world_size, store, host_collectives=True)
+    atexit.register(_end_process_group)
 
 
-def check_ranks_agree(model: nn.Module, units: list[nn.Module], settings: Any, device: torch.device) -> None:
+def _end_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _check_ranks_agree(model: nn.Module, units: list[nn.Module], settings: Any, device: torch.device) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
     outline = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
     names = [name for name, module in model.named_modules() if module in units]
     digest = hashlib.sha256(repr((outline, names, settings)).encode()).hexdigest()
-    reports = gather_json([digest, next((name for name, tensor in tensors if tensor.is_meta), None)], device)
-    if others := [rank for rank, (theirs, _) in enumerate(reports) if theirs != reports[0][0]]:
-        raise refusal(f"rank {others[0]} has other tensors or arguments than rank 0. Build the same model on each")
-    if empty := reports[0][1]:
+    on_meta = next((name for name, tensor in tensors if tensor.is_meta), None)
+    reports = gather_json({"digest": digest, "on_meta": on_meta}, device)
+    for rank, report in enumerate(reports):
+        if report["digest"] != reports[0]["digest"]:
+            raise refusal(f"rank {rank} has other tensors or arguments than rank 0. Build the same model on each")
+    if empty := reports[0]["on_meta"]:
         raise refusal(f"{empty} is on the meta device on rank 0, whose values every rank takes. Give it values there")
 
 
-def build_mesh(zero: int, replicas: int, device: torch.device) -> DeviceMesh:
+def _build_mesh(zero: int, replicas: int, device: torch.device) -> DeviceMesh:
     ranks = dist.get_world_size()
     if ranks % replicas:
         raise refusal(f"replicas={replicas} does not divide the number of ranks ({ranks})")

@@ -1,7 +1,4 @@
-"""What `phalanx.shard` refuses before any rank is joined.
-
-Which modules are gathered and reduced one at a time.
-"""
+"""Checks the arguments of `phalanx.shard` before any rank is joined, and chooses its FSDP units from them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +12,8 @@ from phalanx.distributed import torch_private
 from phalanx.errors import InputError
 
 HOOKED = "a hook from register_hook on {} would never be called. Change its .grad after the backward pass instead"
+
+Units = type[nn.Module] | nn.Module | Iterable[type[nn.Module] | nn.Module]
 
 
 def refusal(problem: str) -> InputError:
@@ -48,7 +47,8 @@ def check_arguments(model: nn.Module, zero: int, replicas: int, bf16: bool, offl
 
 
 def check_trainable_dtypes(weights: Iterable[Tensor]) -> None:
-    if len(dtypes := {str(weight.dtype) for weight in weights if weight.requires_grad}) > 1:
+    dtypes = {str(weight.dtype) for weight in weights if weight.requires_grad}
+    if len(dtypes) > 1:
         raise refusal(f"the trainable parameters mix {' and '.join(sorted(dtypes))}. Cast them, or pass bf16=True")
 
 
@@ -60,11 +60,8 @@ def is_shard(weight: object) -> bool:
     return isinstance(weight, DTensor)
 
 
-Units = type[nn.Module] | nn.Module | Iterable[type[nn.Module] | nn.Module]
-
-
 def choose_units(model: nn.Module, units: Units | None, bf16: bool) -> list[nn.Module]:
-    """Inner units come first, and the model itself, which takes whatever is left, comes last."""
+    """Returns the modules that are gathered one at a time: inner ones first, and last the model, for what is left."""
     paths = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 
     def uses(module: nn.Module) -> Counter[int]:
@@ -88,7 +85,7 @@ def choose_units(model: nn.Module, units: Units | None, bf16: bool) -> list[nn.M
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists in which a class comes more than once."""
+    """Yields the members of the outermost lists in which a class comes more than once."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     kinds = Counter(map(type, module.children()))
     for child in module.children():
@@ -100,7 +97,9 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _named_units(model: nn.Module, units: Any) -> set[nn.Module]:
     chosen = set()
-    for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
+    if isinstance(units, str) or not isinstance(units, Iterable):
+        units = [units]
+    for unit in units:
         found = {
             each for each in model.modules() if each is unit or (isinstance(unit, type) and isinstance(each, unit))
         }

@@ -21,8 +21,11 @@ CALL_THE_MODEL = "Call the model, and not a part or a method"
 
 
 class DdpCompatibility:
-    """FSDP2 learns of a unit's backward pass only from the outputs that it can see, and misses a loss that leaves the
-    unit in any other way. So here the pass may also begin at any tensor that the unit has made, and at its weights."""
+    """Gives a model that FSDP2 has sharded the gradients and the `no_sync` of DDP.
+
+    FSDP2 learns of a unit's backward pass only from the outputs that it can see, and misses a loss that leaves the unit
+    in any other way. So here the pass may also begin at any tensor that the unit has made, and at its weights.
+    """
 
     def __init__(self, model: nn.Module, units: list[ShardedUnit], zero: int, device: torch.device, bf16: bool) -> None:
         self.model, self.units, self.zero, self.device = model, units, zero, device
@@ -32,9 +35,9 @@ class DdpCompatibility:
         self.known = self.shards | {id(weight.whole) for weight in self.weights}
         self.hosts = dist.new_group(backend="gloo")
         names = {module: name or "the model" for name, module in model.named_modules()}
-        places = [f"{where} {names[unit.module]}" for unit in units for where in ("entering", "going back through")]
-        self.places = [*places, "ending the forward pass", "ending the backward pass"]
-        self.order = CallOrder(self.places, self.hosts, remember=device.type != "cpu")
+        points = [f"{where} {names[unit.module]}" for unit in units for where in ("entering", "going back through")]
+        self.points = [*points, "ending the forward pass", "ending the backward pass"]
+        self.order = CallOrder(self.points, self.hosts, remember=device.type != "cpu")
         self.wants_sync = self.syncs = True
         self.has_run = False
         """FSDP2 takes the first unit that runs for the whole model."""
@@ -128,8 +131,8 @@ class DdpCompatibility:
 
     def _before_unit(self, index: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.has_run:
-            raise refusal(f"this rank is {self.places[2 * index]} before the model has run. {CALL_THE_MODEL}")
-        self._meet_in_forward(2 * index)
+            raise refusal(f"this rank is {self.points[2 * index]} before the model has run. {CALL_THE_MODEL}")
+        self._check_order_in_forward(2 * index)
         self.first_nodes[index], self.arguments[index] = torch_private.next_node_number(), (args, kwargs)
 
     def _note_copies(self, index: int, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -160,20 +163,20 @@ class DdpCompatibility:
                     each.register_hook(partial(self._enter_backward, index))
 
     def _after_forward(self, *_: Any) -> None:
-        self._meet_in_forward(len(self.places) - 2, ends_a_pass=True)
+        self._check_order_in_forward(len(self.points) - 2, ends_a_pass=True)
         if not torch.is_grad_enabled():
             release_gathered(self.model)
 
     def _leave_forward(self) -> None:
-        """Also after an error, from which the loop may go on."""
+        """Runs after an error too, from which the loop may go on."""
         for unit in self.units:
             unit.fsdp.leave_forward()
         self._show_shards(True)
 
-    def _meet_in_forward(self, place: int, ends_a_pass: bool = False) -> None:
+    def _check_order_in_forward(self, point: int, ends_a_pass: bool = False) -> None:
         # Stage 0 gathers nothing, so one rank may evaluate alone.
         if self.zero or torch.is_grad_enabled():
-            self.order.reach(place, ends_a_pass)
+            self.order.reach(point, ends_a_pass)
 
     # The backward pass.
 
@@ -197,7 +200,7 @@ class DdpCompatibility:
         self._follow_freezing()
         for weight in self.weights:
             weight.has_grad = weight.shard.grad is not None
-            weight.take_up()
+            weight.restore_grad()
         expect_backward(self.model, self.zero, last=self.syncs)
         if torch.is_grad_enabled():  # With create_graph, as for a gradient penalty, a later pass needs these weights.
             self.model.set_reshard_after_backward(False)  # type: ignore[operator]
@@ -213,7 +216,7 @@ class DdpCompatibility:
         self.arriving.discard(weight)
 
     def _before_last_reductions(self) -> None:
-        self.order.reach(len(self.places) - 1, ends_a_pass=True)
+        self.order.reach(len(self.points) - 1, ends_a_pass=True)
         if self.syncs:
             for index in self.unsynced - self.in_this_backward:
                 self.units[index].start_from_zeros()
@@ -223,12 +226,13 @@ class DdpCompatibility:
         """As on one device, a parameter that no rank used has no gradient, and so no weight decay."""
         flags = torch.tensor([weight.has_grad for weight in self.weights], dtype=torch.uint8, device="cpu")
         dist.all_reduce(flags, dist.ReduceOp.MAX, self.hosts)
-        self.unsynced, self.in_this_backward = set() if self.syncs else self.unsynced | self.in_this_backward, set()
+        self.unsynced = set() if self.syncs else self.unsynced | self.in_this_backward
+        self.in_this_backward = set()
         for weight, has_grad in zip(self.weights, flags.tolist(), strict=True):
             if not has_grad:
                 weight.shard.grad = None
             elif not self.syncs:
-                weight.hold_back()
+                weight.hide_grad()
         if self.syncs:
             for unit in self.units:
                 unit.end_accumulation()
@@ -242,7 +246,7 @@ class DdpCompatibility:
 
 
 def _members_by_unit(units: list[ShardedUnit]) -> list[list[nn.Module]]:
-    """Each unit's own module first, and then those within it that are in no inner unit."""
+    """Returns each unit's own module first, and then those within it that are in no inner unit."""
     taken: set[nn.Module] = set()
     members = []
     for unit in units:

@@ -17,6 +17,8 @@ _DESCRIBING = {"__get__", "size", "dim", "numel", "element_size", "is_floating_p
 
 @dataclass(eq=False)
 class Weight:
+    """One parameter: its shard, its whole weight, and where its gradient is."""
+
     name: str
     shard: nn.Parameter
     whole: nn.Parameter
@@ -24,7 +26,7 @@ class Weight:
     dtype: torch.dtype
     """The shard's, as FSDP2 knows it."""
     version: int
-    """Of the whole weight, which nothing may change."""
+    """The version counter of the whole weight, which nothing may change."""
     has_grad: bool = False
     """Whether this rank would have a gradient on one device. FSDP2 is given zeros for those that would not."""
     dropped: bool = False
@@ -38,16 +40,16 @@ class Weight:
     def awaits_averaging(self) -> bool:
         return self._placeholder is not None and self.shard.grad is self._placeholder
 
-    def hold_back(self) -> None:
-        """After a backward pass in `no_sync`."""
+    def hide_grad(self) -> None:
+        """Puts a placeholder in `.grad`, after a backward pass in `no_sync`."""
         empty = torch.empty((), dtype=self.shard.dtype, device=self.shard.device)
         placeholder = empty.expand(self.shard.shape).as_subclass(Unaveraged)
         vars(placeholder)["weight"] = self
         self._reduced, self._placeholder = self.shard.grad, placeholder
         self.shard.grad = placeholder
 
-    def take_up(self) -> None:
-        """Before more is added to the gradient: undoes `hold_back`, unless the loop has cleared the gradient since."""
+    def restore_grad(self) -> None:
+        """Undoes `hide_grad` before more is added to the gradient, unless the loop has cleared it since."""
         if self._placeholder is None:
             return
         if self.awaits_averaging:
@@ -63,18 +65,19 @@ class Weight:
         before, after = self._before_shard_gradient, self._after_shard_gradient
         self._hooks = self.shard.register_hook(before), self.shard.register_post_accumulate_grad_hook(after)
 
-    def has_hook_of_the_users(self) -> bool:
-        return torch_private.count_gradient_hooks(self.shard) > bool(self._hooks)
+    def has_user_hook(self) -> bool:
+        own = 1 if self._hooks else 0
+        return torch_private.count_gradient_hooks(self.shard) > own
 
     def _before_shard_gradient(self, grad: Any) -> Tensor:
         self.has_grad, self._interrupted = True, self.awaits_averaging
-        self.take_up()
+        self.restore_grad()
         return grad.redistribute(placements=cast(DTensor, self.shard).placements)
 
     def _after_shard_gradient(self, _: Tensor) -> None:
         if self._interrupted:
             self._interrupted = False
-            self.hold_back()
+            self.hide_grad()
 
     def show_shard_through_whole(self, show: bool) -> None:
         vars(self.whole)["stands_for"] = self.shard
@@ -94,7 +97,8 @@ class Unaveraged(Tensor):
         if func in (Tensor.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
             return args[0]
         if func.__name__ in ("zero_", "_foreach_zero_"):
-            for grad in args[0] if func.__name__ == "_foreach_zero_" else args[:1]:
+            grads = args[0] if func.__name__ == "_foreach_zero_" else args[:1]
+            for grad in grads:
                 if isinstance(grad, Unaveraged):
                     grad.weight.shard.grad = torch.zeros_like(grad.weight.shard)
                 else:

@@ -1,4 +1,4 @@
-"""Tensors and containers within whatever a module takes, returns or keeps."""
+"""Finds the tensors and containers within whatever a module takes, returns or keeps."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
@@ -47,7 +47,10 @@ def write_backs(original: Any, copy: Any) -> Iterator[Callable[[], None]]:
     Called after the module, these functions do to the caller's containers what the module did to the copies, such as
     appending a loss.
     """
-    if copy is original or (theirs := _entries(original)) is None or (given := _entries(copy)) is None:
+    if copy is original:
+        return
+    theirs, given = _entries(original), _entries(copy)
+    if theirs is None or given is None:
         return
     for key in theirs.keys() & given.keys():
         yield from write_backs(theirs[key], given[key])

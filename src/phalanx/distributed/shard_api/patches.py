@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -37,7 +38,7 @@ def guard_save_pretrained(save: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _prepare_pytorch() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    torch.autograd.backward = _with_whole_inputs(torch.autograd.backward)
+    torch.autograd.backward = _explaining_mixed_losses(_with_whole_inputs(torch.autograd.backward))
     for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
         setattr(DTensor, name, _of_the_whole(getattr(DTensor, name)))
     if "__format__" not in vars(DTensor):
@@ -45,7 +46,7 @@ def _prepare_pytorch() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """These are mistakes after which a loop would run on and quietly learn nothing."""
+    """Refuses the mistakes after which a loop would quietly learn nothing, or fail obscurely."""
     held = [weight for group in optimizer.param_groups for weight in group["params"]]
     if any(hasattr(weight, "_replaced_by_shard") for weight in held):
         raise refusal("this optimizer holds the parameters from before sharding. Make it after phalanx.shard")
@@ -53,6 +54,12 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         raise refusal(
             "this optimizer was given gathered weights, which a forward pass had left in the model. Give it its "
             "parameters before the first forward pass, or straight after a step"
+        )
+    is_ours = any(id(weight) in ddp_hooks.shards for ddp_hooks in _DDP_HOOKS for weight in held)
+    if isinstance(optimizer, torch.optim.LBFGS) and is_ours and dist.get_world_size() > 1:
+        raise refusal(
+            "LBFGS needs the whole gradient and the same loss on every rank, so it cannot update shards. Use an "
+            "elementwise optimizer, such as AdamW"
         )
     for ddp_hooks in _DDP_HOOKS:
         ddp_hooks.before_step(set(map(id, held)))
@@ -65,9 +72,9 @@ def _with_whole_inputs(backward: Callable[..., None]) -> Callable[..., None]:
     def with_whole_inputs(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
         if inputs is None:
             return backward(*args, **kwargs)
-        inputs = (
-            [inputs] if isinstance(inputs, Tensor) else list(inputs.values() if isinstance(inputs, dict) else inputs)
-        )
+        if isinstance(inputs, Tensor):
+            inputs = [inputs]
+        inputs = list(inputs.values() if isinstance(inputs, dict) else inputs)
         named = set(map(id, inputs))
         inputs += [
             weight.whole for ddp_hooks in _DDP_HOOKS for weight in ddp_hooks.weights if id(weight.shard) in named
@@ -75,6 +82,24 @@ def _with_whole_inputs(backward: Callable[..., None]) -> Callable[..., None]:
         return backward(*args, inputs=inputs, **kwargs)
 
     return with_whole_inputs
+
+
+def _explaining_mixed_losses(backward: Callable[..., None]) -> Callable[..., None]:
+    """PyTorch lets a plain scalar be added to a `DTensor`, and fails only in the backward pass, far from the sum."""
+
+    @wraps(backward)
+    def explaining_mixed_losses(*args: Any, **kwargs: Any) -> None:
+        try:
+            backward(*args, **kwargs)
+        except RuntimeError as error:
+            if not _DDP_HOOKS or "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise refusal(
+                "the loss mixes a plain tensor with one that was computed from sharded parameters. In a penalty on the "
+                "weights, take p.full_tensor() of each DTensor, or give the penalty a backward pass of its own"
+            ) from error
+
+    return explaining_mixed_losses
 
 
 def _of_the_whole(read: Callable[[Tensor], Any]) -> Callable[[DTensor], Any]:

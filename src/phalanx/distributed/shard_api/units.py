@@ -1,26 +1,25 @@
-"""One sharded unit, and what FSDP2 must be told of it before each pass.
+"""One FSDP unit of `phalanx.shard`: shards rank 0's values, and tells FSDP2 before each pass which of them train."""
 
-Turning a unit's parameters into shards of rank 0's values.
-"""
-
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from phalanx.distributed import torch_private
-from phalanx.distributed.fsdp import use_direct_transport
+from phalanx.distributed.fsdp import apply_fsdp
 from phalanx.distributed.shard_api.arguments import HOOKED, check_trainable_dtypes, is_shard, needs_fp32, refusal
 from phalanx.distributed.shard_api.gradients import Weight
 
 
 class ShardedUnit:
+    """A sharded module whose parameters may be frozen, unfrozen or left unused at any time."""
+
     def __init__(self, module: nn.Module, weights: list[Weight], bf16: bool) -> None:
         self.module, self.fsdp, self._bf16 = module, torch_private.FsdpState(module), bf16
-        self.weights = sorted(weights, key=lambda weight: self.fsdp.place_of(weight.shard))
+        self.weights = sorted(weights, key=lambda weight: self.fsdp.buffer_index(weight.shard))
         self._trainable: list[Weight] = []
         self._reducing: list[Weight] = []
         """Those whose gradients go into the unit's reductions, until one of these is the last of its step."""
@@ -44,7 +43,7 @@ class ShardedUnit:
 
     def refuse_what_would_have_no_effect(self) -> None:
         for weight in self.weights:
-            if weight.has_hook_of_the_users():
+            if weight.has_user_hook():
                 raise refusal(HOOKED.format(weight.name))
             if torch_private.version_of(weight.whole) != weight.version:
                 raise refusal(
@@ -70,14 +69,14 @@ class ShardedUnit:
     def _revise_held_gradients(self, reducing: list[Weight]) -> None:
         """Since the last backward pass in `no_sync`, the loop has cleared gradients or unfrozen parameters."""
         fsdp, kept = self.fsdp, {weight for weight in self._reducing if not weight.dropped}
-        in_fp32 = next(
-            (grad for weight in self._reducing if (grad := fsdp.accumulated(weight.shard)) is not None), None
-        )
+        accumulated = (fsdp.accumulated(weight.shard) for weight in self._reducing)
+        in_fp32 = next((grad for grad in accumulated if grad is not None), None)
         for weight in set(reducing) - kept:
             weight.whole.grad = None
             if in_fp32 is not None:
                 fsdp.set_accumulated(weight.shard, in_fp32.new_zeros(weight.whole.shape))
-        if (flat := fsdp.awaiting_replicas()) is not None:
+        flat = fsdp.awaiting_replicas()
+        if flat is not None:
             sizes = {weight: fsdp.padded_size(weight.shard) for weight in reducing}
             parts: dict[Weight, Tensor] = dict(
                 zip(self._reducing, flat.split([sizes[weight] for weight in self._reducing]), strict=True)
@@ -87,7 +86,7 @@ class ShardedUnit:
             )
 
     def _give_fp32_master(self, weight: Weight) -> None:
-        """In place, since an optimizer may hold the shard already."""
+        """Casts in place, since an optimizer may hold the shard already."""
         self.fsdp.cast_shard(weight.shard, torch.float32)
         weight.dtype = torch.float32
 
@@ -103,7 +102,7 @@ def present_as_scalar(owner: nn.Module, name: str) -> None:
     owner.__class__ = type(kind.__name__, (kind,), {name: property(read), "__module__": kind.__module__})
 
 
-def take_rank_zeros(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+def broadcast_from_rank_0(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> None:
     if tensor.is_meta:
         empty = torch.empty_like(tensor, device=device)
         is_weight = isinstance(tensor, nn.Parameter)
@@ -116,26 +115,18 @@ def shard_unit(
     path: str, module: nn.Module, mesh: DeviceMesh, device: torch.device, keep_gathered: bool, bf16: bool, offload: bool
 ) -> ShardedUnit:
     own = {name: weight for name, weight in module.named_parameters() if not is_shard(weight)}
-    halved = bf16 and not needs_fp32(module)
+    in_bf16 = bf16 and not needs_fp32(module)
     for original in own.values():
         original.grad = None
         # A frozen weight gets its fp32 master if it is unfrozen, but the dtype of its whole weight is fixed now.
-        in_fp32 = bf16 and original.is_floating_point() and (original.requires_grad or not halved)
-        take_rank_zeros(original, device, torch.float32 if in_fp32 else original.dtype)
+        in_fp32 = bf16 and original.is_floating_point() and (original.requires_grad or not in_bf16)
+        broadcast_from_rank_0(original, device, torch.float32 if in_fp32 else original.dtype)
         original.data = torch.atleast_1d(original.data)
         vars(original)["_replaced_by_shard"] = True
-    fully_shard(
-        module,
-        mesh=mesh,
-        reshard_after_forward=not keep_gathered,
-        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if halved else MixedPrecisionPolicy(),
-        offload_policy=CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy(),
-    )
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if in_bf16 else MixedPrecisionPolicy()
+    sharded = apply_fsdp(module, mesh, policy, keep_gathered, offload)
     if not own:
         return ShardedUnit(module, [], bf16)
-    sharded = cast(FSDPModule, module)
-    sharded.set_force_sum_reduction_for_comms(True)
-    use_direct_transport(sharded, mesh)
     shards = dict(module.named_parameters())
     # Made now, because a first forward pass under `inference_mode` would make whole weights that can never train.
     sharded.unshard()

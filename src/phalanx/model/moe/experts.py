@@ -4,7 +4,7 @@ Their work has three phases. Tokens are dispatched to their experts, the experts
 for each token. FarSkip calls the phases one by one, and computes attention in between.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,11 +84,15 @@ class ExpertParallelExperts(GroupedExperts):
         self.slots = ExpertSlots.of(
             [len(even_split(count, ranks, rank)) for rank in range(ranks)], token_dispatcher.ep_group.device
         )
-        self.slot_of: Tensor | None = None
-        """Each expert's slot. With None, every expert is in the slot of its own number."""
+        self._slot_of: Tensor | None = None
+        """Each expert's slot, or None while each is in the slot of its own number."""
+
+    def set_order(self, order: Sequence[int]) -> None:
+        """Routes tokens to the experts in this order of the slots. The caller moves the weights."""
+        self._slot_of = torch.tensor(order).argsort().to(self.slots.rank_of.device)
 
     def slots_for(self, chosen: Tensor) -> Tensor:
-        return chosen if self.slot_of is None else self.slot_of[chosen]
+        return chosen if self._slot_of is None else self._slot_of[chosen]
 
     # Row counts change with every call here, and kernels recompiled for them would not keep the same bits.
     @torch.compiler.disable

@@ -32,8 +32,6 @@ CAUSES_FIRST = (
     "expert load",
     "balance loss",
     "gradient norm",
-    "optimizer",
-    "routing",
 )
 """The training state follows these, with the weights last."""
 

@@ -46,7 +46,7 @@ def settle_dispatch(
         else:
             found = {"choice": "plain", "text": "Each ep group lies within one node."}
         found = _store(engine, found, rank_context)
-        engine.token_dispatcher.dispatch = str(found["choice"])
+        engine.token_dispatcher.select(found["choice"])
     rank_context.report("dispatch", **found)
     if spans_nodes or by_affinity or found["choice"] != "plain":
         text = f"moe.dispatch: auto takes {found['choice']}. {found['text']}"
@@ -69,9 +69,8 @@ def apply_stored_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchCho
     if not stored:
         return None
     kept = DispatchChoice(**stored[-1])
-    engine.token_dispatcher.dispatch = kept.choice
-    if kept.choice in ("two-hop", "rail"):  # Their order of summation follows the nodes.
-        engine.token_dispatcher.ep_group.node_ranks = kept.node_ranks
+    follows_nodes = kept.choice in ("two-hop", "rail")  # in their order of summation
+    engine.token_dispatcher.select(kept.choice, kept.node_ranks if follows_nodes else None)
     return kept
 
 
@@ -92,12 +91,11 @@ def _measure(engine: Engine, stream: SampleStream, progress: Progress, together:
     job, token_dispatcher, began = engine.job, engine.token_dispatcher, time.monotonic()
     sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)
     batch = together(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))
-    token_dispatcher.routed = []
     # Uncompiled, an accelerator's masked attention would hold every score.
-    with torch.compiler.set_stance("force_eager" if engine.mesh.device.type == "cpu" else "default"):
+    stance = "force_eager" if engine.mesh.device.type == "cpu" else "default"
+    with token_dispatcher.recording_routing() as layers, torch.compiler.set_stance(stance):
         engine.infer(batch.micro_batches[:1], "loss")
     engine.release()
-    layers, token_dispatcher.routed = token_dispatcher.routed, None
     # A pipeline stage may have no experts.
     surveyed = survey(token_dispatcher.ep_group, layers, job.shape.hidden, engine.precision.compute) if layers else None
     speaks = surveyed and torch.distributed.get_rank() % job.layout.stage_ranks == 0

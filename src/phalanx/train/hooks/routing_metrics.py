@@ -53,7 +53,7 @@ class RoutingLog:
         all_gather_into(table.flatten(), table.new_tensor(list(own.values())), all_ranks())
         by_rank = dict(zip(own, table.cpu().T, strict=True))
         return {
-            "dispatch": token_dispatcher.dispatch,
+            "dispatch": token_dispatcher.algorithm,
             "device_load": by_rank["load"].reshape(-1, ep_group.ep.size).sum(0).long(),
             "busiest": by_rank["busiest"].sum() / by_rank["load"].sum(),
             "rows_per_token": by_rank["rows"].sum() / by_rank["tokens"].sum(),

@@ -1,6 +1,6 @@
 """AdaGC (Wang et al., arXiv 2502.11034): each tensor is clipped against a running mean of its own norm.
 
-`optimizer.clip: adagc` under any layout.
+`ClipThresholds` is the arithmetic, which `phalanx.AdaGC` shares. `AdaptiveClipping` is `optimizer.clip: adagc`.
 """
 
 import zlib
@@ -18,7 +18,7 @@ from phalanx.spec.job import Job
 
 
 class ClipThresholds:
-    """From the norms of whole tensors to the factors that clip them. The host never waits for the device."""
+    """Turns the norms of whole tensors into the factors that clip them. The host never waits for the device."""
 
     def __init__(self, tensors: int, settings: AdaGCSettings, max_norm: float, device: torch.device) -> None:
         self.settings, self.max_norm = settings, max_norm
@@ -29,25 +29,32 @@ class ClipThresholds:
     def clip(self, norms: Tensor, total: Tensor) -> Tensor:
         """Learns nothing, and returns ones, if `total`, the norm of all the tensors together, is not finite."""
         gamma, beta, finite = self.gamma, self.settings.beta, total.isfinite()
-        warming, known = self.steps < self.settings.warmup_steps, gamma > 0
+        in_warm_up, known = self.steps < self.settings.warmup_steps, gamma > 0
         thresholds = torch.where(known, self.settings.ratio * gamma, self.max_norm)
-        factors = torch.where(warming, self.max_norm / total, thresholds / norms).clamp(max=1)
+        factors = torch.where(in_warm_up, self.max_norm / total, thresholds / norms).clamp(max=1)
         clipped = factors * norms
-        learnt = torch.where(warming, gamma.minimum(clipped), beta * gamma + (1 - beta) * clipped)
-        # An idle expert's zero would become a ceiling that it could never raise.
+        learnt = torch.where(in_warm_up, gamma.minimum(clipped), beta * gamma + (1 - beta) * clipped)
+        # An idle expert's zero would become a threshold that it could never raise.
         gamma.copy_(torch.where(finite & (norms > 0), torch.where(known, learnt, clipped), gamma))
         self.steps += finite
         return torch.where(finite, factors, 1.0)
 
     def restart(self, when: Tensor | bool = True) -> None:
-        """Runs the warm-up again."""
-        keep = ~when if isinstance(when, Tensor) else not when
-        self.gamma *= keep
-        self.steps *= keep
+        """Runs the warm-up again, if `when` is true."""
+        if isinstance(when, Tensor):
+            self.gamma.masked_fill_(when, 0)
+            self.steps.masked_fill_(when, 0)
+        elif when:
+            self.gamma.zero_()
+            self.steps.zero_()
 
 
 class AdaptiveClipping:
-    """A ceiling takes some 1,700 steps to double, so a change that may raise norms for good restarts the warm-up."""
+    """Clips the gradient of each logical tensor, under any layout.
+
+    A threshold takes some 1,700 steps to double, so a change that may raise the norms for good, to the data or to a
+    smaller batch, restarts the warm-up.
+    """
 
     def __init__(self, job: Job, shards: Sequence[ParameterShard], device: torch.device) -> None:
         settings, data = job.run.optimizer, job.run.data

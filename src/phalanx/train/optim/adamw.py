@@ -1,118 +1,76 @@
-"""AdamW on plain local tensors, with clipping and the skipping of a bad step decided on the device."""
+"""AdamW on plain local tensors, with gradient clipping and the skipping of a bad step decided on the device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from phalanx.distributed import torch_private
-from phalanx.distributed.side_stream import SideStreamCopy
-from phalanx.spec.config.run import OptimizerSettings
+from phalanx.distributed.mesh import Mesh
+from phalanx.distributed.shards import ParameterShard
+from phalanx.spec.job import Job
+from phalanx.train.optim.optimizer import Optimizer, ShardTensors, chunks_of, on_weights_device
 
-Row = tuple[Tensor, Tensor, Tensor, Tensor]
-"""A weight, its gradient and its two moments."""
 
+class AdamW(Optimizer):
+    """AdamW, by PyTorch's fused kernel wherever that keeps the promised bits."""
 
-class AdamW:
-    """Matrices decay; norms and biases do not."""
-
-    def __init__(self, weights: Sequence[Tensor], settings: OptimizerSettings, on_host: bool, exact: bool) -> None:
-        self.settings = settings
-        device = weights[0].device
-        pinned = on_host and device.type != "cpu"
-
-        def moment(weight: Tensor) -> Tensor:
-            return torch.zeros(weight.shape, dtype=weight.dtype, device="cpu" if on_host else device, pin_memory=pinned)
-
-        self.exp_avg = [moment(weight) for weight in weights]
-        self.exp_avg_sq = [moment(weight) for weight in weights]
-        self.updates = torch.zeros(1, dtype=torch.float64, device=device)
-        """How many gradients the moments have taken in since they were zero."""
+    def __init__(self, job: Job, shards: Sequence[ParameterShard], mesh: Mesh) -> None:
+        super().__init__(job, shards, mesh)
+        weight, exact = shards[0].weight, job.run.train.numerics == "exact"
         # The CPU's fused kernel rounds the ragged end of a tensor differently, and no fused kernel clips in fp64.
-        self.fused = weights[0].dtype == torch.float32 and not (exact and device.type == "cpu")
+        self._fused = weight.dtype == torch.float32 and not (exact and weight.is_cpu)
 
-    def step(self, weights: Sequence[Tensor], grads: Sequence[Tensor], norm: Tensor, lr: float) -> None:
-        """Changes nothing if `norm`, the norm of the whole model's gradient, is not finite. Uses up the gradients."""
+    def step(self, grads: Sequence[Tensor], norm: Tensor, lr: float) -> None:
         norm = norm.to(self.updates.device)
         finite = norm.isfinite()
-        if not self.fused and not finite:
+        if not self._fused and not finite:
             return
         self.updates += finite
-        shrink = self.shrink(norm)
-        rows = [row for row in zip(weights, grads, self.exp_avg, self.exp_avg_sq, strict=True) if row[0].numel()]
-        if self.fused and all(each.device == norm.device for row in rows for each in row):
-            for group in ([row for row in rows if row[0].ndim > 1], [row for row in rows if row[0].ndim <= 1]):
-                if group:
-                    self._fused(group, lr, shrink, finite)
-        elif self.fused:
-            for row in beside_weights(rows):
-                self._fused([row], lr, shrink, finite)
+        divisor = self.clip_divisor(norm)
+        shards = [each for each in self.shard_tensors(grads) if each.weight.numel()]
+        offloaded = any(tensor.device != norm.device for each in shards for tensor in (each.grad, *each.state.values()))
+        if not self._fused:
+            host_divisor, updates = float(divisor), float(self.updates)
+            for each in on_weights_device(shards):
+                self._plain_update(each, lr, host_divisor, updates)
+        elif offloaded:
+            for each in on_weights_device(shards):
+                self._fused_update([each], lr, divisor, finite)
         else:
-            divisor, updates = float(shrink), float(self.updates)
-            for row in beside_weights(rows):
-                self._plain(row, lr, divisor, updates)
+            matrices = [each for each in shards if each.weight.ndim > 1]
+            vectors = [each for each in shards if each.weight.ndim <= 1]
+            for group in (matrices, vectors):
+                if group:
+                    self._fused_update(group, lr, divisor, finite)
 
-    def shrink(self, norm: Tensor) -> Tensor:
-        """What global clipping divides the gradient by."""
-        if self.settings.clip != "global":
-            return torch.ones_like(norm)
-        return ((norm + 1e-6) / self.settings.max_grad_norm).clamp(min=1)
-
-    def reset(self) -> None:
-        for values in (*self.exp_avg, *self.exp_avg_sq, self.updates):
-            values.zero_()
-
-    def _decay(self, weight: Tensor) -> float:
-        return self.settings.weight_decay if weight.ndim > 1 else 0.0
-
-    def _fused(self, rows: Sequence[Row], lr: float, shrink: Tensor, ok: Tensor) -> None:
-        """The rows must all decay alike."""
-        weights, grads, exp_avg, exp_avg_sq = map(list, zip(*rows, strict=True))
+    def _fused_update(self, shards: Sequence[ShardTensors], lr: float, divisor: Tensor, finite: Tensor) -> None:
+        """The shards must all have the same weight decay."""
         beta1, beta2 = self.settings.betas
         torch_private.fused_adamw_(
-            weights,
-            grads,
-            exp_avg,
-            exp_avg_sq,
+            [each.weight for each in shards],
+            [each.grad for each in shards],
+            [each.state["exp_avg"] for each in shards],
+            [each.state["exp_avg_sq"] for each in shards],
             [],
-            [self.updates[0].float()] * len(rows),
+            [self.updates[0].float()] * len(shards),
             lr=lr,
             beta1=beta1,
             beta2=beta2,
-            weight_decay=self._decay(weights[0]),
+            weight_decay=self.weight_decay(shards[0].weight),
             eps=self.settings.eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=shrink.float(),
-            found_inf=(~ok).float(),
+            grad_scale=divisor.float(),
+            found_inf=(~finite).float(),
         )
 
-    def _plain(self, row: Row, lr: float, shrink: float, updates: float) -> None:
-        (beta1, beta2), decay = self.settings.betas, self._decay(row[0])
-        for values, slope, first, second in runs_of(*row):
-            first.lerp_(slope.div_(shrink), 1 - beta1)
-            second.lerp_(slope.square_(), 1 - beta2)
-            spread = torch.div(second, 1 - beta2**updates, out=slope).sqrt_().add_(self.settings.eps)
-            values.mul_(1 - lr * decay).addcdiv_(first, spread, value=-lr / (1 - beta1**updates))
-
-
-def beside_weights(rows: Iterable[Row]) -> Iterator[Row]:
-    """Yields each row on its weight's device, so that offloaded state visits the device one tensor at a time.
-
-    A row's moments return on a side stream while the next row's arrive. The host waits once, for the last.
-    """
-    returning = None
-    for weight, *kept in rows:
-        grad, exp_avg, exp_avg_sq = (each.to(weight.device, non_blocking=True) for each in kept)
-        yield weight, grad, exp_avg, exp_avg_sq
-        if kept[1].device != weight.device:
-            if returning:
-                returning.wait()
-            returning = SideStreamCopy([(kept[1], exp_avg), (kept[2], exp_avg_sq)], weight.device, "offload")
-    if returning:
-        returning.synchronize()
-
-
-def runs_of(*alike: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching runs of elements, which stay in the cache from one operation to the next."""
-    return zip(*(each.view(-1).split(2**16 if each.is_cpu else 2**26) for each in alike), strict=True)
+    def _plain_update(self, shard: ShardTensors, lr: float, divisor: float, updates: float) -> None:
+        beta1, beta2 = self.settings.betas
+        decay = self.weight_decay(shard.weight)
+        chunks = chunks_of(shard.weight, shard.grad, shard.state["exp_avg"], shard.state["exp_avg_sq"])
+        for weight, grad, exp_avg, exp_avg_sq in chunks:
+            exp_avg.lerp_(grad.div_(divisor), 1 - beta1)
+            exp_avg_sq.lerp_(grad.square_(), 1 - beta2)
+            denominator = torch.div(exp_avg_sq, 1 - beta2**updates, out=grad).sqrt_().add_(self.settings.eps)
+            weight.mul_(1 - lr * decay).addcdiv_(exp_avg, denominator, value=-lr / (1 - beta1**updates))

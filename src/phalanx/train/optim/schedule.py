@@ -1,4 +1,7 @@
-"""The learning rate. Decay follows the tokens seen, so a batch ramp or another layout does not bend it."""
+"""Learning-rate schedules: warm-up, cosine, linear or WSD decay, and annealing.
+
+Decay follows the tokens seen, so a batch ramp or another layout does not bend it.
+"""
 
 import math
 
@@ -27,17 +30,17 @@ class Schedule:
 
     def anneal_mark(self, step_before: int, tokens_before: int, tokens: int) -> bool:
         """Whether the next step completes one of the equal parts of the anneal, each of which ends in a checkpoint."""
-        before, after = (
-            math.floor(self._anneal_keep * _annealed(self._settings, self._timeline, *each) + 1e-9)
-            for each in ((step_before, tokens_before), (step_before + 1, tokens))
-        )
-        return after > before
+        return self._anneal_parts_done(step_before + 1, tokens) > self._anneal_parts_done(step_before, tokens_before)
+
+    def _anneal_parts_done(self, step: int, tokens: int) -> int:
+        return math.floor(self._anneal_keep * _annealed(self._settings, self._timeline, step, tokens) + 1e-9)
 
 
 def learning_rate(settings: OptimizerSettings, timeline: Timeline, step: int, tokens: int) -> float:
-    """The rate for `step`, counted from 1, by the end of which `tokens` have been seen."""
+    """Returns the rate for `step`, counted from 1, by the end of which `tokens` have been seen."""
     annealed = _annealed(settings, timeline, step, tokens)
-    if (steps := timeline.steps_reached(step, tokens)) <= settings.warmup_steps:
+    steps = timeline.steps_reached(step, tokens)
+    if steps <= settings.warmup_steps:
         return settings.lr * steps / settings.warmup_steps * (1 - annealed)
     warm = timeline.tokens_after(settings.warmup_steps)
     reached = min(timeline.reached(step, tokens), timeline.total_tokens * (1 - settings.anneal))
@@ -48,11 +51,12 @@ def learning_rate(settings: OptimizerSettings, timeline: Timeline, step: int, to
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
         "wsd": min((1 - progress) / WSD_DECAY_SHARE, 1.0),
     }[settings.schedule]
-    return (settings.lr if height == 1 else settings.min_lr + (settings.lr - settings.min_lr) * height) * (1 - annealed)
+    rate = settings.lr if height == 1 else settings.min_lr + (settings.lr - settings.min_lr) * height
+    return rate * (1 - annealed)
 
 
 def _annealed(settings: OptimizerSettings, timeline: Timeline, step: int, tokens: int) -> float:
-    """How much of the anneal is over, from 0 to 1."""
+    """Returns how much of the anneal is over, from 0 to 1."""
     if not settings.anneal:
         return 0.0
     left = 1 - timeline.reached(step, tokens) / timeline.total_tokens

@@ -67,7 +67,7 @@ class AdaGC:
         self._thresholds.restart()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Whole, and the same on every rank."""
+        """Returns the whole state, which is the same on every rank."""
         return {"gamma": self._thresholds.gamma.clone(), "steps": self._thresholds.steps.clone()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -77,19 +77,19 @@ class AdaGC:
         self._thresholds.steps.copy_(state["steps"])
 
     def _squares(self, grads: dict[int, Tensor]) -> Tensor:
-        """Summed over the mesh axes that cut each tensor, in one all-reduce for each axis."""
+        """Returns each gradient's sum of squares, with one all-reduce for each mesh axis that shards some."""
         gamma = self._thresholds.gamma
         squares = [gamma.new_zeros(())] * len(gamma)
         for at, grad in grads.items():
             norm = torch.linalg.vector_norm(grad, dtype=torch.promote_types(grad.dtype, torch.float32))
             squares[at] = norm.to(gamma).square()
-        cut_by: dict[Any, list[int]] = defaultdict(list)
+        sharded_by: dict[Any, list[int]] = defaultdict(list)
         for at, each in enumerate(self.parameters):
             if isinstance(each, DTensor):
                 for axis, placement in enumerate(each.placements):
                     if not placement.is_replicate():
-                        cut_by[each.device_mesh, axis].append(at)
-        for (mesh, axis), members in cut_by.items():
+                        sharded_by[each.device_mesh, axis].append(at)
+        for (mesh, axis), members in sharded_by.items():
             sums = torch.stack([squares[at] for at in members]).to(mesh.device_type)
             dist.all_reduce(sums, group=mesh.get_group(axis))
             for at, whole in zip(members, sums.to(gamma.device), strict=True):
@@ -134,10 +134,12 @@ class SPAM(torch.optim.Optimizer):
             settings = _checked("SPAM", SpamSettings, **{key: group[key] for key in SpamSettings.model_fields})
             rates: dict[int, spam.Rates] = {}
             for weight in (each for each in group["params"] if each.grad is not None):
-                if not (state := self.state[weight]):
+                state = self.state[weight]
+                if not state:
                     state["step"] = torch.zeros((), dtype=torch.float64, device="cpu")
                     state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-                if (step := int(state["step"].add_(1))) not in rates:
+                step = int(state["step"].add_(1))
+                if step not in rates:
                     count = torch.tensor(step, dtype=torch.float64, device="cpu")
                     rates[step] = spam.rates_at(count, float(group["lr"]), group["betas"], settings)
                 values, first, second = map(_local, (weight, state["exp_avg"], state["exp_avg_sq"]))

@@ -1,4 +1,4 @@
-"""All the tensors that a run carries from one step to the next."""
+"""The training state: all the tensors that a run carries from one step to the next, and their names in a checkpoint."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,23 +7,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from phalanx.distributed import torch_private
+from phalanx.distributed.mesh import Mesh
 from phalanx.distributed.shards import ParameterShard, TensorShard
+from phalanx.model.moe.placement.placement import placement_of
 from phalanx.spec.job import Job
 from phalanx.spec.model.parameters import router_biases
 from phalanx.train.optim.adagc import AdaptiveClipping
 from phalanx.train.optim.adamw import AdamW
+from phalanx.train.optim.optimizer import Optimizer
 from phalanx.train.optim.spam import Spam
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "spam": Spam}
+"""By `optimizer.name`. Each declares its state in `spec.optimizer_state`."""
 
 
 class TrainState:
-    def __init__(self, job: Job, shards: Sequence[ParameterShard], device: torch.device) -> None:
+    """One rank's weights and optimizer state, with the state of gradient clipping, routing and expert placement."""
+
+    def __init__(self, job: Job, shards: Sequence[ParameterShard], mesh: Mesh) -> None:
+        device = mesh.device
         self.shards = shards
-        self.optimizer = (Spam if job.run.optimizer.name == "spam" else AdamW)(
-            [shard.weight for shard in shards],
-            job.run.optimizer,
-            on_host="optimizer" in job.layout.offload,
-            exact=job.run.train.numerics == "exact",
-        )
+        self.optimizer = OPTIMIZERS[job.run.optimizer.name](job, shards, mesh)
         self.adagc = AdaptiveClipping(job, shards, device) if job.run.optimizer.clip == "adagc" else None
         experts = job.shape.experts.count if job.shape.experts else 0
         self.expert_load = torch.zeros(experts, dtype=torch.float64, device=device)
@@ -33,8 +37,8 @@ class TrainState:
             layer: torch.zeros(experts, dtype=shards[0].weight.dtype, device=device) for layer in self._bias_table
         }
         """By layer. Every rank has all of them, and moves them by the same whole counts."""
-        self.placement: dict[str, Tensor] = {}
-        """Filled by `train.placement`, which alone changes it."""
+        self.placement = placement_of(job).new_state(job)
+        """What decides where the experts are. Only the `ExpertPlacement` changes it."""
         self._waits: list[Callable[[], object]] = []
 
     def before_next_change(self, wait: Callable[[], object]) -> None:
@@ -42,25 +46,26 @@ class TrainState:
         self._waits.append(wait)
 
     def wait_for_copies(self) -> None:
-        """Whatever writes to the state calls this first."""
+        """Waits for those copies. Whatever writes to the state calls this first."""
         while self._waits:
             self._waits.pop()()
 
     def update(self, grads: Sequence[Tensor], norm: Tensor, layer_load: Tensor, sequences: int, lr: float) -> None:
-        """Every rank calls this together. Changes nothing if `norm` is not finite."""
+        """Takes an optimizer step on every rank together. Changes nothing if `norm` is not finite."""
         self.wait_for_copies()
         if self.adagc:
             self.adagc.clip(grads, norm, sequences)
-        self.optimizer.step([shard.weight for shard in self.shards], grads, norm, lr)
+        self.optimizer.step(grads, norm, lr)
         self.expert_load.copy_(torch.where(norm.isfinite(), layer_load.sum(0), self.expert_load))
-        if biases := list(self.router_biases.values()):
-            # The sign of mean - load, from whole numbers alone.
-            wanting = (layer_load.sum(1, keepdim=True) - layer_load * layer_load.shape[1]).sign() * norm.isfinite()
-            moves = (self._bias_rate * wanting).to(biases[0].dtype).unbind()
-            torch_private.foreach_add_(biases, [moves[layer] for layer in self.router_biases])
+        if self.router_biases:
+            self._update_router_biases(layer_load, norm)
+
+    def weight_and_optimizer_state(self, index: int) -> list[Tensor]:
+        """Returns every tensor that must move when the experts in `shards[index]` do."""
+        return [self.shards[index].weight, *self.optimizer.state[index].values()]
 
     def follow_experts(self) -> None:
-        """After the shards have come to hold other experts."""
+        """Must be called when the shards have come to hold other experts."""
         if self.adagc:
             self.adagc.follow_experts()
 
@@ -70,6 +75,7 @@ class TrainState:
         self.optimizer.reset()
 
     def forget_updates(self) -> None:
+        """Zeroes everything but the weights."""
         self.reset_moments()
         for values in (self.expert_load, *self._optional().values()):
             values.zero_()
@@ -85,23 +91,31 @@ class TrainState:
         return tensor_shards
 
     def tensor_shards(self) -> list[TensorShard]:
-        """Everything, under the names that it has in a checkpoint."""
+        """Returns the whole state, under the names that it has in a checkpoint."""
         tensor_shards = self.weights("weights/")
-        for shard, exp_avg, exp_avg_sq in zip(
-            self.shards, self.optimizer.exp_avg, self.optimizer.exp_avg_sq, strict=True
-        ):
-            tensor_shards += shard.tensor_shards(exp_avg, "exp_avg/") + shard.tensor_shards(exp_avg_sq, "exp_avg_sq/")
+        for shard, state in zip(self.shards, self.optimizer.state, strict=True):
+            for name, values in state.items():
+                tensor_shards += shard.tensor_shards(values, f"{name}/")
         always = {"optimizer/updates": self.optimizer.updates, "routing/load": self.expert_load}
         return tensor_shards + _on_every_rank(always, optional=False) + _on_every_rank(self._optional(), optional=True)
 
     def placement_tensor_shards(self) -> list[TensorShard]:
         return _on_every_rank(self.placement, optional=True)
 
+    def _update_router_biases(self, layer_load: Tensor, norm: Tensor) -> None:
+        """DeepSeek-V3's balancing without an auxiliary loss: each bias moves towards the mean load."""
+        biases = list(self.router_biases.values())
+        # The sign of mean - load, from whole numbers alone.
+        direction = (layer_load.sum(1, keepdim=True) - layer_load * layer_load.shape[1]).sign()
+        changes = (self._bias_rate * torch.where(norm.isfinite(), direction, 0)).to(biases[0].dtype).unbind()
+        torch_private.foreach_add_(biases, [changes[layer] for layer in self.router_biases])
+
     def _optional(self) -> dict[str, Tensor]:
-        """The state of methods that a resumed run may switch on. Zeros are a fresh start."""
-        state = {f"optimizer/adagc/{name}": each for name, each in self.adagc.state().items()} if self.adagc else {}
-        if isinstance(self.optimizer, Spam):
-            state["optimizer/spam/forgotten"] = self.optimizer.forgotten
+        """Returns the state of methods that a resumed run may switch on. Zeros are a fresh start."""
+        state = {}
+        if self.adagc:
+            state.update({f"optimizer/adagc/{name}": values for name, values in self.adagc.state().items()})
+        state.update({f"optimizer/{name}": values for name, values in self.optimizer.counters().items()})
         return state | self.placement
 
 

@@ -1,1 +1,1 @@
-"""Taking tokens to their experts and back. An algorithm only plans a `Route`, which the dispatcher follows."""
+"""Token dispatch and combine for expert parallelism. An algorithm plans a `Route`, which the dispatcher follows."""

@@ -1,6 +1,7 @@
-"""TerraceMoE's cost model (arXiv 2608.27874): whether two hops beat one, how sure that is, and its gate.
+"""Chooses a dispatch algorithm for `moe.dispatch: auto`, from measured links and routing.
 
-TerraceMoE's model for Phalanx's own dispatchers, on measured links and routing, and the choice that follows.
+It is TerraceMoE's cost model (arXiv 2608.27874), applied to Phalanx's own algorithms. Its predictions are used only if
+they pass a gate: they must be close to the times of some real calls.
 """
 
 import random
@@ -14,11 +15,16 @@ from phalanx.plan.output.units import duration, rate
 MOST_MEDIAN_ERROR, MOST_ERROR = 0.20, 0.35
 """The authors' first tier, which covers single calls. Their gate for whole steps failed."""
 DRAWS = 400
+CLEAR_GAIN = 1.1
+"""Each dispatcher has bits of its own, so one replaces a simpler one only if it gains this much in 95% of the draws."""
+LOOPBACK_RATIO = 10
+"""Noise can make one loopback look like two kinds of link, though not this far apart."""
+LARGEST_RATIO = 1000
 
 
 @dataclass(frozen=True)
 class Machine:
-    """In seconds and bytes, for one rank while all send."""
+    """The constants of a cluster's links, in seconds and bytes, for one rank while all send."""
 
     alpha: Mapping[Any, float]
     """The fixed cost of each kind of call."""
@@ -43,41 +49,12 @@ class Machine:
         return replace(self, slow=self.fast / ratio)
 
 
-ASCEND = Machine({8: 111e-6, 16: 157e-6, 128: 378e-6}, 100e9, 100e9 / 1.03, 2150e-6 / 24576, 44e-6, 54 * 2**10)
-"""The authors' constants, with `alpha` by the number of ranks."""
-
 Gain = Callable[[Machine], float]
 """One method's time over another's. Above 1 the second wins."""
 
 
-class Geometry(NamedTuple):
-    """The defaults are those of the authors' breakeven table."""
-
-    nodes: int = 16
-    node_ranks: int = 8
-    top_k: int = 6
-    nodes_a_token: int = 2
-    tokens: int = 4096
-    row_bytes: int = 4096
-
-    def one_hop(self, machine: Machine) -> float:
-        return self._all_to_all(machine, self.nodes * self.node_ranks, self.top_k, machine.slow)
-
-    def two_hops(self, machine: Machine) -> float:
-        across = self._all_to_all(machine, self.nodes, self.nodes_a_token, machine.slow)
-        within = self._all_to_all(machine, self.node_ranks, self.top_k, machine.fast)
-        return across + within + machine.sync + machine.chain * self.tokens * self.top_k
-
-    def gain(self, machine: Machine) -> float:
-        return self.one_hop(machine) / self.two_hops(machine)
-
-    def _all_to_all(self, machine: Machine, ranks: int, copies: int, bandwidth: float) -> float:
-        to_each = self.tokens * copies * self.row_bytes / ranks
-        return machine.alpha[ranks] + (ranks - 1) * (to_each + machine.half) / bandwidth
-
-
 def breakeven(gain: Gain, machine: Machine, most: float = 32) -> float | None:
-    """The least ratio of the bandwidths, from 1 to `most`, at which the gain reaches 1."""
+    """Returns the least ratio of the bandwidths, from 1 to `most`, at which the gain reaches 1."""
     low, high = 1.0, most
     if gain(machine.at_ratio(high)) < 1:
         return None
@@ -88,7 +65,7 @@ def breakeven(gain: Gain, machine: Machine, most: float = 32) -> float | None:
 
 
 def likely_range(gain: Gain, machine: Machine) -> tuple[float, float]:
-    """The 5th and 95th percentiles when the constants are as uncertain as the authors found theirs."""
+    """Returns the 5th and 95th percentiles when the constants are as uncertain as the authors found theirs."""
     between = random.Random(0).uniform
 
     def draw() -> Machine:
@@ -107,28 +84,21 @@ def likely_range(gain: Gain, machine: Machine) -> tuple[float, float]:
     return cuts[0], cuts[-1]
 
 
-class AccuracyThreshold(NamedTuple):
+class GateResult(NamedTuple):
+    """How far the predictions are from the timed calls, and whether that is near enough."""
+
     median_error: float
     worst_error: float
     passed: bool
 
 
-def gate(predicted_and_timed: Iterable[tuple[float, float]]) -> AccuracyThreshold:
+def gate(predicted_and_timed: Iterable[tuple[float, float]]) -> GateResult:
     errors = [abs(predicted / timed - 1) for predicted, timed in predicted_and_timed]
-    return AccuracyThreshold(
-        median(errors), max(errors), median(errors) <= MOST_MEDIAN_ERROR and max(errors) <= MOST_ERROR
-    )
-
-
-CLEAR_GAIN = 1.1
-"""Each dispatcher has bits of its own, so one replaces a simpler one only if it gains this much in 95% of the draws."""
-LOOPBACK_RATIO = 10
-"""Noise can make one loopback look like two kinds of link, though not this far apart."""
-LARGEST_RATIO = 1000
+    return GateResult(median(errors), max(errors), median(errors) <= MOST_MEDIAN_ERROR and max(errors) <= MOST_ERROR)
 
 
 class HopCost(NamedTuple):
-    """Bytes there and back, for whichever rank or node has most."""
+    """One hop's bytes there and back, for whichever rank or node has most."""
 
     near: float
     far: float
@@ -138,7 +108,9 @@ class HopCost(NamedTuple):
 
     def seconds(self, machine: Machine) -> float:
         """The two tiers work at once."""
-        far = max(self.far / machine.alone, self.far_by_node) + machine.half * bool(self.far)
+        far = max(self.far / machine.alone, self.far_by_node)
+        if self.far:
+            far += machine.half
         return max(self.near / machine.fast, far / (machine.slow * (machine.on_rail if self.on_rail else 1)))
 
 
@@ -166,6 +138,8 @@ class DispatchTrial(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
+    """What was measured of an ep group's links and of the run's routing."""
+
     machine: Machine
     calls: Mapping[str, Sequence[DispatchCall]]
     """For each dispatcher, simplest first, a whole micro-batch in each of some layers."""
@@ -180,7 +154,7 @@ class Survey:
         return lambda machine: self.seconds(old, machine) / self.seconds(new, machine)
 
     def correction(self, dispatch: str) -> float:
-        """Its timed calls over their predictions. Errors that pass the gate can still reverse a ranking."""
+        """Returns its timed calls over their predictions. Errors that pass the gate can still reverse a ranking."""
         own = [trial for trial in self.trials if trial.call.dispatch == dispatch]
         return sum(trial.seconds for trial in own) / sum(trial.call.seconds(self.machine) for trial in own)
 
@@ -190,7 +164,7 @@ class Survey:
 
 
 def choose(survey: Survey) -> dict[str, Any]:
-    """The fields of the `dispatch` event. A model that has failed its gate predicts nothing."""
+    """Returns the fields of the `dispatch` event. A model that has failed its gate predicts nothing."""
     machine, rivals = survey.machine, list(survey.calls)[1:]
     trials = [
         {"dispatch": call.dispatch, "tokens": tokens, "predicted": call.seconds(machine), "timed": seconds}
@@ -225,7 +199,7 @@ def choose(survey: Survey) -> dict[str, Any]:
             if likely_range(survey.corrected_gain(choice, name), machine)[0] >= CLEAR_GAIN:
                 choice, reason = name, f"That makes {name} {seconds['plain'] / seconds[name]:.2f}x as fast as plain."
     times = ", ".join(f"{name} {duration(seconds[name])}" for name in survey.calls)
-    within = f" and {rate(machine.fast, 'B')} within one" * ("two-hop" in rivals)
+    within = f" and {rate(machine.fast, 'B')} within one" if "two-hop" in rivals else ""
     text = (
         f"A rank sends {rate(machine.slow, 'B')} between nodes{within}. A token's {survey.routing['experts']:.0f} "
         f"experts lie on {survey.routing['devices']:.2f} devices and {survey.routing['nodes']:.2f} nodes. "

@@ -23,19 +23,26 @@ class DispatchTraffic:
     rows: int = 0
     """One for each copy of a token that reached a device, this one included."""
     loads: list[int] | None = None
-    """The rows that this rank's experts computed in each call, while somebody wants to know."""
+    """The rows that this rank's experts computed in each call, if they are being recorded."""
+
+    def count_dispatch(self, tokens: int, load: int) -> None:
+        self.tokens += tokens
+        if self.loads is not None:
+            self.loads.append(load)
 
 
 @dataclass(eq=False)
 class EpGroup:
+    """An expert-parallel process group that knows its nodes, and counts the bytes that it sends."""
+
     ep: Axis
     node_ranks: int
-    """This many consecutive ranks of the group share fast links. A rank's place among them is its rail."""
+    """This many consecutive ranks of the group share fast links. A rank's index among them is its rail."""
     device: torch.device
     rail: RailSettings = field(default_factory=RailSettings)
     traffic: DispatchTraffic = field(default_factory=DispatchTraffic)
     blocked: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Is entered around each exchange."""
+    """A context that is entered around each exchange, to time it."""
 
     @property
     def nodes(self) -> int:
@@ -46,7 +53,7 @@ class EpGroup:
         return self.ep.index // self.node_ranks
 
     def all_gather(self, own: Tensor) -> Tensor:
-        """Every rank's small tensor, stacked."""
+        """Returns every rank's small tensor, stacked."""
         whole = own.new_empty(self.ep.size, *own.shape)
         with self.blocked():
             all_gather_into(whole.flatten(0, 1), own.contiguous(), self.ep.group)
@@ -55,9 +62,9 @@ class EpGroup:
     def all_to_all(
         self, payload: Sequence[Tensor], sends: Sequence[int], receives: Sequence[int], waves: int = 0
     ) -> list[Tensor]:
-        """An all-to-all of each tensor's rows, which are in the order of the ranks that they go to.
+        """Exchanges each tensor's rows, which are in the order of the ranks that they go to.
 
-        With `waves` of 1 or -1, one pair of nodes at a time: in wave j this node sends only to the one j further on.
+        With `waves` of 1 or -1 it goes in waves: in wave j this node sends only to the one j further on, or back.
         """
         arrived = [rows.new_empty(sum(receives), *rows.shape[1:]) for rows in payload]
         row_bytes = sum(rows.shape[1:].numel() * rows.itemsize for rows in payload)
@@ -69,28 +76,28 @@ class EpGroup:
             steps = [waves * wave for wave in range(self.nodes)]
             turns = [(self._ranks_of(self.node + step), self._ranks_of(self.node - step)) for step in steps]
         for targets, sources in turns:
-            self._swap_among(
+            self._exchange(
                 [_rows_of(rows, sends, targets) for rows in payload],
-                [size * (rank in targets) for rank, size in enumerate(sends)],
+                [size if rank in targets else 0 for rank, size in enumerate(sends)],
                 [_rows_of(rows, receives, sources) for rows in arrived],
-                [size * (rank in sources) for rank, size in enumerate(receives)],
+                [size if rank in sources else 0 for rank, size in enumerate(receives)],
             )
         return arrived
 
-    def _swap_among(self, payload: list[Tensor], sends: list[int], arrived: list[Tensor], receives: list[int]) -> None:
+    def _exchange(self, payload: list[Tensor], sends: list[int], arrived: list[Tensor], receives: list[int]) -> None:
         group, own = self.ep.group, self.ep.index
         if not is_gloo(group):
-            for rows, room in zip(payload, arrived, strict=True):
+            for rows, output in zip(payload, arrived, strict=True):
                 with self.blocked():
-                    dist.all_to_all_single(room, rows, receives, sends, group=group)
+                    dist.all_to_all_single(output, rows, receives, sends, group=group)
             return
         # Gloo's all-to-all would trade empty messages with every rank, and so wait for links that it does not use.
         leaving, coming = [], []
-        for rows, room in zip(payload, arrived, strict=True):
-            parts, places = rows.split(sends), room.split(receives)
-            places[own].copy_(parts[own])
+        for rows, output in zip(payload, arrived, strict=True):
+            parts, buffers = rows.split(sends), output.split(receives)
+            buffers[own].copy_(parts[own])
             leaving += [(rank, part) for rank, part in enumerate(parts) if rank != own and len(part)]
-            coming += [(rank, place) for rank, place in enumerate(places) if rank != own and len(place)]
+            coming += [(rank, part) for rank, part in enumerate(buffers) if rank != own and len(part)]
         with self.blocked():
             exchange(leaving, coming, group)
 

@@ -1,6 +1,6 @@
-"""The way from a rank's tokens to the experts, as a linear map. Its transpose is the way back.
+"""A route: the permutations and all-to-alls that take a rank's tokens to their experts.
 
-Copying rows by an index, and its transpose, which sums the copies.
+It is a linear map, so its transpose is both the combine and the dispatch's backward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from phalanx.model.moe.dispatch.ep_group import EpGroup
 
 
 class Permutation(NamedTuple):
+    """Copies rows by an index, in which a row may come several times. Its transpose sums the copies."""
+
     source: Tensor
     """For each copy, the row that it is of."""
     by_row: Tensor
@@ -31,14 +33,14 @@ class Permutation(NamedTuple):
         return rows.index_select(0, self.source)
 
     def collect(self, copies: Tensor) -> Tensor:
-        """A gather and a sum in a fixed order. Atomic additions would not keep their bits on a GPU."""
+        """Sums each row's copies in a fixed order. Atomic additions would not keep their bits on a GPU."""
         if not len(copies):
             return copies.new_zeros(len(self.starts), copies.shape[1])
         return F.embedding_bag(self.by_row, copies, self.starts, mode="sum")
 
 
 def count(ids: Tensor, kinds: int, amounts: Tensor | None = None) -> Tensor:
-    """Like `bincount`, which would wait for the device to learn its length."""
+    """Counts as `bincount` does, which would wait for the device to learn its length."""
     amounts = torch.ones_like(ids) if amounts is None else amounts
     return ids.new_zeros(kinds).scatter_add_(0, ids.flatten(), amounts.flatten())
 
@@ -63,13 +65,20 @@ class ExpertSlots(NamedTuple):
         return range(self.starts[rank], self.starts[rank + 1])
 
 
+class ChosenSlots(NamedTuple):
+    """Where a layer's experts are, and the [tokens, k] slots that this rank's tokens chose."""
+
+    slots: ExpertSlots
+    chosen: Tensor
+
+
 @dataclass(frozen=True)
 class Hop:
-    """Rows are copied by `permutations`, one for each tensor of the cargo, and then swapped among the ranks."""
+    """Rows are copied by `permutations`, one for each tensor of the payload, and then sent by an all-to-all."""
 
     permutations: tuple[Permutation, Permutation]
     sends: Sequence[int] = ()
-    """Empty for a leg that stays on the rank."""
+    """It is empty for a hop that stays on the rank."""
     receives: Sequence[int] = ()
     waves: bool = False
     unpacks_gates: bool = False
@@ -78,30 +87,32 @@ class Hop:
 
 @dataclass(frozen=True)
 class Route:
+    """The hops of one dispatch. `out` is the dispatch, and `back` the combine."""
+
     ep_group: EpGroup
-    legs: Sequence[Hop]
+    hops: Sequence[Hop]
     counts: Tensor
     """At the end the rows are in the order of this rank's slots, and each slot has this many."""
     top_k: int
 
     def out(self, payload: Payload) -> Payload:
-        for leg in self.legs:
-            if leg.unpacks_gates:
+        for hop in self.hops:
+            if hop.unpacks_gates:
                 payload = [payload[0], *(gates.reshape(-1, 1) for gates in payload[1:])]
-            payload = [permutation.spread(rows) for permutation, rows in zip(leg.permutations, payload, strict=False)]
-            if leg.sends:
-                payload = self.ep_group.all_to_all(payload, leg.sends, leg.receives, leg.waves)
+            payload = [permutation.spread(rows) for permutation, rows in zip(hop.permutations, payload, strict=False)]
+            if hop.sends:
+                payload = self.ep_group.all_to_all(payload, hop.sends, hop.receives, 1 if hop.waves else 0)
         return payload
 
     def back(self, payload: Payload) -> Payload:
-        for leg in reversed(self.legs):
-            if leg.sends:
-                payload = self.ep_group.all_to_all(payload, leg.receives, leg.sends, -leg.waves)
+        for hop in reversed(self.hops):
+            if hop.sends:
+                payload = self.ep_group.all_to_all(payload, hop.receives, hop.sends, -1 if hop.waves else 0)
             payload = [
                 permutation.collect(rows.contiguous())
-                for permutation, rows in zip(leg.permutations, payload, strict=False)
+                for permutation, rows in zip(hop.permutations, payload, strict=False)
             ]
-            if leg.unpacks_gates:
+            if hop.unpacks_gates:
                 payload = [payload[0], *(gates.view(-1, self.top_k) for gates in payload[1:])]
         return payload
 

@@ -1,1 +1,1 @@
-"""Which rank holds which expert."""
+"""Expert placement: which rank holds which expert, and the planning and migration that change it."""

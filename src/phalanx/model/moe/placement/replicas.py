@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 WHOLE_LOAD = 2**30
+"""A layer's load is scaled to this sum."""
 FULL = 2**62
+"""Stands for the load of a rank that has no free slot."""
 
 
 class Prices(NamedTuple):
@@ -21,12 +23,15 @@ class Prices(NamedTuple):
 
     @classmethod
     def of(cls, hidden: int, width: int, recomputes: bool) -> "Prices":
-        """The authors' links, and their time for a token of Mixtral as a rate. Only the ratios matter."""
-        return cls((3 + recomputes) * 6 * hidden * width / 238e12, 8 * hidden / 216e9, 8 * hidden / 89e9)
+        """Uses the authors' links, and their time for a token of Mixtral as a rate. Only the ratios matter."""
+        passes = 4 if recomputes else 3
+        return cls(
+            compute=passes * 6 * hidden * width / 238e12, in_node=8 * hidden / 216e9, between_nodes=8 * hidden / 89e9
+        )
 
 
 def lay_out(load: np.ndarray, ranks: int, slots: int, nodes: int, prices: Prices) -> np.ndarray:
-    """From tokens for each [layer, expert] to the expert in each [layer, slot]. Slots run through the ranks."""
+    """Returns the expert in each [layer, slot], given each [layer, expert]'s tokens. Slots run through the ranks."""
     (layers, experts), total = load.shape, ranks * slots
     load = 1 + load * WHOLE_LOAD // np.maximum(load.sum(1, keepdims=True), 1)
     candidates = [proportional(load, total, nodes)]
@@ -45,7 +50,7 @@ def proportional(load: np.ndarray, total: int, nodes: int) -> np.ndarray:
     each, gain = load // replicas, np.where(replicas < nodes, 1, nodes)
     while spare.any():
         at = layers, np.where(gain <= spare[:, None], each, -1).argmax(1)
-        given = gain[at] * (spare > 0)
+        given = np.where(spare > 0, gain[at], 0)
         replicas[at] += given
         spare -= given
         each[at], gain[at] = load[at] // replicas[at], np.where(replicas[at] < nodes, 1, nodes)
@@ -53,21 +58,21 @@ def proportional(load: np.ndarray, total: int, nodes: int) -> np.ndarray:
 
 
 def place(load: np.ndarray, replicas: np.ndarray, ranks: int, nodes: int) -> np.ndarray:
-    """Heaviest first, each on the least loaded rank with room among the nodes that have the fewest of its kind."""
+    """Puts each replica, heaviest first, on the least loaded rank with room in the nodes with fewest of its kind."""
     layers, each = np.arange(len(load)), load // replicas
     heaviest = np.argsort(-each, kind="stable")
     queue = heaviest.ravel().repeat(np.take_along_axis(replicas, heaviest, 1).ravel()).reshape(len(load), -1)
     slots, width = queue.shape[1] // ranks, ranks // nodes
-    burden, used = np.zeros((2, len(load), ranks), np.int64)
+    rank_load, used = np.zeros((2, len(load), ranks), np.int64)
     alike = np.zeros((*load.shape, nodes), np.int64)
     layout = np.empty_like(queue)
     for expert in queue.T:
-        rank = (burden + alike[layers, expert].repeat(width, 1) * (2 * WHOLE_LOAD)).argmin(1)
+        rank = (rank_load + alike[layers, expert].repeat(width, 1) * (2 * WHOLE_LOAD)).argmin(1)
         at = layers, rank
         layout[layers, rank * slots + used[at]] = expert
         alike[layers, expert, rank // width] += 1
         used[at] += 1
-        burden[at] = np.where(used[at] < slots, burden[at] + each[layers, expert], FULL)
+        rank_load[at] = np.where(used[at] < slots, rank_load[at] + each[layers, expert], FULL)
     return layout
 
 
@@ -80,17 +85,17 @@ def cost(load: np.ndarray, layout: np.ndarray, ranks: int, nodes: int, prices: P
 
 
 def slot_loads(load: np.ndarray, layout: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that reach each slot from its own node, and from the others, when they go as `choices` says."""
+    """Returns the tokens that reach each slot from its own node and from the others, if they follow `choices`."""
     layers, node = np.arange(len(load))[:, None], np.arange(layout.shape[1]) * nodes // layout.shape[1]
     held = np.zeros((*load.shape, nodes), np.int64)
     np.add.at(held, (layers, layout, node), 1)
-    share, strangers = load[layers, layout] // nodes, (held == 0).sum(2)[layers, layout]
+    share, nodes_without = load[layers, layout] // nodes, (held == 0).sum(2)[layers, layout]
     replicas = held.sum(2)[layers, layout]
-    return share // held[layers, layout, node], share * strangers // replicas
+    return share // held[layers, layout, node], share * nodes_without // replicas
 
 
 def choices(layout: np.ndarray, experts: int, own_node: range) -> tuple[np.ndarray, np.ndarray]:
-    """The slots that a node uses in one layer, in the order of their experts, and how many each expert has.
+    """Returns the slots that a node uses in one layer, in the order of their experts, and how many each expert has.
 
     They are the node's own replicas of an expert or, where it has none, all of them.
     """
