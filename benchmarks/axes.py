@@ -28,8 +28,8 @@ from phalanx.model.initialize import initialise
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job
 from phalanx.spec.model.parameters import expert_parameters, parameter_count
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.batch import read_batch
-from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 
 DENSE = {

@@ -34,13 +34,14 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
     from phalanx.data.corpus import open_corpus
     from phalanx.distributed.device import join_ranks
     from phalanx.distributed.mesh import build_mesh
-    from phalanx.train.device import choose_precision
+    from phalanx.train.autotune.device import choose_precision
+    from phalanx.train.checkpointing.restore import begin_anew
+    from phalanx.train.data_loader import PreparedStep, prefetched_steps
     from phalanx.train.engine import Engine
     from phalanx.train.guards.guard import Guard
     from phalanx.train.guards.host_metrics import Votes
     from phalanx.train.hooks.stragglers import StragglerWatch
-    from phalanx.train.prefetch import PreparedStep, prefetched_steps
-    from phalanx.train.restore import begin_anew
+    from phalanx.train.loop import optimizer_step
 
     job, pairs = order
     device, _ = join_ranks(rank_context, timedelta(minutes=20), job.run.train)
@@ -54,7 +55,9 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
 
     def guarded(step: PreparedStep) -> None:
         watch.begin_step(0.0)
-        guard.take(step, LR, Votes())
+        with guard.recording(step) as checksums:
+            device_metrics = engine.gradients(step.batch)
+        optimizer_step(engine, guard.check(step, LR, device_metrics, checksums, Votes()), LR)
         watch.end_step(step.after.step, len(step.batch.micro_batches))
 
     for _ in range(WARM_STEPS):

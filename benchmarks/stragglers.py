@@ -28,7 +28,7 @@ SLOW_DISK = """
 import os, pathlib, sys, time
 
 def install():
-    if prefetch := sys.modules.get("phalanx.train.prefetch"):
+    if prefetch := sys.modules.get("phalanx.train.data_loader"):
         read, delay = prefetch.read_batch, pathlib.Path(__file__).with_name(f"delay-{os.getpid()}")
         prefetch.read_batch = lambda *args: time.sleep(float(delay.read_text()) if delay.exists() else 0) or read(*args)
 

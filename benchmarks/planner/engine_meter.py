@@ -23,8 +23,8 @@ from phalanx.distributed.mesh import Mesh, build_mesh
 from phalanx.model.initialize import initialise
 from phalanx.model.moe.dispatch.dispatcher import CommStream
 from phalanx.spec.job import Job
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.batch import Batch, read_batch
-from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 
 AXES = ("dp", "tp", "pp", "cp", "ep")

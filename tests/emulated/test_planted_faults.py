@@ -39,10 +39,10 @@ def train_with(mistake, folder):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (mixes_devices, "device mismatch: aten::mul got other on cpu, at train/guard.py"),
+        (mixes_devices, "device mismatch: aten::mul got other on cpu, at train/loop.py"),
         (reads_on_a_side_stream, "stream race: .* writes on stream 0 what aten::pow reads on stream"),
         (reads_a_copy_at_once, "early read: .* reads the target of a copy on stream 0"),
-        (fetches_a_figure, r"(?s)2 host waits, over its budget of 1:.*_local_scalar_dense, at train/guard.py"),
+        (fetches_a_figure, r"(?s)2 host waits, over its budget of 1:.*_local_scalar_dense, at train/loop.py"),
     ],
 )
 def test_a_planted_mistake_is_caught(emulated, tmp_path, mistake, message):

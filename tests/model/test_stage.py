@@ -14,7 +14,7 @@ from phalanx.model.module import ModuleOptions, UnitModule
 from phalanx.model.stage import Stage, StageResults
 from phalanx.spec.layout.sharding import FsdpUnit, FusedParameter, ParameterSlice, embedding_unit, head_unit
 from phalanx.spec.model.parameters import Parameter, embedding_parameters, head_parameters
-from phalanx.train.device import choose_precision
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.engine import Engine
 from phalanx.train.guards.layer_hooks import LayerHooks
 

@@ -24,7 +24,7 @@ from phalanx.runtime.process.launch import launch
 from phalanx.spec.config.run import TrainSettings
 from phalanx.tools.doctor import attention as doctor
 from phalanx.train.autotune.attention import settle_attention
-from phalanx.train.device import choose_precision
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.engine import Engine
 
 LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_hidden_layers": 1}

@@ -13,8 +13,8 @@ from phalanx.distributed.mesh import build_mesh
 from phalanx.model.initialize import initialise
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import resolve_job
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.batch import read_batch
-from phalanx.train.device import choose_precision
 from phalanx.train.engine import Engine
 
 LR = 1e-2

@@ -18,10 +18,10 @@ from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.train.device import choose_precision
+from phalanx.train.autotune.device import choose_precision
+from phalanx.train.checkpointing.restore import restore
 from phalanx.train.engine import Engine
-from phalanx.train.loop import Loop
-from phalanx.train.restore import restore
+from phalanx.train.loop import TrainingLoop
 
 
 class Trained:
@@ -63,7 +63,9 @@ def _train(rank, job):
     corpus, store = open_corpus(job, saved_position(job.run.run_dir)), dist.distributed_c10d._get_default_store()
     restored = restore(engine, corpus.train, rank_context)
     try:
-        Loop(engine, corpus, restored, rank_context, store, FlightRecorder(anonymous_memory("recorder")), None).run()
+        TrainingLoop(
+            engine, corpus, restored, rank_context, store, FlightRecorder(anonymous_memory("recorder")), None
+        ).run()
     except RunError as error:
         return records, (type(error).__name__, str(error), getattr(error, "rank", None)), None
     return records, None, frozen(engine.state.tensor_shards())

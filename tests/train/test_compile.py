@@ -11,7 +11,7 @@ from support.models import write_config
 from torch._inductor import config as inductor_config
 
 from phalanx.spec.config.run import TrainSettings
-from phalanx.train.device import choose_compilation
+from phalanx.train.autotune.device import choose_compilation
 
 
 @pytest.fixture

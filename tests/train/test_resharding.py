@@ -32,7 +32,8 @@ from phalanx.data.corpus import open_corpus
 from phalanx.data.stream import Samples
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.train.evaluate import next_token_logits, validation_loss
+from phalanx.train.evaluate import validation_loss
+from phalanx.train.sample import next_token_logits
 
 PROMPTS = [[5], [7, 3, 9, 50, 11, 4, 100]]
 

@@ -41,6 +41,20 @@ class Job:
     def shape(self) -> ModelShape:
         return self.model.shape
 
+    def evaluates_after(self, step: int) -> bool:
+        """Whether an evaluation is due. Distillation also evaluates step 0, to show what the rewiring has cost."""
+        if step == 0:
+            return self.run.moe.distill
+        every = self.run.train.eval_every
+        return every > 0 and step % every == 0
+
+    def saves_after(self, step: int) -> bool:
+        """Whether a checkpoint is due. Distillation may collapse late, so it saves every step that it evaluates."""
+        every = self.run.checkpoint.every
+        if every != "auto" and every > 0 and step % every == 0:
+            return True
+        return self.run.moe.distill and self.evaluates_after(step)
+
 
 def resolve_job(
     run: RunFile, ranks: int | None = None, ranks_per_node: int | None = None, model: ModelSource | None = None

@@ -1,15 +1,15 @@
-"""How the ranks agree to stop, to wait for data that is away, and to save after an error."""
+"""How the ranks agree to stop, to wait for data that is away, and to fail together."""
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from phalanx.data.files import DataUnavailable
-from phalanx.distributed.collectives import gather_json
-from phalanx.errors import InputError
+from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.run import RunFile
@@ -97,6 +97,24 @@ class Interruptions:
             if not each["may_mend"]:
                 raise InputError(each["message"])
         return errors[0]["message"], by_rank[0]["waited"]
+
+
+def on_rank_0(work: Callable[[], Any], device: torch.device) -> Any:
+    """Only rank 0 does the work. Every rank returns its result, which must be JSON, or raises its error."""
+    outcome: dict[str, Any] = {}
+    if dist.get_rank() == 0:
+        try:
+            outcome["result"] = work()
+        except InputError as error:
+            outcome["input_error"] = str(error)
+        except RunError as error:
+            outcome["run_error"] = str(error)
+    outcome = broadcast_json(outcome, device)
+    if "input_error" in outcome:
+        raise InputError(outcome["input_error"])
+    if "run_error" in outcome:
+        raise RunError(outcome["run_error"])
+    return outcome["result"]
 
 
 def all_ranks_failed(store: dist.Store, step: int, ranks: int) -> bool:

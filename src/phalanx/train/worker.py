@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
@@ -27,17 +28,17 @@ from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.train.autotune.attention import settle_attention
+from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.autotune.dispatch import settle_dispatch
-from phalanx.train.device import choose_compilation, choose_precision
+from phalanx.train.checkpointing.rescue import rescue
+from phalanx.train.checkpointing.restore import RestoredState, restore
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
-from phalanx.train.evaluate import sample_text
 from phalanx.train.hooks.predicted_performance import predicted_performance, with_peak_memory
 from phalanx.train.interruptions import Interruptions, Stopped
-from phalanx.train.loop import Loop
+from phalanx.train.loop import TrainingLoop
 from phalanx.train.progress import Progress
-from phalanx.train.rescue import rescue
-from phalanx.train.restore import RestoredState, restore
+from phalanx.train.sample import sample_text
 
 UNWATCHED_HANG_SECONDS = 1800
 
@@ -52,50 +53,56 @@ def train(job: Job, rank_context: RankContext, corpus: Corpus | None = None) -> 
 
     `corpus` is as the launcher opened it: on every rank under an agent, and otherwise on rank 0 at most.
     """
-    tell_agent, agent_resources = rank_context.report, rank_context.agent_resources
+    report_to_agent, agent = rank_context.report, rank_context.agent_resources
     if rank_context.rank != 0:
         rank_context = replace(rank_context, report=discard_report)
     elif rank_context.fence and not (rank_context.claim and rank_context.claim.lost()):
         shut_out_earlier_saves(job.run.run_dir, rank_context.fence)
     recorder = FlightRecorder(rank_context.recorder_fd or anonymous_memory("recorder"))
-    if agent_resources and agent_resources.start.save_only:
-        rescue(job, rank_context, agent_resources, recorder)
+    if agent and agent.start.save_only:
+        rescue(job, rank_context, agent, recorder)
         return False
+
+    # Join the other ranks.
     timeout = _collective_timeout(job, rank_context)
     device, store = join_ranks(rank_context, timeout, job.run.train)
-    if agent_resources:
+    if agent:
         record_collectives(recorder, device)
         record_compilation(recorder)
     mesh = build_mesh(job.layout, device, timeout)
-    joined, rank_context = time.monotonic(), replace(rank_context, report=with_peak_memory(rank_context.report, device))
+    joined = time.monotonic()
+    rank_context = replace(rank_context, report=with_peak_memory(rank_context.report, device))
 
     recorder.enter("loading", STORAGE_SECONDS)
     compiled, notice = choose_compilation(job.run.train, device)
     if notice:
         rank_context.report("notice", text=notice)
     rank_context.check_folder()
-    interruptions, step, finished = Interruptions(job.run, rank_context, device, recorder), None, False
+    interruptions = Interruptions(job.run, rank_context, device, recorder)
+    step = None
+    finished = False
     with suppress(Stopped):  # Before the loop there is nothing to save, and after it all is saved.
-        corpus = (
-            corpus if agent_resources and corpus else _open_everywhere(job, corpus, rank_context, device, interruptions)
-        )
+        # Open the data.
+        if agent is None or corpus is None:
+            corpus = _open_everywhere(job, corpus, rank_context, device, interruptions)
         for text in corpus.notices:
             rank_context.report("notice", text=text)
+
+        # Build this rank's part of the model, and load the furthest state into it.
         job = settle_attention(job, device, compiled, rank_context)
-        if not agent_resources:  # An agent kills ranks that have yet to take a step, wherever they are.
+        if agent is None:  # An agent kills ranks that have yet to take a step, wherever they are.
             interruptions.check_stop()
         engine = engine_for(job, mesh, choose_precision(job.run.train, device), compiled)
         restored = restore(engine, corpus.train, rank_context)
-        step, snapshots = restored.saved_step, None
-        if agent_resources and job.run.checkpoint.snapshots:
-            snapshots = SnapshotManager(
-                engine.state.tensor_shards(), agent_resources, rank_context.rank, rank_context.world_size, tell_agent
-            )
-            snapshots = snapshots if _fit_everywhere(snapshots, rank_context, device) else None
+        step = restored.saved_step
+        snapshots = _set_up_snapshots(engine, rank_context, report_to_agent)
         _report_start(engine, restored, rank_context, compiled, joined)
         settle_dispatch(engine, corpus.train, restored.progress, rank_context, interruptions.read)
-        loop = Loop(engine, corpus, restored, rank_context, store, recorder, snapshots)
-        finished, step = loop.run(), loop.progress.step
+
+        # Train.
+        loop = TrainingLoop(engine, corpus, restored, rank_context, store, recorder, snapshots)
+        finished = loop.run()
+        step = loop.progress.step
         recorder.enter("finishing", DEFAULT_SECONDS)
         if finished and corpus.tokenizer and job.run.train.sample_tokens:
             _report_sample(engine, corpus, loop.progress, rank_context, interruptions)
@@ -111,16 +118,19 @@ def train(job: Job, rank_context: RankContext, corpus: Corpus | None = None) -> 
 def _open_everywhere(
     job: Job, opened: Corpus | None, rank_context: RankContext, device: torch.device, interruptions: Interruptions
 ) -> Corpus:
-    """Without agents: every rank opens the files that rank 0 found, and each node compares its own with rank 0's."""
+    """Without agents, every rank opens the files that rank 0 found, and each node compares its own with rank 0's."""
     opened = interruptions.read(
         lambda: opened or (open_corpus(job, saved_position(job.run.run_dir)) if rank_context.rank == 0 else None)
     )
     files = broadcast_json(opened and opened.files, device)
     corpus = interruptions.read(lambda: opened or open_corpus(job, saved_position(job.run.run_dir), files=files))
     contents = interruptions.read(lambda: content_digests(job, corpus) if rank_context.local_rank == 0 else None)
-    first, *others = gather_json([rank_context.node, contents], device)
-    for node, theirs in others:
-        if theirs and (problem := other_contents(node, theirs, *first)):
+    first, *others = gather_json({"node": rank_context.node, "contents": contents}, device)
+    for other in others:
+        if other["contents"] is None:
+            continue
+        problem = other_contents(other["node"], other["contents"], first["node"], first["contents"])
+        if problem:
             raise InputError(f"{job.run.origin}: {problem}")
     return corpus
 
@@ -145,20 +155,25 @@ def _collective_timeout(job: Job, rank_context: RankContext) -> timedelta:
     return timedelta(seconds=UNWATCHED_HANG_SECONDS if fixed == "auto" else fixed)
 
 
-def _fit_everywhere(snapshots: SnapshotManager, rank_context: RankContext, device: torch.device) -> bool:
-    assert rank_context.agent_resources is not None
-    needed, room = max(
-        gather_json([snapshots.bytes, rank_context.agent_resources.snapshot_capacity], device),
-        key=lambda both: both[0] - both[1],
+def _set_up_snapshots(
+    engine: Engine, rank_context: RankContext, report_to_agent: Callable[..., None]
+) -> SnapshotManager | None:
+    """Snapshots need an agent, which owns their memory, and room for them on every node."""
+    agent = rank_context.agent_resources
+    if agent is None or not engine.job.run.checkpoint.snapshots:
+        return None
+    tensor_shards = engine.state.tensor_shards()
+    snapshots = SnapshotManager(tensor_shards, agent, rank_context.rank, rank_context.world_size, report_to_agent)
+    by_rank = gather_json({"needed": snapshots.bytes, "room": agent.snapshot_capacity}, engine.mesh.device)
+    tightest = max(by_rank, key=lambda each: each["needed"] - each["room"])
+    if tightest["needed"] <= tightest["room"]:
+        return snapshots
+    text = (
+        f"A rank's snapshot takes {tightest['needed'] / 1e9:,.2f} GB of host memory, and there is room for "
+        f"{tightest['room'] / 1e9:,.2f}. The run goes without snapshots, so a failure returns to the last checkpoint."
     )
-    if needed > room:
-        text = (
-            f"A rank's snapshot takes {needed / 1e9:,.2f} GB of host memory, and there is room for {room / 1e9:,.2f}."
-        )
-        rank_context.report(
-            "notice", text=f"{text} The run goes without snapshots, so a failure returns to the last checkpoint."
-        )
-    return needed <= room
+    rank_context.report("notice", text=text)
+    return None
 
 
 def _report_start(
@@ -167,16 +182,15 @@ def _report_start(
     job, device = engine.job, engine.mesh.device
     # The last records before a failure may never have reached the log.
     earlier = restored.extras.events()
-    if saved := restored.newest_saved:
+    saved = restored.newest_saved
+    if saved:
         earlier.append({"event": "checkpoint", "step": saved.step, "path": str(saved.path)})
     settings = settings_of(job)
     del settings["guard"]["on_incident"]  # A webhook's address is often a secret, and logs get passed around.
     precision = engine.precision.name
-    expected = (
-        predicted_performance(job, device, rank_context.local_world_size, precision, compiled)
-        if rank_context.rank == 0
-        else {}
-    )
+    expected = {}
+    if rank_context.rank == 0:
+        expected = predicted_performance(job, device, rank_context.local_world_size, precision, compiled)
     rank_context.report(
         "start",
         step=restored.progress.step,

@@ -24,7 +24,7 @@ from phalanx.spec.job import resolve_job, settings_of
 from phalanx.spec.model.farskip import farskip_config
 from phalanx.spec.model.routing_limit import CONFIG_KEY
 from phalanx.spec.model.shape import RoutingLimit
-from phalanx.train.device import choose_precision
+from phalanx.train.autotune.device import choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.launch import preflight
 

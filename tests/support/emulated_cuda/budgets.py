@@ -6,15 +6,15 @@ from .findings import HOST_WAIT, STEP
 
 # Work that only some steps do, by a function that is on the stack, and the waits that it may add to such a step.
 OCCASIONAL = {
-    "train/hooks/stragglers.py": 3,
+    "hooks/stragglers.py": 3,
 }
-AUDIT = "train/guards/corruption.py:audit"
+AUDIT = "guards/corruption.py:audit"
 # Work that is rare and slow anyway, whose waits are not counted.
 RARE = (
-    "train/guards/guard.py:inspect",
+    "guards/guard.py:inspect",
     "train/loop.py:_evaluate",
-    "train/loop.py:_save",
-    "train/hooks/routing_metrics.py",
+    "checkpointing/manager.py:_save",
+    "hooks/routing_metrics.py",
 )
 
 

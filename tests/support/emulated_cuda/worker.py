@@ -56,13 +56,13 @@ def _start(variables):
 
 
 def _mark_steps(guard):
-    take = guard.take
+    recording = guard.recording
 
-    def marked(self, step, *args):
+    def marked(self, step):
         findings.report(findings.STEP, str(step.after.step))
-        return take(self, step, *args)
+        return recording(self, step)
 
-    guard.take = marked
+    guard.recording = marked
 
 
 def _call(variables, function, args, options):

@@ -66,10 +66,10 @@ def _install():
     before(loop.Schedule, "rate", begin_step)
     before(engine.Engine, "_measure", lambda *_: visit("reduction"))
     before(engine.Engine, "infer", lambda *_: visit("inference"))
-    before(metrics.StepLog, "step", lambda *_: visit("update"))
+    before(metrics.MetricsLogger, "_log_step", lambda *_: visit("update"))
     before(async_save, "write_tensor_shards", lambda *_: visit("save"))
     before(snapshots.SnapshotLoader, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))
-    before(loop.SnapshotManager, "_seal", lambda *_: visit("snapshot"))
+    before(snapshots.SnapshotManager, "_seal", lambda *_: visit("snapshot"))
 
 
 if "TEST_FAULTS" in os.environ and "phalanx.runtime.process.fork_server" in sys.orig_argv:

@@ -25,6 +25,7 @@ CHANGED = TrainingHistory(
 @pytest.fixture
 def sdc_checker(monkeypatch):
     sdc_checker = MagicMock(checksums=False, faults=None, **{"try_sums.return_value": None})
+    sdc_checker.end_pass.side_effect = lambda *_: sdc_checker.compute()
     monkeypatch.setattr(guard_module, "SdcChecker", lambda *_: sdc_checker)
     for module in (guard_module, spikes):
         monkeypatch.setattr(module, "read_metrics", lambda computed, _: computed)
@@ -37,6 +38,10 @@ def resumed_guard(meta, history):
     guard = guard_module.Guard(engine, MagicMock())
     guard.resume(437, metadata(**meta), [], history)
     return guard
+
+
+def check(guard, step):
+    return guard.check(step, 1.0, None, None, Votes())
 
 
 def progress_at(step):
@@ -57,10 +62,10 @@ def test_a_spike_after_a_change_is_charged_to_the_data_only_if_the_weights_are_s
 ):
     losses = [2.0] * 10 + [9.0] * 3 + [loss_of_an_old_batch]
     sdc_checker.compute.side_effect = [MagicMock(loss=loss, grad_norm=1.0, votes=Votes()) for loss in losses]
-    guard, batch = resumed_guard({}, CHANGED), SimpleNamespace(sequences=1, tokens=4096)
+    guard, batch = resumed_guard({}, CHANGED), SimpleNamespace(sequences=1, tokens=4096, nominal_tokens=4096)
     with pytest.raises(RollbackRequired) as raised:
         for step in range(437, 450):
-            guard.take(MagicMock(batch=batch, before=progress_at(step), after=progress_at(step + 1)), 1.0, Votes())
+            check(guard, MagicMock(batch=batch, before=progress_at(step), after=progress_at(step + 1)))
     rollback = raised.value.rollback
     assert (rollback.cause, rollback.sound_step, rollback.skip_to > rollback.skip_from) == (cause, 437, skips)
 
@@ -69,11 +74,14 @@ def test_a_spike_after_a_change_is_charged_to_the_data_only_if_the_weights_are_s
 def test_settings_that_ruin_the_model_are_found_although_the_batch_changed_with_them(losses, is_ruined, sdc_checker):
     sdc_checker.compute.side_effect = [MagicMock(loss=loss, grad_norm=1.0, votes=Votes()) for loss in losses]
     trend = {"losses": [2.0] * 20, "norms": [1.0] * 20, "regime": "another batch"}
-    guard, batch = resumed_guard({"trend": trend}, CHANGED), SimpleNamespace(sequences=1, tokens=4096)
+    guard, batch = (
+        resumed_guard({"trend": trend}, CHANGED),
+        SimpleNamespace(sequences=1, tokens=4096, nominal_tokens=4096),
+    )
     steps = [MagicMock(batch=batch, before=progress_at(step), after=progress_at(step + 1)) for step in range(437, 442)]
     if is_ruined:
         with pytest.raises(RollbackRequired) as raised:
-            [guard.take(step, 1.0, Votes()) for step in steps]
+            [check(guard, step) for step in steps]
         assert "optimizer.lr was 0.01 and is 1" in raised.value.ends_with
     else:
-        assert all(guard.take(step, 1.0, Votes()).applied for step in steps)
+        assert all(check(guard, step).apply_update for step in steps)

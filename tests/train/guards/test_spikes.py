@@ -27,7 +27,7 @@ from phalanx.health.spikes import SpikeDetector
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.train.restore import restore
+from phalanx.train.checkpointing.restore import restore
 
 ONE = "layout.dp=1", "optimizer.schedule=constant", "optimizer.lr=1e-2"
 SHORT_ROLLBACK = "guard.rollback_steps=5", "guard.skip_batches=12", "checkpoint.every=4", "checkpoint.keep=1"

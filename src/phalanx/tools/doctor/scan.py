@@ -14,7 +14,7 @@ import xxhash
 
 from phalanx.health.scans import Scan
 from phalanx.tools.doctor import known_answers
-from phalanx.train.device import has_fast_bf16
+from phalanx.train.autotune.device import has_fast_bf16
 
 KERNEL_SETTINGS = (
     "MKL_CBWR",

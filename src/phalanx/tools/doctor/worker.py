@@ -20,7 +20,7 @@ from phalanx.tools.doctor import known_answers
 from phalanx.tools.doctor.attention import attention_tasks
 from phalanx.tools.doctor.readings import DoctorReadings, Key, Task, sustained
 from phalanx.tools.doctor.scan import scan
-from phalanx.train.device import has_fast_bf16
+from phalanx.train.autotune.device import has_fast_bf16
 
 PATIENCE = timedelta(seconds=120)
 FEWEST_PASSES, MOST_PASSES, PASS_SECONDS = 3, 30, 2

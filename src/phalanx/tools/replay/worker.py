@@ -20,15 +20,16 @@ from phalanx.errors import RunError
 from phalanx.runtime.process.rank import RankContext, discard_report
 from phalanx.spec.job import Job
 from phalanx.train.autotune.attention import require_attention
+from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
-from phalanx.train.device import choose_compilation, choose_precision
+from phalanx.train.checkpointing.restore import begin_anew
+from phalanx.train.data_loader import prefetched_steps
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 from phalanx.train.guards.guard import Guard
 from phalanx.train.guards.host_metrics import Votes
-from phalanx.train.prefetch import prefetched_steps
+from phalanx.train.loop import optimizer_step
 from phalanx.train.progress import Progress
-from phalanx.train.restore import begin_anew
 
 TIMEOUT = timedelta(hours=1)
 
@@ -55,12 +56,17 @@ def replay(
 
     figures = {}
     for step in prefetched_steps(stream, progress, rollbacks, job, mesh):
+        lr = rates[step.after.step]
+        with guard.recording(step) as checksums:
+            device_metrics = engine.gradients(step.batch)
         try:
-            found = guard.take(step, rates[step.after.step], Votes()).host_metrics
+            verdict = guard.check(step, lr, device_metrics, checksums, Votes())
         except RollbackRequired as rollback_required:
             raise RunError(
                 f"The replay went wrong at step {step.after.step}: {rollback_required.incident['evidence']}"
             ) from None
+        optimizer_step(engine, verdict, lr)
+        found = verdict.host_metrics
         figures[step.after.step] = {"loss": found.loss, "grad_norm": found.grad_norm, "checksum": found.checksum}
         if step.after.step == max(rates):
             break

@@ -25,8 +25,8 @@ from phalanx.spec.model.parameters import stored_table
 from phalanx.tools.verify.trial import LEARNING_RATE, Reading, Trial, TrialReadings
 from phalanx.tools.verify.watchdog import Watchdog
 from phalanx.train.autotune.attention import select_attention, with_attention
+from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.batch import Batch, read_batch
-from phalanx.train.device import choose_compilation, choose_precision
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
 

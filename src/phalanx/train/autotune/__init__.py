@@ -1,1 +1,1 @@
-"""Settings that are chosen by measurement, once for a run."""
+"""Resolves the settings that are `auto`, from what the device offers or by measuring it."""

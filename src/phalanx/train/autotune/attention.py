@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx.checkpoint.directory import list_checkpoints
-from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.distributed.collectives import gather_json
 from phalanx.errors import InputError
 from phalanx.model.attention import suits_flex
 from phalanx.model.attention_trial import AttentionSizes, try_kernels, why_unusable
@@ -25,7 +25,8 @@ from phalanx.storage.attention_choices import (
     read_attention_choices,
     write_attention_choices,
 )
-from phalanx.train.device import choose_precision
+from phalanx.train.autotune.device import choose_precision
+from phalanx.train.interruptions import on_rank_0
 
 MARGIN, LEAST_SAVING_SECONDS = 0.1, 1e-4
 """A kernel must save this much to displace a preferred one, so that noise does not make like runs differ."""
@@ -196,24 +197,23 @@ def _stored_choice(job: Job, device: torch.device, has_snapshots: bool) -> tuple
 
     Rank 0 alone looks, since nodes may be late to see a file on a shared disk.
     """
-    stored, is_older, trouble = None, False, None
-    if dist.get_rank() == 0:
-        try:
-            choices = read_attention_choices(job.run.run_dir)
-            stored = next((each.kernel for each in choices or () if each.key == _key(job, device)), None)
-            is_older = choices is None and (has_snapshots or bool(list_checkpoints(job.run.run_dir)))
-        except InputError as error:
-            trouble = str(error)
-    stored, is_older, trouble = broadcast_json([stored, is_older, trouble], device)
-    if trouble:
-        raise InputError(trouble)
-    return stored, is_older
+
+    def look() -> dict[str, Any]:
+        choices = read_attention_choices(job.run.run_dir)
+        return {
+            "kernel": next((each.kernel for each in choices or () if each.key == _key(job, device)), None),
+            "is_older": choices is None and (has_snapshots or bool(list_checkpoints(job.run.run_dir))),
+        }
+
+    found = on_rank_0(look, device)
+    return found["kernel"], found["is_older"]
 
 
 def _store(job: Job, device: torch.device, found: Selection, rank_context: RankContext) -> None:
     """A run that could not note its kernel might resume on another, so it does not start."""
-    trouble, run_dir = None, job.run.run_dir
-    if rank_context.rank == 0:
+    run_dir = job.run.run_dir
+
+    def write() -> None:
         rank_context.check_may_write()
         choice = AttentionChoice(key=_key(job, device), kernel=found.kernel, text=found.text)
         choices = read_attention_choices(run_dir) or []
@@ -221,7 +221,8 @@ def _store(job: Job, device: torch.device, found: Selection, rank_context: RankC
             if choice not in choices:
                 write_attention_choices(run_dir, [*(each for each in choices if each.key != choice.key), choice])
         except OSError as error:
-            trouble = f"{run_dir / FILE_NAME} cannot be written: {error.strerror}. Free some space, or mend its rights."
-    trouble = broadcast_json(trouble, device)
-    if trouble:
-        raise InputError(trouble)
+            raise InputError(
+                f"{run_dir / FILE_NAME} cannot be written: {error.strerror}. Free some space, or mend its rights."
+            ) from None
+
+    on_rank_0(write, device)

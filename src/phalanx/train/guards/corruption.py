@@ -106,6 +106,10 @@ class SdcChecker:
         self._ordered_sums = bool(differs)
         return _sums_vary(LAYER_SUM) if self._ordered_sums else None
 
+    def stop_checksums(self) -> None:
+        """Ends checksums and audits, which say nothing where the kernels do not repeat their bits."""
+        self.checksums = False
+
     @contextmanager
     def recording(self, thorough: bool, sizes: bool = False, shift: int = 0) -> Iterator[ChecksumRecorder | None]:
         """Takes checksums of the pass that runs inside it, and injects the faults that the run file asks for.

@@ -1,21 +1,28 @@
-"""The one decision on whether a step counts: applied, computed again, skipped, or given up with the steps before it."""
+"""The one decision on whether a step counts. The guard judges, and the loop acts on its verdict.
+
+A step is applied, skipped, or given up together with the steps before it. When an audit is due or the step looks odd,
+the guard first has it computed again. It never changes the weights or the optimizer itself.
+"""
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from phalanx.checkpoint.history import TrainingHistory
 from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.checkpoint.rollbacks import Rollback, RollbackRequired
+from phalanx.distributed.monitoring.checksums import ChecksumRecorder
 from phalanx.errors import CorruptState
-from phalanx.health.spikes import SpikeDetector, SpikeDetectorState
+from phalanx.health.spikes import Anomaly, SpikeDetector, SpikeDetectorState
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.files import checksum
-from phalanx.train.engine import Engine
+from phalanx.train.data_loader import PreparedStep
+from phalanx.train.engine import DeviceMetrics, Engine
 from phalanx.train.guards.corruption import CorruptionFinding, SdcChecker
 from phalanx.train.guards.host_metrics import HostMetrics, Votes, read_metrics
 from phalanx.train.guards.spikes import MOST_ROLLBACKS, SpikePolicy
-from phalanx.train.prefetch import PreparedStep
 from phalanx.train.progress import Progress
 
 WATCHFUL_STEPS = 1000
@@ -23,28 +30,36 @@ WATCHFUL_STEPS = 1000
 
 
 @dataclass(frozen=True)
-class StepOutcome:
+class Verdict:
+    """What the loop is to do with a step's gradients. It is the same on every rank."""
+
+    apply_update: bool
+    device_metrics: DeviceMetrics
+    """They belong to the gradients that are now in the shards, which an audit may have computed again."""
     host_metrics: HostMetrics
-    applied: bool
-    audit_seconds: float
+    audit_seconds: float = 0.0
+    reset_optimizer_before: bool = False
+    reset_optimizer_after: bool = False
 
-
-class NoBatch(Exception):
-    """Some rank could not read its batch. Nothing has changed, and the step can be taken again."""
+    @property
+    def was_audited(self) -> bool:
+        return self.audit_seconds > 0
 
 
 class Guard:
-    """It decides from figures that are the same on every rank, so all ranks act together."""
+    """Judges each step from figures that are the same on every rank, so that all ranks act together."""
 
     def __init__(self, engine: Engine, rank_context: RankContext) -> None:
-        self._engine, self._rank_context, self._report = engine, rank_context, rank_context.report
+        self._engine = engine
+        self._rank_context = rank_context
         self._settings = engine.job.run.guard
         self._sdc_checker = SdcChecker(engine, rank_context)
         self._watchful_until = 0
         self._notices: set[str] = set()
         self.resume(0, None, [])
-        if finding := self._sdc_checker.try_sums():
-            self._answer(finding, 0)
+        finding = self._sdc_checker.try_sums()
+        if finding:
+            self._respond(finding, 0)
 
     def resume(
         self,
@@ -53,90 +68,126 @@ class Guard:
         rollbacks: Sequence[Rollback],
         history: TrainingHistory | None = None,
     ) -> None:
-        self._spike_detector, self.rollbacks = SpikeDetector(saved.trend if saved else None), rollbacks
-        self._spikes = SpikePolicy(
+        """Takes up what the guard knew when the state was saved, so that it judges as the run would have."""
+        self._spike_detector = SpikeDetector(saved.trend if saved else None)
+        self._spike_policy = SpikePolicy(
             self._engine, self._sdc_checker, self._rank_context, self._spike_detector, rollbacks, history
         )
-        # A rescued state was never inspected, yet a rollback must not cross a change that was made there.
         sound_step = saved.sound_step if saved and saved.sound_step is not None else step
-        self.sound_step: int = max(sound_step, self._spikes.changed_at)
-        """The last after which every device and every copy of the weights passed inspection."""
+        # A rescued state was never inspected, yet a rollback must not cross a change that was made there.
+        self.sound_step: int = max(sound_step, self._spike_policy.changed_at)
+        """The last step after which every device and every replica of the weights passed inspection."""
 
     def spike_detector_state(self) -> SpikeDetectorState:
         return self._spike_detector.state()
 
-    def take(self, step: PreparedStep, lr: float, votes: Votes) -> StepOutcome:
-        sdc_checker, number, every = self._sdc_checker, step.after.step, self._settings.audit_every
-        if sdc_checker.faults:
-            sdc_checker.faults.begin_step(step.before)
-        if step.follows_skip and self._settings.reset_moments:
-            self._engine.state.reset_moments()
-        blend = [(cursor.fingerprint, cursor.weight) for cursor in step.before.position.cursors]
-        regime = f"{step.batch.sequences} {step.batch.nominal_tokens} {checksum(repr(blend).encode())}"
-        self._spike_detector.enter(regime, lr, step.before.step)
+    def recording(self, step: PreparedStep) -> AbstractContextManager[ChecksumRecorder | None]:
+        """Takes checksums of the step's forward and backward pass, which must run inside it."""
+        if self._sdc_checker.faults:
+            self._sdc_checker.faults.begin_step(step.before)
+        is_watchful = step.after.step <= self._watchful_until
+        return self._sdc_checker.recording(thorough=self._audit_is_due(step) or is_watchful)
 
-        due = every > 0 and number % every == 0
-        computed = sdc_checker.compute(step.batch, thorough=due or number <= self._watchful_until)
+    def check(
+        self,
+        step: PreparedStep,
+        lr: float,
+        device_metrics: DeviceMetrics,
+        checksums: ChecksumRecorder | None,
+        votes: Votes,
+    ) -> Verdict:
+        """Returns the verdict on the gradients, or raises `RollbackRequired` if the state itself cannot be trusted."""
+        computed = self._sdc_checker.end_pass(device_metrics, checksums)
         host_metrics = read_metrics(computed, votes)
         if host_metrics.votes.no_batch:
-            for shard in self._engine.shards:
-                shard.drop_grad()
-            raise NoBatch
-        anomaly, audit_seconds = (
-            self._spike_detector.judge(host_metrics.loss, host_metrics.grad_norm, step.batch.tokens),
-            0.0,
-        )
-        suspicious = bool(anomaly) or host_metrics.enormous
-        if sdc_checker.checksums and (due or suspicious):
+            return Verdict(apply_update=False, device_metrics=device_metrics, host_metrics=host_metrics)
+
+        self._spike_detector.enter(_regime(step), lr, step.before.step)
+        anomaly = self._judge(host_metrics, step)
+        is_suspicious = anomaly is not None or host_metrics.enormous
+        audit_seconds = 0.0
+        if self._sdc_checker.checksums and (is_suspicious or self._audit_is_due(step)):
             began = time.monotonic()
-            computed, findings = sdc_checker.audit(step.batch, computed, step.batch_of if suspicious else None)
+            computed, findings = self._sdc_checker.audit(step.batch, computed, step.batch_of if is_suspicious else None)
             for finding in findings:
-                self._answer(finding, number)
-            self.inspect(step.before, number)
+                self._respond(finding, step.after.step)
+            self.inspect(step.before, step.after.step)
             host_metrics = read_metrics(computed, votes)
-            anomaly = self._spike_detector.judge(host_metrics.loss, host_metrics.grad_norm, step.batch.tokens)
+            anomaly = self._judge(host_metrics, step)
             audit_seconds = time.monotonic() - began
 
-        outlier = anomaly if anomaly and anomaly.outlier else None
-        self._spike_detector.outliers = self._spike_detector.outliers + 1 if outlier else 0
-        applied = not outlier or self._spikes.lets_through(outlier, step)
-        if applied:
-            self._engine.apply(computed.device_metrics, lr)
+        is_outlier = anomaly is not None and anomaly.outlier
+        if anomaly and is_outlier:
+            self._spike_detector.outliers += 1
+            apply_update = self._spike_policy.lets_through(anomaly, step)
+        else:
+            self._spike_detector.outliers = 0
+            apply_update = True
+        if apply_update:
             self._spike_detector.learn(host_metrics.loss, host_metrics.grad_norm)
-            self._spikes.note_applied(step.batch)
-        for shard in () if applied else self._engine.shards:
-            shard.drop_grad()
-        if outlier and self._settings.reset_moments:
-            self._engine.state.reset_moments()
-        return StepOutcome(host_metrics, applied, audit_seconds)
+            self._spike_policy.note_applied(step.batch)
+        return Verdict(
+            apply_update,
+            computed.device_metrics,
+            host_metrics,
+            audit_seconds,
+            reset_optimizer_before=self._settings.reset_moments and step.follows_skip,
+            reset_optimizer_after=self._settings.reset_moments and is_outlier,
+        )
 
-    def inspect(self, progress: Progress, during: int | None = None) -> None:
-        """Before each checkpoint too, so that the newest is always a sound one to go back to."""
-        if self._settings.checksums and (finding := self._sdc_checker.inspect()):
-            self._answer(finding, during or progress.step)
+    def inspect(self, progress: Progress, during_step: int | None = None) -> None:
+        """Tests every device and compares the replicas of the weights. Raises `RollbackRequired` on a fault."""
+        finding = self._sdc_checker.inspect() if self._settings.checksums else None
+        if finding:
+            self._respond(finding, during_step or progress.step)
         self.sound_step = progress.step
 
-    def _answer(self, finding: CorruptionFinding, step: int) -> None:
+    def _audit_is_due(self, step: PreparedStep) -> bool:
+        every = self._settings.audit_every
+        return every > 0 and step.after.step % every == 0
+
+    def _judge(self, metrics: HostMetrics, step: PreparedStep) -> Anomaly | None:
+        return self._spike_detector.judge(metrics.loss, metrics.grad_norm, step.batch.tokens)
+
+    def _respond(self, finding: CorruptionFinding, step: int) -> None:
+        report = self._rank_context.report
         if finding.kind == "sums":
             if finding.evidence not in self._notices:
                 self._notices.add(finding.evidence)
-                self._report("notice", text=finding.evidence)
+                report("notice", text=finding.evidence)
             return
-        ranks = finding.ranks
-        who = f"Rank {ranks[0]}" if len(ranks) == 1 else f"Ranks {', '.join(map(str, ranks[:8]))}"
-        incident = {"cause": "corruption", "kind": finding.kind, "step": step}
-        incident["evidence"] = f"{who}: {finding.evidence}." if ranks else f"{finding.evidence.capitalize()}."
-        incident |= {"rank": ranks[0]} if len(ranks) == 1 or finding.kind == "persistent" else {}
-        incident |= {} if finding.layer is None else {"layer": finding.layer}
+        incident = _incident(finding, step)
         if finding.kind == "transient":
             self._watchful_until = step + WATCHFUL_STEPS
-            self._report("incident", **incident, action="redid the step")
+            report("incident", **incident, action="redid the step")
         elif finding.kind == "unrepeatable":
-            self._sdc_checker.checksums = False
-            self._report("incident", **incident, action="stopped auditing, since the kernels do not repeat their bits")
-        elif finding.kind == "replicas" and self._spikes.attempts("replicas", step) >= MOST_ROLLBACKS:
+            self._sdc_checker.stop_checksums()
+            report("incident", **incident, action="stopped auditing, since the kernels do not repeat their bits")
+        elif finding.kind == "replicas" and self._spike_policy.attempts("replicas", step) >= MOST_ROLLBACKS:
             raise CorruptState(
                 f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`."
             )
         else:
             raise RollbackRequired(Rollback(cause=finding.kind, found_at=step, sound_step=self.sound_step), incident)
+
+
+def _regime(step: PreparedStep) -> str:
+    """Names the batch size and the blend of data. The spike detector learns afresh when the name changes."""
+    blend = [(cursor.fingerprint, cursor.weight) for cursor in step.before.position.cursors]
+    return f"{step.batch.sequences} {step.batch.nominal_tokens} {checksum(repr(blend).encode())}"
+
+
+def _incident(finding: CorruptionFinding, step: int) -> dict[str, Any]:
+    ranks = finding.ranks
+    if not ranks:
+        evidence = f"{finding.evidence.capitalize()}."
+    elif len(ranks) == 1:
+        evidence = f"Rank {ranks[0]}: {finding.evidence}."
+    else:
+        evidence = f"Ranks {', '.join(map(str, ranks[:8]))}: {finding.evidence}."
+    incident = {"cause": "corruption", "kind": finding.kind, "step": step, "evidence": evidence}
+    if len(ranks) == 1 or finding.kind == "persistent":
+        incident["rank"] = ranks[0]
+    if finding.layer is not None:
+        incident["layer"] = finding.layer
+    return incident

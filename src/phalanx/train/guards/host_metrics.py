@@ -11,7 +11,7 @@ from phalanx.train.guards.corruption import CheckedPass
 
 
 class Votes(NamedTuple):
-    """What to do after a step. Any rank's vote carries."""
+    """What each rank wants done after a step. The votes travel with the metrics, and one rank's is enough."""
 
     stop: bool = False
     save: bool = False
@@ -23,24 +23,28 @@ class Votes(NamedTuple):
 
 @dataclass(frozen=True)
 class HostMetrics:
+    """A step's figures for the whole global batch, as Python numbers. They are the same on every rank."""
+
     loss: float
     balance_loss: float
     z_loss: float
     grad_norm: float
     checksum: str | None
-    """Of every layer's outputs and gradients on every rank."""
+    """It covers every layer's outputs and gradients on every rank."""
     votes: Votes
     enormous: bool = False
-    """Some hidden state was."""
+    """Whether some hidden state was far larger than those of any sound model."""
     extra: dict[str, float] = field(default_factory=dict)
     """The objective's own metrics, by the names under which they are logged."""
 
 
 def read_metrics(computed: CheckedPass, votes: Votes) -> HostMetrics:
     device_metrics, checksum_recorder = computed.device_metrics, computed.checksum_recorder
+    summed_names = ("bits", "enormous", *Votes._fields)
     sums = to_device(torch.tensor([0, 0, *votes], dtype=torch.float64), device_metrics.loss.device)
     if checksum_recorder:
-        sums[0], sums[1] = checksum_recorder.total(), checksum_recorder.saw_enormous
+        sums[summed_names.index("bits")] = checksum_recorder.total()
+        sums[summed_names.index("enormous")] = checksum_recorder.saw_enormous
     dist.all_reduce(sums)
     figures = {
         "loss": device_metrics.loss,
@@ -50,10 +54,14 @@ def read_metrics(computed: CheckedPass, votes: Votes) -> HostMetrics:
         **device_metrics.extra,
     }
     fetched = torch.cat([sums, torch.stack(list(figures.values()))]).tolist()
-    bits, enormous, *counts = fetched[: len(sums)]
-    values = dict(zip(figures, fetched[len(sums) :], strict=True))
-    extra = {name: values.pop(name) for name in device_metrics.extra}
-    checksum = f"{int(bits) % 2**32:08x}" if checksum_recorder else None
+    values = dict(zip([*summed_names, *figures], fetched, strict=True))
     return HostMetrics(
-        **values, checksum=checksum, votes=Votes(*map(bool, counts)), enormous=bool(enormous), extra=extra
+        loss=values["loss"],
+        balance_loss=values["balance_loss"],
+        z_loss=values["z_loss"],
+        grad_norm=values["grad_norm"],
+        checksum=f"{int(values['bits']) % 2**32:08x}" if checksum_recorder else None,
+        votes=Votes(**{name: bool(values[name]) for name in Votes._fields}),
+        enormous=bool(values["enormous"]),
+        extra={name: values[name] for name in device_metrics.extra},
     )

@@ -13,10 +13,10 @@ from phalanx.health.spikes import LASTING_STEPS, Anomaly, SpikeDetector
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.changes import LENGTH_KEYS
 from phalanx.train.batch import Batch
+from phalanx.train.data_loader import PreparedStep
 from phalanx.train.engine import Engine
 from phalanx.train.guards.corruption import SdcChecker
 from phalanx.train.guards.host_metrics import Votes, read_metrics
-from phalanx.train.prefetch import PreparedStep
 
 MOST_ROLLBACKS = 3
 """The run gives up after this many rollbacks that do not get it past the same step."""

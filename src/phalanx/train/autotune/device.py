@@ -1,4 +1,4 @@
-"""Fitting the run's `auto` settings for precision and compilation to the device."""
+"""Chooses the precision and whether to compile, where the run file leaves them on `auto`."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ def choose_precision(settings: TrainSettings, device: torch.device) -> Precision
 
 
 def choose_compilation(settings: TrainSettings, device: torch.device) -> tuple[bool, str | None]:
-    """Whether to compile and, where `auto` has to go without, a notice that says why."""
+    """Returns whether to compile and, where `auto` has to go without, a notice that says why."""
     missing = _missing_compiler(device) if settings.compile else None
     if missing and settings.compile is True:
         raise InputError(f"train.compile: true needs {missing}. Install it, or set train.compile to auto or false.")
@@ -41,6 +41,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def _missing_compiler(device: torch.device) -> str | None:
+    """Names what `torch.compile` lacks here. Without this check it would fail only in the first step, obscurely."""
     schemes = (sysconfig.get_default_scheme(), "posix_prefix")
     if not any(Path(sysconfig.get_path("include", scheme), "Python.h").exists() for scheme in schemes):
         return "Python's C headers (python3-dev)"

@@ -1,5 +1,6 @@
 """The data loader: a thread reads this rank's part of the next batch while the current one trains."""
 
+import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -16,6 +17,8 @@ from phalanx.runtime.process.rank import never
 from phalanx.spec.job import Job
 from phalanx.train.batch import Batch, read_batch
 from phalanx.train.guards.fault_injection import inject_bad_batches
+from phalanx.train.hooks.timeouts import PhaseTimeouts
+from phalanx.train.interruptions import Interruptions
 from phalanx.train.progress import Progress
 
 BLOCKED_SECONDS = 0.5
@@ -34,6 +37,43 @@ class PreparedStep:
     """It reads the batch of the data rank that is the given number further on. 0 reads this rank's own."""
     is_read: bool = True
     """If false, `batch` holds placeholders, on which this rank computes so that it can tell the others in the step."""
+    data_seconds: float = 0.0
+    """How long this rank waited for the batch."""
+
+
+class DataLoader:
+    """Hands the loop its steps, and reads one again where some rank could not. Every rank makes the same calls."""
+
+    def __init__(
+        self, steps: Generator[PreparedStep, None, None], interruptions: Interruptions, timeouts: PhaseTimeouts
+    ) -> None:
+        self._steps = steps
+        self._interruptions = interruptions
+        self._timeouts = timeouts
+        self._reread: PreparedStep | None = None
+
+    def next_step(self) -> PreparedStep:
+        began = time.monotonic()
+        if self._reread is None:
+            with self._timeouts.waiting_for_data():
+                step = next(self._steps)
+        else:
+            step = self._reread
+        self._last = step
+        self._reread = None
+
+        def read_on_all_ranks(shift: int) -> Batch:
+            return self._interruptions.read(partial(step.batch_of, shift))
+
+        return replace(step, batch_of=read_on_all_ranks, data_seconds=time.monotonic() - began)
+
+    def read_again(self, during_outage: Callable[[], None]) -> None:
+        """Waits until every rank has read the last step's batch. `next_step` then returns that step once more."""
+        batch = self._interruptions.read(partial(self._last.batch_of, 0), during_outage)
+        self._reread = replace(self._last, batch=batch, is_read=True)
+
+    def close(self) -> None:
+        self._steps.close()
 
 
 def prefetched_steps(

@@ -31,7 +31,8 @@ from phalanx.runtime.process.rank import AgentResources, RankContext
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
-from phalanx.train.checkpoint_manager import LAST_SAVE_TRIES, RETRY_SECONDS
+from phalanx.train.checkpointing.disk import LAST_SAVE_TRIES, RETRY_SECONDS
+from phalanx.train.checkpointing.restore import with_rank_0_holders
 
 CPU = torch.device("cpu")
 
@@ -71,7 +72,7 @@ def rescue(job: Job, rank_context: RankContext, agent_resources: AgentResources,
 
 
 def _destination(job: Job, rank_context: RankContext) -> Path:
-    """Only rank 0's counts."""
+    """Returns the folder to save to. Only rank 0's answer is used."""
     return rank_context.claim.destination() if rank_context.claim and rank_context.rank == 0 else job.run.run_dir
 
 
@@ -92,16 +93,13 @@ def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankCo
 
 
 class SnapshotWriter:
-    """All ranks make one, and call `write` together."""
+    """Turns one snapshot into a checkpoint. All ranks make one, and call `write` together."""
 
     def __init__(self, offered: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources) -> None:
-        holders = broadcast_json(offered.holders, CPU)  # Only rank 0's node was told where all the parts are.
-        snapshot = replace(offered, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
-        self.step, self._rank_context, self._snapshot_loader = (
-            snapshot.step,
-            rank_context,
-            SnapshotLoader(snapshot, agent_resources),
-        )
+        snapshot = with_rank_0_holders(offered, CPU)
+        self.step = snapshot.step
+        self._rank_context = rank_context
+        self._snapshot_loader = SnapshotLoader(snapshot, agent_resources)
         self._parts = _parts_to_write(snapshot, rank_context, agent_resources)
         saved = SnapshotMetadata.model_validate(self._on_all_ranks(self._read_metadata)[0])
         self.metadata, self._records = saved.checkpoint, saved.extras.events()
@@ -136,7 +134,7 @@ class SnapshotWriter:
         return str(commit(folder, assemble(folder, self.step, self.metadata, reports), fence, self._rank_context.claim))
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
-        """Every rank's result. If any rank fails, all raise its error."""
+        """Returns every rank's result. If any rank fails, all raise its error."""
         result, damage, trouble = None, None, None
         try:
             result = work()
@@ -144,28 +142,30 @@ class SnapshotWriter:
             damage = str(error)
         except (OSError, RunError) as error:
             trouble = f"Step {self.step} is only in memory, and could not be saved: {error}."
-        results, damages, troubles = zip(*gather_json([result, damage, trouble], CPU), strict=True)
-        if damage := next(filter(None, damages), None):
-            raise DamagedSnapshot(damage)
-        if trouble := next(filter(None, troubles), None):
-            raise NotWritten(trouble)
-        return results
+        by_rank = gather_json({"result": result, "damage": damage, "trouble": trouble}, CPU)
+        for key, error_class in (("damage", DamagedSnapshot), ("trouble", NotWritten)):
+            for each in by_rank:
+                if each[key]:
+                    raise error_class(each[key])
+        return [each["result"] for each in by_rank]
 
 
 def _parts_to_write(
     snapshot: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources
 ) -> list[int]:
     """A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any."""
-    held = [label.shard_id for fd in agent_resources.snapshot_fds if (label := SnapshotBuffer(fd).label())]
-    own = [
-        each.rank
-        for each in held
-        if each == SnapshotShardId(snapshot.generation, snapshot.step, snapshot.ranks, each.rank)
-    ]
-    everyone = gather_json([agent_resources.address, own], CPU)
-    writers = {part: rank for rank, (_, parts) in enumerate(everyone) for part in parts}
+    own = []
+    for fd in agent_resources.snapshot_fds:
+        label = SnapshotBuffer(fd).label()
+        if label:
+            part = label.shard_id.rank
+            if label.shard_id == SnapshotShardId(snapshot.generation, snapshot.step, snapshot.ranks, part):
+                own.append(part)
+    by_rank = gather_json({"address": agent_resources.address, "parts": own}, CPU)
+    writers = {part: rank for rank, each in enumerate(by_rank) for part in each["parts"]}
     first_ranks = {
-        tuple(everyone[rank][0]): rank for rank in range(0, rank_context.world_size, rank_context.local_world_size)
+        tuple(by_rank[rank]["address"]): rank
+        for rank in range(0, rank_context.world_size, rank_context.local_world_size)
     }
     for part, holders in snapshot.holders.items():
         nearby = [first_ranks[each] + part % rank_context.local_world_size for each in holders if each in first_ranks]

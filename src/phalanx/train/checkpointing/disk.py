@@ -1,4 +1,4 @@
-"""When the run goes to disk, and what becomes of each attempt."""
+"""Writes checkpoints in the background: it times `checkpoint.every: auto`, retries, and reports each outcome."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ from phalanx.storage.claim import Claim, FolderLost
 from phalanx.train.engine import Engine
 
 NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
-"""Until the run has a rate of its own. From the worse of Meta's two research clusters (arXiv 2410.21680)."""
+"""This holds until the run has a rate of its own. It is the worse of Meta's two clusters' (arXiv 2410.21680)."""
 FIRST_SAVE_SECONDS = 60.0
 """The first save comes early, to measure the stall and to find out that saving works."""
 LEAST_SECONDS = 5.0
@@ -46,11 +46,14 @@ class RemovalWatch:
             time.sleep(LOOK_SECONDS)
             with suppress(InputError, OSError):
                 missing = self.expected and not list_checkpoints(claim.path) and claim.in_place()
-                # Twice, since the rest of the folder may be about to follow.
-                self.removed, was_missing = missing and was_missing, missing
+                # They must be missing twice, since the rest of the folder may be about to follow.
+                self.removed = missing and was_missing
+                was_missing = missing
 
 
-class CheckpointManager:
+class DiskCheckpoints:
+    """One rank's saves to disk. Every rank makes the same calls, and rank 0 learns the outcomes."""
+
     def __init__(
         self,
         engine: Engine,
@@ -58,24 +61,21 @@ class CheckpointManager:
         store: dist.Store,
         recorder: FlightRecorder,
         extras: SnapshotExtras,
-        snapshots: bool,
+        has_snapshots: bool,
     ) -> None:
-        self._engine, self._rank_context, self._recorder, self._report = (
-            engine,
-            rank_context,
-            recorder,
-            rank_context.report,
-        )
+        self._engine = engine
+        self._rank_context = rank_context
+        self._recorder = recorder
+        self._report = rank_context.report
         run = engine.job.run
-        keep, margin = run.checkpoint.keep, run.guard.rollback_steps * (run.guard.spikes == "auto")
         self._saver = AsyncCheckpointWriter(
             run.run_dir,
             rank_context.rank,
             rank_context.world_size,
             store,
-            keep,
+            run.checkpoint.keep,
             fence=rank_context.fence,
-            margin=margin,
+            margin=run.guard.rollback_steps if run.guard.spikes == "auto" else 0,
             claim=rank_context.claim,
         )
         self._watch = RemovalWatch(rank_context.claim) if rank_context.claim and rank_context.rank == 0 else None
@@ -84,18 +84,18 @@ class CheckpointManager:
         self._stall = extras.stall_seconds
         self._staging_cost = StagingCost()
         self._worth_retrying = self._last_failed = False
-        self._covered = snapshots and run.cluster.can_lose_a_node
+        self._survives_node_loss = has_snapshots and run.cluster.can_lose_a_node
 
     def snapshot_extras(self) -> SnapshotExtras:
-        """For a snapshot to carry, so that frequent restarts cannot put off saving for ever."""
+        """Returns what a snapshot carries, so that frequent restarts cannot put off saving for ever."""
         return SnapshotExtras(unsaved_seconds=time.monotonic() - self._saved_at, stall_seconds=self._stall)
 
     def expect_checkpoints(self, expected: bool) -> None:
         if self._watch:
             self._watch.expected, self._watch.removed = expected, False
 
-    def overdue(self) -> bool:
-        """Rank 0 decides for all, and never while the disk is still busy with the last."""
+    def is_overdue(self) -> bool:
+        """Rank 0 decides for all, and never while the disk is still busy with the last save."""
         if self._rank_context.rank != 0 or self._saver.busy:
             return False
         if self._watch and self._watch.expected and self._watch.removed:
@@ -121,17 +121,20 @@ class CheckpointManager:
 
     def end_step(self) -> None:
         """On a device, a save's whole stall is known only once its copy has ended and the next update has come."""
-        if (stall := self._staging_cost.end_step(time.monotonic())) is not None:
+        stall = self._staging_cost.end_step(time.monotonic())
+        if stall is not None:
             self._stall = stall
 
-    def save_last(self, step: int, metadata: CheckpointMetadata) -> None:
+    def save_with_retries(self, step: int, metadata: CheckpointMetadata) -> None:
         """Returns once the step is on disk. Only these ranks hold it, so a full disk gets a while to be cleared."""
         for attempt in range(LAST_SAVE_TRIES):
             with self._recorder.during("saving", STORAGE_SECONDS):
-                time.sleep(RETRY_SECONDS * (attempt > 0))
+                if attempt > 0:
+                    time.sleep(RETRY_SECONDS)
                 self.save(step, metadata)
-                failures = [outcome.message for outcome in self.finish() if isinstance(outcome, SaveFailed)]
-                if not (failures := gather_json(failures, self._engine.mesh.device)[0]):
+                failures = [outcome.message for outcome in self.wait() if isinstance(outcome, SaveFailed)]
+                failures = gather_json(failures, self._engine.mesh.device)[0]
+                if not failures:
                     return
         raise RunError(failures[0])
 
@@ -147,7 +150,7 @@ class CheckpointManager:
     def poll(self) -> None:
         self._log(self._saver.poll())
 
-    def finish(self) -> list[SaveSucceeded | SaveFailed]:
+    def wait(self) -> list[SaveSucceeded | SaveFailed]:
         with self._recorder.during("saving", STORAGE_SECONDS):
             outcomes = self._saver.wait()
         self._log(outcomes)
@@ -158,17 +161,19 @@ class CheckpointManager:
             return FIRST_SAVE_SECONDS
         rank_context = self._rank_context
         between_failures = NODE_SECONDS_BETWEEN_FAILURES * rank_context.local_world_size / rank_context.world_size
-        if rank_context.agent_resources and rank_context.agent_resources.start.failures:
-            watched = rank_context.agent_resources.start.watched_seconds + time.monotonic() - self._began
-            between_failures = min(between_failures, watched / rank_context.agent_resources.start.failures)
-        return max(LEAST_SECONDS, save_interval(self._stall, between_failures, self._covered))
+        start = rank_context.agent_resources.start if rank_context.agent_resources else None
+        if start and start.failures:
+            watched = start.watched_seconds + time.monotonic() - self._began
+            between_failures = min(between_failures, watched / start.failures)
+        return max(LEAST_SECONDS, save_interval(self._stall, between_failures, self._survives_node_loss))
 
     def _log(self, outcomes: list[SaveSucceeded | SaveFailed]) -> None:
         for outcome in outcomes:
             if isinstance(outcome, SaveFailed):
                 # Its folder may have been away for a moment.
                 interrupted = os.strerror(errno.ENOENT) in outcome.message and not self._last_failed
-                self._worth_retrying, self._last_failed = outcome.made_room or interrupted, True
+                self._worth_retrying = outcome.made_room or interrupted
+                self._last_failed = True
                 action = "gave up an anchor to try again" if outcome.made_room else "kept the checkpoint before"
                 self._report("incident", cause="storage", step=outcome.step, evidence=outcome.message, action=action)
                 continue

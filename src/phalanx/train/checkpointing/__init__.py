@@ -1,0 +1,1 @@
+"""Saving and restoring the training state from inside a run. The formats are in `phalanx.checkpoint`."""

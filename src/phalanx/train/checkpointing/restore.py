@@ -1,0 +1,194 @@
+"""Loads the furthest state that is whole: a snapshot or a checkpoint, or else pretrained or random weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from phalanx.checkpoint.commit import discard
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
+from phalanx.checkpoint.hf.load import load_pretrained
+from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
+from phalanx.checkpoint.load import load
+from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras
+from phalanx.checkpoint.retention import within_reach
+from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
+from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
+from phalanx.data.stream import SampleStream
+from phalanx.distributed.collectives import broadcast_json, gather_json
+from phalanx.errors import RunError
+from phalanx.model.initialize import initialise
+from phalanx.runtime.process.rank import RankContext
+from phalanx.runtime.protocol import CompleteSnapshot
+from phalanx.train.engine import Engine
+from phalanx.train.interruptions import on_rank_0
+from phalanx.train.progress import Progress
+
+VOID = "void"
+"""This stands for the damage of a state that is whole, but that a rollback has given up."""
+
+
+@dataclass(frozen=True)
+class RestoredState:
+    """What has been loaded into the engine, and from where."""
+
+    progress: Progress
+    source: str | None
+    """It is `memory`, `peer` (another node's memory, for at least one rank), `disk`, or None for a new run."""
+    newest_saved: Checkpoint | None = None
+    metadata: CheckpointMetadata | None = None
+    """A new run has none."""
+    extras: SnapshotExtras = field(default_factory=SnapshotExtras)
+    snapshot: CompleteSnapshot | None = None
+    rollbacks: Sequence[Rollback] = ()
+
+    @property
+    def saved_step(self) -> int:
+        return self.newest_saved.step if self.newest_saved else 0
+
+
+def restore(engine: Engine, stream: SampleStream, rank_context: RankContext, from_disk: bool = False) -> RestoredState:
+    """Fills the engine on all ranks together. `from_disk` passes over snapshots, as a rollback must."""
+    rank_context.check_folder()
+    restored = _restore(engine, stream, rank_context, from_disk)
+    rank_context.check_folder()  # Otherwise what was read may be another job's.
+    return restored
+
+
+def _restore(engine: Engine, stream: SampleStream, rank_context: RankContext, from_disk: bool) -> RestoredState:
+    job = engine.job
+    checkpoints = list_checkpoints(job.run.run_dir)
+    # Nodes may be late to see a new folder on a shared disk, and all must try the same ones.
+    steps = broadcast_json([each.step for each in checkpoints], engine.mesh.device)
+    rollbacks = _rollbacks_from_rank_0(partial(read_rollbacks, job.run.run_dir), engine)
+    seen = {each.step: each for each in checkpoints}
+    checkpoints = [seen.get(step) or Checkpoint.expected(job.run.run_dir, step) for step in steps]
+    offered = rank_context.agent_resources.start.snapshots if rank_context.agent_resources and not from_disk else []
+    snapshots = [_with_holders(each, engine, rank_context) for each in offered]
+    damaged: list[tuple[Checkpoint | CompleteSnapshot, str]] = []
+    states: list[Checkpoint | CompleteSnapshot] = [*snapshots, *checkpoints]
+    for state in sorted(states, key=lambda state: -state.step):
+        restored = _try_on_all_ranks(state, engine, stream, rank_context, rollbacks)
+        if isinstance(restored, str):
+            damaged.append((state, restored))
+            continue
+        _report_damage(damaged, f"resumed from step {state.step}", rank_context)
+        newest = next((each for each in checkpoints if each.step <= state.step and (each, VOID) not in damaged), None)
+        if newest and newest.step == state.step:  # A stop's snapshot is taken just before its step goes to disk.
+            restored = replace(restored, extras=replace(restored.extras, unsaved_seconds=0.0))
+        return replace(restored, newest_saved=newest, snapshot=state if isinstance(state, CompleteSnapshot) else None)
+    broken = [damage for state, damage in damaged if isinstance(state, Checkpoint) and damage != VOID]
+    if broken:
+        raise RunError(
+            f"No checkpoint in {job.run.run_dir} is whole. The newest: {broken[0]} "
+            "Restore one from a copy, or choose another run_dir to start again."
+        )
+    _report_damage(damaged, "started again", rank_context)
+    if damaged or from_disk:
+        engine.state.forget_updates()
+        engine.placement.adopt()
+    return RestoredState(begin_anew(engine, stream), None, rollbacks=rollbacks)
+
+
+def begin_anew(engine: Engine, stream: SampleStream) -> Progress:
+    """Gives the engine the weights with which a run starts."""
+    job = engine.job
+    if job.run.model.init == "pretrained":
+        load_pretrained(job.model, engine.state.weights())
+    else:
+        record = read_model_record(job.run.run_dir) or ModelRecord()
+        initialise(job.shape, job.run.seed, engine.state.weights(), record.zero_row)
+    return Progress(0, 0, stream.start(None))
+
+
+def enter_rollback(entry: Rollback, earlier: Sequence[Rollback], engine: Engine, rank_context: RankContext) -> Rollback:
+    """Writes the entry to the ledger, which every restore obeys. A long run is never sent back to its very start."""
+    run = engine.job.run
+
+    def enter() -> list[Rollback]:
+        if entry.cause == SETTINGS:
+            entries = [*withdraw_skips(earlier, entry.sound_step), entry]
+        else:
+            entries = [*earlier, within_reach(entry, run.run_dir, run.guard.rollback_steps)]
+        rank_context.check_may_write()
+        try:
+            write_rollbacks(run.run_dir, entries)
+        except OSError as error:
+            raise RunError(
+                f"The run must go back to step {entries[-1].sound_step}, and cannot note that: {error}."
+            ) from None
+        return entries[-1:]
+
+    return _rollbacks_from_rank_0(enter, engine)[0]
+
+
+def _rollbacks_from_rank_0(work: Callable[[], list[Rollback]], engine: Engine) -> list[Rollback]:
+    entries = on_rank_0(lambda: [entry.model_dump() for entry in work()], engine.mesh.device)
+    return [Rollback(**entry) for entry in entries]
+
+
+def _with_holders(snapshot: CompleteSnapshot, engine: Engine, rank_context: RankContext) -> CompleteSnapshot:
+    """After a change in the number of ranks, a rank may need any part of the snapshot."""
+    if snapshot.ranks == rank_context.world_size:
+        return snapshot
+    return with_rank_0_holders(snapshot, engine.mesh.device)
+
+
+def with_rank_0_holders(snapshot: CompleteSnapshot, device: torch.device) -> CompleteSnapshot:
+    """Only rank 0's node is told where every part of a snapshot is."""
+    holders = broadcast_json(snapshot.holders, device)
+    return replace(snapshot, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
+
+
+def _try_on_all_ranks(
+    state: Checkpoint | CompleteSnapshot,
+    engine: Engine,
+    stream: SampleStream,
+    rank_context: RankContext,
+    rollbacks: Sequence[Rollback],
+) -> RestoredState | str:
+    """Loads the state. If any rank cannot, returns what is wrong with it."""
+    extras, source, damage = SnapshotExtras(), "disk", None
+    try:
+        if isinstance(state, Checkpoint):
+            metadata = state.metadata
+            if not is_void(state.step, metadata, rollbacks):
+                engine.load(partial(load, state))
+        else:
+            assert rank_context.agent_resources, "only an agent offers snapshots"
+            snapshot_loader = SnapshotLoader(state, rank_context.agent_resources)
+            saved = engine.load(partial(snapshot_loader.fill, rank=rank_context.rank, ranks=rank_context.world_size))
+            metadata, extras = saved.checkpoint, saved.extras
+            source = "peer" if snapshot_loader.from_peers else "memory"
+        damage = VOID if is_void(state.step, metadata, rollbacks) else None
+        progress = None if damage else Progress.from_metadata(state.step, metadata, stream)
+    except (DamagedCheckpoint, DamagedSnapshot) as error:
+        damage = str(error)
+    by_rank = gather_json({"damage": damage, "source": source}, engine.mesh.device)
+    for each in by_rank:
+        if each["damage"]:
+            return each["damage"]
+    assert progress
+    if any(each["source"] == "peer" for each in by_rank):
+        source = "peer"
+    return RestoredState(progress, source, metadata=metadata, extras=extras, rollbacks=rollbacks)
+
+
+def _report_damage(
+    damaged: list[tuple[Checkpoint | CompleteSnapshot, str]], action: str, rank_context: RankContext
+) -> None:
+    if rank_context.rank != 0:
+        return
+    for state, evidence in damaged:
+        if isinstance(state, Checkpoint):
+            rank_context.check_may_write()
+            if evidence == VOID:
+                discard(state.path)
+                continue
+            set_aside(state)
+            rank_context.report(
+                "incident", cause="storage", evidence=evidence, action=f"set step {state.step} aside and {action}"
+            )
+        elif evidence != VOID:
+            rank_context.report("incident", cause="corruption", evidence=evidence, action=action)
