@@ -31,8 +31,8 @@ def disturb_sums(monkeypatch, share, change=None):
             elif inexact.any():
                 flat.view(INTEGERS[flat.itemsize])[inexact.argmax()] ^= 1 + dice[name].getrandbits(1)
 
-    def reduce_scatter_into(own, whole, group):
-        collectives.reduce_scatter_into(own, whole, group)
+    def reduce_scatter_into(own, whole, group, real=collectives.reduce_scatter_into):
+        real(own, whole, group)
         disturb(own, group)
 
     def all_reduce(values, op=dist.ReduceOp.SUM, group=None, real=dist.all_reduce):
