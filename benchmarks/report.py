@@ -5,8 +5,8 @@ python benchmarks/report.py [--steps 1000000] [--incidents 419] [--bare] [--fold
 
 import argparse
 import json
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -21,8 +21,9 @@ BARE_EVENTS = {"start", "step", "checkpoint", "incident", "done"}
 BARE_KEYS = {"time", "event", "step", "layout", "workers", "loss", "lr", "tokens", "tokens_per_s", "path"}
 BARE_KEYS |= {"cause", "rank", "evidence", "action"}
 AS_AT_A_START = """import sys, pathlib
-from phalanx.events.reader import read_events
-for record in read_events(pathlib.Path(sys.argv[1])): pass"""
+from phalanx.events.display import Display
+from phalanx.events.writer import LogWriter
+LogWriter(Display(sys.stderr)).read_state(pathlib.Path(sys.argv[1]))"""
 
 
 def made_up_records(steps: int, incidents: int, ranks: int = 1024) -> Iterator[dict[str, Any]]:
@@ -102,10 +103,15 @@ def main() -> None:
             "report": ["-m", "phalanx", "report", folder, "--out", page],
         }
         for name, words in commands.items():
-            began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
-            used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-            print(f"{name}: {time.perf_counter() - began:.1f} s, of which {used:.1f} s on a core")
+            began = time.perf_counter()
+            with subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                sys.exit(f"{name} failed.")
+            seconds, on_a_core = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
+            print(
+                f"{name}: {seconds:.1f} s, {on_a_core:.1f} s on a core, {usage.ru_maxrss * 1024 / 1e6:.0f} MB at most"
+            )
         print(f"page: {page.stat().st_size / 1e6:.2f} MB")
 
 

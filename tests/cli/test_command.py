@@ -8,12 +8,12 @@ from importlib.metadata import version
 import pytest
 from support.command import phalanx, refusal, write_tiny_run
 
-from phalanx.cli.progress import Display
 from phalanx.errors import InputError
+from phalanx.events.display import Display
 from phalanx.runtime.process.devices import find_devices
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job
-from phalanx.train.launch import preflight
+from phalanx.train.launch import planning, preflight
 
 
 def test_version_help_and_usage():
@@ -56,8 +56,8 @@ def test_bad_input_gets_one_message_and_leaves_nothing_behind(tmp_path, override
 
 def test_more_cpu_ranks_than_memory_holds_are_refused(tmp_path):
     run = load_run(write_tiny_run(tmp_path), ["layout.dp=1e6"])
-    with pytest.raises(InputError, match="1,000,000 CPU ranks"):
-        preflight.planned_job(run, find_devices("cpu"), None, None)
+    with pytest.raises(InputError, match="1,000,000 ranks on this node"):
+        planning.planned_job(run, find_devices("cpu"), None, None)
 
 
 def test_a_tokenizer_of_the_users_own_in_run_dir_is_never_replaced(tmp_path):

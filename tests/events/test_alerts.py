@@ -9,7 +9,7 @@ from phalanx.errors import InputError
 from phalanx.events import alerts
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job, settings_of
-from phalanx.train.launch import preflight
+from phalanx.train.launch import run_folder
 from phalanx.train.launch.node import _shared_settings
 
 INCIDENT = {"cause": "crash", "evidence": "a rank died", "action": "restarted the ranks"}
@@ -68,8 +68,8 @@ def test_only_a_private_file_holds_the_secret(tmp_path):
     assert "s3cret" not in repr((job, settings_of(job), _shared_settings(job, None)))
     assert _shared_settings(job, None) != _shared_settings(other, None)
     job.run.run_dir.mkdir()
-    (saved := job.run.run_dir / preflight.RESOLVED).touch(0o644)
-    preflight.save_settings(job)
+    (saved := job.run.run_dir / run_folder.RESOLVED).touch(0o644)
+    run_folder.save_settings(job)
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600 and load_run(saved).guard.on_incident == hook
     for mistyped in ('notify "Token: s3cret"', "s3cret: a: b"):
         with pytest.raises(InputError, match=r"guard\.on_incident") as refused:

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 from contextlib import closing, contextmanager
@@ -9,7 +10,7 @@ import pytest
 
 from phalanx.errors import InputError
 from phalanx.events.log import EventLog
-from phalanx.events.reader import read_events
+from phalanx.events.reader import LogReader, read_events
 from phalanx.events.surviving import surviving_steps
 
 
@@ -50,6 +51,26 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(InputError, match="version 2"):
         EventLog(tmp_path)
     assert (tmp_path / "events.jsonl").read_text() == text
+
+
+def test_a_path_that_is_not_utf8_reads_back_as_it_was_written(tmp_path):
+    fields = {
+        "settings": {"paths": [os.fsdecode(b"/runs/\xff\\\x80 caf\xc3\xa9")]},
+        "text": "\\udcff \U0001f4ff \U0001f480",
+    }
+    with closing(EventLog(tmp_path)) as log:
+        written = log.write("start", **fields)
+    assert list(read_events(str(tmp_path))) == [written] and written.items() >= fields.items()
+
+
+def test_a_growing_log_gives_each_record_once_wherever_it_is_cut(tmp_path):
+    whole = b'\xef\xbb\xbf{"event": "start"}\r\n\n[1]\n{"event": "step", "in": {"event": "x"}}\n{"event": "done"}\n'
+    for size in range(len(whole)):
+        reader = LogReader(tmp_path)
+        reader.path.write_bytes(whole[:size])
+        seen = list(reader.new_records())
+        reader.path.write_bytes(whole)
+        assert [record["event"] for record in [*seen, *reader.new_records()]] == ["start", "step", "done"]
 
 
 def test_only_what_led_to_the_present_survives():

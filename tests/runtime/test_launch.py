@@ -52,5 +52,5 @@ def test_threads_follow_the_run_file_then_the_environment_then_the_ranks(monkeyp
 
 
 def test_the_launcher_never_imports_pytorch():
-    code = "import sys, phalanx.cli.main, phalanx.train.launch.session; sys.exit('torch' in sys.modules)"
+    code = "import sys, phalanx.cli.main, phalanx.train.launch.launcher; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

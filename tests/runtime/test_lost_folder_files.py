@@ -12,8 +12,8 @@ import pytest
 from support.command import events, write_tiny_run
 
 from phalanx.checkpoint.rollbacks import Rollback, read_rollbacks, write_rollbacks
-from phalanx.cli.progress import Display
 from phalanx.errors import InputError, RunError
+from phalanx.events.display import Display
 from phalanx.runtime.process.devices import Devices
 from phalanx.runtime.process.signals import StopRequest
 from phalanx.runtime.rendezvous import client
@@ -24,7 +24,7 @@ from phalanx.runtime.rendezvous.wire import Port
 from phalanx.spec.config.load import load_run
 from phalanx.storage import claim, lock
 from phalanx.storage.lock import claim_run_dir
-from phalanx.train.launch.preflight import planned_job
+from phalanx.train.launch.planning import planned_job
 from phalanx.train.launch.session import Session
 
 

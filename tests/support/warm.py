@@ -26,7 +26,7 @@ from support.command import PATIENCE, Running
 from phalanx.cli.main import main
 from phalanx.runtime.process import fork_server
 
-for module in ("phalanx.train.launch.node", "phalanx.train.worker", "phalanx.tools.doctor.scan"):
+for module in ("phalanx.train.launch.launcher", "phalanx.train.worker", "phalanx.tools.doctor.scan"):
     import_module(module)
 
 

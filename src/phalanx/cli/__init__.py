@@ -1,1 +1,1 @@
-"""Argument handling and printing."""
+"""The commands' arguments and printing. What a command does lives in the package that it calls."""

@@ -1,8 +1,6 @@
 """`phalanx doctor`."""
 
-import json
 import socket
-import sys
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from phalanx.cli.arguments import AsJson
-from phalanx.cli.text import say
+from phalanx.cli.text import print_json, say
 from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.signals import exit_on_sigterm
 
@@ -48,12 +46,12 @@ def doctor(
         raise InputError(f"doctor takes no argument, and got {more_peers[0]}. Put --peers before other nodes' results.")
     node = node or socket.gethostname()
     scans = read_peers([*(peers or ()), *(more_peers or ())], node)
-    print("Measuring. Other work on this machine will lower the figures.", file=sys.stderr)
+    say("Measuring. Other work on this machine will lower the figures.", aside=True)
     try:
         found = examine_node(device.value, ranks, seconds)
     except RunError as error:
         if as_json:
-            print(json.dumps({"status": "failed", "faults": [str(error)], "files": []}))
+            print_json({"status": "failed", "faults": [str(error)], "files": []})
         raise
     if peers:
         faults, notes = compare_with_peers(found.scan, scans)
@@ -62,7 +60,7 @@ def doctor(
     files = [] if found.faults else _write(found, out)
     if as_json:
         status = "failed" if found.faults else "passed"
-        print(json.dumps({"version": 1, "status": status, "node": node, **asdict(found), "files": files}))
+        print_json({"version": 1, "status": status, "node": node, **asdict(found), "files": files})
     else:
         say("\n".join(_lines(found, files)))
     raise typer.Exit(1 if found.faults else 0)
@@ -114,7 +112,8 @@ def _lines(found: "NodeDiagnosis", files: list[str]) -> list[str]:
     for part, readings in found.telemetry.items():
         shown = (f"{name.replace('_', ' ')} {_reading(name, value)}" for name, value in readings.items())
         lines.append(f"  {part:<12} {', '.join(shown)}")
-    lines += ["  sensors      unknown"] * (not found.telemetry)
+    if not found.telemetry:
+        lines.append("  sensors      unknown")
     lines += [f"note: {note}" for note in found.notes]
     if found.faults:
         return [*lines, *(f"FAILED: {fault}." for fault in found.faults), "No hardware file was written."]

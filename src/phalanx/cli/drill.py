@@ -1,6 +1,5 @@
 """`phalanx drill`."""
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath
-from phalanx.cli.text import say
+from phalanx.cli.text import print_json, say
 from phalanx.cli.train import EXIT_STATUS
 from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.signals import StoppedEarly, StopRequest
@@ -41,7 +40,7 @@ def drill(
     if not simulate and (days is not None or hardware or assume):
         raise InputError("--days, --hardware and --assume belong to a simulation. Add --simulate, or leave them out.")
     if not simulate and (faults or 0) > MOST_FAULTS:
-        raise InputError(f"--faults: a real drill deals at most {MOST_FAULTS:,}. Lower it, or add --simulate.")
+        raise InputError(f"--faults: a real drill injects at most {MOST_FAULTS:,}. Lower it, or add --simulate.")
     stop = StopRequest()
     stop.listen()
     try:
@@ -58,14 +57,14 @@ def drill(
     except (StoppedEarly, KeyboardInterrupt):
         tell("The drill was interrupted, and has ended its processes.")
         if as_json:
-            print(json.dumps({"verdict": "interrupted"}))
+            print_json({"verdict": "interrupted"})
         raise typer.Exit(EXIT_STATUS["killed"]) from None
     except RunError as error:
         if as_json:
-            print(json.dumps({"verdict": "failed", "problems": [str(error)]}))
+            print_json({"verdict": "failed", "problems": [str(error)]})
         raise
     if as_json:
-        print(json.dumps(result))
+        print_json(result)
     else:
-        tell("\n".join((wording.of_simulation if simulate else wording.of_rehearsal)(result)))
+        tell("\n".join(wording.of_simulation(result) if simulate else wording.of_rehearsal(result)))
     raise typer.Exit(0 if result["verdict"] == "passed" else 1)

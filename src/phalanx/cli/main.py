@@ -1,6 +1,7 @@
 """The `phalanx` command. Each subcommand imports what it needs when it runs, so that help starts at once."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -12,18 +13,16 @@ from phalanx.cli.export import export
 from phalanx.cli.init import init
 from phalanx.cli.plan import plan
 from phalanx.cli.prepare import prepare
-from phalanx.cli.profile import profile
 from phalanx.cli.replay import replay
-from phalanx.cli.report import report
 from phalanx.cli.sbatch import sbatch
-from phalanx.cli.status import status
-from phalanx.cli.text import harmless
 from phalanx.cli.train import convert, train
 from phalanx.cli.verify import verify
+from phalanx.cli.watch import profile, report, status
 from phalanx.errors import InputError, RunError
+from phalanx.events.terminal import harmless
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
-for command in (
+_COMMANDS: list[Callable[..., None]] = [
     init,
     prepare,
     plan,
@@ -38,7 +37,8 @@ for command in (
     replay,
     doctor,
     drill,
-):
+]
+for command in _COMMANDS:
     app.command()(expanding_paths(command))
 
 

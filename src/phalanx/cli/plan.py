@@ -1,6 +1,5 @@
 """`phalanx plan`."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from phalanx.cli.arguments import AsJson, check_page_path
-from phalanx.cli.text import say
+from phalanx.cli.text import print_json, say
 
 WIDEST = 120
 
@@ -86,9 +85,8 @@ def plan(
 
         write_page(found, out)
     if as_json:
-        print(json.dumps(found.to_json()))
+        print_json(found.to_json())
         return
-    text = render_text(found, min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST)) + f"\n\nWrote {out}" * bool(
-        out
-    )
-    say(text)
+    say(render_text(found, min(shutil.get_terminal_size((WIDEST, 0)).columns, WIDEST)))
+    if out:
+        say(f"\nWrote {out}")

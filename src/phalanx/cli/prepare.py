@@ -1,6 +1,5 @@
 """`phalanx prepare`: text to token files."""
 
-import json
 import re
 import sys
 import time
@@ -11,7 +10,7 @@ from typing import Annotated
 import typer
 
 from phalanx.cli.arguments import AsJson
-from phalanx.cli.text import say
+from phalanx.cli.text import print_json, say
 from phalanx.errors import InputError
 from phalanx.runtime.process.signals import exit_on_sigterm
 
@@ -34,6 +33,7 @@ def prepare(
     from phalanx.data.files import find_files
     from phalanx.data.text.prepare import prepare_tokens
     from phalanx.data.tokenizer import load_tokenizer
+    from phalanx.events.display import Display
 
     prefix = Path(re.sub(r"\.(bin|idx)$", "", out)).expanduser()
     if out.endswith("/") or prefix.name in ("", ".."):
@@ -41,19 +41,26 @@ def prepare(
     files = [file for name in inputs for file in find_files(name)]
     loaded = load_tokenizer(tokenizer)
     if loaded.notice:
-        print(loaded.notice, file=sys.stderr)
+        say(loaded.notice, aside=True)
     exit_on_sigterm()
-    meter = _Meter()
+    display, began = Display(sys.stderr), time.monotonic()
+    read_bytes = 0
+
+    def show(done: int, total: int) -> None:
+        nonlocal read_bytes
+        read_bytes = total
+        display.show_tokenising(done, total)
+
     try:
         done = prepare_tokens(
-            files, loaded, prefix, text_key=text_key, append_eos=eos, overwrite=overwrite, on_progress=meter.show
+            files, loaded, prefix, text_key=text_key, append_eos=eos, overwrite=overwrite, on_progress=show
         )
     finally:
-        meter.clear()
-    print(f"Tokenised {meter.total / 1e6:,.1f} MB in {meter.seconds:,.1f} s.", file=sys.stderr)
+        display.end_bar()
+    say(f"Tokenised {read_bytes / 1e6:,.1f} MB in {time.monotonic() - began:,.1f} s.", aside=True)
     if as_json:
         totals = {key: value for key, value in asdict(done).items() if key != "file_tokens"}
-        print(json.dumps({"prefix": str(prefix), **totals, "vocab_size": loaded.vocab_size}))
+        print_json({"prefix": str(prefix), **totals, "vocab_size": loaded.vocab_size})
     else:
         ending = "no EOS token" if done.eos is None else f"EOS token {done.eos}"
         if done.bos is not None:
@@ -62,33 +69,3 @@ def prepare(
         say(f"Wrote {prefix}.bin and {prefix}.idx: {counts}.")
         if done.skipped:
             say(f"Rows skipped because their text is null: {done.skipped:,}.")
-
-
-class _Meter:
-    """Progress on standard error: one line that is redrawn on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._began = time.monotonic()
-        self._due = 1.0
-        self.total = 0
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
-
-    def show(self, done: int, total: int) -> None:
-        seconds, self.total = self.seconds, total
-        if seconds < self._due or not 0 < done <= total:
-            return
-        self._due = seconds + (0.2 if self._live else 10)
-        line = (
-            f"Tokenising: {done / total:.0%} of {total / 1e6:,.0f} MB, {done / seconds / 1e6:.1f} MB/s, "
-            f"{seconds * (total - done) / done:,.0f} s left"
-        )
-        self.clear()
-        print(line, end="" if self._live else "\n", file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        if self._live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from phalanx.cli.arguments import Overrides, RunPath
-from phalanx.cli.text import harmless
 from phalanx.errors import InputError
+from phalanx.events.terminal import harmless
 
 if TYPE_CHECKING:
     from phalanx.spec.config.run import RunFile

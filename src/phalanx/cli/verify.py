@@ -1,6 +1,5 @@
 """`phalanx verify`."""
 
-import json
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from phalanx.cli.arguments import AsJsonWithProgress, Overrides, RunPath, ShareGpu
-from phalanx.cli.text import say
+from phalanx.cli.text import print_json, say
 from phalanx.runtime.process.gpu_sharing import share_gpus
 from phalanx.runtime.process.signals import exit_on_sigterm
 
@@ -50,7 +49,7 @@ def verify(
         verdict = check.verify(run, check.VerifyOptions(as_configured, real_size, max_ranks, timeout), ranks, tell)
     tell("\n".join(_closing_lines(verdict, as_configured)))
     if as_json:
-        print(json.dumps(_summary(verdict)))
+        print_json(_summary(verdict))
     raise typer.Exit(1 if verdict.findings else 0)
 
 
@@ -62,10 +61,12 @@ def _closing_lines(verdict: "VerifyResult", as_configured: bool) -> list[str]:
             lines.append(f"Attention ran on {verdict.attention}, as it does in training.")
         elif not as_configured and any("train." in difference for difference in verdict.differences):
             lines.append("  --as-configured keeps the run's precision and compilation.")
-        rounding = ", plus what train.numerics: exact rounds off" * (verdict.job.run.train.numerics == "exact")
+        exact = verdict.job.run.train.numerics == "exact"
+        rounding = ", plus what train.numerics: exact rounds off" if exact else ""
         lines.append(f"Largest relative errors (gradients are held to {comparison.tolerance:g}{rounding}):")
         lines += [f"  {quantity:<16} {error:.1e}" for quantity, error in comparison.worst.items()]
-        if first := verdict.in_fp64 and verdict.in_fp64.comparison:
+        if verdict.in_fp64 and verdict.in_fp64.comparison:
+            first = verdict.in_fp64.comparison
             lines.append(f"In fp64 the largest was {max(first.worst.values()):.1e}, held to {first.tolerance:g}.")
         if not findings:
             counts = f"{comparison.tensors:,} tensors match one device, and {comparison.copies:,} copies agree"
@@ -74,7 +75,10 @@ def _closing_lines(verdict: "VerifyResult", as_configured: bool) -> list[str]:
         lines += ["Findings:", *(f"  {finding}" for finding in findings[:FINDINGS_SHOWN])]
     if len(findings) > FINDINGS_SHOWN:
         lines.append(f"  and {len(findings) - FINDINGS_SHOWN:,} more, which --json lists")
-    return [*lines, f"FAILED: {verdict.diagnosis}", *([f"Likely axis: {verdict.axis}"] if verdict.axis else [])]
+    lines.append(f"FAILED: {verdict.diagnosis}")
+    if verdict.axis:
+        lines.append(f"Likely axis: {verdict.axis}")
+    return lines
 
 
 def _summary(verdict: "VerifyResult") -> dict[str, Any]:

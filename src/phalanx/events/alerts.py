@@ -28,7 +28,10 @@ def is_webhook(target: str) -> bool:
 
 
 class Alerts:
-    """The incident goes as JSON, in the request's body or on standard input, and so is never read as a command."""
+    """A queue of incidents, and the thread that delivers them to `guard.on_incident`.
+
+    The incident goes as JSON, in the request's body or on standard input, and so is never read as a command.
+    """
 
     def __init__(self, target: str, run_dir: Path, on_trouble: Callable[[str], None]) -> None:
         self._target, self._run_dir, self._on_trouble = target, run_dir, on_trouble
@@ -62,7 +65,7 @@ class Alerts:
 
 
 def _reason(error: BaseException) -> str:
-    """An error's own text quotes the command or the URL, and those often hold a token."""
+    """Describes the error without its own text, which quotes the command or the URL, and those often hold a token."""
     match error:
         case subprocess.CalledProcessError():
             return f"the command ended with status {error.returncode}"
@@ -80,7 +83,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _run(command: str, body: bytes) -> None:
-    """In a process group of its own, so that Ctrl-C spares it and the time limit ends all that it started."""
+    """Runs it in a process group of its own, so that Ctrl-C spares it and the time limit ends all that it started."""
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(
             command, shell=True, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
@@ -98,7 +101,7 @@ def _run(command: str, body: bytes) -> None:
 
 
 def _without_words_of(command: str, text: str) -> str:
-    """A shell or a program that fails tends to quote its arguments."""
+    """Hides the command's words, since a shell or a program that fails tends to quote its arguments."""
     for word in sorted(re.findall(r"\w{4,}", command), key=len, reverse=True):
         text = text.replace(word, "***")
     return text

@@ -1,12 +1,11 @@
-"""`RUN_DIR/events.jsonl`: one JSON object a line, with one writer at a time.
+"""The event log's format, and appending to it: `RUN_DIR/events.jsonl` holds one JSON object a line."""
 
-What the log's writers and its readers must spell alike.
-"""
-
+import codecs
 import json
 import math
 import mmap
 import os
+import re
 import shutil
 import time
 from collections import deque
@@ -26,16 +25,18 @@ FAILURES = ("crash", "hang", "node_lost")
 ENDED_THE_JOB = "ended the job"
 """The action of the incident whose evidence is the command's own error."""
 
-
 FILE_NAME = "events.jsonl"
 VERSION = 1
 MOST_WAITING = 100_000
 """Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
 _COPY_BYTES = 2**22
+_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|\\udc(?P<byte>[89a-f].)")
+"""An escaped backslash, a surrogate pair, or the lone surrogate that stands for a byte of a file's name."""
+_SURROGATE_OF = {0x10FF00 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
 
 
 def json_safe(value: Any) -> Any:
-    """`value` as strict JSON holds it: a number that is not finite becomes None, and a path its text."""
+    """Returns `value` as strict JSON holds it: a number that is not finite becomes None, and a path its text."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
@@ -55,7 +56,7 @@ def fence_previous_writer(run_dir: Path) -> None:
     try:
         shutil.copyfile(run_dir / FILE_NAME, copy)
         copy.replace(run_dir / FILE_NAME)
-    except OSError:  # No log yet, or no room. That writer still checks the baton before each record.
+    except OSError:  # No log yet, or no room. That writer still checks the leader lease before each record.
         with suppress(OSError):
             copy.unlink()
 
@@ -71,7 +72,7 @@ class EventLog:
         self,
         run_dir: Path,
         on_trouble: Callable[[str], None] = lambda text: None,
-        on_incident: Callable[[dict[str, Any]], None] = lambda record: None,
+        on_incident: Callable[[Record], None] = lambda record: None,
         in_place: Callable[[], bool] = lambda: True,
     ) -> None:
         """Records also wait while `in_place` says that `run_dir` is not this job's."""
@@ -79,25 +80,25 @@ class EventLog:
         self.path = run_dir / FILE_NAME
         self._on_trouble, self._on_incident = on_trouble, on_incident
         self._waiting: deque[bytes] = deque(maxlen=MOST_WAITING)
-        self._troubled = False
+        self._warned = False
         try:
             self._file = self.path.open("a+b", buffering=0)
-            self._mend()
+            self._repair_last_line()
             self._length = self._file.seek(0, os.SEEK_END)
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Set run_dir to a folder that you can write.") from None
 
-    def write(self, event: str, **fields: Any) -> dict[str, Any]:
+    def write(self, event: str, **fields: Any) -> Record:
         record = {"time": time.time(), "event": event, **json_safe(fields), "version": VERSION}
         self._waiting.append(json.dumps(record, allow_nan=False).encode() + b"\n")
         if event == "incident":
             self._on_incident(record)
         try:
-            self._drain()
-            self._troubled = False
+            self._flush()
+            self._warned = False
         except OSError as error:
-            if not self._troubled:
-                self._troubled = True
+            if not self._warned:
+                self._warned = True
                 evidence = f"{self.path}: {error.strerror}"
                 self._on_trouble(f"{evidence}. The run goes on, and its events wait in memory.")
                 self.write("incident", cause="storage", evidence=evidence, action="held events in memory")
@@ -113,7 +114,7 @@ class EventLog:
         with suppress(OSError):
             self._file.close()
         self.path, self._file, self._in_place = path, moved, lambda: True
-        self._mend()
+        self._repair_last_line()
 
     def close(self) -> None:
         # Only now is a log that someone deleted put back, since its loss may be the beginning of the whole folder's.
@@ -121,13 +122,13 @@ class EventLog:
             if self._in_place() and not self.path.exists():
                 self.move_to(self.path.parent)
         with suppress(OSError):
-            self._drain()
+            self._flush()
         if self._waiting:
             self._on_trouble(f"{self.path}: the last {len(self._waiting)} events could not be written.")
         with suppress(OSError):
             self._file.close()
 
-    def _drain(self) -> None:
+    def _flush(self) -> None:
         if not self._in_place():
             return
         while self._waiting:
@@ -141,28 +142,28 @@ class EventLog:
                 raise
             self._length = whole + len(self._waiting.popleft())
 
-    def _mend(self) -> None:
+    def _repair_last_line(self) -> None:
         """Cuts off a torn last line, and refuses a log that a later release has written to."""
         if not self._file.seek(0, os.SEEK_END):
             return
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
             whole = text.rfind(b"\n") + 1
             last, tail = text[text.rfind(b"\n", 0, max(whole - 1, 0)) + 1 : whole], text[whole:]
-        parse_line(last, self.path)
+        parse_line(last, self.path)  # Only to check its version.
         if parse_line(tail, self.path):
             self._file.write(b"\n")
         elif tail:
             self._file.truncate(whole)
 
 
-def parse_line(line: bytes, path: Path) -> dict[str, Any] | None:
+def parse_line(line: bytes, path: Path) -> Record | None:
+    """Returns the line's record, or None if the line is blank, torn or garbled. `path` is for the error message."""
+    line = line.removeprefix(codecs.BOM_UTF8)
     try:
-        record = from_json(line)
+        # The standard library's parser takes nearly four times as long, and a log has millions of lines.
+        record = _parse_with_stray_bytes(line) if line.find(b"\\udc") >= 0 else from_json(line)
     except ValueError:
-        try:  # Slower, but it takes a byte order mark, and the escapes that stand for a file name's stray bytes.
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            return None
+        return None
     if not isinstance(record, dict) or not isinstance(record.get("event"), str):
         return None
     version = record.get("version", VERSION)
@@ -172,3 +173,20 @@ def parse_line(line: bytes, path: Path) -> dict[str, Any] | None:
             "Upgrade Phalanx."
         )
     return record
+
+
+def _parse_with_stray_bytes(line: bytes) -> Any:
+    """Python spells a byte of a path that is not UTF-8 as a lone surrogate, which the parser refuses.
+
+    So each passes through the parser as a private-use character.
+    """
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {restored(key): restored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [restored(item) for item in value]
+        return value.translate(_SURROGATE_OF) if isinstance(value, str) else value
+
+    hidden = _ESCAPES.sub(lambda found: rb"\udbff\udf" + found["byte"] if found["byte"] else found[0], line)
+    return restored(from_json(hidden))

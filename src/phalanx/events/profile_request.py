@@ -1,4 +1,4 @@
-"""How `phalanx profile` asks a live run for a trace: a small file in `RUN_DIR/profiles`."""
+"""`phalanx profile` asks a live run for a trace by writing a small file in `RUN_DIR/profiles`."""
 
 import threading
 import uuid
@@ -15,6 +15,8 @@ POLL_SECONDS = 0.5
 
 
 class ProfileRequest(BaseModel):
+    """Which ranks should trace how many steps."""
+
     version: Literal[1] = 1
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]{32}$")
     steps: int = Field(ge=1, le=MOST_STEPS)
@@ -24,19 +26,19 @@ class ProfileRequest(BaseModel):
         return run_dir / FOLDER / f"{self.id}.request"
 
     def post(self, run_dir: Path) -> None:
-        """A file that is half written does not parse, and is looked at again."""
+        """Writes the request. A file that is half written does not parse, and is looked at again."""
         self.path(run_dir).parent.mkdir(exist_ok=True)
         self.path(run_dir).write_text(self.model_dump_json())
 
 
 class ProfileRequestWatcher:
-    """A thread does the looking, so that a slow disk holds up no step."""
+    """Finds requests in a run's folder. A thread does the looking, so that a slow disk holds up no step."""
 
     def __init__(self, run_dir: Path, in_place: Callable[[], bool] | None = None) -> None:
         """`in_place` says whether `run_dir` is still this job's."""
         self._in_place = in_place
         self.request: ProfileRequest | None = None
-        """Set it to None to get the next."""
+        """The request that was found. Set it to None to get the next."""
         self._run_dir, self._closed = run_dir, threading.Event()
         self._look()
         threading.Thread(target=self._watch, name="profile requests", daemon=True).start()

@@ -1,17 +1,15 @@
-"""A sink's process. It follows the event log until its standard input closes, and notes how far it has come."""
+"""The process of a TensorBoard or W&B sink. It follows the event log until its standard input closes."""
 
 import hashlib
 import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from phalanx.events.log import Record
 from phalanx.events.reader import LogReader, read_events
@@ -26,26 +24,27 @@ _NO_FIGURES = ("time", "step", "version")
 
 
 class TensorBoard:
+    """Writes event files with the writer that PyTorch's `SummaryWriter` uses too.
+
+    The simpler `tensorboard.summary.Writer` cannot write the marker that has a reader drop undone steps.
+    """
+
     resumes = True
 
     def __init__(self, run_dir: Path) -> None:
-        self._protos = import_module("tensorboard.compat.proto.event_pb2")
-        folder = run_dir / "tensorboard"
-        folder.mkdir(exist_ok=True)
-        # Readers take the files in the order of their names.
-        file = (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb")
-        self._writer = import_module("tensorboard.summary.writer.record_writer").RecordWriter(file)
-        self._put(wall_time=time.time(), file_version="brain.Event:2")
-        self._stepped = False
+        self._event = import_module("tensorboard.compat.proto.event_pb2").Event
+        writer = import_module("tensorboard.summary.writer.event_file_writer").EventFileWriter
+        self._writer = writer(str(run_dir / "tensorboard"), max_queue_size=RECORDS_AT_ONCE)
+        self._marked = False
 
     def send(self, record: Record, step: int) -> None:
         event, when = record["event"], record["time"]
-        if event in ("start", "rollback") or (event == "step" and not self._stepped):
-            # Has the reader drop steps that were undone, or that an earlier sink sent and did not note.
-            self._put(wall_time=when, step=step + (event != "step"), session_log={"status": "START"})
-            self._stepped = True
+        if event in ("start", "rollback"):
+            self._drop_steps_from(step + 1, when)
+        elif event == "step" and not self._marked:  # An earlier sink may have sent more than it noted.
+            self._drop_steps_from(step, when)
         if values := [{"tag": tag, "simple_value": value} for tag, value in _figures(record)]:
-            self._put(wall_time=when, step=step, summary={"value": values})
+            self._writer.add_event(self._event(wall_time=when, step=step, summary={"value": values}))
 
     def flush(self) -> None:
         self._writer.flush()
@@ -53,12 +52,13 @@ class TensorBoard:
     def close(self) -> None:
         self._writer.close()
 
-    def _put(self, **fields: Any) -> None:
-        self._writer.write(self._protos.Event(**fields).SerializeToString())
+    def _drop_steps_from(self, step: int, when: float) -> None:
+        self._writer.add_event(self._event(wall_time=when, step=step, session_log={"status": "START"}))
+        self._marked = True
 
 
 class WeightsAndBiases:
-    """Its own step cannot go back, so charts are drawn against a field, `step`."""
+    """Logs to one W&B run. W&B's own step cannot go back, so charts are drawn against a field, `step`."""
 
     def __init__(self, run_dir: Path, project: str) -> None:
         wandb = import_module("wandb")
@@ -79,7 +79,7 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
         release = tuple(int(part) for part in wandb.__version__.split(".")[:2])
         self.resumes = not (self._run.offline and release < FIRST_WANDB_TO_RESUME_OFFLINE)
-        """Otherwise `wandb sync` may not append this start's folder to the run, so it must hold every step."""
+        """If it cannot, `wandb sync` may not append this start's folder to the run, which must then hold every step."""
 
     def send(self, record: Record, step: int) -> None:
         if record["event"] == "start":
@@ -90,7 +90,7 @@ class WeightsAndBiases:
             self._run.log({"step": step, **figures})
 
     def flush(self) -> None:
-        """Its service keeps a file of its own."""
+        """There is nothing to do, since W&B's service keeps a file of its own."""
 
     def close(self) -> None:
         self._run.finish()
@@ -104,12 +104,13 @@ def _figures(record: Record) -> Iterator[tuple[str, float]]:
 
 
 def _copied_at(run_dir: Path) -> Record | None:
-    """The launch at which this folder last became a run of its own, if it is a copy."""
+    """Returns the launch at which this folder last became a run of its own, if it is a copy."""
     copies = [record for record in read_events(run_dir) if record["event"] == "launch" and "copied_from" in record]
     return copies[-1] if copies else None
 
 
-def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -> None:
+def follow(name: str, run_dir: Path, setting: str, finishing: threading.Event) -> None:
+    """Sends the log to a sink, and notes in a file how far it has come, so that the next sink goes on from there."""
     log, note, step = LogReader(run_dir), run_dir / f".{name}.sent", 0
     # A copy brings TensorBoard's files with it, but its run in W&B is new, and has been sent nothing.
     if name == "wandb" and (copied := _copied_at(run_dir)):
@@ -119,29 +120,30 @@ def follow(name: str, run_dir: Path, setting: str, dismissed: threading.Event) -
         version, offset, at = map(int, note.read_text().split())
         if version == VERSION and 0 <= offset <= log.path.stat().st_size:
             log.offset, step = offset, at
-    # A sink that is dismissed leaves to the next what the next writer adds.
+    # A sink that is told to finish leaves to the next what the next writer adds.
     end = None
     while True:
-        if end is None and dismissed.is_set():
+        if end is None and finishing.is_set():
             end = log.path.stat().st_size
         records = list(islice(log.new_records(), RECORDS_AT_ONCE))
-        for record in (each for each in records if each["event"] in (*_PREFIXES, "start", "rollback")):
+        for record in records:
+            if record["event"] not in (*_PREFIXES, "start", "rollback"):
+                continue
             if sink is None:
                 sink = TensorBoard(run_dir) if name == "tensorboard" else WeightsAndBiases(run_dir, setting)
                 if not sink.resumes:
                     log.offset = step = 0
                     break
-            # A save ends some steps after the one that it holds.
-            own: int = record.get("step", step)
-            step = step if record["event"] == "checkpoint" else own
-            sink.send(record, own)
+            sink.send(record, record.get("step", step))
+            if record["event"] != "checkpoint":  # A save ends some steps after the one that it holds.
+                step = record.get("step", step)
         if sink and records:
             sink.flush()
             note.write_text(f"{VERSION} {log.offset} {step}\n")
         if end is not None and (log.offset >= end or not records):
             break
         if len(records) < RECORDS_AT_ONCE:
-            dismissed.wait(POLL_SECONDS)
+            finishing.wait(POLL_SECONDS)
     if sink:
         sink.close()
 
@@ -150,25 +152,27 @@ def _main(name: str, run_dir: str, setting: str) -> None:
     # A scheduler signals every process of the job, and the last steps are still to come.
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    dismissed, told = threading.Event(), False
+    # TensorBoard's writer raises its thread's error again at the next flush, and that is reported below.
+    threading.excepthook = lambda _: None
+    finishing, told = threading.Event(), False
 
-    def await_dismissal() -> None:
+    def await_end_of_input() -> None:
         os.read(sys.stdin.fileno(), 1)
-        dismissed.set()
+        finishing.set()
         signal.setitimer(signal.ITIMER_REAL, 2 * LAST_SECONDS)  # Fatal, for when the writer is not there to end it.
 
-    threading.Thread(target=await_dismissal, daemon=True).start()
+    threading.Thread(target=await_end_of_input, daemon=True).start()
     while True:
-        was_dismissed = dismissed.is_set()
+        was_finishing = finishing.is_set()
         try:
-            return follow(name, Path(run_dir), setting, dismissed)
+            return follow(name, Path(run_dir), setting, finishing)
         except Exception as error:
             if not told:
                 print(f"warning: log.{name} failed, and will try again. The run goes on. {error!r}", file=sys.stderr)
             told = True
-        if was_dismissed:
+        if was_finishing:
             return None
-        dismissed.wait(RETRY_SECONDS)
+        finishing.wait(RETRY_SECONDS)
 
 
 if __name__ == "__main__":

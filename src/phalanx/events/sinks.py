@@ -16,7 +16,7 @@ from pathlib import Path
 from phalanx.errors import InputError
 
 LAST_SECONDS = 10.0
-"""What a sink gets for the last records. The next start sends any that it missed."""
+"""How long a sink gets for the last records. The next start sends any that it missed."""
 
 
 def refuse_missing_packages(wanted: dict[str, str], origin: str) -> None:
@@ -28,6 +28,8 @@ def refuse_missing_packages(wanted: dict[str, str], origin: str) -> None:
 
 
 class Sinks:
+    """The sink processes of one launcher."""
+
     def __init__(self, on_trouble: Callable[[str], None]) -> None:
         self._on_trouble = on_trouble
         self._processes: list[tuple[str, subprocess.Popen[bytes]]] = []
@@ -47,14 +49,14 @@ class Sinks:
             except OSError as error:
                 self._on_trouble(f"log.{name} could not start: {error.strerror}. The run goes on without it.")
 
-    def dismiss(self) -> None:
-        """Never waits, since a node that stops being the writer may go on training."""
+    def finish(self) -> None:
+        """Tells the sinks to send what is left. It never waits, since a former leader may go on training."""
         for _, process in self._processes:
             assert process.stdin is not None
             process.stdin.close()
 
     def suspend(self) -> None:
-        """For while the run's folder is away, since they would follow whatever takes its place."""
+        """Stops the sinks while the run's folder is away, since they would follow whatever takes its place."""
         self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
@@ -70,7 +72,8 @@ class Sinks:
                     os.killpg(process.pid, number)
 
     def close(self) -> None:
-        self.dismiss()
+        """Waits for the sinks to finish, and kills those that take too long."""
+        self.finish()
         deadline = time.monotonic() + LAST_SECONDS
         for name, process in self._processes:
             try:

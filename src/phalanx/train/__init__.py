@@ -1,1 +1,5 @@
-"""The engine that takes a step, and the loop around it."""
+"""Training: the engine that takes a step, the loop around it, and the launcher. `train` starts a run from Python."""
+
+from phalanx.train.api import train
+
+__all__ = ["train"]

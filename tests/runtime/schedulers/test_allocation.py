@@ -206,19 +206,19 @@ def test_launchers_that_start_a_process_for_each_gpu_are_believed_under_slurm(gi
 )
 def test_a_task_that_is_bound_to_a_gpu_takes_the_one_it_sees(given, monkeypatch, tmp_path, bound, unbound):
     monkeypatch.setattr(torchrun, "find_devices", lambda wanted: Devices("cuda", 1))
-    arguments = write_tiny_run(tmp_path), ["layout.dp=8"]
+    run = load_run(write_tiny_run(tmp_path), ["layout.dp=8"])
     given(TASK_A_GPU | bound)
-    _, rank_context = torchrun._join_as_rank(*arguments, torchrun.read_world())
+    rank_context, _ = torchrun._rank_context(run, torchrun.read_world())
     assert (rank_context.rank, rank_context.local_rank) == (3, 0)
     given(TASK_A_GPU | unbound)
     with pytest.raises(InputError, match="finds 1 cuda devices"):
-        torchrun._join_as_rank(*arguments, torchrun.read_world())
+        torchrun._rank_context(run, torchrun.read_world())
 
 
 def test_plain_ranks_refuse_spares(given, tmp_path):
     given(TASK_A_GPU)
     with pytest.raises(InputError, match=r"cluster\.spares cannot work"):
-        torchrun._join_as_rank(write_tiny_run(tmp_path), ["cluster.spares=1"], torchrun.read_world())
+        torchrun._rank_context(load_run(write_tiny_run(tmp_path), ["cluster.spares=1"]), torchrun.read_world())
 
 
 def test_the_example_manifests_command_trains_on_two_pods(tmp_path):
@@ -270,7 +270,7 @@ def test_a_barred_pod_asks_to_be_replaced(variables, status, given, monkeypatch,
         node, "_Node", lambda *_: Mock(run=lambda *_: JobOutcome("failed", "It is wrong.", excluded=True))
     )
     monkeypatch.setattr(StopRequest, "listen", lambda self: None)
-    monkeypatch.setattr(node.Session, "catch_up", lambda self: None)
+    monkeypatch.setattr(node.Session, "summarise_log", lambda self: None)
     monkeypatch.setattr(sys, "argv", ["phalanx", "train", "run.yaml"])
     given(variables)
     with pytest.raises(SystemExit) as ended:

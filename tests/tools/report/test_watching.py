@@ -1,12 +1,13 @@
 import json
+import math
 import shutil
 import time
 
+import numpy as np
 import pytest
 from support.command import phalanx, refusal
 
 from benchmarks.report import made_up_records
-from phalanx.events import reader
 from phalanx.storage.lock import claim_run_dir
 from phalanx.tools.report import steps
 from phalanx.tools.report.goodput import ledger_of
@@ -92,24 +93,26 @@ def test_wrong_times_do_not_spoil_the_ledger(tmp_path, wrong, error):
     watched = RunHistory(tmp_path)
     write_log(tmp_path, records)
     watched.catch_up()
-    for ledger in (ledger_of(records), RunHistory(tmp_path).keeper.ledger(), watched.keeper.ledger()):
+    for ledger in (ledger_of(records), RunHistory(tmp_path).goodput.ledger(), watched.goodput.ledger()):
         assert (ledger.elapsed, ledger.useful) == pytest.approx((right.elapsed, right.useful), abs=2.1)
         assert [(each.time, each.steps_redone) for each in ledger.restarts] == [(pytest.approx(began + 40, abs=2), 10)]
     assert status_of(watched)["quiet_seconds"] >= 29
 
 
-def test_reading_by_columns_agrees_with_reading_by_lines(tmp_path, monkeypatch):
+def test_steps_as_rows_agree_with_the_records_in_batches_of_any_size(tmp_path, monkeypatch):
     records = list(made_up_records(2000, 5, ranks=128))
     records[700] |= {"loss": "high", "seconds": [1]}
     write_log(tmp_path, records)
     log = tmp_path / "events.jsonl"
     log.write_bytes(log.read_bytes().replace(b"\n", b"\r\n\r\n", 900))
-    monkeypatch.setattr(reader, "BLOCK_BYTES", 10**5)
     quick = RunHistory(tmp_path)
-    monkeypatch.setattr(steps, "LEAST_FOR_ARROW", 2**40)
+    monkeypatch.setattr(steps, "RECORDS_AT_ONCE", 7)
+    losses = [record["loss"] for record in records if record["event"] == "step"]
+    expected = [math.nan if loss == "high" else loss for loss in losses]
+    np.testing.assert_array_equal(quick.steps()[0][:, steps.LOSS], expected)
     assert quick.steps()[0].tobytes() == RunHistory(tmp_path).steps()[0].tobytes()
     assert quick.steps()[0][quick.steps()[1], steps.STEP].tolist() == list(range(1, 2001))
-    assert quick.keeper.ledger().lost == pytest.approx(ledger_of(records).lost)
+    assert quick.goodput.ledger().lost == pytest.approx(ledger_of(records).lost)
 
 
 def test_a_page_comes_from_wrong_types_and_from_very_many_incidents(tmp_path):

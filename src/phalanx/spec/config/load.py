@@ -18,6 +18,8 @@ from phalanx.spec.config.resolved import RESOLVED, with_recorded_init
 from phalanx.spec.config.run import AdaGCSettings, DataSource, FaultSettings, RampStage, RunFile, SpamSettings
 from phalanx.spec.config.values import TRUTHS, Settings, as_word, is_off
 
+RunSource = str | Path | Mapping[str, Any]
+
 _SECTIONS = {
     name: field.annotation
     for name, field in RunFile.model_fields.items()
@@ -50,7 +52,7 @@ _ELSEWHERE_CALLED = {
 }
 
 
-def load_run(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunFile:
+def load_run(source: RunSource, overrides: Sequence[str] = ()) -> RunFile:
     """Paths in the result are absolute. Nothing that they point to has been opened yet.
 
     `source` is a run file, or a dict of its settings, which counts as `run.yaml` in the working directory.

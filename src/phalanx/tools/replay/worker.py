@@ -1,4 +1,4 @@
-"""What one rank of `phalanx replay` does: take past steps again, and write nothing."""
+"""One rank of `phalanx replay`, which takes past steps again and writes nothing."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -18,7 +18,7 @@ from phalanx.distributed.mesh import build_mesh
 from phalanx.distributed.monitoring.checksums import sum_of_bits
 from phalanx.errors import RunError
 from phalanx.runtime.process.rank import RankContext, discard_report
-from phalanx.spec.job import Job
+from phalanx.tools.replay.replay import ReplayTask
 from phalanx.train.autotune.attention import require_attention
 from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
@@ -34,14 +34,9 @@ from phalanx.train.progress import Progress
 TIMEOUT = timedelta(hours=1)
 
 
-def replay(
-    order: tuple[Job, Checkpoint | None, dict[int, float], Checkpoint | None], rank_context: RankContext
-) -> tuple[dict[int, dict[str, Any]], list[str]]:
-    """`order`: the job, where to begin, the learning rate of each step to take, and what the last should lead to.
-
-    Returns each step's figures, and the names of the tensors that ended unlike that last checkpoint's.
-    """
-    job, origin, rates, result = order
+def replay(task: ReplayTask, rank_context: RankContext) -> tuple[dict[int, dict[str, Any]], list[str]]:
+    """Returns each step's figures, and the names of the tensors that ended unlike the expected checkpoint's."""
+    job, origin, rates = task.job, task.origin, task.learning_rates
     device, _ = join_ranks(rank_context, TIMEOUT, job.run.train)
     mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
     require_attention(job, device)
@@ -70,7 +65,7 @@ def replay(
         figures[step.after.step] = {"loss": found.loss, "grad_norm": found.grad_norm, "checksum": found.checksum}
         if step.after.step == max(rates):
             break
-    unlike = gather_json(_unlike(engine, result) if result else [], device)
+    unlike = gather_json(_unlike(engine, task.expected) if task.expected else [], device)
     torch.distributed.destroy_process_group()
     return figures, sorted({name for names in unlike for name in names})
 

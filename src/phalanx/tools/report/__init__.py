@@ -1,1 +1,1 @@
-"""What a run did, from its event log alone: goodput, status and the page."""
+"""Tells what a run did from its event log alone: the goodput ledger, `phalanx status`, `report` and `profile`."""

@@ -1,4 +1,4 @@
-"""Lines and axes for the page. Everything is drawn in a square of `SIDE`, which the browser stretches."""
+"""Draws the page's lines and axes as SVG paths. All is drawn in a square of `SIDE`, which the browser stretches."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,13 +17,15 @@ _MOST_RATIO_FOR_LINEAR = 12
 
 @dataclass(frozen=True)
 class ChartAxis:
+    """The range of one axis of a chart."""
+
     low: float
     high: float
     log: bool = False
 
     @classmethod
     def around(cls, values: np.ndarray, from_zero: bool = False) -> "ChartAxis":
-        """Logarithmic where a spike would flatten the rest."""
+        """Returns an axis that holds the values. It is logarithmic where a spike would flatten the rest."""
         low, high = float(values.min()), float(values.max())
         if from_zero:
             return cls(0, max(1.08 * high, 1e-9))
@@ -35,29 +37,31 @@ class ChartAxis:
         return cls(low - margin, high + margin)
 
     def at(self, values: np.ndarray | float) -> np.ndarray:
-        """From 0 to 1."""
+        """Returns the values' positions along the axis, from 0 to 1."""
         values = np.clip(values, self.low, self.high)
         if self.log:
             return np.log(values / self.low) / math.log(self.high / self.low)
         return (values - self.low) / ((self.high - self.low) or 1)
 
     def ticks(self, label: Callable[[float], str] | None = None, least_gap: float = 0) -> list[tuple[float, str]]:
-        """Percentages along the axis, and their labels."""
+        """Returns percentages along the axis, and their labels."""
         if self.log:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             leads = (1, 3) if len(powers) <= 5 else (1,)
             values = [lead * 10.0**power for power in powers[:: 1 + len(powers) // 7] for lead in leads]
         else:
             rough = max((self.high - self.low) / 6, least_gap, 1e-12)
-            gap = next(each for lead in (1, 2, 5, 10) if (each := lead * 10 ** math.floor(math.log10(rough))) >= rough)
+            unit = 10 ** math.floor(math.log10(rough))
+            gap = next(lead * unit for lead in (1, 2, 5, 10) if lead * unit >= rough)
             values = [gap * (math.ceil(self.low / gap) + index) for index in range(7)]
         inside = [value for value in values if self.low <= value <= self.high]
         return [(round(100 * float(self.at(value)), 2), (label or _short)(value)) for value in inside]
 
 
 class Chart(NamedTuple):
+    """A chart's SVG paths by style, and the ticks of its axes."""
+
     paths: dict[str, str]
-    """By style."""
     x: list[tuple[float, str]]
     y: list[tuple[float, str]]
     log: bool = False
@@ -69,8 +73,9 @@ def chart(
     series: dict[str, tuple[np.ndarray, np.ndarray]],
     from_zero: bool = False,
 ) -> Chart | None:
-    """The styles `undone` and `dots` are drawn as branches and as points. None if there is nothing to draw."""
-    series = {style: points for style, (x, y) in series.items() if len((points := _drawable(x, y))[1])}
+    """Returns None if there is nothing to draw. The styles `undone` and `dots` are drawn as branches and as points."""
+    drawable = {style: _drawable(x, y) for style, (x, y) in series.items()}
+    series = {style: (x, y) for style, (x, y) in drawable.items() if len(y)}
     if not series:
         return None
     y_axis, paths = ChartAxis.around(np.concatenate([y for _, y in series.values()]), from_zero), {}
@@ -84,13 +89,14 @@ def chart(
 
 
 def boxes(corners: Iterable[tuple[float, float, float, float]]) -> str:
-    """Each is a left, a top, a width and a height, from 0 to 1."""
+    """Returns one path for all the boxes. Each is a left, a top, a width and a height, from 0 to 1."""
     scaled = ([round(SIDE * each, 1) for each in box] for box in corners)
     return "".join(f"M{x:g} {y:g}h{w:g}v{h:g}h{-w:g}z" for x, y, w, h in scaled if w > 0 and h > 0)
 
 
 def _drawable(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if not (finite := np.isfinite(y)).all():
+    finite = np.isfinite(y)
+    if not finite.all():
         x, y = x[finite], y[finite]
     y = y.clip(-1e38, 1e38)
     y[abs(y) < 1e-38] = 0

@@ -11,9 +11,9 @@ from statistics import median
 import numpy as np
 
 from phalanx.events.log import FAILURES, Record
-from phalanx.tools.report.clock import Clock
+from phalanx.tools.report.clock import ClockCorrector
 from phalanx.tools.report.delays import Straggler, delays
-from phalanx.tools.report.fields import moment, number, text
+from phalanx.tools.report.fields import number, text, timestamp
 from phalanx.tools.report.steps import AUDIT, DATA, RATE, SECONDS, SKIPPED, SNAPSHOT, STEP, TIME, TOKENS, rows_of
 
 CAUSES = {
@@ -39,17 +39,19 @@ CAUSES = {
 }
 _PARTS_OF_A_STEP = {AUDIT: "audits", DATA: "data", SNAPSHOT: "snapshots"}
 _BETWEEN_STEPS = ("evaluation", "ramps", "profiling", "checkpoints")
-"""In the order in which they are paid. The last is the least exactly known."""
+"""Time is attributed to these in this order, since the last is the least exactly known."""
 _USUAL_STEPS = 9
 
 
 @dataclass
 class Restart:
+    """A restart or a rollback, with the seconds that each of its phases cost."""
+
     time: float
     cause: str
-    """An incident's, or `rollback`, `new_job`, or `unrecorded` where the log names none."""
+    """It is an incident's cause, or `rollback`, `new_job`, or `unrecorded` where the log names none."""
     step: int
-    """That the run went on from."""
+    """The step that the run went on from."""
     detection: float
     regrouping: float
     loading: float
@@ -59,6 +61,8 @@ class Restart:
 
 @dataclass
 class GoodputLedger:
+    """A run's elapsed seconds, divided into the useful ones and those lost to each of `CAUSES`."""
+
     elapsed: float = 0.0
     useful: float = 0.0
     lost: dict[str, float] = field(default_factory=dict)
@@ -70,45 +74,48 @@ class GoodputLedger:
 
 
 def ledger_of(records: Iterable[Record]) -> GoodputLedger:
-    records, keeper, trial = list(records), GoodputTracker(), Clock()
-    trial.read(times := np.array([moment(record) for record in records], dtype=float))
-    for record, time in zip(records, Clock(trial.corrections()).read(times).tolist(), strict=True):
-        keeper.add(record | {"time": time})
-    return keeper.ledger()
+    """Returns the ledger of records that are all in memory."""
+    records = list(records)
+    times = np.array([timestamp(record) for record in records], dtype=float)
+    tracker, trial = GoodputTracker(), ClockCorrector()
+    trial.read(times)
+    for record, time in zip(records, ClockCorrector(trial.corrections()).read(times).tolist(), strict=True):
+        tracker.add(record | {"time": time})
+    return tracker.ledger()
 
 
 class GoodputTracker:
     """Takes records in order, and gives the ledger so far at any time.
 
-    Records reach the log a little late, and in bunches. So the ranks' time goes into a bank, from which each step
-    draws what it says that it took. What is left when they end is put down to what they did between steps, and
-    then to `other`.
+    Records reach the log a little late, and in bunches. So the ranks' time first counts as unattributed, and each
+    step takes from that what it says that it took. What is left when the ranks end is attributed to what they did
+    between steps, and then to `other`.
     """
 
     def __init__(self) -> None:
         self._lost: defaultdict[str, float] = defaultdict(float)
         self._restarts: list[Restart] = []
         self._steps, self._useful, self._batches = array("d"), array("d"), array("d")
-        """Of the steps that still count: their numbers, their seconds, and the tokens in each."""
+        """These hold the number, the seconds and the tokens of each step that still counts."""
         self._stragglers: list[Straggler] = []
         self.first: float | None = None
         self.now = self._progress_at = 0.0
-        self._bank = self._saved_at = self._save_seconds = self._busy_until = self._last_step = 0.0
-        self._owed = dict.fromkeys(_BETWEEN_STEPS, 0.0)
-        self._booked = rows_of([{}])[0]
-        """The last step to be booked."""
-        self._unbooked: list[np.ndarray] = []
-        self._unread: list[Record] = []
-        """Steps are booked many at once, when something else needs them to be."""
+        self._unattributed = self._saved_at = self._save_seconds = self._busy_until = self._last_step = 0.0
+        self._between_steps = dict.fromkeys(_BETWEEN_STEPS, 0.0)
+        self._last_row = rows_of([{}])[0]
+        """The last step that was accounted for."""
+        self._pending_rows: list[np.ndarray] = []
+        self._pending_records: list[Record] = []
+        """Steps are accounted for many at once, when another record needs them to be."""
         self._tokens, self._ranks, self._most_ranks = math.nan, 0, 0
-        self._warming: int | None = None
+        self._first_step: int | None = None
         """Where in `_useful` the first step of these ranks is, until there is a usual step to hold it against."""
-        self._judged = 0
+        self._checked_for_delays = 0
         """How many of `_useful` have had their delays taken out."""
         self._state = "startup"
-        """`training`, or what the time is lost to."""
+        """It is `training`, or the cause that the time is lost to."""
         self._failure: tuple[str, float] | None = None
-        """Its cause, and when it was noticed."""
+        """The cause of the failure that ended the ranks, and when it was noticed."""
         self._incident: tuple[str, float] | None = None
         """The same for any other incident since the last step. It explains a restart that has no better reason."""
         self._ranks_ended = False
@@ -117,27 +124,28 @@ class GoodputTracker:
     def add(self, record: Record) -> None:
         event, before = record["event"], self.now
         if event == "step":
-            if (step := number(record, "step", math.inf)) < 1e15:
-                self._stepped(step, moment(record), step, moment(record))
-                self._unread.append(record)
-            if len(self._unread) > 10_000:
-                self._book()
+            step = number(record, "step", math.inf)
+            if step < 1e15:
+                self._stepped(step, timestamp(record), step, timestamp(record))
+                self._pending_records.append(record)
+            if len(self._pending_records) > 10_000:
+                self._account_for_steps()
             return
         if event in ("start", "rollback", "launch", "ramp", "sample", "done", "stopped") or "since_noticed" in record:
-            self._book()
-        self._keep_time(moment(record))
+            self._account_for_steps()
+        self._keep_time(timestamp(record))
         match event:
             case "eval":
-                self._spend("evaluation", number(record, "seconds", self.now - before))
+                self._worked_between_steps("evaluation", number(record, "seconds", self.now - before))
             case "profile":
-                self._spend("profiling", number(record, "seconds"))
+                self._worked_between_steps("profiling", number(record, "seconds"))
             case "ramp":  # The last save runs during the ramp down.
-                self._spend("ramps", min(number(record, "seconds"), self._unexplained()))
+                self._worked_between_steps("ramps", min(number(record, "seconds"), self._unexplained()))
             case "checkpoint" if "stall_seconds" in record:
-                self._owed["checkpoints"] += number(record, "stall_seconds")
+                self._between_steps["checkpoints"] += number(record, "stall_seconds")
                 self._saved_at, self._save_seconds = self.now, number(record, "seconds", math.inf)
             case "checkpoint":
-                self._spend("checkpoints", min(self.now - before, number(record, "seconds", math.inf)))
+                self._worked_between_steps("checkpoints", min(self.now - before, number(record, "seconds", math.inf)))
             case "incident" if not self._ranks_ended:
                 self._ranks_ended = "since_noticed" in record
                 # A spare can be lost while the ranks train on. The next step then clears this.
@@ -153,39 +161,43 @@ class GoodputTracker:
             case "launch":
                 self._launch()
             case "sample" | "done" | "stopped":
-                self._owed["evaluation"] += self._unexplained() * (event == "sample")
+                if event == "sample":
+                    self._between_steps["evaluation"] += self._unexplained()
                 if self._failure:  # A hang that a stop has ended.
                     detection = self._detection(self.now - max(self._progress_at, self._busy_until))
                     self._lost["detection"] += detection
                     self._progress_at += detection
                 # The last save is waited for, but no longer than it took.
-                self._owed["checkpoints"] += min(self._save_seconds, max(0.0, self._saved_at - self._progress_at))
-                self._deposit()
-                self._close_bank()
+                self._between_steps["checkpoints"] += min(
+                    self._save_seconds, max(0.0, self._saved_at - self._progress_at)
+                )
+                self._advance_to_now()
+                self._attribute_the_rest()
                 self._enter("stopped")
 
     def add_steps(self, rows: np.ndarray) -> None:
-        """In place of `add` for all steps, with the rows that `records_and_steps` gives."""
+        """Takes the rows that `records_and_steps` gives. A caller gives all its steps either here or to `add`."""
         if self.first is None:
             self._keep_time(float(np.fmin.reduce(rows[:, TIME])))
         self._stepped(rows.item(0, STEP), rows.item(0, TIME), rows.item(-1, STEP), rows.item(-1, TIME))
-        self._unbooked.append(rows)
+        self._pending_rows.append(rows)
 
     def ledger(self) -> GoodputLedger:
-        self._book()
+        self._account_for_steps()
         lost, useful = defaultdict(float, self._lost), float(np.sum(self._useful))
         at_work = self._state == "training" and not self._failure
         waited = 0.0 if at_work else self.now - max(self._progress_at, self._busy_until)
-        self._pay(lost, self._bank + self.now - self._progress_at - waited)
-        lost["detection"] += (detection := self._detection(waited))
+        self._attribute(lost, self._unattributed + self.now - self._progress_at - waited)
+        detection, excess, delay = self._detection(waited), self._first_step_excess(), float(self._delays().sum())
+        lost["detection"] += detection
         lost["regrouping" if self._failure else self._state] += waited - detection
-        lost["compiling"] += (excess := self._first_step_excess())
-        lost["stragglers"] += (delay := float(self._delays().sum()))
+        lost["compiling"] += excess
+        lost["stragglers"] += delay
         named = {cause: lost[cause] for cause in CAUSES if lost[cause] > 1e-9}
         return GoodputLedger(self.now - (self.first or 0.0), useful - excess - delay, named, list(self._restarts))
 
     def _keep_time(self, time: float | None) -> None:
-        """Nodes' clocks differ, and the writer can change."""
+        """Moves `now` on, and never back: nodes' clocks differ, and the writer can change."""
         if time is not None and self.first is None and time >= 0:
             self.first = self._progress_at = self.now = time
         elif time is not None and time > self.now:
@@ -197,17 +209,18 @@ class GoodputTracker:
     def _stepped(self, first: float, first_time: float | None, last: float, last_time: float | None) -> None:
         if not self._ranks_ended:
             if (self._failure or self._incident) and first <= self._last_step:  # Nothing else says that it went back.
-                self._book()
+                self._account_for_steps()
                 self._keep_time(first_time and first_time - median(self._useful[-_USUAL_STEPS:] or [0.0]))
                 self._start({"step": first - 1})
             self._enter("training")
         self._keep_time(last_time)
         self._last_step = last
 
-    def _spend(self, cause: str, seconds: float) -> None:
-        """On work that has just ended, and so shows that the ranks were well until now."""
-        self._owed[cause] += seconds
-        self._busy_until = self._busy_until if self._ranks_ended else self.now
+    def _worked_between_steps(self, cause: str, seconds: float) -> None:
+        """Notes work that has just ended, and so shows that the ranks were well until now."""
+        self._between_steps[cause] += seconds
+        if not self._ranks_ended:
+            self._busy_until = self.now
 
     def _note_straggler(self, incident: Record) -> None:
         counted_as_data = incident.get("kind") == "data" and not incident.get("rank")  # Steps state rank 0's wait.
@@ -217,23 +230,23 @@ class GoodputTracker:
             self._stragglers.append(Straggler(number(incident, "step", self._last_step), share))
 
     def _delays(self) -> np.ndarray:
-        """Of the steps since the run last started or went back, but the first."""
+        """Returns the stragglers' delay in each step since the run last started or went back, but the first."""
         steps, seconds, batches = (
-            np.array(each[self._judged :]) for each in (self._steps, self._useful, self._batches)
+            np.array(each[self._checked_for_delays :]) for each in (self._steps, self._useful, self._batches)
         )
         return delays(steps, seconds, batches, self._stragglers)
 
     def _unexplained(self) -> float:
         return self.now - max(self._progress_at, self._saved_at, self._busy_until)
 
-    def _book(self) -> None:
-        if not (self._unbooked or self._unread):
+    def _account_for_steps(self) -> None:
+        if not (self._pending_rows or self._pending_records):
             return
-        rows = np.concatenate(self._unbooked or [rows_of(self._unread)])
-        self._unbooked, self._unread = [], []
-        seconds = self._draw_for(rows)
-        batches = _batch_sizes(rows, self._booked)
-        self._booked = rows[-1].copy()
+        rows = np.concatenate(self._pending_rows or [rows_of(self._pending_records)])
+        self._pending_rows, self._pending_records = [], []
+        seconds = self._step_seconds(rows)
+        batches = _batch_sizes(rows, self._last_row)
+        self._last_row = rows[-1].copy()
         for column, cause in _PARTS_OF_A_STEP.items():
             part = np.minimum(seconds, np.fmax(rows[:, column], 0))
             self._lost[cause] += float(part.sum())
@@ -246,35 +259,44 @@ class GoodputTracker:
         steps, seconds, batches = rows[~skipped, STEP], seconds[~skipped], batches[~skipped]
         # Where the numbers go back, the record of the restart itself never reached the log.
         edges = [0, *(np.flatnonzero(steps[1:] <= steps[:-1]) + 1).tolist(), len(steps)]
-        for first, end in pairwise(edges if len(steps) else []):
+        if not len(steps):
+            return
+        for first, end in pairwise(edges):
             if self._steps and self._steps[-1] >= steps[first]:
-                self._lost["redone"] += self._undo(steps[first] - 1)[0]
+                redone, _ = self._undo(steps[first] - 1)
+                self._lost["redone"] += redone
             self._steps.frombytes(steps[first:end].tobytes())
             self._useful.frombytes(seconds[first:end].tobytes())
             self._batches.frombytes(batches[first:end].tobytes())
 
     @np.errstate(all="ignore")
-    def _draw_for(self, rows: np.ndarray) -> np.ndarray:
-        """The seconds that each step gets. One that neither states nor implies any has all that there is."""
+    def _step_seconds(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the seconds that each step gets. One that neither states nor implies any has all that there is."""
         passed = np.maximum.accumulate(np.fmax(rows[:, TIME] - self._progress_at, 0))
         gained, last = rows[:, TOKENS] - np.append(self._tokens, rows[:-1, TOKENS]), float(rows[-1, TOKENS])
         asked = rows[:, SECONDS]
-        if (unstated := np.isnan(asked)).any():
+        unstated = np.isnan(asked)
+        if unstated.any():
             asked = np.where(unstated, _implied_seconds(gained / rows[:, RATE], passed), asked)
-        asked = np.fmin(asked, self._bank + passed)
+        asked = np.fmin(asked, self._unattributed + passed)
         if self._ranks_ended:
             passed = np.minimum(passed, asked.cumsum())
-        balance = self._bank + passed - asked.cumsum()
-        balance -= np.minimum(np.minimum.accumulate(balance), 0)  # The bank gives no credit.
-        drawn = np.maximum.accumulate(np.maximum(self._bank + passed - balance, 0))
-        self._bank = max(0.0, self._bank + float(passed[-1] - drawn[-1]))
+        balance = self._unattributed + passed - asked.cumsum()
+        balance -= np.minimum(np.minimum.accumulate(balance), 0)  # No step gets time that has not passed.
+        drawn = np.maximum.accumulate(np.maximum(self._unattributed + passed - balance, 0))
+        self._unattributed = max(0.0, self._unattributed + float(passed[-1] - drawn[-1]))
         self._progress_at, self._tokens = min(self.now, self._progress_at + float(passed[-1])), last
         return drawn - np.append(0, drawn[:-1])
 
     def _start(self, record: Record) -> None:
         if self._state == "training":
             self._failure = self._failure or self._incident
-        cause = self._failure[0] if self._failure else "unrecorded" if self._state == "training" else "new_job"
+        if self._failure:
+            cause, _ = self._failure
+        elif self._state == "training":
+            cause = "unrecorded"
+        else:
+            cause = "new_job"
         step, waited = self._resumed_at(record), self._take_wait()
         redone, steps = self._undo(step)
         self._lost["rolled_back" if cause in ("spike", "corruption") and not self._ranks_ended else "redone"] += redone
@@ -292,9 +314,9 @@ class GoodputTracker:
         workers = record.get("workers")
         self._ranks = len(workers) if isinstance(workers, list) and workers else self._ranks
         same_job = "loading_seconds" in record or cause not in ("unrecorded", "new_job", "preempted")
-        self._most_ranks = max(self._most_ranks * same_job, self._ranks)
+        self._most_ranks = max(self._most_ranks, self._ranks) if same_job else self._ranks
         self._enter("training")
-        self._tokens, self._warming = math.nan, len(self._useful)
+        self._tokens, self._first_step = math.nan, len(self._useful)
 
     def _rollback(self, record: Record) -> None:
         loading, step = self._take_wait(), self._resumed_at(record)
@@ -306,7 +328,8 @@ class GoodputTracker:
 
     def _launch(self) -> None:
         waited = self._take_wait()
-        self._lost["detection"] += (detection := self._detection(waited))
+        detection = self._detection(waited)
+        self._lost["detection"] += detection
         self._lost["stopped"] += waited - detection
         self._enter("regrouping" if self._steps else "startup")
         self._most_ranks = 0
@@ -315,50 +338,55 @@ class GoodputTracker:
         return number(record, "step", self._steps[-1] if self._steps else 0)
 
     def _detection(self, waited: float) -> float:
-        return min(waited, max(0.0, self._failure[1] - (self.now - waited))) if self._failure else 0.0
+        if not self._failure:
+            return 0.0
+        _, noticed_at = self._failure
+        return min(waited, max(0.0, noticed_at - (self.now - waited)))
 
-    def _deposit(self) -> None:
-        self._bank += self.now - self._progress_at
+    def _advance_to_now(self) -> None:
+        self._unattributed += self.now - self._progress_at
         self._progress_at = self.now
 
-    def _pay(self, lost: defaultdict[str, float], bank: float) -> None:
-        for cause, owed in (*self._owed.items(), ("other", math.inf)):
-            lost[cause] += (paid := min(bank, owed))
-            bank -= paid
+    def _attribute(self, lost: defaultdict[str, float], seconds: float) -> None:
+        for cause, stated in self._between_steps.items():
+            part = min(seconds, stated)
+            lost[cause] += part
+            seconds -= part
+        lost["other"] += seconds
 
-    def _close_bank(self) -> None:
-        self._pay(self._lost, self._bank)
-        self._bank, self._owed = 0.0, dict.fromkeys(_BETWEEN_STEPS, 0.0)
+    def _attribute_the_rest(self) -> None:
+        self._attribute(self._lost, self._unattributed)
+        self._unattributed, self._between_steps = 0.0, dict.fromkeys(_BETWEEN_STEPS, 0.0)
 
     def _take_wait(self) -> float:
-        """The time since the last step, or the last work after it."""
+        """Returns the time since the last step, or the last work after it, and attributes all before that."""
         waited = self.now - max(self._progress_at, self._busy_until)
-        self._deposit()
-        self._bank = max(0.0, self._bank - waited)
-        self._close_bank()
+        self._advance_to_now()
+        self._unattributed = max(0.0, self._unattributed - waited)
+        self._attribute_the_rest()
         return waited
 
     def _undo(self, step: float) -> tuple[float, int]:
         """Takes back all that came after `step`. Returns its seconds, and its steps."""
         excess, delayed = self._first_step_excess(), self._delays()
         if excess:
-            self._useful[self._warming or 0] -= excess
+            self._useful[self._first_step or 0] -= excess
             self._lost["compiling"] += excess
         for at in np.flatnonzero(delayed).tolist():
-            self._useful[self._judged + 1 + at] -= delayed[at]
+            self._useful[self._checked_for_delays + 1 + at] -= delayed[at]
         self._lost["stragglers"] += float(delayed.sum())
-        self._warming, self._last_step, seconds, steps = None, step, 0.0, 0
+        self._first_step, self._last_step, seconds, steps = None, step, 0.0, 0
         while self._steps and self._steps[-1] > step:
             self._steps.pop()
             self._batches.pop()
             seconds, steps = seconds + self._useful.pop(), steps + 1
-        self._judged, self._stragglers = len(self._steps), []
+        self._checked_for_delays, self._stragglers = len(self._steps), []
         return seconds, steps
 
     def _first_step_excess(self) -> float:
-        if self._warming is None or self._warming >= len(self._useful):
+        if self._first_step is None or self._first_step >= len(self._useful):
             return 0.0
-        first = self._warming
+        first = self._first_step
         others = (
             self._useful[first + 1 : first + 1 + _USUAL_STEPS] or self._useful[max(0, first - _USUAL_STEPS) : first]
         )
@@ -367,13 +395,13 @@ class GoodputTracker:
 
 @np.errstate(all="ignore")
 def _batch_sizes(rows: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """The tokens in each step, or zero where the log does not say."""
+    """Returns the tokens in each step, or zero where the log does not say."""
     tokens, steps = (np.diff(rows[:, column], prepend=before[column]) for column in (TOKENS, STEP))
     return np.nan_to_num(tokens / steps)
 
 
 def _implied_seconds(by_rate: np.ndarray, passed: np.ndarray) -> np.ndarray:
-    """Tokens over their rate, scaled so that the median step agrees with the clock: a rate may be a rank's own."""
+    """Scales tokens over their rate so that the median step agrees with the clock: a rate may be a rank's own."""
     by_rate = np.where((by_rate > 0) & (by_rate < math.inf), by_rate, math.nan)
     if len(by_rate) > 3 and np.isnan(by_rate).all():
         by_rate[1:] = 1.0

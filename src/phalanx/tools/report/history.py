@@ -1,4 +1,4 @@
-"""What status and the page need of a log, gathered in one pass and little memory."""
+"""Gathers what status and the page need of a log, in one pass and little memory."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -10,8 +10,8 @@ from phalanx.errors import InputError
 from phalanx.events.log import ENDED_THE_JOB, FILE_NAME, Record
 from phalanx.events.reader import LogReader
 from phalanx.events.surviving import survival_mask
-from phalanx.tools.report.clock import Clock
-from phalanx.tools.report.fields import moment, positive, text, whole
+from phalanx.tools.report.clock import ClockCorrector
+from phalanx.tools.report.fields import integer, positive, text, timestamp
 from phalanx.tools.report.goodput import GoodputTracker
 from phalanx.tools.report.steps import NO_STEPS, SAMPLED, SECONDS, STEP, records_and_steps
 
@@ -19,13 +19,15 @@ MOST_SAMPLES = 256
 
 
 class CheckpointRecord(NamedTuple):
+    """A `checkpoint` event's figures."""
+
     time: float
     step: int | None
     bytes: float | None
     seconds: float | None
     stall_seconds: float | None
     interval_seconds: float | None
-    """Since the job's checkpoint before."""
+    """The time since the same job's previous checkpoint."""
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -33,9 +35,11 @@ class CheckpointRecord(NamedTuple):
 
 
 class Incident(NamedTuple):
+    """An `incident` event's fields."""
+
     time: float
     step: int
-    """Its own, or else the last that the run had taken."""
+    """The incident's own step, or else the last that the run had taken."""
     cause: str
     kind: str
     rank: int | None
@@ -45,7 +49,7 @@ class Incident(NamedTuple):
 
 
 class Sample:
-    """Every `stride`th record, with a stride that doubles as they come."""
+    """Keeps every `stride`th record, with a stride that doubles as they come."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -60,6 +64,8 @@ class Sample:
 
 
 class Listener(Protocol):
+    """Gets a log's records as `RunHistory` reads them."""
+
     def add(self, record: Record) -> None: ...
 
     def reset(self) -> None:
@@ -67,11 +73,13 @@ class Listener(Protocol):
 
 
 class RunHistory:
+    """A run's steps, incidents, checkpoints and goodput, as far as its log has been read."""
+
     def __init__(self, run_dir: Path, listener: Listener | None = None) -> None:
-        """`run_dir` may be the log itself. `listener` gets the records too, with one for each run of steps."""
+        """`run_dir` may be the log itself. `listener` gets the records too, with one for each stretch of steps."""
         self.run_dir = run_dir.parent if run_dir.name == FILE_NAME else run_dir
         self._path, self._listener = self.run_dir / FILE_NAME, listener
-        self._forget(Clock())
+        self._forget(ClockCorrector())
         self.catch_up()
         if not (self.latest or self._count):
             raise InputError(
@@ -81,10 +89,11 @@ class RunHistory:
     def catch_up(self) -> None:
         try:
             if self._path.stat().st_size < self._log.offset:  # Another run has taken the folder.
-                self._forget(Clock())
+                self._forget(ClockCorrector())
             self._read()
-            if (corrections := self._clock.corrections()) != self._clock.applied:
-                self._forget(Clock(corrections))
+            corrections = self._clock.corrections()
+            if corrections != self._clock.applied:
+                self._forget(ClockCorrector(corrections))
                 self._read()
         except OSError as error:
             raise InputError(
@@ -92,14 +101,18 @@ class RunHistory:
             ) from None
 
     def steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every step that was taken, and for each whether it led to the present state. What is missing is NaN."""
+        """Returns a row for every step that was taken, and for each whether it led to the present state."""
         rows = self._rows()
         return rows, survival_mask(rows[:, STEP], self._resumptions)
 
     def recent_steps(self, count: int) -> np.ndarray:
-        """Without the first step of the newest ranks, which compiles, once they have taken another."""
-        first = self._resumptions[-1][0] + 1 if self._resumptions else 0
-        return self._rows()[max(self._count - count, first if first < self._count else 0) :]
+        """Returns the last rows, without the newest ranks' first step, which compiles, once they have taken another."""
+        first = max(0, self._count - count)
+        if self._resumptions:
+            steps_before, _ = self._resumptions[-1]
+            if steps_before + 1 < self._count:
+                first = max(first, steps_before + 1)
+        return self._rows()[first:]
 
     @property
     def start(self) -> Record:
@@ -107,19 +120,19 @@ class RunHistory:
 
     @property
     def now(self) -> float:
-        return self.keeper.now
+        return self.goodput.now
 
     def _read(self) -> None:
-        for item in records_and_steps(self._log.blocks(), self._path, self._clock):
+        for item in records_and_steps(self._log.new_records(), self._clock):
             record = self._add(item) if isinstance(item, dict) else self._add_steps(item)
             if self._listener:
                 self._listener.add(record)
 
-    def _forget(self, clock: Clock) -> None:
+    def _forget(self, clock: ClockCorrector) -> None:
         self._log, self._count, self._clock = LogReader(self.run_dir), 0, clock
         if self._listener:
             self._listener.reset()
-        self.keeper = GoodputTracker()
+        self.goodput = GoodputTracker()
         self.latest: dict[str, Record] = {}
         self.samples: defaultdict[str, Sample] = defaultdict(Sample)
         self.incidents: list[Incident] = []
@@ -127,31 +140,31 @@ class RunHistory:
         self.notices: dict[str, None] = {}
         self.step = 0
         self.ending: str | None = None
-        """`finished`, `stopped` or `failed`, if the last job said so."""
-        self._runs = [NO_STEPS]
+        """It is `finished`, `stopped` or `failed`, if the last job said so."""
+        self._arrays = [NO_STEPS]
         self._resumptions: list[tuple[int, int]] = []
         """How many steps had been taken, and the step that the run went on from."""
         self._saved_at: float | None = None
 
     def _rows(self) -> np.ndarray:
-        if len(self._runs) > 1:
-            self._runs = [np.concatenate(self._runs)]
-        return self._runs[0]
+        if len(self._arrays) > 1:
+            self._arrays = [np.concatenate(self._arrays)]
+        return self._arrays[0]
 
     def _add_steps(self, rows: np.ndarray) -> Record:
-        self.keeper.add_steps(rows)
-        self._runs.append(rows)
+        self.goodput.add_steps(rows)
+        self._arrays.append(rows)
         self.step, self.ending, self._count = int(rows.item(-1, STEP)), None, self._count + len(rows)
         return {"event": "step", "seconds": rows.item(-1, SECONDS)}
 
     def _add(self, record: Record) -> Record:
-        self.keeper.add(record)
+        self.goodput.add(record)
         event = record["event"]
         self.latest[event] = record
         if event in SAMPLED or event == "eval":
             self.samples[event].add(record)
             return record
-        time, step = moment(record) or self.now, whole(record, "step")
+        time, step = timestamp(record) or self.now, integer(record, "step")
         match event:
             case "launch":
                 self.ending = self._saved_at = None
@@ -162,17 +175,28 @@ class RunHistory:
                     self._resumptions.append((self._count, self.step))
             case "checkpoint":
                 interval = None if self._saved_at is None else max(0.0, time - self._saved_at)
-                figures = (positive(record, key) for key in ("bytes", "seconds", "stall_seconds"))
-                self.checkpoints.append(CheckpointRecord._make([time, step, *figures, interval]))
+                figures = {key: positive(record, key) for key in ("bytes", "seconds", "stall_seconds")}
+                self.checkpoints.append(CheckpointRecord(time, step, interval_seconds=interval, **figures))
                 self._saved_at = time
             case "incident":
-                cause, kind, node, evidence, action = (
-                    text(record, key) for key in ("cause", "kind", "node", "evidence", "action")
-                )
-                step, rank = self.step if step is None else step, whole(record, "rank")
-                self.incidents.append(Incident(time, step, cause, kind, rank, node or None, evidence, action))
-                stopped = cause == "preempted" or action == "stopped"
-                self.ending = "failed" if action == ENDED_THE_JOB else "stopped" if stopped else self.ending
+                self._add_incident(record, time, self.step if step is None else step)
             case "notice":
                 self.notices[text(record, "text")] = None
         return record
+
+    def _add_incident(self, record: Record, time: float, step: int) -> None:
+        incident = Incident(
+            time=time,
+            step=step,
+            cause=text(record, "cause"),
+            kind=text(record, "kind"),
+            rank=integer(record, "rank"),
+            node=text(record, "node") or None,
+            evidence=text(record, "evidence"),
+            action=text(record, "action"),
+        )
+        self.incidents.append(incident)
+        if incident.action == ENDED_THE_JOB:
+            self.ending = "failed"
+        elif incident.cause == "preempted" or incident.action == "stopped":
+            self.ending = "stopped"

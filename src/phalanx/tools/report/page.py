@@ -1,4 +1,4 @@
-"""A run as one web page that needs no other file and runs no script."""
+"""Writes a run's report as one web page that needs no other file and runs no script."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from phalanx.plan.output.page import TEMPLATE as PLAN_TEMPLATE
 from phalanx.plan.output.page import save_page
 from phalanx.tools.report import ranks, wording
 from phalanx.tools.report.charts import SIDE, Chart, ChartAxis, chart
-from phalanx.tools.report.fields import moment, number, positive, table, text, whole
+from phalanx.tools.report.fields import integer, mapping, number, positive, text, timestamp
 from phalanx.tools.report.history import RunHistory
 from phalanx.tools.report.power import PowerMeter
 from phalanx.tools.report.status import status_of
@@ -23,7 +23,7 @@ from phalanx.tools.report.steps import LOSS, NORM, RATE, STEP, TIME
 TEMPLATE = Path(__file__).with_name("page.html")
 MOST_ROWS = 200
 MARK_GAP = 0.035
-"""Of a chart's width."""
+"""Marks nearer than this share of a chart's width are merged."""
 SPIKE_WINDOW = 1000
 _Row = TypeVar("_Row")
 
@@ -41,21 +41,23 @@ def _page(history: RunHistory, status: Record, power: Record) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(span=wording.span, clock=wording.clock, clipped=wording.clipped, size=units.size)
     environment.filters.update(counted=units.counted, percent="{:.1%}".format, commas="{:,}".format)
-    rows, stand = history.steps()
+    rows, survives = history.steps()
     taken = rows[:, STEP].copy()
     by_step = ChartAxis(float(taken.min(initial=history.step + 1)) - 1, float(taken.max(initial=1)))
-    by_time, time_ticks = _clock(history)
+    by_time, time_ticks = _time_axis(history)
     step_ticks = by_step.ticks(lambda step: units.amount(step) if by_step.low < 1 else f"{step:,.0f}", least_gap=1)
 
     def curve(column: int, **more: tuple[np.ndarray, np.ndarray]) -> Chart | None:
-        lines = {"undone": ~stand, "line": stand}
+        lines = {"undone": ~survives, "line": survives}
         series = {style: (taken[own], rows[:, column][own]) for style, own in lines.items()}
         return chart(by_step, step_ticks, series | more)
 
     def sampled(event: str, figure: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The last word on each step, and always the newest."""
-        records = [*history.samples[event].records, *[history.latest.get(event)] * (event in history.latest)]
-        points = {number(each, "step"): figure(each) for each in records if each}
+        """Returns the sampled records' steps and figures. The newest record is always among them."""
+        records = list(history.samples[event].records)
+        if event in history.latest:
+            records.append(history.latest[event])
+        points = {number(each, "step"): figure(each) for each in records}
         steps = sorted(step for step in points if step <= history.step)
         return np.array(steps, dtype=float), np.array([points[step] for step in steps], dtype=float)
 
@@ -79,10 +81,10 @@ def _page(history: RunHistory, status: Record, power: Record) -> str:
         figures=wording.figures(status),
         loss=curve(LOSS, dots=sampled("eval", lambda record: number(record, "loss", np.nan))),
         norm=curve(NORM),
-        not_finite=_places(by_step, taken[~np.isfinite(rows[:, LOSS])]),
-        spikes={"loss": _spikiness(rows[:, LOSS][stand]), "grad_norm": _spikiness(rows[:, NORM][stand])},
+        not_finite=_positions(by_step, taken[~np.isfinite(rows[:, LOSS])]),
+        spikes={"loss": _spikiness(rows[:, LOSS][survives]), "grad_norm": _spikiness(rows[:, NORM][survives])},
         step_marks=_marks(by_step, incidents, "step", listed),
-        rollbacks=_places(by_step, np.array(rollbacks, dtype=float)),
+        rollbacks=_positions(by_step, np.array(rollbacks, dtype=float)),
         speed=chart(
             by_time,
             time_ticks,
@@ -111,8 +113,8 @@ def _page(history: RunHistory, status: Record, power: Record) -> str:
     )
 
 
-def _clock(history: RunHistory) -> tuple[ChartAxis, list[tuple[float, str]]]:
-    first = history.keeper.first or 0.0
+def _time_axis(history: RunHistory) -> tuple[ChartAxis, list[tuple[float, str]]]:
+    first = history.goodput.first or 0.0
     elapsed = history.now - first
     units_and_lengths = (("d", 86400), ("h", 3600), ("min", 60))
     unit, length = next((each for each in units_and_lengths if elapsed >= 3 * each[1]), ("s", 1))
@@ -120,15 +122,15 @@ def _clock(history: RunHistory) -> tuple[ChartAxis, list[tuple[float, str]]]:
 
 
 def _subject(history: RunHistory, status: Record) -> str:
-    start, parameters = history.start, whole(history.start, "parameters")
+    start, parameters = history.start, integer(history.start, "parameters")
     device = text(start, "device_name") or text(start, "device").upper()
     settings = ranks.layout_of(start).describe().split(",")
     parts = [
         parameters and f"{units.amount(parameters)} parameters",
         status["ranks"] and units.counted(status["ranks"], f"{wording.clipped(device, 60)} rank".strip()),
-        " ".join(word for word in settings if word.partition("=")[0] in table(start, "layout")),
+        " ".join(word for word in settings if word.partition("=")[0] in mapping(start, "layout")),
         wording.clipped(text(start, "precision"), 20),
-        moment(start) and f"begun {wording.clock(history.keeper.first or 0)} UTC",
+        timestamp(start) and f"begun {wording.clock(history.goodput.first or 0)} UTC",
     ]
     return " \N{MIDDLE DOT} ".join(str(part) for part in parts if part)
 
@@ -137,7 +139,8 @@ def _summary(status: Record) -> str:
     if not status["elapsed_seconds"]:
         return ""
     words = f"Of {wording.span(status['elapsed_seconds'])}, {status['goodput']:.0%} went into steps that count."
-    for _, seconds, meaning in wording.losses(status)[:1]:
+    if losses := wording.losses(status):
+        _, seconds, meaning = losses[0]
         words += f" The largest share of the rest, {wording.span(seconds)}, was {meaning}."
     if restarts := status["restarts"]:
         cost = sum(each[part] for each in restarts for part in ("detection", "regrouping", "loading", "redone"))
@@ -147,7 +150,7 @@ def _summary(status: Record) -> str:
 
 
 def _spikiness(series: np.ndarray) -> str:
-    """A short run gets a shorter window, or else it could have no spikes."""
+    """Describes the spike score. A short run gets a shorter window, or else it could have no spikes."""
     window = min(SPIKE_WINDOW, len(series) // 4)
     if window < 10 or not np.isfinite(series).any():
         return ""
@@ -155,27 +158,31 @@ def _spikiness(series: np.ndarray) -> str:
 
 
 def _marks(axis: ChartAxis, incidents: list[Record], key: str, listed: Sequence[int]) -> list[Record]:
-    """Incidents that would lie on each other share a mark, which leads to the first of them."""
-    places = axis.at(np.array([each[key] for each in incidents], dtype=float))
-    order, marks, first = places.argsort(kind="stable"), [], 0
-    ordered, numbered = places[order], len(incidents) < 100
+    """Returns a chart's marks. Incidents that would lie on each other share one, which leads to the first of them."""
+    positions = axis.at(np.array([each[key] for each in incidents], dtype=float))
+    order = positions.argsort(kind="stable")
+    marks, first = [], 0
+    ordered, numbered = positions[order], len(incidents) < 100
     while first < len(order):
         end = int(ordered.searchsorted(ordered[first] + MARK_GAP / (1 if numbered else 5)))
         index, more = int(order[first:end].min()), end - first - 1
         title = f"{wording.clipped(incidents[index]['text'], 100)} at step {incidents[index]['step']:,}"
+        label = str(index + 1)
+        if more:
+            title, label = f"{title}, and {more:,} more", f"{label}+"
         marks.append(
             {
-                "at": round(100 * float(places[index]), 2),
+                "at": round(100 * float(positions[index]), 2),
                 "target": f"incident-{index + 1}" if index in listed else "incidents",
-                "label": (f"{index + 1}" + "+" * bool(more)) * numbered,
-                "title": title + f", and {more:,} more" * bool(more),
+                "label": label if numbered else "",
+                "title": title,
             }
         )
         first = end
     return marks
 
 
-def _places(axis: ChartAxis, values: np.ndarray) -> list[float]:
+def _positions(axis: ChartAxis, values: np.ndarray) -> list[float]:
     return np.unique((axis.at(values) * 400).round() / 4).tolist()
 
 
@@ -195,7 +202,7 @@ def _routed(history: RunHistory) -> str:
 
 
 def _plan_beside_run(history: RunHistory, status: Record) -> Record | None:
-    plan = table(history.start, "plan")
+    plan = mapping(history.start, "plan")
     seconds, rate = positive(plan, "step_seconds"), positive(plan, "tokens_per_s")
     if not (seconds and rate):
         return None
@@ -214,6 +221,6 @@ def _plan_beside_run(history: RunHistory, status: Record) -> Record | None:
             if planned
         ],
         "rates": wording.clipped(text(plan, "rates"), 60),
-        "stage": whole(plan, "busiest_stage"),
+        "stage": integer(plan, "busiest_stage"),
         "on_cpu": history.start.get("device") == "cpu",
     }

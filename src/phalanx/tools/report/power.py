@@ -1,4 +1,4 @@
-"""A run's power, from its event log: by measured watts where there are any, and else by rated ones."""
+"""Estimates a run's power from its event log: by measured watts where there are any, and else by rated ones."""
 
 from collections import Counter, deque
 from contextlib import suppress
@@ -10,7 +10,7 @@ from phalanx.events.log import Record
 from phalanx.plan.cluster.power import IDLE_SHARE, PowerDraw, describe_power, device_draw, site_power
 from phalanx.plan.cluster.this_machine import guess_hardware
 from phalanx.spec.config.run import PowerSettings
-from phalanx.tools.report.fields import number, table
+from phalanx.tools.report.fields import mapping, number
 
 _BASES = {
     "measured": "Busy watts are the devices' own readings; idle watts and the shape of a step are modelled.",
@@ -20,7 +20,7 @@ _BASES = {
 
 
 class PowerMeter:
-    """Takes records in order. The figures are for the last ranks that took a step."""
+    """Estimates power from a log's records, taken in order. The figures are for the last ranks that took a step."""
 
     def __init__(self) -> None:
         self.reset()
@@ -48,22 +48,24 @@ class PowerMeter:
                     self._unconfirmed = []
             case "start" | "checkpoint":
                 self._counts[event] += 1
-                self._starting = record if event == "start" else self._starting
+                if event == "start":
+                    self._starting = record
             case "pace":
                 self._pace = record
             case "telemetry" if total := number(record, "watts"):
                 self._readings.append((number(record, "time"), total))
-                self._unconfirmed.append(number(table(record, "device_watts"), "mean") or total / self._devices())
+                self._unconfirmed.append(number(mapping(record, "device_watts"), "mean") or total / self._devices())
 
     def power(self) -> dict[str, Any]:
         """`basis` is measured, rated or unknown, and `words` holds labelled sentences. Unknown has no figures."""
         settings = PowerSettings()
         with suppress(ValueError):
-            settings = PowerSettings.model_validate(table(table(self._start, "settings"), "power"))
+            settings = PowerSettings.model_validate(mapping(mapping(self._start, "settings"), "power"))
         name = self._start.get("device_name")
         draw = device_draw(settings, guess_hardware("gpu", 1, name, 1) if isinstance(name, str) else None)
-        basis = "measured" if self._busy else "rated" if draw else "unknown"
+        basis = "rated" if draw else "unknown"
         if self._busy:
+            basis = "measured"
             # A reading is of one moment, which may be a wait. The upper ones are of work.
             busy = sorted(self._busy)[len(self._busy) * 9 // 10]
             draw = PowerDraw(busy, min(busy, draw.idle if draw else IDLE_SHARE * busy))
@@ -80,11 +82,11 @@ class PowerMeter:
         return max(len(workers), 1) if isinstance(workers, list) else 1
 
     def _parts(self) -> dict[str, float]:
-        """Where a step's time goes: as the ranks timed it, or else as planned."""
+        """Returns where a step's time goes: as the ranks timed it, or else as planned."""
         timed = {
             part: sum(share for share in lanes if isinstance(share, int) and 0 <= share <= 100)
-            for part, lanes in table(self._pace, "split").items()
+            for part, lanes in mapping(self._pace, "split").items()
             if isinstance(lanes, list)
         }
-        planned = table(table(self._start, "plan"), "time_seconds")
+        planned = mapping(mapping(self._start, "plan"), "time_seconds")
         return {**timed} or {part: number(planned, part) for part in planned}

@@ -1,4 +1,4 @@
-"""Where a run stands: the object that `--json` prints, and that the text and the page are made from."""
+"""Works out where a run stands: the object that `--json` prints, and that the text and the page are made from."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ import numpy as np
 
 from phalanx.events.log import Record, json_safe
 from phalanx.storage.lock import LOCK
-from phalanx.tools.report.fields import positive, table, tables, text, whole
+from phalanx.tools.report.fields import integer, mapping, mappings, positive, text
 from phalanx.tools.report.history import Incident, RunHistory
 from phalanx.tools.report.steps import LOSS, RATE, STEP, TIME, TOKENS
 
@@ -33,21 +33,19 @@ _HAPPENINGS = {
 
 
 def status_of(history: RunHistory) -> Record:
-    ledger, start, state = history.keeper.ledger(), history.start, state_of(history)
-    total = whole(start, "total_steps")
+    ledger, start, state = history.goodput.ledger(), history.start, state_of(history)
+    total = integer(start, "total_steps")
     recent = history.recent_steps(RECENT_STEPS)
     rates = recent[recent[:, RATE] > 1e-30, RATE]
     rate = float(np.median(rates)) if len(rates) else None
-    ranks, flops, peak = (
-        len(tables(start, "workers")),
-        positive(start, "flops_per_token"),
-        positive(start, "peak_flops"),
-    )
+    ranks = len(mappings(start, "workers"))
+    flops, peak = positive(start, "flops_per_token"), positive(start, "peak_flops")
+    step_seconds = _seconds_a_step(recent)
     left = None
     if state == "finished":
         left = 0.0
-    elif total and (pace := _seconds_a_step(recent)):
-        left = pace * max(0, total - history.step)
+    elif total and step_seconds:
+        left = step_seconds * max(0, total - history.step)
     saves = history.checkpoints
     figures = {
         "version": VERSION,
@@ -79,40 +77,40 @@ def status_of(history: RunHistory) -> Record:
     }
     return json_safe(figures) | {
         "restarts": [vars(each) for each in ledger.restarts],
-        "incidents": [each._asdict() | {"text": told(each)} for each in history.incidents],
+        "incidents": [each._asdict() | {"text": describe_incident(each)} for each in history.incidents],
     }
 
 
 def state_of(history: RunHistory) -> str:
-    """`running`, `finished`, `stopped`, `failed`, or `dead`: gone without a word."""
+    """Returns `running`, `finished`, `stopped`, `failed`, or `dead`: gone without a word."""
     if history.ending:
         return history.ending
     alive = _is_claimed(history.run_dir)
     if alive is None:
-        patience = QUIET_SECONDS + 10 * (_seconds_a_step(history.recent_steps(RECENT_STEPS)) or 0)
-        alive = time.time() - history.now < patience
+        limit = QUIET_SECONDS + 10 * (_seconds_a_step(history.recent_steps(RECENT_STEPS)) or 0)
+        alive = time.time() - history.now < limit
     if not alive:
         history.catch_up()  # It may have ended only now.
     return history.ending or ("running" if alive else "dead")
 
 
-def told(incident: Incident) -> str:
-    """What happened, in a few plain words."""
+def describe_incident(incident: Incident) -> str:
+    """Says what happened, in a few plain words."""
     node = f"node {incident.node}" if incident.node else "a node"
     who = node if incident.node else "a rank"
     if incident.rank is not None:
-        who = f"rank {incident.rank}" + f" on {node}" * bool(incident.node)
+        who = f"rank {incident.rank} on {node}" if incident.node else f"rank {incident.rank}"
     known = _HAPPENINGS.get(incident.cause)
     words = known.format(who=who, node=node) if known else f"an incident ({incident.cause or 'no cause given'})"
     return words[0].upper() + words[1:]
 
 
 def run_settings(history: RunHistory, section: str) -> Record:
-    return table(table(history.start, "settings"), section)
+    return mapping(mapping(history.start, "settings"), section)
 
 
 def _seconds_a_step(recent: np.ndarray) -> float | None:
-    """By the clock, so with saves and evaluations. Records come in bunches, which many steps even out."""
+    """Measures by the clock, so with saves and evaluations. Records come in bunches, which many steps even out."""
     recent = recent[recent[:, TIME] >= 0]
     if len(recent) < 2 or not (np.diff(recent[:, STEP]) >= 1).all():
         return None
@@ -125,7 +123,7 @@ def _median(values: Iterable[Any]) -> float | None:
 
 
 def _is_claimed(run_dir: Path) -> bool | None:
-    """None for a copied log, and on a file system that will not say."""
+    """Says whether a job holds the lock. It is None for a copied log, and on a file system that will not say."""
     path = run_dir / LOCK
     try:
         # NFS gives an exclusive lock only on a file that is open for writing.
@@ -134,8 +132,10 @@ def _is_claimed(run_dir: Path) -> bool | None:
         return None
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError) or None
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
     finally:
         os.close(lock)
     return False

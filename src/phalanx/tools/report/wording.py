@@ -1,4 +1,4 @@
-"""A run's status in words, for the terminal and for the page."""
+"""Puts a run's status into words, for the terminal and for the page."""
 
 from collections import Counter
 from datetime import UTC, datetime
@@ -12,7 +12,9 @@ UNKNOWN = "\N{EN DASH}"
 
 
 def span(seconds: float | None) -> str:
-    return UNKNOWN if seconds is None else duration(seconds) if seconds >= 1e-6 else "0 s"
+    if seconds is None:
+        return UNKNOWN
+    return duration(seconds) if seconds >= 1e-6 else "0 s"
 
 
 def clock(time: float) -> str:
@@ -25,28 +27,31 @@ def clipped(text: str, most: int) -> str:
 
 def headline(status: Record) -> str:
     total = status["total_steps"]
-    place = f"step {status['step']:,}" + (f" of {total:,}" if total and status["state"] != "finished" else "")
+    position = f"step {status['step']:,}" + (f" of {total:,}" if total and status["state"] != "finished" else "")
     ago, resume = f"{span(status['quiet_seconds'])} ago", "The same phalanx train resumes it."
     return {
-        "running": f"Running, at {place}. The last record came {ago}.",
-        "finished": f"Finished at {place}.",
-        "stopped": f"Stopped at {place}, {ago}. {resume}",
-        "failed": f"Failed at {place}, {ago}. The last incident says why.",
-        "dead": f"Dead at {place}: the job is gone, and did not say why. Its last record came {ago}. {resume}",
+        "running": f"Running, at {position}. The last record came {ago}.",
+        "finished": f"Finished at {position}.",
+        "stopped": f"Stopped at {position}, {ago}. {resume}",
+        "failed": f"Failed at {position}, {ago}. The last incident says why.",
+        "dead": f"Dead at {position}: the job is gone, and did not say why. Its last record came {ago}. {resume}",
     }[status["state"]]
 
 
 def figures(status: Record) -> list[tuple[str, str, str]]:
-    """Each is a name, a figure, and a remark."""
-    loss, judged, speed, mfu = status["loss"], status["eval_loss"], status["tokens_per_s"], status["mfu"]
+    """Returns the headline figures, each as a name, a value and a remark."""
+    loss, eval_loss, speed, mfu = status["loss"], status["eval_loss"], status["tokens_per_s"], status["mfu"]
     flops = status["model_flops_per_s"] and rate(status["model_flops_per_s"], "FLOP")
     total, left, tokens = status["total_steps"], status["seconds_left"], status["tokens"]
     basis = f"of {clipped(status['mfu_basis'] or 'the peak', 100)}" if mfu else "no peak is known for this device"
-    progress = [f"{amount(tokens)} tokens so far"] if tokens else []
-    progress += [f"{span(left)} of training left"] if left else []
+    progress = []
+    if tokens:
+        progress.append(f"{amount(tokens)} tokens so far")
+    if left:
+        progress.append(f"{span(left)} of training left")
     return [
         ("progress", f"{status['step'] * 100 // total}%" if total else f"{status['step']:,}", ", ".join(progress)),
-        ("loss", UNKNOWN if loss is None else f"{loss:.4g}", f"validation {judged:.4g}" if judged else ""),
+        ("loss", UNKNOWN if loss is None else f"{loss:.4g}", f"validation {eval_loss:.4g}" if eval_loss else ""),
         (
             "goodput",
             f"{status['goodput']:.1%}",
@@ -59,7 +64,7 @@ def figures(status: Record) -> list[tuple[str, str, str]]:
 
 
 def losses(status: Record) -> list[tuple[str, float, str]]:
-    """Each cause with its seconds and meaning, the largest first."""
+    """Returns each cause of lost time with its seconds and meaning, the largest first."""
     lost = sorted(status["lost_seconds"].items(), key=lambda each: -each[1])
     return [(cause, seconds, CAUSES[cause]) for cause, seconds in lost]
 
@@ -68,12 +73,18 @@ def saving(status: Record) -> str:
     saves = status["checkpoints"]
     if not saves["count"]:
         return "No checkpoint yet."
-    usual = [f"holds {size(saves['bytes'])}"] if saves["bytes"] else []
-    usual += [f"stalls training for {span(saves['stall_seconds'])}"] if saves["stall_seconds"] else []
-    usual += [f"is written at {size(saves['bytes_per_s'])}/s"] if saves["bytes_per_s"] else []
-    usual += [f"comes {span(saves['interval_seconds'])} after the last"] if saves["interval_seconds"] else []
+    usual = []
+    if saves["bytes"]:
+        usual.append(f"holds {size(saves['bytes'])}")
+    if saves["stall_seconds"]:
+        usual.append(f"stalls training for {span(saves['stall_seconds'])}")
+    if saves["bytes_per_s"]:
+        usual.append(f"is written at {size(saves['bytes_per_s'])}/s")
+    if saves["interval_seconds"]:
+        usual.append(f"comes {span(saves['interval_seconds'])} after the last")
     newest = "" if saves["last_step"] is None else f", the newest of step {saves['last_step']:,}"
-    return f"{counted(saves['count'], 'checkpoint')}{newest}." + f" The median one {', '.join(usual)}." * bool(usual)
+    median = f" The median one {', '.join(usual)}." if usual else ""
+    return f"{counted(saves['count'], 'checkpoint')}{newest}.{median}"
 
 
 def status_text(status: Record) -> str:
@@ -84,12 +95,16 @@ def status_text(status: Record) -> str:
         for cause, seconds, meaning in lost:
             lines.append(f"  {cause:<12} {span(seconds):>9} {seconds / status['elapsed_seconds']:>6.1%}  {meaning}")
     lines += ["", saving(status)]
-    if incidents := status["incidents"]:
-        lines += ["", "Incidents" + f" (the last {INCIDENTS_TOLD})" * (len(incidents) > INCIDENTS_TOLD)]
+    incidents = status["incidents"]
+    if incidents:
+        lines += ["", f"Incidents (the last {INCIDENTS_TOLD})" if len(incidents) > INCIDENTS_TOLD else "Incidents"]
     for each in incidents[-INCIDENTS_TOLD:]:
-        told = f"{each['text']} at step {each['step']:,}" + f"; {each['action']}" * bool(each["action"])
+        told = f"{each['text']} at step {each['step']:,}"
+        if each["action"]:
+            told += f"; {each['action']}"
         lines.append(f"  {clock(each['time'])} UTC  {_one_line(told)}.")
-        lines += [f"    {_one_line(each['evidence'])}"] * bool(each["evidence"])
+        if each["evidence"]:
+            lines.append(f"    {_one_line(each['evidence'])}")
     return "\n".join(lines)
 
 

@@ -1,1 +1,1 @@
-"""Starting a run on this node. The launcher never imports PyTorch, except where it is itself a rank."""
+"""Starts a run on this node. The launcher never imports PyTorch, except where it is itself a rank."""

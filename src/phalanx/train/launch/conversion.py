@@ -1,4 +1,4 @@
-"""What `phalanx convert` assumes, and what it says of the result."""
+"""Gives the settings that `phalanx convert` assumes, and compares the distilled student with its teacher."""
 
 import shlex
 from pathlib import Path
@@ -13,16 +13,17 @@ USUAL_SHARE = 0.75
 """In FarSkip's paper, converting the first layers too cost the most."""
 
 
-def converting(run_file: Path, overrides: list[str]) -> list[str]:
-    """The overrides that make the run a conversion. The file may well be the one that trained the teacher."""
+def conversion_overrides(run_file: Path, overrides: list[str]) -> list[str]:
+    """Adds the overrides that make the run a conversion. The file may well be the one that trained the teacher."""
     share = load_run(run_file, overrides).moe.farskip or USUAL_SHARE
     return [*overrides, "model.init=pretrained", f"moe.farskip={share}", "moe.distill=true"]
 
 
 def outcome(run_dir: Path) -> dict[str, Any] | None:
-    """None without an evaluation. The best step is the one to export, since distillation may collapse late."""
+    """Returns None without an evaluation. The best step is the one to export, since distillation may collapse late."""
     evaluations = [record for record, _ in surviving_steps(read_events(run_dir), event="eval").values()]
-    if not evaluations or not (teacher := evaluations[-1].get("teacher_loss")):
+    teacher = evaluations[-1].get("teacher_loss") if evaluations else None
+    if not teacher:
         return None
     losses = {record["step"]: record["loss"] for record in evaluations if record.get("loss") is not None}
     saved = [checkpoint.step for checkpoint in surviving_checkpoints(run_dir) if checkpoint.step in losses]

@@ -1,4 +1,4 @@
-"""What a run's first start settles about its model: where the weights come from, and what an export will need."""
+"""Settles at a run's first start where the model's weights come from, and records what an export will need."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,10 @@ from phalanx.spec.job import Job
 
 
 def refuse_unstated_init(run: RunFile, model: ModelSource) -> None:
-    """Either guess could waste the whole run. A config file is only a shape, whatever lies beside it."""
+    """Refuses to guess whether to use a model's weights, since either guess could waste the whole run.
+
+    A config file is only a shape, whatever lies beside it.
+    """
     if not _init_is_unstated(run) or Path(model.location).is_file():
         return
     choices = "Set model.init=pretrained to start from them, or model.init=random to train from scratch."
@@ -53,16 +56,16 @@ def record_model(job: Job, tokenizer: Tokenizer | None) -> list[str]:
 
 
 def _files_for_generation(job: Job) -> tuple[dict[str, Any], dict[str, str], list[str]]:
-    """The generation config, the extra chat templates, and a notice for each source that cannot be reached."""
-    model, words = job.model.location, job.run.data.tokenizer or job.model.location
+    """Returns the generation config, the extra chat templates, and a notice for each source that cannot be reached."""
+    model, tokenizer = job.model.location, job.run.data.tokenizer or job.model.location
     folders, troubles = {}, []
-    for source in sorted({model, words} - {"bytes"}):
+    for source in sorted({model, tokenizer} - {"bytes"}):
         try:
             folders[source] = source_folder(source)
         except (InputError, RunError) as error:  # Training needs none of these files, and may be offline.
             troubles.append(f"An export will lack any generation config and extra chat templates of {source}. {error}")
     generation = read_generation_config(folders[model]) if model in folders else {}
-    return generation, read_chat_templates(folders[words]) if words in folders else {}, troubles
+    return generation, read_chat_templates(folders[tokenizer]) if tokenizer in folders else {}, troubles
 
 
 def _init_is_unstated(run: RunFile) -> bool:
@@ -70,7 +73,7 @@ def _init_is_unstated(run: RunFile) -> bool:
 
 
 def _pad_is_in_the_data(job: Job, tokenizer: Tokenizer | None) -> bool:
-    """Such a token must not start at zero.
+    """Says whether the pad token begins or ends documents, in which case its embedding must not start at zero.
 
     A sequence that begins with a zero embedding is zero in every layer, and each norm then multiplies its gradient by
     1 / sqrt(eps). In a deep model that overflows.

@@ -23,12 +23,12 @@ _NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED_
 
 
 class FolderWatch:
-    """A thread renews the lock. If the folder is lost it calls `on_loss`, once, and ends."""
+    """Has a thread renew the lock. If the folder is lost it calls `on_loss`, once, and ends."""
 
     def __init__(self, lock: RunLock, sinks: Sinks, on_loss: Callable[[], None]) -> None:
         self._lock, self._claim, self._sinks, self._on_loss = lock, lock.claim, sinks, on_loss
         self._files: dict[Path, tuple[int, bytes]] = {}
-        """Each one's time of change and its contents, by its path within the folder."""
+        """Each file's time of change and its contents, by its path within the folder."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="folder watch", daemon=True)
         self._thread.start()
@@ -53,7 +53,7 @@ class FolderWatch:
             write_durably(folder / name, [contents])
 
     def close(self) -> None:
-        """Looks one last time."""
+        """Checks the folder one last time, and ends the thread."""
         self._closed.set()
         self._thread.join()
 
@@ -73,13 +73,14 @@ class FolderWatch:
 
 
 def describe_loss(claim: Claim, several_nodes: bool, trouble: str | None) -> str:
-    """`trouble` is the error, if any, with which the job ended."""
+    """Tells the user that the folder is lost, and how to go on. `trouble` is any error with which the job ended."""
     lost = (
         f"This job lost its run_dir: {claim.path}, or its .lock or .fleet, was removed, moved or replaced. "
         "The job wrote nothing more there."
     )
     folder = claim.rescue_folder()
-    if folder is None or not (saved := list_checkpoints(folder)):
+    saved = list_checkpoints(folder) if folder else []
+    if folder is None or not saved:
         kept = f" What it could keep is in {folder}." if folder else ""
         why = f" The last error was: {trouble.rstrip('.')}." if trouble else ""
         return f"{lost} It saved no state elsewhere.{kept}{why}"

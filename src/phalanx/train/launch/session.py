@@ -1,27 +1,23 @@
-"""One `phalanx train` and its run's folder: it holds that and, as its writer, keeps the log and shows progress.
-
-Telling a copy of a run's folder from the run itself, or from the run after a move.
-"""
+"""One launcher's hold on its run's folder: the lock, the checks before a start, and the reports that go to the log."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from phalanx.checkpoint.directory import list_checkpoints
-from phalanx.cli.progress import Display
-from phalanx.errors import InputError, RunError
-from phalanx.events.alerts import Alerts
-from phalanx.events.log import ENDED_THE_JOB, EventLog, Record, fence_previous_writer
-from phalanx.events.reader import LogState, read_events
-from phalanx.events.sinks import Sinks, refuse_missing_packages
+from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
+from phalanx.errors import RunError
+from phalanx.events.display import Display
+from phalanx.events.log import ENDED_THE_JOB, Record, fence_previous_writer
+from phalanx.events.reader import read_events
+from phalanx.events.sinks import refuse_missing_packages
+from phalanx.events.writer import LogWriter
 from phalanx.runtime.process.signals import StopRequest
 from phalanx.spec.config.resolved import RESOLVED
 from phalanx.spec.job import Job
 from phalanx.storage.claim import Claim, FolderLost
 from phalanx.storage.lock import RunLock
-from phalanx.train.launch import preflight
+from phalanx.train.launch import conversion, preflight, run_folder
 from phalanx.train.launch.disk_room import check_disk_room
 from phalanx.train.launch.first_start import record_model
 from phalanx.train.launch.folder_watch import FolderWatch, describe_loss
@@ -32,29 +28,30 @@ _FOLLOW_CHANGES = ("start", "notice", "incident", "rollback", "checkpoint")
 
 
 class Session:
+    """Holds the run's folder from `claim` to the end of the `with` block, and writes the log while this node leads."""
+
     def __init__(self, display: Display) -> None:
         self.display = display
+        self.writer = LogWriter(display)
         self.summary: dict[str, Any] = dict.fromkeys(["run_dir", "step", "tokens", "loss", "eval_loss", "checkpoint"])
-        self.past = LogState()
+        """Where the run stands, as `--json` prints it."""
+        self.saved_step = 0
+        """The newest checkpoint's step when this node last became the writer. The log may lack it."""
         self.trained = False
-        self.parting_words = ""
-        """For a node that stops apart from the others."""
+        """Whether this job has started ranks."""
         self.folder_lost = False
-        """The log has moved to the rescue folder, and the ranks should save there and stop."""
+        """Whether the log has moved to the rescue folder, so that the ranks should save there and stop."""
         self._lock: RunLock | None = None
-        self._log: EventLog | None = None
         self._held = ExitStack()
         self._reporting = threading.RLock()
-        self._alerts: Alerts | None = None
-        self._sinks = Sinks(self._warn)
 
     def claim(self, job: Job, stop: StopRequest, shared: bool = False) -> None:
-        """`shared`: with the other nodes of this job."""
+        """Locks the run's folder. A `shared` lock admits the other nodes of this job."""
         self.job, self._stop = job, stop
         self.summary["run_dir"] = str(job.run.run_dir)
         refuse_missing_packages(job.run.log.sinks, job.run.origin)  # Any node may become the writer.
-        self._lock = self._held.enter_context(preflight.claim(job.run, shared))
-        self._held.callback(self._sinks.close)
+        self._lock = self._held.enter_context(run_folder.claim(job.run, shared))
+        self._held.callback(self.writer.sinks.close)
 
     @property
     def folder(self) -> Claim:
@@ -67,130 +64,68 @@ class Session:
         return self._held.enter_context(self.writing()) is not None
 
     @contextmanager
-    def writing(self, last_writer_may_live: bool = False, taking_over: bool = False) -> Iterator["Session | None"]:
+    def writing(
+        self, last_writer_may_live: bool = False, taking_over: bool = False, agreed: Job | None = None
+    ) -> Iterator["Session | None"]:
         """Checks all that can be checked before a rank starts. Gives None if there is nothing left to do.
 
         `taking_over` from a writer of this same job repeats none of its work, and so needs no room on the disk.
+        `agreed` is the job under the first leader's layout, and replaces the one that was claimed.
         """
         assert self._lock is not None
+        self.job = agreed or self.job
         self._check_folder()
         with ExitStack() as stack:
             stack.callback(self._close_log)
-            self._watch = FolderWatch(self._lock, self._sinks, self._leave_folder)
+            self._watch = FolderWatch(self._lock, self.writer.sinks, self._leave_folder)
             stack.callback(self._watch.close)
             if last_writer_may_live:
                 fence_previous_writer(self.job.run.run_dir)
-            yield self if self._begin_writing(taking_over) else None
-
-    def _begin_writing(self, taking_over: bool) -> bool:
-        job, run_dir = self.job, self.job.run.run_dir
-        self.past = LogState()
-        for record in read_events(run_dir):
-            self.past.add(record)
-        if newest := preflight.newest_checkpoint(job):
-            self.past.saved_step = newest.step
-            for event in ("step", "eval"):
-                if self.past.step_of(event) == newest.step:
-                    self._summarise(self.past.latest[event])
-            self.summary.update(step=newest.step, checkpoint=str(newest.path))
-            # Without `done` the job died after its last save, and the ranks still have a sample to give.
-            if preflight.ends_the_run(newest, job) and (
-                self.past.step_of("done") == newest.step or finished_earlier(job)
-            ):
-                return False
-        if not taking_over:
-            self.corpus = preflight.check_inputs(job, newest, self.display, self._check_folder)
-        about_room = None if taking_over else check_disk_room(job, newest)
-        original = None if taking_over else original_of(run_dir, self.past.latest.get("start"))
-        with self._reporting:
-            self._check_folder()
-            self._log = EventLog(run_dir, self._warn, self._alert, self.folder.in_place)
-            if job.run.guard.on_incident:
-                self._alerts = Alerts(job.run.guard.on_incident, run_dir, self._warn)
-            if not taking_over:
-                replaced = preflight.save_tokenizer(job, self.corpus.tokenizer, resuming=newest is not None)
-                about_the_model = record_model(job, self.corpus.tokenizer)
-                self.report("launch", **({"copied_from": str(original)} if original else {}))
-                if original:
-                    self.report("notice", text=f"This is a copy of {original}, and goes on as a run of its own.")
-                if replaced:
-                    text = f"The tokenizer gives the same tokens, and exports now get its new {', '.join(replaced)}."
-                    self.report("notice", text=text)
-                for notice in filter(None, [*job.notices, *about_the_model, about_room]):
-                    self.report("notice", text=notice)
-            # After the launch is in the log, since that says whether this is a copy, which needs charts of its own.
-            self._sinks.start(job.run.log.sinks, run_dir)
-            self._watch.remember_files()
-        return True
-
-    def _check_folder(self) -> None:
-        if self.folder_lost or self.folder.lost():
-            raise FolderLost
-
-    def _close_log(self) -> None:
-        with self._reporting:
-            log, alerts, self._log, self._alerts = self._log, self._alerts, None, None
-            if log:
-                log.close()
-        if alerts:
-            alerts.close()
-        self._sinks.dismiss()
-
-    def _leave_folder(self) -> None:
-        """Makes the rescue folder a run that can be resumed, but for the checkpoint that the ranks will add."""
-        with self._reporting:
-            if self._log:
-                try:
-                    rescue = self.folder.give_up()
-                    self._watch.restore_files(rescue)
-                    preflight.save_settings(self.job, rescue)
-                    self._log.move_to(rescue)
-                except (OSError, FolderLost) as error:
-                    self._warn(f"The run's files could not all be rescued: {error}.")
-                evidence = f"{self.folder.path} is no longer this job's folder."
-                fields = {"evidence": evidence, "action": ENDED_THE_JOB, "rescued_to": self.folder.rescue_folder()}
-                self.report("incident", cause="storage", **fields)
-            self.folder_lost = True
+            newest = self._read_progress()
+            if newest and self._is_finished(newest):
+                yield None
+            else:
+                self._begin_writing(newest, taking_over)
+                yield self
 
     def report(self, event: str, **fields: Any) -> None:
+        """Logs an event. Any thread may call it."""
         with self._reporting:
-            if self._log is None:  # A save may end after the job has.
+            if not self.writer.is_open:  # A save may end after the job has.
                 return
             if event in _FOLLOW_CHANGES and not self.folder_lost:
                 self._watch.remember_files()
             when = {"time": fields["time"]} if "time" in fields else {}
             for record in fields.pop("earlier", ()):
-                if record["step"] > self.past.step_of(record["event"]):
+                if record["step"] > self.writer.state.step_of(record["event"]):
                     self.report(**record, **when)
             if event == "start":
                 self.trained = True
                 self._save_settings()
             if event == "stopped" and not self.folder_lost:
                 evidence = fields.pop("signal", None) or self._stop.signal_name or "a signal to a rank"
-                self._log.write("incident", cause="preempted", evidence=evidence, action="saved and stopped", **when)
-            record = self._log.write(event, **fields)
-            self.past.add(record)
-            self._summarise(record)
-            self.display.show(record)
+                incident = {"cause": "preempted", "evidence": evidence, "action": "saved and stopped"}
+                self.writer.write("incident", shown=False, **incident, **when)  # The command's last line says it.
+            self._summarise(self.writer.write(event, **fields))
 
-    def catch_up(self) -> None:
-        """For a node that was out of touch when the job ended."""
-        for record in read_events(self.job.run.run_dir) if self.folder.in_place() else ():
-            self._summarise(record)
+    def note_ranks_started(self) -> None:
+        """Stands in for the `start` event on a node that is not the writer."""
+        self.trained = True
 
-    def closing_words(self, status: str) -> str:
-        step, run_dir = self.summary["step"], self.summary["run_dir"]
-        if status == "killed":
-            return "Killed without saving. The same command resumes from the last checkpoint."
-        if self.parting_words:
-            return self.parting_words
-        if status == "stopped" and self.trained and step is not None:
-            return f"Stopped at step {step}. The same command resumes from the newest checkpoint."
-        if status == "stopped":
-            return "Stopped. The same command resumes."
-        if self.trained:
-            return f"Finished at step {step}. The run is in {run_dir}"
-        return f"The run in {run_dir} already finished at step {step}. Raise train.steps or train.tokens to go on."
+    def adopt_summary(self, summary: dict[str, Any]) -> None:
+        """Takes the writer's summary in place of this node's own."""
+        self.summary = summary
+
+    def summarise_log(self) -> None:
+        """Takes the summary from the log, on a node that was out of touch when the job ended."""
+        if self.folder.in_place():
+            for record in read_events(self.job.run.run_dir):
+                self._summarise(record)
+
+    def summarise_conversion(self) -> None:
+        """Adds to a finished run's summary how the student compares with its teacher, if it has one."""
+        if self.job.run.moe.distill and (found := conversion.outcome(self.job.run.run_dir)):
+            self.summary["conversion"] = found
 
     def __enter__(self) -> None:
         pass
@@ -203,27 +138,96 @@ class Session:
         finally:
             self._held.__exit__(kind, error, trace)
         if lost or self.folder_lost:
-            if (rescue := self.folder.rescue_folder()) and (saved := list_checkpoints(rescue)):
+            rescue = self.folder.rescue_folder()
+            saved = list_checkpoints(rescue) if rescue else []
+            if saved:
                 self.summary.update(run_dir=str(rescue), step=saved[0].step, checkpoint=str(saved[0].path))
             trouble = str(error) if error and not isinstance(error, FolderLost) else None
             raise RunError(describe_loss(self.folder, self.job.run.cluster.nodes > 1, trouble)) from None
 
-    def _warn(self, text: str) -> None:
-        self.display.say(f"warning: {text}")
+    def _read_progress(self) -> Checkpoint | None:
+        """Reads the log and the newest checkpoint into the summary, and returns that checkpoint."""
+        self.writer.read_state(self.job.run.run_dir)
+        state, newest = self.writer.state, preflight.newest_checkpoint(self.job)
+        self.saved_step = newest.step if newest else 0
+        if newest:
+            for event in ("step", "eval"):
+                if event in state.latest and state.step_of(event) == newest.step:
+                    self._summarise(state.latest[event])
+            self.summary.update(step=newest.step, checkpoint=str(newest.path))
+        return newest
 
-    def _alert(self, incident: dict[str, Any]) -> None:
-        if self._alerts:
-            self._alerts.send(incident)
+    def _is_finished(self, newest: Checkpoint) -> bool:
+        if not preflight.ends_the_run(newest, self.job):
+            return False
+        # Without `done` the job died after its last save, and the ranks still have a sample to give.
+        return self.writer.state.step_of("done") == newest.step or finished_earlier(self.job)
+
+    def _begin_writing(self, newest: Checkpoint | None, taking_over: bool) -> None:
+        job, about_room = self.job, None
+        if not taking_over:
+            self.corpus = preflight.check_inputs(job, newest, self.display, self._check_folder)
+            about_room = check_disk_room(job, newest)
+        with self._reporting:
+            self._check_folder()
+            self.writer.open(job.run.run_dir, job.run.guard.on_incident, self.folder.in_place)
+            if not taking_over:
+                self._record_launch(resuming=newest is not None)
+            if about_room:
+                self.report("notice", text=about_room)
+            # After the launch is in the log, since that says whether this is a copy, which needs charts of its own.
+            self.writer.sinks.start(job.run.log.sinks, job.run.run_dir)
+            self._watch.remember_files()
+
+    def _record_launch(self, resuming: bool) -> None:
+        job, tokenizer = self.job, self.corpus.tokenizer
+        original = run_folder.original_of(job.run.run_dir, self.writer.state.latest.get("start"))
+        replaced = run_folder.save_tokenizer(job, tokenizer, resuming)
+        about_the_model = record_model(job, tokenizer)
+        if original:
+            self.report("launch", copied_from=str(original))
+            self.report("notice", text=f"This is a copy of {original}, and goes on as a run of its own.")
+        else:
+            self.report("launch")
+        if replaced:
+            text = f"The tokenizer gives the same tokens, and exports now get its new {', '.join(replaced)}."
+            self.report("notice", text=text)
+        for notice in [*job.notices, *about_the_model]:
+            self.report("notice", text=notice)
+
+    def _check_folder(self) -> None:
+        if self.folder_lost or self.folder.lost():
+            raise FolderLost
+
+    def _close_log(self) -> None:
+        with self._reporting:
+            self.writer.close()
+
+    def _leave_folder(self) -> None:
+        """Makes the rescue folder a run that can be resumed, but for the checkpoint that the ranks will add."""
+        with self._reporting:
+            if self.writer.is_open:
+                try:
+                    rescue = self.folder.give_up()
+                    self._watch.restore_files(rescue)
+                    run_folder.save_settings(self.job, rescue)
+                    self.writer.move_to(rescue)
+                except (OSError, FolderLost) as error:
+                    self.display.warn(f"The run's files could not all be rescued: {error}.")
+                evidence = f"{self.folder.path} is no longer this job's folder."
+                fields = {"evidence": evidence, "action": ENDED_THE_JOB, "rescued_to": self.folder.rescue_folder()}
+                self.report("incident", cause="storage", **fields)
+            self.folder_lost = True
 
     def _save_settings(self) -> None:
-        """Not until the ranks have started, so that settings which they refuse never replace the run's."""
+        """This waits until the ranks have started, so that settings which they refuse never replace the run's."""
         try:
             if not self.folder.lost():
-                preflight.save_settings(self.job)
+                run_folder.save_settings(self.job)
         except OSError as error:
             self.report("notice", text=f"{RESOLVED} could not be written: {error.strerror}.")
 
-    def _summarise(self, record: dict[str, Any]) -> None:
+    def _summarise(self, record: Record) -> None:
         match record["event"]:
             case "start" | "done" | "stopped" | "rollback":
                 self.summary["step"] = record.get("step")
@@ -233,12 +237,3 @@ class Session:
                 self.summary["eval_loss"] = record.get("loss")
             case "checkpoint":
                 self.summary["checkpoint"] = record.get("path")
-
-
-def original_of(run_dir: Path, last_start: Record | None) -> Path | None:
-    """Where this run last trained, if that is another folder which still holds it."""
-    with suppress(OSError, InputError, LookupError, TypeError, StopIteration):
-        earlier = Path(last_start["settings"]["run_dir"]) if last_start else run_dir
-        if not earlier.samefile(run_dir) and next(read_events(earlier)) == next(read_events(run_dir)):
-            return earlier
-    return None

@@ -1,46 +1,57 @@
-"""`phalanx train` as one rank of a job that torchrun, or srun with a task for each GPU, has started."""
+"""Trains as one rank of a job that torchrun, or srun with a task for each GPU, has started."""
 
 import json
 import os
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
-from typing import NamedTuple
-
-import typer
+from typing import Any, NamedTuple
 
 from phalanx.errors import InputError, RunError
 from phalanx.events.log import ENDED_THE_JOB
 from phalanx.runtime.faults import PERSISTENT
-from phalanx.runtime.process.devices import find_devices
+from phalanx.runtime.process.devices import Devices, find_devices
 from phalanx.runtime.process.environment import rank_environment
 from phalanx.runtime.process.failures import failure_of
 from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.process.signals import StopRequest
 from phalanx.runtime.process.threads import choose_threads, use_threads
-from phalanx.runtime.protocol import OUT_OF_MEMORY
+from phalanx.runtime.protocol import OUT_OF_MEMORY, JobOutcome
 from phalanx.runtime.rendezvous.wire import gloo_environment, own_address
 from phalanx.runtime.schedulers import slurm
 from phalanx.runtime.schedulers.allocation import step_of_ranks
 from phalanx.runtime.schedulers.torchrun import refuse_other_ranks_per_node, under_torchrun
-from phalanx.spec.config.load import load_run
+from phalanx.spec.config.load import RunSource, load_run
 from phalanx.spec.config.run import RunFile
-from phalanx.spec.job import Job, resolve_job
-from phalanx.train.launch.preflight import explain_out_of_memory, planned_job, refuse_missing_devices
+from phalanx.spec.job import Job
+from phalanx.train.launch.planning import (
+    explain_out_of_memory,
+    job_with_choice,
+    layout_choice,
+    planned_job,
+    refuse_missing_devices,
+)
 from phalanx.train.launch.session import Session
 
 POLL_SECONDS = 0.2
 LOG_SECONDS = 10
+PARTING_SECONDS = 60
 UNWATCHED = (
     "Each process is one rank, so there is no automatic recovery: a failure ends the job, and the next start resumes "
     "from the last checkpoint. For recovery, run one `phalanx train` on each node (srun --ntasks-per-node=1)."
 )
 
 
+class RefusedByRankZero(InputError):
+    """Rank 0's error, as the other ranks raise it. The command prints it once, on rank 0."""
+
+
 class World(NamedTuple):
+    """This process's position among the ranks, from torchrun's variables."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -48,7 +59,7 @@ class World(NamedTuple):
 
 
 def read_world() -> World | None:
-    """None unless this process is one rank. A Slurm task that is gets torchrun's variables, which PyTorch reads."""
+    """Returns None unless this process is one rank. A Slurm task that is one gets torchrun's variables, for PyTorch."""
     if step := step_of_ranks():
         os.environ.update(slurm.rank_variables(step))
         if step.nodes > 1:
@@ -66,50 +77,87 @@ def read_world() -> World | None:
     return world
 
 
-def train_as_one_rank(world: World, run_file: Path, overrides: list[str], session: Session, stop: StopRequest) -> bool:
+def train_as_one_rank(
+    world: World, source: RunSource, overrides: Sequence[str], session: Session, stop: StopRequest
+) -> JobOutcome:
+    """Returns the outcome of a run that has finished or was stopped, and raises the error of any other."""
     os.environ.update(rank_environment(one_node=world.local_world_size == world.world_size))
     stop.defer()  # An exception thrown into PyTorch's import can abort the process.
-    gate = _Gate(world)
+    store = _LaunchStore(world)
     with stop.at_once():
         if world.rank == 0:
-            try:
-                job, rank_context = _join_as_rank(run_file, overrides, world)
-                verdict = "train" if session.open(job, stop) else "finished"
-            except (InputError, RunError):
-                stop.defer()  # torchrun answers the first exit with SIGTERM, and the message must still get out.
-                gate.announce("refused")
-                raise
-            gate.share_layout(job)
-            gate.announce(verdict)
-            rank_context = replace(rank_context, report=session.report, claim=session.folder)
-        elif (verdict := gate.wait()) == "refused":
-            raise typer.Exit(2)
-        elif verdict == "train":
-            job, rank_context = _join_as_rank(run_file, [*overrides, *gate.layout_overrides()], world)
-    if verdict == "finished":
-        return True
+            start = _start_as_rank_zero(world, source, overrides, session, stop, store)
+        else:
+            start = _start_as_other_rank(world, source, overrides, store)
+    finished = _train(*start, session, stop, store) if start else True
+    if finished and world.rank == 0:
+        session.summarise_conversion()
+    session.adopt_summary(store.share_summary(session.summary))
+    return JobOutcome("finished" if finished else "stopped")
+
+
+def _start_as_rank_zero(
+    world: World,
+    source: RunSource,
+    overrides: Sequence[str],
+    session: Session,
+    stop: StopRequest,
+    store: "_LaunchStore",
+) -> tuple[Job, RankContext] | None:
+    """Claims the folder, checks the input and chooses the layout for all. Returns None if the run is finished."""
+    try:
+        run = load_run(source, overrides)
+        rank_context, devices = _rank_context(run, world)
+        job = planned_job(run, devices, world.world_size, world.local_world_size)
+        job = replace(job, notices=(*job.notices, UNWATCHED))
+        has_work = session.open(job, stop)
+    except (InputError, RunError) as error:
+        stop.defer()  # torchrun answers the first exit with SIGTERM, and the message must still get out.
+        store.refuse(str(error))
+        raise
+    if not has_work:
+        store.announce_choice(None)
+        return None
+    store.announce_choice(layout_choice(job))
+    return job, replace(rank_context, report=session.report, claim=session.folder)
+
+
+def _start_as_other_rank(
+    world: World, source: RunSource, overrides: Sequence[str], store: "_LaunchStore"
+) -> tuple[Job, RankContext] | None:
+    choice = store.wait_for_choice()
+    if choice is None:
+        return None
+    run = load_run(source, overrides)
+    rank_context, _ = _rank_context(run, world)
+    return job_with_choice(run, choice, world.world_size, world.local_world_size), rank_context
+
+
+def _train(job: Job, rank_context: RankContext, session: Session, stop: StopRequest, store: "_LaunchStore") -> bool:
+    """Trains in this process, and returns whether the run has finished."""
     from phalanx.train.worker import train
 
     use_threads(rank_context.threads)
+    rank_context = replace(rank_context, stop_requested=lambda: stop() or session.folder_lost)
     try:
-        rank_context = replace(rank_context, stop_requested=lambda: stop() or session.folder_lost)
-        return train(job, rank_context, session.corpus if world.rank == 0 else None)
+        return train(job, rank_context, session.corpus if rank_context.rank == 0 else None)
     except Exception as error:
-        failure = failure_of(world.rank, error)
+        failure = failure_of(rank_context.rank, error)
         blame = {} if failure.kind == "lost peer" else {"rank": failure.rank}
         what = {"cause": "corruption", "kind": PERSISTENT} if failure.kind == "bad device" else {"cause": "crash"}
         rank_context.report("incident", **what, **blame, evidence=failure.message, action=ENDED_THE_JOB)
         if failure.kind == "bad device":
-            gate.wait_for_the_log()
+            store.wait_for_the_log()
         if failure.kind in OUT_OF_MEMORY:
-            devices, here = find_devices(rank_context.device_type), world.local_world_size
-            message = explain_out_of_memory(failure.message, failure.kind, job, devices, here, world.world_size // here)
-            raise RunError(message) from None
-        raise (InputError if failure.kind == "input" else RunError)(failure.message) from None
+            devices, here = find_devices(rank_context.device_type), rank_context.local_world_size
+            nodes = rank_context.world_size // here
+            raise RunError(explain_out_of_memory(failure.message, failure.kind, job, devices, here, nodes)) from None
+        if failure.kind == "input":
+            raise InputError(failure.message) from None
+        raise RunError(failure.message) from None
 
 
-def _join_as_rank(run_file: Path, overrides: list[str], world: World) -> tuple[Job, RankContext]:
-    run = load_run(run_file, overrides)
+def _rank_context(run: RunFile, world: World) -> tuple[RankContext, Devices]:
     _refuse_what_needs_agents(run)
     refuse_other_ranks_per_node(run, world.local_world_size)
     devices = find_devices(run.train.device)
@@ -123,10 +171,7 @@ def _join_as_rank(run_file: Path, overrides: list[str], world: World) -> tuple[J
         device_type=devices.type,
         threads=choose_threads(run.train.threads, devices.type, world.local_world_size),
     )
-    if world.rank == 0:
-        job = planned_job(run, devices, world.world_size, world.local_world_size)
-        return replace(job, notices=(*job.notices, UNWATCHED)), rank_context
-    return resolve_job(run, world.world_size, world.local_world_size), rank_context
+    return rank_context, devices
 
 
 def _refuse_what_needs_agents(run: RunFile) -> None:
@@ -139,20 +184,45 @@ def _refuse_what_needs_agents(run: RunFile) -> None:
             )
 
 
-class _Gate:
-    """Holds the other ranks until rank 0 has claimed the folder and checked the input, however long that takes."""
+class _LaunchStore:
+    """What the ranks' launchers tell each other through the job's store, before and after the process group."""
 
     def __init__(self, world: World) -> None:
-        import torch.distributed as dist
+        from phalanx.distributed.device import environment_store
 
         self._world = world
-        store, _, _ = next(dist.rendezvous("env://", world.rank, world.world_size))
-        self._store = dist.PrefixStore(f"preflight-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._store = environment_store("launch", world.rank, world.world_size)
 
-    def announce(self, verdict: str) -> None:
-        self._store.set("verdict", verdict)
-        if verdict != "train":  # This process is about to leave, and may be the store's host.
-            self._store.wait([f"heard-{rank}" for rank in range(1, self._world.world_size)])
+    def announce_choice(self, choice: dict[str, Any] | None) -> None:
+        """Lets the other ranks go on, with rank 0's layout, or with None if the run is finished."""
+        self._store.set("start", json.dumps({"choice": choice}))
+
+    def refuse(self, message: str) -> None:
+        self._store.set("start", json.dumps({"refusal": message}))
+        self._wait_until_heard()
+
+    def wait_for_choice(self) -> dict[str, Any] | None:
+        """Waits until rank 0 has claimed the folder and checked the input, however long that takes."""
+        while not self._store.check(["start"]):
+            time.sleep(POLL_SECONDS)
+        start = json.loads(self._store.get("start"))
+        if "refusal" in start:
+            self._store.set(f"heard-{self._world.rank}", "")
+            raise RefusedByRankZero(start["refusal"])
+        return start["choice"]
+
+    def share_summary(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Returns rank 0's summary on every rank. The run is saved by now, so a rank that has gone fails nothing."""
+        summary = own
+        with suppress(RuntimeError):
+            if self._world.rank == 0:
+                self._store.set("summary", json.dumps(own))
+                self._wait_until_heard()
+            else:
+                self._store.wait(["summary"], timedelta(seconds=PARTING_SECONDS))
+                summary = json.loads(self._store.get("summary"))
+                self._store.set(f"heard-{self._world.rank}", "")
+        return summary
 
     def wait_for_the_log(self) -> None:
         """torchrun answers the first exit by ending the other ranks, and rank 0 has an incident to write."""
@@ -161,17 +231,8 @@ class _Gate:
                 self._store.set("logged", "")
             self._store.wait(["logged"], timedelta(seconds=LOG_SECONDS))
 
-    def share_layout(self, job: Job) -> None:
-        """Only rank 0 settles `layout: auto`: other nodes may have other measurements, and would choose otherwise."""
-        overrides = [f"layout={json.dumps(asdict(job.layout))}", f"train.micro_batch={job.micro_batch}"]
-        self._store.set("layout", json.dumps(overrides))
-
-    def layout_overrides(self) -> list[str]:
-        return json.loads(self._store.get("layout"))
-
-    def wait(self) -> str:
-        while not self._store.check(["verdict"]):
-            time.sleep(POLL_SECONDS)
-        verdict = self._store.get("verdict").decode()
-        self._store.set(f"heard-{self._world.rank}", "")
-        return verdict
+    def _wait_until_heard(self) -> None:
+        """Rank 0 is about to leave, and may be the store's host."""
+        others = [f"heard-{rank}" for rank in range(1, self._world.world_size)]
+        with suppress(RuntimeError):
+            self._store.wait(others, timedelta(seconds=PARTING_SECONDS))

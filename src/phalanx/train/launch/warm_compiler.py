@@ -1,4 +1,4 @@
-"""Imported by the fork server on a CPU node, so that no rank pays for the compiler's start-up."""
+"""The fork server on a CPU node imports this, so that no rank pays for the compiler's start-up."""
 
 from contextlib import suppress
 

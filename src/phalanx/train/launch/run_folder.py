@@ -1,0 +1,113 @@
+"""The launcher's work on a run's folder: locking it, saving the tokenizer and settings, and recognising a copy."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from os.path import lexists
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from phalanx.checkpoint.hf.model_record import FILE_NAME as MODEL_RECORD
+from phalanx.data.tokenizer import TOKENIZER_FILES, Tokenizer
+from phalanx.errors import InputError
+from phalanx.events.log import FILE_NAME as LOG
+from phalanx.events.log import Record
+from phalanx.events.reader import read_events
+from phalanx.spec.config.resolved import RESOLVED
+from phalanx.spec.config.run import RunFile
+from phalanx.spec.job import Job, settings_of
+from phalanx.storage.lock import LOCK, RunLock, claim_run_dir
+from phalanx.train.launch.resume_checks import refuse_another_tokenizer
+
+TOKEN_BYTES_WORTH_KEEPING = 2**24
+
+
+@contextmanager
+def claim(run: RunFile, shared: bool) -> Iterator[RunLock]:
+    """Holds the folder. If it was made for this job and nothing came of that, it is removed again."""
+    run_dir = run.run_dir
+    made = list(takewhile(lambda folder: not lexists(folder), [run_dir, *run_dir.parents]))
+    with claim_run_dir(run_dir, shared, fallbacks=[Path(run.origin).absolute().parent]) as lock:
+        worthless = {LOCK, "data"}
+        try:
+            yield lock
+        except InputError:
+            if not shared:  # The ranks may refuse too. Had they started, the settings would be here as well.
+                worthless |= {LOG, "tokenizer", MODEL_RECORD}
+            raise
+        finally:
+            with suppress(OSError):
+                if made and lock.claim.in_place() and _holds_nothing_but(worthless, run_dir):
+                    shutil.rmtree(run_dir)
+                    for folder in made[1:]:
+                        folder.rmdir()
+
+
+def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> list[str]:
+    """Keeps `RUN_DIR/tokenizer` for `export`, changing a file only by renaming a whole one over it.
+
+    Returns the files that a resume has changed, such as a chat template. One that would change the tokens is refused.
+    """
+    folder = job.run.run_dir / "tokenizer"
+    resuming = resuming and (folder / "tokenizer.json").is_file()
+    if resuming and not tokenizer:
+        return []
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=job.run.run_dir) as name:
+            fresh = Path(name)
+            if tokenizer:
+                tokenizer.save(fresh)
+                folder.mkdir(exist_ok=True)
+            if resuming:
+                refuse_another_tokenizer(job, folder, fresh)
+            changed = [file for file in TOKENIZER_FILES if _contents(fresh / file) != _contents(folder / file)]
+            for file in changed:
+                if (fresh / file).exists():
+                    (fresh / file).replace(folder / file)
+                else:
+                    (folder / file).unlink()
+            return changed if resuming else []
+    except OSError as error:
+        raise InputError(
+            f"{job.run.origin}: run_dir: cannot write {folder} ({error.strerror}). Free space, or choose another."
+        ) from None
+
+
+def save_settings(job: Job, run_dir: Path | None = None) -> None:
+    """Writes `resolved.yaml`. With `run_dir`, the file goes there, and names that folder in place of the job's own."""
+    run_dir = run_dir or job.run.run_dir
+    settings: dict[str, Any] = settings_of(job) | {"run_dir": str(run_dir)}
+    settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
+    text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
+    partial = run_dir / f".{RESOLVED}.partial"
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if secret else 0o666)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(run_dir / RESOLVED)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def original_of(run_dir: Path, last_start: Record | None) -> Path | None:
+    """Returns the folder that this one is a copy of, or None if this is the run itself, moved or not."""
+    with suppress(OSError, InputError, LookupError, TypeError, StopIteration):
+        earlier = Path(last_start["settings"]["run_dir"]) if last_start else run_dir
+        if not earlier.samefile(run_dir) and next(read_events(earlier)) == next(read_events(run_dir)):
+            return earlier
+    return None
+
+
+def _holds_nothing_but(worthless: set[str], run_dir: Path) -> bool:
+    """Text that took long to tokenise is kept for the next attempt."""
+    if {path.name for path in run_dir.iterdir()} - worthless:
+        return False
+    return sum(path.stat().st_size for path in run_dir.glob("data/*")) < TOKEN_BYTES_WORTH_KEEPING
+
+
+def _contents(file: Path) -> bytes | None:
+    return file.read_bytes() if file.exists() else None
