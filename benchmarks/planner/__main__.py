@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.planner import cpu_times, fit, memory_rows, published, time_rows, validation
+from benchmarks.planner import cpu_times, fit, memory_rows, published, time_rows
 
 LEGEND = (
     "Errors are of step time unless named; a positive bias predicts too slow a step. `plain` is what `phalanx plan` "
@@ -24,7 +24,7 @@ def rows(quick: bool, on_cpu: str | None) -> Iterator[time_rows.Row]:
     yield from time_rows.cpu_rows(cpu_times.runs_of(record), "timed now" if on_cpu else "as recorded")
     yield time_rows.search_row()
     yield from memory_rows.rows(quick)
-    yield from time_rows.gate_rows()
+    yield from time_rows.accuracy_limit_rows()
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
         if on_cpu:
             cpu_times.RECORD.write_text(on_cpu, encoding="utf-8")
         fit.refit()
-        validation.write_validated()
+        fit.write_validated()
     headings, found = ("against", "target", "measured"), list(rows(options.quick, on_cpu))
     if options.json:
         print(json.dumps({"rows": [dict(zip(headings, row, strict=True)) for row in found]}))

@@ -50,6 +50,8 @@ def _experts(count: int, top_k: int) -> dict:
 
 @dataclass(frozen=True)
 class Case:
+    """A run to time."""
+
     config: dict
     seq_len: int
     global_batch: int
@@ -88,7 +90,7 @@ BATCHES = [
 
 
 def measure() -> Iterator[str]:
-    """The lines of a record."""
+    """Times every case, and yields the lines of a record."""
     with ForkServer() as server:
         for cases in BATCHES:
             hardware, others = _quietly(partial(_calibrate, server))
@@ -157,5 +159,7 @@ def _others_seconds() -> float:
     ours = {me, *me.children(recursive=True)}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            seconds += 0 if process in ours else sum(process.cpu_times()[:4])
+            if process not in ours:
+                times = process.cpu_times()
+                seconds += times.user + times.system + times.children_user + times.children_system
     return seconds

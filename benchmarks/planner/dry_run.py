@@ -30,7 +30,7 @@ from phalanx.spec.model.loss import loss_chunk_tokens
 
 
 def dry_run(case: Case, pipeline_rank: int) -> int:
-    """The peak of the first rank at this place in the pipeline. It runs in a child, since it patches PyTorch."""
+    """The peak of the first rank of this pipeline rank. It runs in a child, since it patches PyTorch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child, tempfile.TemporaryDirectory() as cache:
         return child.submit(_peak, case, pipeline_rank, cache).result()
 

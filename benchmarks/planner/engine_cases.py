@@ -33,17 +33,19 @@ EXPERTS = DENSE | {
     "num_local_experts": 4,
     "num_experts_per_tok": 4,
 }
-"""Every token visits every expert, so that the traffic does not depend on the routers' luck."""
+"""Every token visits every expert, so that the traffic does not depend on the routers' choices."""
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe")
 
 
 @dataclass(frozen=True)
 class Case:
+    """A small run: a model's config, a layout and a batch."""
+
     config: dict
     layout: dict = field(default_factory=dict)
     seq_len: int = 96
     micro_batch: int = 2
-    rounds: int = 3
+    num_micro_batches: int = 3
     precision: str = "fp32"
     compiled: bool = False
     exact: bool = False
@@ -54,12 +56,13 @@ class Case:
     def job(self) -> Job:
         train = {
             "steps": 2,
-            "global_batch": self.rounds * self.micro_batch * self.layout.get("dp", 1),
+            "global_batch": self.num_micro_batches * self.micro_batch * self.layout.get("dp", 1),
             "micro_batch": self.micro_batch,
             "precision": self.precision,
             "compile": self.compiled,
-            **({"numerics": "exact"} if self.exact else {}),
         }
+        if self.exact:
+            train["numerics"] = "exact"
         data = {"train": "unused", "seq_len": self.seq_len, "document_mask": self.document_mask}
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(self.config))
@@ -74,7 +77,7 @@ class Case:
     def __str__(self) -> str:
         options = [name for name in ("compiled", "exact", "document_mask") if getattr(self, name)]
         options += [f"{key}={value}" for key, value in self.moe.items()]
-        batch = f"{self.rounds}x{self.micro_batch}x{self.seq_len}"
+        batch = f"{self.num_micro_batches}x{self.micro_batch}x{self.seq_len}"
         return " ".join([self.job.shape.family, self.job.layout.describe(), batch, self.precision, *options])
 
 
@@ -88,7 +91,7 @@ COMPILED = [
     Case(EXPERTS, {"dp": 2, "ep": 2}, compiled=True),
 ]
 ROUTED = [
-    Case(EXPERTS | {"num_local_experts": 8, "num_experts_per_tok": 2}, layout, 256, rounds=2)
+    Case(EXPERTS | {"num_local_experts": 8, "num_experts_per_tok": 2}, layout, 256, num_micro_batches=2)
     for layout in ({"dp": 2, "ep": 2}, {"dp": 4, "ep": 4}, {"dp": 2, "pp": 2, "ep": 2})
 ]
 """Two experts of eight, chosen by untrained routers. The planner assumes even shares, and these are not."""
@@ -119,5 +122,8 @@ def _draw(chance: random.Random) -> Case:
     if chance.random() < 0.15:
         layout["replicas"] = 2
     seq_len, micro_batch = pick([(32, 1), (96, 2), (256, 2), (600, 1)])
-    precision, rare = pick(["fp32", "fp32", "bf16"]), [chance.random() < 0.12 for _ in range(2)]
-    return Case(config, layout, seq_len, micro_batch, pick([1, 2, 4]), precision, False, *rare)
+    precision = pick(["fp32", "fp32", "bf16"])
+    exact, document_mask = chance.random() < 0.12, chance.random() < 0.12
+    return Case(
+        config, layout, seq_len, micro_batch, pick([1, 2, 4]), precision, exact=exact, document_mask=document_mask
+    )

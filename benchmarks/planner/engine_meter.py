@@ -31,6 +31,8 @@ AXES = ("dp", "tp", "pp", "cp", "ep")
 
 
 class Reading(NamedTuple):
+    """What a run used."""
+
     peak: int
     """The most bytes that the allocator had handed out, from building the engine to the end of the last step."""
     sent: dict[str, int]

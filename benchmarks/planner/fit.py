@@ -1,20 +1,22 @@
 """Fits the time model's constants, and scores each run with constants that never saw its model.
 
-Each table's models are dealt into two folds, from the smallest up. A fit on one fold scores the other, and the
-constants that ship are fitted on both.
+Each table's models alternate between two folds, from the smallest up. A fit on one fold scores the other, and the
+constants that ship are fitted on both. The held-out errors by kind of run are what each plan states.
 """
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.planner import published
+from benchmarks.planner import cpu_times, published
 from benchmarks.planner.published import Run
 from phalanx.plan.time.constants import FITTED_FILE, FORMAT_VERSION, Constants, fitted, read_constants
+from phalanx.plan.time.error_bounds import VALIDATED_FILE, HeldOutRuns, run_kind, run_traits, validated
 from phalanx.plan.time.step_time import step_time
 
 FOLD_FILES = [Path(__file__).with_name(f"without_fold_{fold}.json") for fold in (0, 1)]
@@ -42,16 +44,17 @@ def fitted_tables() -> dict[str, list[Run]]:
 
 @cache
 def folds() -> dict[Run, int]:
-    dealt = {}
+    fold_of = {}
     for runs in fitted_tables().values():
         models = sorted({_model(run) for run in runs})
-        dealt |= {run: models.index(_model(run)) % 2 for run in runs}
-    return dealt
+        fold_of |= {run: models.index(_model(run)) % 2 for run in runs}
+    return fold_of
 
 
 def predicted_seconds(run: Run, constants: Constants | None = None) -> float:
-    """By default with constants that were fitted without this run."""
-    constants = constants or (_without(folds()[run]) if run in folds() else fitted())
+    """Unless `constants` are given, it uses those that were fitted without this run."""
+    if constants is None:
+        constants = _without(folds()[run]) if run in folds() else fitted()
     return step_time(run.workload, run.layout, run.micro_batch, run.hardware, run.trainer, constants).seconds
 
 
@@ -89,6 +92,39 @@ def fit(tables: Sequence[Sequence[Run]]) -> Constants:
             step = np.linalg.solve(weighted @ slopes + LEANING**2 * axes, -weighted @ errors - LEANING**2 * moves)
         moves += step / max(1, np.abs(step).max() / 0.5)
     return constants_at(moves)
+
+
+def held_out_runs() -> list[Run]:
+    """Leaves out Ultra-Scale, whose like runs differ tenfold, and SuperMUC-NG, which settled how its links are read."""
+    never_fitted = [*published.torchtitan(), *published.narayanan(), *published.llama3()]
+    on_cpu = cpu_times.runs_of(cpu_times.RECORD.read_text(encoding="utf-8"))
+    return [*(run for runs in fitted_tables().values() for run in runs), *never_fitted, *on_cpu]
+
+
+def by_kind(runs: Iterable[Run]) -> dict[str, HeldOutRuns]:
+    kinds = defaultdict(list)
+    for run in runs:
+        kinds[run_kind(run.workload, run.layout, run.hardware)].append(run)
+    return {kind: _summary(kinds[kind]) for kind in sorted(kinds)}
+
+
+def write_validated() -> None:
+    text = json.dumps({"version": 1, "kinds": by_kind(held_out_runs())}, indent=1)
+    VALIDATED_FILE.write_text(text + "\n", encoding="utf-8")
+    validated.cache_clear()
+
+
+def _summary(runs: list[Run]) -> HeldOutRuns:
+    errors = np.abs([predicted_seconds(run) / run.seconds - 1 for run in runs])
+    traits = [run_traits(run.workload, run.layout, run.hardware) for run in runs]
+    sizes = [each.sizes for each in traits]
+    return {
+        "runs": len(runs),
+        "mean": round(float(errors.mean()), 4),
+        "tail": round(float(np.quantile(errors, 0.9)), 4),
+        "sizes": {name: [min(each[name] for each in sizes), max(each[name] for each in sizes)] for name in sizes[0]},
+        "features": sorted(set().union(*(each.features for each in traits))),
+    }
 
 
 def _model(run: Run) -> tuple[int, int]:

@@ -10,18 +10,18 @@ from statistics import fmean
 
 from benchmarks.planner import published
 from benchmarks.planner.engine_cases import COMPILED, ROUTED, Case, random_cases
-from phalanx.plan.memory.estimate import Memory, memory, verdict
+from benchmarks.planner.time_rows import Row
+from phalanx.plan.memory.estimate import Memory, estimate_memory, verdict
 from phalanx.plan.memory.placement import paper_figures
 from phalanx.plan.time.traffic import traffic
 from phalanx.plan.workload import PHALANX
 from phalanx.spec.hf.source import read_model
 from phalanx.spec.model.parameters import parameter_count
 
-Row = tuple[str, str, str]
 Log = Callable[[str], object]
 
 HELD_OUT_SEED = 1000
-"""The ledger was corrected against the cases of other seeds."""
+"""The memory model was corrected against the cases of other seeds."""
 DRY_RUNS = [
     ("Llama-3.1-8B", {"dp": 8}, 2),
     ("Llama-3.1-70B", {"dp": 4, "tp": 8, "pp": 4, "zero": 1, "schedule": "interleaved"}, 4),
@@ -33,15 +33,15 @@ DRY_RUNS = [
 
 
 def rows(quick: bool, log: Log = lambda _: None) -> list[Row]:
-    """Against what, the target, and what was measured. `quick` runs the engine on fewer cases."""
+    """`quick` runs the engine on fewer cases."""
     return [_counts(), _zero_paper(), *_simumax(), _llm_foundry(), *_real_ranks(quick, log), _dry_runs(quick, log)]
 
 
 def predicted(run: published.Run, as_phalanx: bool = False) -> Memory:
-    """For the trainer that made the run or, as `phalanx plan` would, for Phalanx in the same layout."""
+    """Predicts for the trainer that made the run or, as `phalanx plan` would, for Phalanx in the same layout."""
     if as_phalanx:
-        return memory(replace(run.workload, compiled=True), run.layout, run.micro_batch, trainer=PHALANX)
-    return memory(run.workload, run.layout, run.micro_batch, trainer=run.trainer)
+        return estimate_memory(replace(run.workload, compiled=True), run.layout, run.micro_batch, trainer=PHALANX)
+    return estimate_memory(run.workload, run.layout, run.micro_batch, trainer=run.trainer)
 
 
 def simumax_errors(dense: bool, as_phalanx: bool = False) -> list[float]:
@@ -86,19 +86,22 @@ def _llm_foundry() -> Row:
 def _real_ranks(quick: bool, log: Log) -> Iterator[Row]:
     from benchmarks.planner.engine_meter import measure
 
-    cases = [*islice(random_cases(HELD_OUT_SEED), 8 if quick else 24), *([] if quick else COMPILED)]
+    cases = list(islice(random_cases(HELD_OUT_SEED), 8 if quick else 24))
+    if not quick:
+        cases += COMPILED
     errors, equal = [], 0
     for case in cases:
         asked, reading = (case.workload, case.job.layout, case.micro_batch), measure(case)
-        errors.append(memory(*asked, on_cpu=True).total / reading.peak - 1)
+        errors.append(estimate_memory(*asked, on_cpu=True).total / reading.peak - 1)
         same = asdict(traffic(*asked)) == reading.sent
-        equal += same
+        if same:
+            equal += 1
         log(f"{case}: memory {errors[-1]:+.1%}, traffic {'equal' if same else 'differs'}")
     yield "real CPU ranks, traffic", "equal", f"equal on every axis in {equal} of {len(cases)} runs"
     yield "real CPU ranks, peak tensor memory", "5%", _spread(errors)
     if not quick:
         routed = [((case.workload, case.job.layout, case.micro_batch), measure(case)) for case in ROUTED]
-        held = _spread([memory(*asked, on_cpu=True).total / reading.peak - 1 for asked, reading in routed])
+        held = _spread([estimate_memory(*asked, on_cpu=True).total / reading.peak - 1 for asked, reading in routed])
         sent = _spread([traffic(*asked).ep / reading.sent["ep"] - 1 for asked, reading in routed])
         yield "real CPU ranks, unevenly routed experts", "shown", f"memory: {held}; ep traffic: {sent}"
 
@@ -107,10 +110,10 @@ def _dry_runs(quick: bool, log: Log) -> Row:
     from benchmarks.planner.dry_run import dry_run
 
     errors: dict[str, list[str]] = {}
-    for model, layout, rounds in DRY_RUNS[:1] if quick else DRY_RUNS:
+    for model, layout, num_micro_batches in DRY_RUNS[:1] if quick else DRY_RUNS:
         config = json.loads((published.DATA / "configs" / f"{model}.json").read_text())
-        case = Case(config, layout, 8192, 1, rounds, "bf16", compiled=True)
-        planned = memory(case.workload, case.job.layout, case.micro_batch)
+        case = Case(config, layout, 8192, 1, num_micro_batches, "bf16", compiled=True)
+        planned = estimate_memory(case.workload, case.job.layout, case.micro_batch)
         peak = max(dry_run(case, rank) for rank in {0, planned.stage, case.job.layout.pp - 1})
         errors.setdefault(model.rpartition("-")[2], []).append(f"{planned.total / peak - 1:+.1%}")
         log(f"{model} {case}: planned {planned.total / 2**30:.2f} GiB, dry run {peak / 2**30:.2f} GiB")

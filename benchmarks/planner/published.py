@@ -1,4 +1,7 @@
-"""Other people's measured runs, read in place and put in the planner's terms. What a table omits is stated here."""
+"""Other people's measured runs, read in place and put in the planner's terms.
+
+The trainers that made them are described here, and so is whatever is assumed where a table is silent.
+"""
 
 import csv
 from collections.abc import Callable
@@ -7,18 +10,50 @@ from functools import cache
 from pathlib import Path
 
 from phalanx.plan.cluster.hardware import Hardware, Link, load_hardware, with_network
-from phalanx.plan.workload import LLM_FOUNDRY, MEGATRON, MEGATRON_DEEPSPEED, TORCHTITAN, Trainer, Workload
+from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.model.shape import MlaShape, ModelShape, MoeShape
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 Row = dict[str, str]
 
+MEGATRON = Trainer(
+    "megatron",
+    sharding="flat",
+    loss="fused",
+    keeps_gathered_tokens=False,
+    attention_kernel="tuned",
+    fused_kernels=True,
+    context="all-to-all",
+    even_stages=True,
+    torch_pipelining=False,
+    routing_pass=False,
+    placeholder_gradients=True,
+    overlaps_data=False,
+    selective="attention",
+    even_routing=True,
+    gates_inside=False,
+)
+MEGATRON_DEEPSPEED = replace(
+    MEGATRON,
+    name="megatron-deepspeed",
+    half_gradients=True,
+    loss="plain",
+    sequence_parallel=False,
+    flash_attention=False,
+    dropout=True,
+    placeholder_gradients=False,
+)
+LLM_FOUNDRY = Trainer("llm-foundry", half_gradients=True, loss="fused", attention_kernel="triton", routing_pass=False)
+TORCHTITAN = Trainer("torchtitan", loss="plain", routing_pass=False)
+
 _DEVICES = {"a100": "a100-80gb", "a100_80gb": "a100-80gb", "a100_40gb": "a100-40gb", "h100_80gb": "h100-sxm"}
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """One measured run."""
+
     row: Row
     """The table's own line, for the columns that are not turned into fields."""
     workload: Workload
@@ -27,7 +62,7 @@ class Run:
     hardware: Hardware
     trainer: Trainer
     seconds: float | None
-    """None where the run failed, or computed in 8 bits, which the planner does not model."""
+    """The step time. It is None where the run failed, or computed in 8 bits, which is not modelled."""
 
 
 def read_table(name: str) -> list[Row]:
@@ -44,7 +79,7 @@ def vtrain() -> list[Run]:
 
 @cache
 def llm_foundry() -> list[Run]:
-    """Every row fitted in memory."""
+    """Every run in this table fitted in memory."""
     return [_run(row, LLM_FOUNDRY) for row in read_table("llm_foundry_mpt")]
 
 

@@ -1,9 +1,10 @@
-"""The table's rows on time. Each is (against, target, measured)."""
+"""The rows on step time of the planner's table of errors."""
 
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from statistics import fmean, median
@@ -11,14 +12,17 @@ from statistics import fmean, median
 from benchmarks.planner import published
 from benchmarks.planner.fit import fitted_tables, predicted_seconds
 from benchmarks.planner.published import Run
-from benchmarks.planner.sweeps import regret, sweeps
 from phalanx.plan.cluster.hardware import load_hardware
-from phalanx.plan.time.error_bounds import gate_problem, validated
+from phalanx.plan.time.error_bounds import accuracy_problem, validated
 from phalanx.plan.time.step_time import step_time
 from phalanx.plan.workload import PHALANX
 
 Row = tuple[str, str, str]
+"""What the planner is compared with, the target, and the measured result."""
 TARGETS = {"vTrain, many nodes": "mean 10%", "LLM Foundry": "mean 7%", "SimuMax": "mean 5%"}
+FEWEST_LAYOUTS = 3
+Sweep = list[list[Run]]
+"""The repeated runs of each layout and micro-batch."""
 _built_in = cache(load_hardware)
 
 
@@ -64,6 +68,27 @@ def sweep_rows() -> Iterator[Row]:
         yield f"{name}: {len(found)} sweeps", "pick within 5%", f"{own}; plain {plain}"
 
 
+def sweeps() -> dict[str, list[Sweep]]:
+    tables = fitted_tables() | {"Ultra-Scale Playbook": published.ultrascale()}
+    return {name: found for name, runs in tables.items() if (found := sweeps_in(runs))}
+
+
+def sweeps_in(runs: Iterable[Run]) -> list[Sweep]:
+    """Runs of one model and batch on the same devices. BLOOM's software changed from one `section` to the next."""
+    grouped: dict[tuple, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        key = run.workload, run.layout.ranks, run.hardware.name, run.row.get("section")
+        grouped[key][run.layout, run.micro_batch].append(run)
+    return [list(layouts.values()) for layouts in grouped.values() if len(layouts) >= FEWEST_LAYOUTS]
+
+
+def regret(sweep: Sweep, predict: Callable[[Run], float]) -> float:
+    """How much slower than the measured best is the layout that the planner picks."""
+    measured = [median(run.seconds for run in repeats) for repeats in sweep]
+    picked = min(range(len(sweep)), key=lambda index: predict(sweep[index][0]))
+    return measured[picked] / min(measured) - 1
+
+
 def cpu_rows(runs: Sequence[Run], when: str) -> Iterator[Row]:
     found = errors(runs)
     within = sum(abs(error) <= 0.15 for error in found)
@@ -83,11 +108,11 @@ def search_row() -> Row:
     return "a whole search for 405B on 16,384 GPUs", "under 3 s", f"{median(seconds):.1f} s, the median of 3"
 
 
-def gate_rows() -> Iterator[Row]:
+def accuracy_limit_rows() -> Iterator[Row]:
     for kind, seen in validated().items():
-        verdict = "fails: ratios only" if gate_problem(seen) else "passes"
+        verdict = "fails: ratios only" if accuracy_problem(seen) else "passes"
         measured = f"{seen['mean']:.1%} and {seen['tail']:.1%}: {verdict}"
-        yield f"gate for {kind}: {seen['runs']:,} runs", "mean 15%, nine in ten 30%", measured
+        yield f"accuracy limit for {kind}: {seen['runs']:,} runs", "mean 15%, nine in ten 30%", measured
 
 
 def _mean(found: Sequence[float]) -> str:

@@ -145,7 +145,7 @@ def test_a_run_file_gives_the_cluster_the_batch_and_the_budget(model):
 
 
 @pytest.mark.parametrize("mean", [0.05, 0.4])
-def test_a_kind_of_run_that_fails_its_gate_gets_ratios_and_no_times(model, monkeypatch, mean):
+def test_a_kind_of_run_that_is_predicted_poorly_gets_ratios_and_no_times(model, monkeypatch, mean):
     request = make_request(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
     workload, hardware = request.space.workload, request.space.hardware
     sizes, features = error_bounds.run_traits(workload, request.layout, hardware)

@@ -4,7 +4,7 @@ import pytest
 from support.models import FAMILIES, write_config
 from support.outside import shared_file
 
-from phalanx.plan.memory.sizes import rank_stages, stage_groups, units
+from phalanx.plan.memory.sizes import rank_stages, stage_groups, unit_sizes
 from phalanx.plan.workload import PHALANX, Workload
 from phalanx.spec.hf.source import read_model
 from phalanx.spec.layout.layout import Layout
@@ -28,13 +28,15 @@ def test_the_planner_counts_what_the_fullest_rank_of_each_stage_builds(tmp_path,
     shape = read_model(write_config(tmp_path, family)).shape
     layout = Layout(dp=2, tp=tp, pp=pp, ep=ep if shape.experts else 1)
     built = [0] * pp
-    for place in map(layout.coordinates, range(layout.ranks)):
+    for coordinates in map(layout.coordinates, range(layout.ranks)):
         held = sum(
-            each.size for unit in stage_units(shape, layout, place, place.pp, 16) for each in unit.fused_parameters
+            each.size
+            for unit in stage_units(shape, layout, coordinates, coordinates.pp, 16)
+            for each in unit.fused_parameters
         )
-        built[place.pp] = max(built[place.pp], held)
+        built[coordinates.pp] = max(built[coordinates.pp], held)
     planned = [
-        sum(count * group.size for group, count in stage_groups(stage, units(shape, layout)))
+        sum(count * group.size for group, count in stage_groups(stage, unit_sizes(shape, layout)))
         for (stage,) in rank_stages(Workload(shape, 16, 8), layout, PHALANX)
     ]
     if tp % shape.kv_heads:

@@ -5,7 +5,7 @@ import pytest
 from support.outside import shared_file
 
 from benchmarks.planner.memory_rows import called_oom, simumax_errors
-from phalanx.plan.memory.estimate import Memory, memory, verdict
+from phalanx.plan.memory.estimate import Memory, estimate_memory, verdict
 from phalanx.plan.time.traffic import traffic
 from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
@@ -23,7 +23,8 @@ def test_a_plan_is_safe_up_to_four_fifths_of_the_device(total, expected):
     assert verdict(Memory(0, 0, 0, 0, total, total, 0, 0, 0), 1000) == expected
 
 
-def test_megatrons_dense_runs_are_within_three_percent():
+def test_errors_on_megatrons_dense_runs_do_not_regress():
+    """This pins the dense rows only. `python -m benchmarks.planner.memory_rows` also prints those with experts."""
     shared_file("data/runs/simumax_b200.csv")
     errors = simumax_errors(dense=True)
     assert len(errors) == 31
@@ -37,13 +38,13 @@ def test_no_llm_foundry_run_that_fitted_is_called_oom(as_phalanx):
 
 
 def test_stage_3_holds_sixteen_bytes_a_parameter_between_the_ranks():
-    planned = memory(WORKLOAD, Layout(dp=8), 1)
+    planned = estimate_memory(WORKLOAD, Layout(dp=8), 1)
     assert (planned.parameters, planned.gradients, planned.optimizer) == (SIZE // 2, SIZE // 2, SIZE)
 
 
 def test_each_step_of_sharding_and_recomputation_saves_memory():
     steps = [{"zero": zero} for zero in range(4)] + [{"recompute": "selective"}, {"recompute": "full"}]
-    totals = [memory(WORKLOAD, Layout(dp=8, **step), 1).total for step in steps]
+    totals = [estimate_memory(WORKLOAD, Layout(dp=8, **step), 1).total for step in steps]
     assert totals == sorted(set(totals), reverse=True)
 
 
@@ -55,23 +56,25 @@ def test_offloaded_activations_that_are_fetched_ahead_count_on_the_device(monkey
     totals = []
     for ahead in (2**28, 2**29):
         monkeypatch.setattr("phalanx.plan.memory.peak.PREFETCH_BYTES", ahead)
-        totals.append(memory(workload, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
+        totals.append(estimate_memory(workload, Layout(dp=8, pp=pp, offload=("activations",)), 1).total)
     assert totals[1] - totals[0] == 2**28
 
 
 def test_the_host_holds_snapshots_of_weights_and_moments_and_all_that_is_offloaded():
-    kept = memory(WORKLOAD, Layout(dp=8), 1)
+    kept = estimate_memory(WORKLOAD, Layout(dp=8), 1)
     assert (kept.offloaded, kept.snapshot) == (0, 12 * SIZE // 8)
-    moved = memory(WORKLOAD, Layout(dp=8, offload=("optimizer",)), 1)
+    moved = estimate_memory(WORKLOAD, Layout(dp=8, offload=("optimizer",)), 1)
     assert kept.total - moved.total == moved.offloaded == 8 * SIZE // 8
-    moved = memory(WORKLOAD, Layout(dp=8, offload=("activations",)), 1)
+    moved = estimate_memory(WORKLOAD, Layout(dp=8, offload=("activations",)), 1)
     assert moved.offloaded == pytest.approx(kept.activations, rel=0.05)
     assert moved.total < kept.total - 0.9 * kept.activations
 
 
 def test_offloading_saves_nothing_on_cpu_ranks():
     everything = Layout(dp=8, offload=("parameters", "gradients", "optimizer", "activations"))
-    assert memory(WORKLOAD, everything, 1, on_cpu=True) == memory(WORKLOAD, Layout(dp=8), 1, on_cpu=True)
+    assert estimate_memory(WORKLOAD, everything, 1, on_cpu=True) == estimate_memory(
+        WORKLOAD, Layout(dp=8), 1, on_cpu=True
+    )
 
 
 def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_the_state():
@@ -91,7 +94,7 @@ def test_any_layout_that_runs_has_parts_that_add_up_and_room_for_its_share_of_th
         workload = Workload(
             shape, pick([1, 77, 512]), pick([1, 7, 64]), pick(["bf16", "fp32"]), exact=pick([False, True])
         )
-        planned = memory(
+        planned = estimate_memory(
             replace(workload, compiled=pick([False, True])), layout, pick([1, 3]), on_cpu=pick([False, True])
         )
         assert min(astuple(planned)) >= 0

@@ -10,7 +10,7 @@ from benchmarks.terrace_published import ASCEND, Geometry
 from phalanx.errors import InputError
 from phalanx.model.moe.dispatch.cost_model import breakeven, gate, likely_range
 from phalanx.plan import plan
-from phalanx.plan.time.expert_routes import places_needed
+from phalanx.plan.time.expert_routes import destinations_per_token
 from phalanx.spec.model.shape import MoeShape
 
 MODEL = {
@@ -49,16 +49,18 @@ def test_the_gate_bounds_both_the_median_and_the_worst():
     assert verdicts == [True, False, False]
 
 
-@pytest.mark.parametrize(("groups", "top_groups", "places"), [(1, 1, 4), (8, 3, 2), (8, 3, 8), (4, 2, 16)])
-def test_the_places_that_a_token_needs_against_random_tokens(groups, top_groups, places):
+@pytest.mark.parametrize(("groups", "top_groups", "destinations"), [(1, 1, 4), (8, 3, 2), (8, 3, 8), (4, 2, 16)])
+def test_the_destinations_that_a_token_needs_against_random_tokens(groups, top_groups, destinations):
     chance, size = random.Random(0), 64 // groups
 
     def needed():
         allowed = [group * size + each for group in chance.sample(range(groups), top_groups) for each in range(size)]
-        return len({expert * places // 64 for expert in chance.sample(allowed, 8)})
+        return len({expert * destinations // 64 for expert in chance.sample(allowed, 8)})
 
     experts = MoeShape(64, 8, 1, (0,), groups=groups, top_groups=top_groups)
-    assert places_needed(experts, places) == pytest.approx(sum(needed() for _ in range(3000)) / 3000, rel=0.015)
+    assert destinations_per_token(experts, destinations) == pytest.approx(
+        sum(needed() for _ in range(3000)) / 3000, rel=0.015
+    )
 
 
 @pytest.fixture

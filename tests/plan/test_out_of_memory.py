@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from phalanx.plan.cluster.hardware import load_hardware
-from phalanx.plan.memory.estimate import SAFE_SHARE, memory
+from phalanx.plan.memory.estimate import SAFE_SHARE, estimate_memory
 from phalanx.plan.request import DEFAULT_HARDWARE, search_space
 from phalanx.plan.search.auto_layout import settle_job
 from phalanx.plan.search.out_of_memory import advise
@@ -46,7 +46,7 @@ def gpus(gigabytes):
 
 
 def needs(job, hardware):
-    return memory(search_space(job, hardware, {}).workload, job.layout, job.micro_batch)
+    return estimate_memory(search_space(job, hardware, {}).workload, job.layout, job.micro_batch)
 
 
 @pytest.mark.parametrize(

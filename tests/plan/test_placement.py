@@ -1,6 +1,6 @@
 import pytest
 
-from phalanx.plan.memory.estimate import memory
+from phalanx.plan.memory.estimate import estimate_memory
 from phalanx.plan.memory.placement import paper_figures
 from phalanx.plan.time.traffic import traffic
 from phalanx.plan.workload import Trainer, Workload
@@ -38,7 +38,10 @@ def test_only_stages_2_and_3_pay_for_every_micro_batch():
 def test_a_plan_for_a_trainer_like_the_papers_gives_the_papers_figures(zero):
     trainer = Trainer("paper", sharding="flat", half_gradients=True)
     workload, layout = Workload(SHAPE, 4096, 8), Layout(dp=8, zero=zero)
-    paper, planned = paper_figures(parameter_count(SHAPE), 8, zero), memory(workload, layout, 1, trainer=trainer)
+    paper, planned = (
+        paper_figures(parameter_count(SHAPE), 8, zero),
+        estimate_memory(workload, layout, 1, trainer=trainer),
+    )
     if zero < 3:
         assert planned.parameters + planned.gradients + planned.optimizer == paper.memory
     # Stage 3 gathers the embedding and the head once, not twice.

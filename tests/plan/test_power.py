@@ -6,8 +6,8 @@ import pytest
 from support.command import write_tiny_run
 
 from phalanx.errors import InputError
-from phalanx.plan.cluster.power import Phase, PowerDraw, duty_cycle, step_phases, wave
-from phalanx.plan.output.page import page
+from phalanx.plan.cluster.power import Phase, PowerDraw, duty_cycle, step_phases, waveform
+from phalanx.plan.output.page import render_page
 from phalanx.plan.output.text import render_text
 from phalanx.plan.request import make_request
 from phalanx.plan.result import make_plans
@@ -24,30 +24,30 @@ def power_of(records):
 
 
 def test_a_square_wave_has_its_fourier_series():
-    found = wave(SQUARE)
+    found = waveform(SQUARE)
     assert (found.peak_hz, found.high_watts - found.low_watts) == pytest.approx((1.0, 0.8))
     shares = [2 * (math.sin(math.pi * k * 0.7) / (math.pi * k)) ** 2 / (0.7 * 0.3) for k in range(1, 21)]
     assert (found.resonant_share, found.regulated_share) == pytest.approx((sum(shares[:3]), sum(shares)), rel=1e-3)
 
 
-def test_a_floor_narrows_the_range_and_costs_energy():
-    floored = wave(SQUARE, floor=0.9)
+def test_a_least_power_narrows_the_range_and_costs_energy():
+    floored = waveform(SQUARE, least_watts=0.9)
     assert floored.high_watts - floored.low_watts == pytest.approx(0.1)
-    assert floored.mean_watts / wave(SQUARE).mean_watts - 1 == pytest.approx(0.276, abs=5e-4)
+    assert floored.mean_watts / waveform(SQUARE).mean_watts - 1 == pytest.approx(0.276, abs=5e-4)
 
 
 def test_the_ramp_is_what_a_meter_reads_each_second():
-    assert wave([Phase(10, 0, 50), Phase(25, 50, 0)]).ramp == pytest.approx(5, rel=1e-2)
-    assert wave([Phase(10, 50, 50), Phase(10, 20, 20)]).ramp == pytest.approx(30, rel=1e-2)
-    assert wave([Phase(0.05, 50, 50), Phase(0.05, 20, 20)]).ramp == pytest.approx(0, abs=1e-6)
-    assert wave([Phase(3, 7, 7)]).peak_hz is None
+    assert waveform([Phase(10, 0, 50), Phase(25, 50, 0)]).ramp == pytest.approx(5, rel=1e-2)
+    assert waveform([Phase(10, 50, 50), Phase(10, 20, 20)]).ramp == pytest.approx(30, rel=1e-2)
+    assert waveform([Phase(0.05, 50, 50), Phase(0.05, 20, 20)]).ramp == pytest.approx(0, abs=1e-6)
+    assert waveform([Phase(3, 7, 7)]).peak_hz is None
 
 
 @pytest.mark.parametrize("bubble", [0, 1, 9])
 def test_a_step_uses_the_energy_of_its_work(bubble):
     parts = {"matmul": 3, "tp": 1, "dp": 2, "bubble": bubble}
     seconds = sum(parts.values())
-    assert wave(step_phases(PowerDraw(700, 100), seconds, parts)).mean_watts == pytest.approx(
+    assert waveform(step_phases(PowerDraw(700, 100), seconds, parts)).mean_watts == pytest.approx(
         100 + 600 * 3 / seconds, 1e-3
     )
 
@@ -57,7 +57,9 @@ def test_the_ranks_duties_add_up_to_the_ramp_on_every_node(ranks, node_ranks):
     duties = [[duty_cycle(level / 50, rank, ranks, node_ranks) for rank in range(ranks)] for level in range(-1, 52)]
     assert list(map(sum, duties)) == pytest.approx([0, *(ranks * level / 50 for level in range(51)), ranks])
     assert all(a <= b for before, after in pairwise(duties) for a, b in zip(before, after, strict=True))
-    for each in duties if ranks % node_ranks == 0 else ():
+    if ranks % node_ranks:
+        return
+    for each in duties:
         nodes = [sum(each[first : first + node_ranks]) for first in range(0, ranks, node_ranks)]
         assert max(nodes) - min(nodes) <= 1 + 1e-9
 
@@ -69,7 +71,7 @@ def test_a_plan_shows_the_swing_and_what_a_limit_costs(tmp_path):
     found = make_plans(make_request(run_file, settings, {}))
     power = json.loads(json.dumps(found.to_json()))["plans"][0]["power"]
     assert (power["swing_watts"], power["ramp_seconds"]) == (800, 40)
-    for text in (render_text(found, 400), page(found)):
+    for text in (render_text(found, 400), render_page(found)):
         assert "40 s more for each restart" in text and "A crash still drops it all at once" in text
     overridden = make_plans(make_request(run_file, [*settings, "power.device_watts=300"], {}))
     assert overridden.to_json()["plans"][0]["power"]["swing_watts"] == 400

@@ -30,7 +30,8 @@ SIZES = {
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_fits_its_hardware(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY_MODEL | SMOLLM2))
-    request = make_request(recipe, [f"model.source={tmp_path}"] * recipe.stem.startswith("smollm2"), {})
+    overrides = [f"model.source={tmp_path}"] if recipe.stem.startswith("smollm2") else []
+    request = make_request(recipe, overrides, {})
     plan = cost_layout(request.space, request.layout, request.job.micro_batch, None)
     size = next(size for name, size in SIZES.items() if recipe.stem.startswith(name))
     assert (parameter_count(request.job.shape), plan.layout.ranks) == size

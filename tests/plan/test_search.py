@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from phalanx.plan.cluster.hardware import load_hardware
-from phalanx.plan.memory.estimate import SAFE_SHARE, memory
+from phalanx.plan.memory.estimate import SAFE_SHARE, estimate_memory
 from phalanx.plan.search.search import Search
 from phalanx.plan.search.space import SearchSpace
 from phalanx.plan.time.step_time import step_time
@@ -52,9 +52,9 @@ def test_nothing_that_fits_is_faster_than_the_first_plan(seed):
     space = random_space(seed)
     workload, limit = space.workload, SAFE_SHARE * space.device_bytes
     by_time = sorted(every_choice(space), key=lambda choice: step_time(workload, *choice, space.hardware).seconds)
-    fastest = next((choice for choice in by_time if memory(workload, *choice).total <= limit), None)
+    fastest = next((choice for choice in by_time if estimate_memory(workload, *choice).total <= limit), None)
     found = Search(space).fastest(3, SAFE_SHARE)
-    assert all(memory(workload, *choice).total <= limit for choice in found)
+    assert all(estimate_memory(workload, *choice).total <= limit for choice in found)
     if fastest:
         times = [step_time(workload, *choice, space.hardware).seconds for choice in found]
         assert times == sorted(times)

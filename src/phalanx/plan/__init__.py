@@ -1,4 +1,8 @@
-"""What fits, what is fastest, what it costs and how far to trust the answer. Nothing here imports PyTorch."""
+"""The planner: which layouts fit, which is fastest, what a run costs, and how large the errors are.
+
+`request` turns the input into one job on definite hardware. `search` finds layouts for it, which `costing` predicts
+with the `memory` and `time` models. `result` ranks them, and `output` shows them. Nothing here imports PyTorch.
+"""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The plans for a question, best first, and what else its asker should know."""
+"""Answers a request with its plans, best first, and with advice and notes on them."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -11,8 +11,8 @@ from phalanx.plan.costing import Plan, cost_layout
 from phalanx.plan.output.units import size
 from phalanx.plan.request import PlanRequest, run_with
 from phalanx.plan.search import advice
-from phalanx.plan.search.moe_methods import Method, methods, which_method
-from phalanx.plan.search.search import Choice, Search
+from phalanx.plan.search.moe_methods import MoeMethod, compare_moe_methods, moe_advice
+from phalanx.plan.search.search import Candidate, Search
 from phalanx.plan.search.space import SearchSpace
 from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.job import resolve_job
@@ -25,13 +25,15 @@ _BEST_FIRST = ("safe", "tight", "oom")
 
 @dataclass(frozen=True)
 class PlanResult:
+    """All that `phalanx plan` shows."""
+
     request: PlanRequest
     plans: list[Plan]
-    """Never empty: where nothing fits, it holds the layout that comes nearest."""
+    """This is never empty: where nothing fits, it holds the layout that comes nearest."""
     advice: list[str]
     notes: list[str]
-    methods: list[Method]
-    """For the first plan, if it spreads its experts."""
+    moe_methods: list[MoeMethod]
+    """The first plan under each way to reach the experts, if it has expert parallelism."""
 
     @property
     def model_name(self) -> str:
@@ -42,15 +44,13 @@ class PlanResult:
     def trainable(self) -> bool:
         return self.request.job.shape.family in FAMILIES
 
-    @property
-    def ratios_only(self) -> bool:
-        return all(plan.trust.ratios_only for plan in self.plans)
-
     def power(self, plan: Plan) -> Power | None:
-        """None for hardware without rated watts."""
+        """The whole job's power, or None for hardware without rated watts."""
         settings = self.request.job.run.power
         draw = device_draw(settings, plan.space.hardware)
-        return draw and site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
+        if draw is None:
+            return None
+        return site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
 
     def to_json(self) -> dict[str, Any]:
         space, workload = self.request.space, self.request.space.workload
@@ -66,37 +66,39 @@ class PlanResult:
             "precision": workload.precision,
             "tokens": self.request.tokens,
             "fits": self.plans[0].verdict != "oom",
-            "plans": [
-                plan.to_json(self.plans[0].time.seconds) | {"power": power and asdict(power)}
-                for plan, power in zip(self.plans, map(self.power, self.plans), strict=True)
-            ],
-            "moe_methods": [asdict(method) for method in self.methods],
+            "plans": [self._plan_json(plan) for plan in self.plans],
+            "moe_methods": [asdict(method) for method in self.moe_methods],
             "advice": self.advice,
             "notes": self.notes,
         }
 
+    def _plan_json(self, plan: Plan) -> dict[str, Any]:
+        power = self.power(plan)
+        return {**plan.to_json(self.plans[0].time.seconds), "power": asdict(power) if power else None}
+
 
 def make_plans(request: PlanRequest) -> PlanResult:
     if request.layout:
-        plans, tips = _one_layout(request, request.layout)
+        plans, tips = _cost_one_layout(request, request.layout)
     else:
         plans, tips = _search(request)
-    compared = methods(plans[0])
-    if compared and plans[0].verdict != "oom":
-        tips += which_method(plans[0], compared)
-    return PlanResult(request, plans, tips, list(_notes(request, plans[0])), compared)
+    best, moe_methods = plans[0], []
+    if best.layout.ep > 1:
+        comparison = compare_moe_methods(best)
+        moe_methods = comparison.methods
+        if best.verdict != "oom":
+            tips += moe_advice(best, comparison)
+    return PlanResult(request, plans, tips, list(_notes(request, best)), moe_methods)
 
 
-def _one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[str]]:
-    """Exactly that layout, with its best micro-batch if none is given."""
+def _cost_one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[str]]:
+    """Returns the plan of exactly that layout, with its best micro-batch if none is given, and the advice."""
     space = request.space
-    tried = [cost_layout(space, layout, micro_batch, request.tokens) for micro_batch in space.micro_batches(layout.dp)]
-    plan = min(
-        tried, key=lambda p: (_BEST_FIRST.index(p.verdict), p.memory.total if p.verdict == "oom" else p.time.seconds)
-    )
+    plans = [cost_layout(space, layout, size, request.tokens) for size in space.micro_batch_sizes(layout.dp)]
+    plan = min(plans, key=_preference)
     tips: list[str] = []
     if plan.verdict == "oom":
-        tips += advice.nearest_fits(space, Choice(layout, plan.micro_batch))
+        tips += advice.nearest_fits(space, Candidate(layout, plan.micro_batch))
     if plan.verdict == "oom" or (plan.verdict == "tight" and request.from_run_file):
         tips += advice.what_would_fit(replace(space, fixed=asdict(layout)))
     elif request.from_run_file:
@@ -105,16 +107,22 @@ def _one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], list[
     return [plan], tips
 
 
+def _preference(plan: Plan) -> tuple[int, float]:
+    """Of plans that fit the faster is better, and of those that do not, the smaller."""
+    return _BEST_FIRST.index(plan.verdict), plan.memory.total if plan.verdict == "oom" else plan.time.seconds
+
+
 def _search(request: PlanRequest) -> tuple[list[Plan], list[str]]:
+    """Returns the best plans, and the advice."""
     space = request.space
     search = Search(space)
-    if not search.grids:
+    if not search.meshes:
         fixed = ",".join(f"{key}={value}" for key, value in space.fixed.items())
         raise InputError(f"--fix: no layout of this model on {space.ranks:,} devices has {fixed}. Fix less.")
-    choices: list[Choice] = search.best(request.top) or [search.leanest()]
-    plans = [cost_layout(space, *choice, request.tokens) for choice in choices]
+    candidates = search.best(request.top) or [search.leanest()]
+    plans = [cost_layout(space, each.layout, each.micro_batch, request.tokens) for each in candidates]
     if plans[0].verdict != "safe":
-        return plans, list(advice.what_would_fit(space))
+        return plans, advice.what_would_fit(space)
     seconds = plans[0].time.seconds
     return plans, [*advice.faster_but_tight(search, seconds), *advice.fewer_devices(space, seconds)]
 
@@ -136,11 +144,14 @@ def _notes(request: PlanRequest, best: Plan) -> Iterator[str]:
         yield from job.notices
     else:
         yield from resolve_job(run_with(job, best.layout, best.micro_batch), space.ranks, per_node, job.model).notices
-    yield from host_warnings(space, best)
+    yield from _host_warnings(space, best)
 
 
-def host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
+def _host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
     offloaded, snapshots, room = plan.memory.offloaded, plan.snapshot_bytes, space.host_bytes
+    needed = offloaded + snapshots
+    if space.hardware.on_cpu:
+        needed += plan.memory.total
     if offloaded > room:
         yield f"Offloading needs {size(offloaded)} of host memory for each device, and each has only {size(room)}."
     elif plan.verdict == "oom":
@@ -150,7 +161,7 @@ def host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
             f"Snapshots would need {size(snapshots)} of host memory for each device, and may take only "
             f"{size(space.snapshot_room)}. The run will go without, so a failure returns to the last checkpoint."
         )
-    elif (needed := offloaded + snapshots + plan.memory.total * space.hardware.on_cpu) > room:
+    elif needed > room:
         yield (
             f"With its snapshots each device needs {size(needed)} of host memory, and has only {size(room)}. "
             "Set checkpoint.snapshots to false."

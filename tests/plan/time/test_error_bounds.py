@@ -3,11 +3,10 @@ from dataclasses import replace
 import pytest
 from support.outside import shared_file
 
-from benchmarks.planner import validation
+from benchmarks.planner import fit
 from phalanx.plan.cluster.hardware import load_hardware
 from phalanx.plan.cluster.this_machine import guess_hardware
-from phalanx.plan.time import error_bounds as trust_module
-from phalanx.plan.time.error_bounds import trust, validated
+from phalanx.plan.time.error_bounds import error_bounds, validated
 from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.model.shape import ModelShape
@@ -19,7 +18,7 @@ H100 = load_hardware("h100-sxm")
 def test_the_stated_errors_are_those_of_todays_model():
     """If this fails, run `python -m benchmarks.planner --quick --refit`."""
     shared_file("data/runs")
-    now = validation.by_kind(validation.held_out_runs())
+    now = fit.by_kind(fit.held_out_runs())
     assert now.keys() == validated().keys()
     for kind, seen in now.items():
         errors = {name: pytest.approx(seen[name], abs=1e-3) for name in ("mean", "tail")}
@@ -27,7 +26,7 @@ def test_the_stated_errors_are_those_of_todays_model():
 
 
 def test_a_plan_among_the_measured_runs_states_their_error():
-    found = trust(WORKLOAD, Layout(dp=64), H100)
+    found = error_bounds(WORKLOAD, Layout(dp=64), H100)
     assert (found.kind, found.extrapolation, found.ratios_only) == ("data parallel", [], False)
     assert f"{validated()['data parallel']['mean']:.1%}" in found.why
 
@@ -45,15 +44,15 @@ def test_a_plan_among_the_measured_runs_states_their_error():
     ],
 )
 def test_a_plan_outside_them_says_how(workload, layout, hardware, reason):
-    assert reason in " ".join(trust(workload, layout, hardware).extrapolation)
+    assert reason in " ".join(error_bounds(workload, layout, hardware).extrapolation)
 
 
 @pytest.mark.parametrize(
     ("seen", "why"), [({"runs": 4}, "only 4"), ({"mean": 0.151}, "15.1%"), ({"tail": 0.31}, "one held-out run in ten")]
 )
-def test_a_kind_that_fails_its_gate_gets_ratios_only(monkeypatch, seen, why):
+def test_a_kind_that_misses_an_accuracy_limit_gets_ratios_only(monkeypatch, seen, why):
     kinds = {"data parallel": validated()["data parallel"] | seen}
-    monkeypatch.setattr(trust_module, "validated", lambda: kinds)
-    found = trust(WORKLOAD, Layout(dp=64), H100)
+    monkeypatch.setattr("phalanx.plan.time.error_bounds.validated", lambda: kinds)
+    found = error_bounds(WORKLOAD, Layout(dp=64), H100)
     assert found.ratios_only
     assert why in found.why

@@ -65,15 +65,15 @@ def test_a_larger_cluster_fails_more_saves_sooner_and_keeps_less():
 
 def test_days_and_cost_follow_from_the_step():
     faultless = replace(H100, failures_per_1000_node_days=(0, 0), price_per_hour=(2, 3))
-    exact, doubted = (
+    exact, with_margin = (
         forecast(WORKLOAD, Layout(dp=64), faultless, 10.0, e, 8640 * WORKLOAD.step_tokens) for e in (0, 0.25)
     )
     assert exact.days == pytest.approx((1, 1), rel=1e-4)
     assert exact.dollars == pytest.approx((64 * 24 * 2, 64 * 24 * 3), rel=1e-4)
-    assert doubted.days == pytest.approx((0.8, 1.25), rel=1e-4)
+    assert with_margin.days == pytest.approx((0.8, 1.25), rel=1e-4)
 
 
 def test_a_cluster_that_fails_faster_than_it_restarts_still_gets_finite_figures():
     hopeless = replace(H100, failures_per_1000_node_days=(1e9, 1e9))
-    ahead = forecast(WORKLOAD, Layout(dp=64), hopeless, 10.0, 0.1, 10**12)
-    assert ahead.goodput[1] < 1e-3 and math.isfinite(ahead.dollars[1])
+    predicted = forecast(WORKLOAD, Layout(dp=64), hopeless, 10.0, 0.1, 10**12)
+    assert predicted.goodput[1] < 1e-3 and math.isfinite(predicted.dollars[1])

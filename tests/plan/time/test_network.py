@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.plan.cluster.hardware import Link, load_hardware
 from phalanx.plan.time.constants import Constants
-from phalanx.plan.time.network import group, send
+from phalanx.plan.time.network import collective_group, send
 
 IDEAL = Constants(node_link=1, rail_link=1, node_latency=1, rail_latency=1)
 CLUSTER = replace(load_hardware("h100-sxm"), node_link=Link(400e9, 0), rail_link=Link(25e9, 0))
@@ -12,11 +12,11 @@ PODS = replace(CLUSTER, pod_devices=64, oversubscription=4)
 
 
 def test_collectives_in_a_node_cost_what_nccl_tests_count():
-    ring = group(4, 1, 8, replace(CLUSTER, node_link=Link(100e9, 1e-5)), IDEAL)
-    assert ring.gather(1e9) == pytest.approx(3e-5 + 0.75e9 / 100e9)
+    ring = collective_group(4, 1, 8, replace(CLUSTER, node_link=Link(100e9, 1e-5)), IDEAL)
+    assert ring.all_gather(1e9) == pytest.approx(3e-5 + 0.75e9 / 100e9)
     assert ring.all_reduce(1e9) == pytest.approx(6e-5 + 1.5e9 / 100e9)
     assert ring.all_to_all(1e9) == pytest.approx(3e-5 + 0.75e9 / 100e9)
-    assert group(1, 1, 8, CLUSTER, IDEAL).all_reduce(1e9) == 0
+    assert collective_group(1, 1, 8, CLUSTER, IDEAL).all_reduce(1e9) == 0
 
 
 @pytest.mark.parametrize(
@@ -34,12 +34,12 @@ def test_collectives_in_a_node_cost_what_nccl_tests_count():
     ],
 )
 def test_a_ring_goes_at_its_slowest_link(size, stride, hardware, bandwidth, tier):
-    ring = group(size, stride, 768, hardware, IDEAL)
-    assert (ring.bandwidth, ring.tier) == (pytest.approx(bandwidth), tier)
+    ring = collective_group(size, stride, 768, hardware, IDEAL)
+    assert (ring.ring_bandwidth, ring.ring_tier) == (pytest.approx(bandwidth), tier)
 
 
 def test_all_to_all_sends_each_ranks_remote_share_down_its_own_rail():
-    assert group(32, 1, 32, CLUSTER, IDEAL).all_to_all(32e6) == pytest.approx(24e6 / 25e9)
+    assert collective_group(32, 1, 32, CLUSTER, IDEAL).all_to_all(32e6) == pytest.approx(24e6 / 25e9)
 
 
 def test_a_send_crosses_the_tier_between_its_stages():

@@ -5,14 +5,21 @@ import pytest
 from torch.distributed import pipelining
 
 from phalanx.plan.time import schedules
-from phalanx.plan.time.schedules import StageSeconds, finish_times, least_finish, lockstep_turns, rank_actions, simulate
+from phalanx.plan.time.schedules import (
+    StageSeconds,
+    finish_times,
+    forward_only_length,
+    lower_bounds,
+    rank_actions,
+    simulate,
+)
 from phalanx.spec.layout.layout import Layout
 
 SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("interleaved", 3), ("zero-bubble", 1), ("zero-bubble", 2), ("dualpipe", 2)]
 
 
 @pytest.mark.parametrize("pp", [2, 4, 7])
-@pytest.mark.parametrize("turns", [2, 9])
+@pytest.mark.parametrize("multiple", [2, 9])
 @pytest.mark.parametrize(
     ("schedule", "chunks", "idle"),
     [
@@ -24,17 +31,17 @@ SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("interleaved", 3), ("zero-bubble", 1), 
         ("dualpipe", 2, lambda p, f, b, w: (p - 1) * (f + b + b - 3 * w) / 2),
     ],
 )
-def test_equal_stages_idle_as_published(schedule, chunks, idle, pp, turns):
+def test_equal_stages_idle_as_published(schedule, chunks, idle, pp, multiple):
     layout = Layout(pp=pp, schedule=schedule, chunks=chunks)
     stages = [StageSeconds(1 / chunks, 1 / chunks, 1 / chunks)] * layout.stages
-    measured = max(finish_times(layout, turns * pp, stages, 0)) - 3 * turns * pp
+    measured = max(finish_times(layout, multiple * pp, stages, 0)) - 3 * multiple * pp
     if schedule == "dualpipe":  # its formula is for pairs that hand on only when both halves are done
         assert (pp - 1) / 2 - 1e-9 <= measured <= idle(pp, 1, 2, 1) + 1e-9
     else:
         assert measured == pytest.approx(idle(pp, 1, 2, 1))
 
 
-@pytest.mark.parametrize(("pp", "rounds"), [(2, 4), (3, 8), (4, 10), (5, 15)])
+@pytest.mark.parametrize(("pp", "num_micro_batches"), [(2, 4), (3, 8), (4, 10), (5, 15)])
 @pytest.mark.parametrize(
     ("schedule", "chunks", "theirs"),
     [
@@ -44,16 +51,19 @@ def test_equal_stages_idle_as_published(schedule, chunks, idle, pp, turns):
         ("dualpipe", 2, pipelining.ScheduleDualPipeV),
     ],
 )
-def test_the_order_is_pytorchs(schedule, chunks, theirs, pp, rounds):
+def test_the_order_is_pytorchs(schedule, chunks, theirs, pp, num_micro_batches):
     kinds = {"F": schedules.FORWARD, "I": schedules.INPUT_GRAD, "W": schedules.WEIGHT_GRAD, "B": schedules.BACKWARD}
     sizes = SimpleNamespace(
-        pp_group_size=pp, n_local_stages=chunks, _n_microbatches=rounds, microbatches_per_round=rounds // (rounds // pp)
+        pp_group_size=pp,
+        n_local_stages=chunks,
+        _n_microbatches=num_micro_batches,
+        microbatches_per_round=num_micro_batches // (num_micro_batches // pp),
     )
     for rank in range(pp):
         actions = filter(None, theirs._calculate_single_rank_operations(sizes, rank))
         halves = [half for action in actions for half in action.sub_actions or [action]]
         expected = [(kinds[half.computation_type.value], half.stage_index) for half in halves]
-        assert rank_actions(schedule, pp, chunks, rounds, rank) == expected
+        assert rank_actions(schedule, pp, chunks, num_micro_batches, rank) == expected
 
 
 @pytest.mark.parametrize(("schedule", "chunks"), SCHEDULES)
@@ -65,7 +75,7 @@ def test_the_steady_state_stands_for_the_whole_step(schedule, chunks):
         stages = [StageSeconds(size, 1.2 * size, 0.9 * size) for size in sizes]
         whole = max(simulate(layout, 24 * pp, stages, 0.2))
         assert max(finish_times(layout, 24 * pp, stages, 0.2)) == pytest.approx(whole, rel=0.015)
-        assert max(fixed + 24 * pp * each for fixed, each in least_finish(layout, stages)) <= whole
+        assert max(fixed + 24 * pp * each for fixed, each in lower_bounds(layout, stages)) <= whole
 
 
 def test_one_slow_stage_sets_the_pace():
@@ -73,11 +83,11 @@ def test_one_slow_stage_sets_the_pace():
     assert max(finish_times(Layout(pp=4), 100, stages, 0)) == pytest.approx(100 * 6 + 3 * 3)
 
 
-@pytest.mark.parametrize(("chunks", "rounds"), [(1, 4), (1, 11), (3, 4), (3, 20)])
-def test_a_forward_trip_goes_at_the_busiest_ranks_pace(chunks, rounds):
+@pytest.mark.parametrize(("chunks", "num_micro_batches"), [(1, 4), (1, 11), (3, 4), (3, 20)])
+def test_a_forward_only_pass_goes_at_the_busiest_ranks_pace(chunks, num_micro_batches):
     layout = Layout(pp=4, schedule="interleaved" if chunks > 1 else "1f1b", chunks=chunks)
     ticks = [
-        max(sum(0 <= tick - stage < rounds for stage in layout.stages_of(rank)) for rank in range(4))
-        for tick in range(rounds + layout.stages - 1)
+        max(sum(0 <= tick - stage < num_micro_batches for stage in layout.stages_of(rank)) for rank in range(4))
+        for tick in range(num_micro_batches + layout.stages - 1)
     ]
-    assert lockstep_turns(layout, rounds) == pytest.approx(sum(ticks) / chunks)
+    assert forward_only_length(layout, num_micro_batches) == pytest.approx(sum(ticks) / chunks)

@@ -7,8 +7,8 @@ from support.outside import shared_file
 
 from benchmarks.planner import fit, published, time_rows
 from phalanx.plan.cluster.hardware import AttentionRate, Hardware, Link, MatmulRate, load_hardware
-from phalanx.plan.time.compute import busiest_expert_rank
 from phalanx.plan.time.constants import Constants
+from phalanx.plan.time.moe_costs import EXPERT_LOAD_SPREAD, busiest_expert_rank
 from phalanx.plan.time.step_time import least_seconds, model_flops, step_time
 from phalanx.plan.workload import PHALANX, Workload
 from phalanx.spec.layout.layout import Layout
@@ -66,26 +66,29 @@ def test_where_only_matmuls_take_time_a_step_is_six_flops_a_weight():
         assert seconds == pytest.approx(6 * weights * 2048 * 16 / (1e14 * layout.ranks))
 
 
-def test_the_wall_is_the_link_that_starves():
+def test_the_bottleneck_is_the_link_that_starves():
     workload, slow = Workload(DENSE, 4096, 64), replace(H100, rail_link=Link(1e9, 1e-5))
-    assert step_time(workload, Layout(dp=8, zero=1), 2, H100).wall == "compute"
-    assert step_time(workload, Layout(dp=32), 1, slow).wall == "dp over the rails between nodes"
-    assert step_time(workload, Layout(tp=16), 1, slow).wall == "tp over the rails between nodes"
-    assert step_time(Workload(ROUTED, 4096, 512), Layout(dp=16, ep=16, zero=1), 1, slow).wall.startswith("ep over")
+    assert step_time(workload, Layout(dp=8, zero=1), 2, H100).bottleneck == "compute"
+    assert step_time(workload, Layout(dp=32), 1, slow).bottleneck == "dp over the rails between nodes"
+    assert step_time(workload, Layout(tp=16), 1, slow).bottleneck == "tp over the rails between nodes"
+    assert step_time(Workload(ROUTED, 4096, 512), Layout(dp=16, ep=16, zero=1), 1, slow).bottleneck.startswith(
+        "ep over"
+    )
 
 
-def test_one_data_rank_is_never_the_wall():
+def test_one_data_rank_is_never_the_bottleneck():
     workload, slow = Workload(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
     for layout in (Layout(), Layout(pp=4), Layout(tp=2)):
         assert "dp" not in step_time(workload, layout, 1, H100).parts
-    assert step_time(workload, Layout(cp=2), 1, slow).wall == "ZeRO over the node's links"
+    assert step_time(workload, Layout(cp=2), 1, slow).bottleneck == "ZeRO over the node's links"
 
 
 @pytest.mark.parametrize(("count", "ep"), [(8, 8), (64, 8), (256, 64)])
-def test_the_busiest_expert_rank_is_as_sampled(count, ep):
+def test_the_formula_for_the_largest_load_matches_sampling_at_the_assumed_spread(count, ep):
+    """This checks the closed form for an expected maximum. No test shows that real routers have this spread."""
     generator, ratios = random.Random(0), []
     for _ in range(200):
-        loads = [sum(generator.gauss(1, 0.3) for _ in range(count // ep)) for _ in range(ep)]
+        loads = [sum(generator.gauss(1, EXPERT_LOAD_SPREAD) for _ in range(count // ep)) for _ in range(ep)]
         ratios.append(max(loads) / fmean(loads))
     assert busiest_expert_rank(MoeShape(count, 2, 1, ()), ep, 1e9) == pytest.approx(fmean(ratios), rel=0.05)
 
@@ -97,7 +100,11 @@ def test_a_fit_finds_a_planted_constant():
     assert found.matmul_hopper == pytest.approx(0.6, rel=0.05)
 
 
-@pytest.mark.parametrize(("table", "target"), [("vTrain, many nodes", 0.10), ("LLM Foundry", 0.07), ("SimuMax", 0.05)])
-def test_held_out_runs_meet_their_targets(table, target):
+@pytest.mark.parametrize(("table", "pinned"), [("vTrain, many nodes", 0.10), ("LLM Foundry", 0.07), ("SimuMax", 0.05)])
+def test_errors_on_the_tables_that_shaped_the_model_do_not_regress(table, pinned):
+    """This is a regression pin, and no validation: the model's form was revised against these tables.
+
+    `python -m benchmarks.planner` also prints the tables that were never fitted, some of which miss by far more.
+    """
     shared_file("data/runs")
-    assert fmean(map(abs, time_rows.errors(fit.fitted_tables()[table]))) <= target
+    assert fmean(map(abs, time_rows.errors(fit.fitted_tables()[table]))) <= pinned

@@ -17,7 +17,8 @@ def simulated(folder, *overrides, faults=12, days=1, assume=()):
     return simulate(write_tiny_run(folder), words, faults, 0, None, days, "h100-sxm", [*COSTS, *assume])
 
 
-def test_without_faults_only_audits_snapshots_and_saves_cost_time(tmp_path):
+def test_without_faults_the_assumed_costs_are_each_booked_once(tmp_path):
+    """This checks the simulator's accounting against its own inputs. It says nothing of what a real run loses."""
     result = simulated(tmp_path, faults=0, days=20)
     assert result["goodput"] == pytest.approx(5 / (5 + 5 / 200 + 0.05 + 2 / 40), abs=1e-4)
     assert result["disk_only"]["goodput"] == pytest.approx(5 / (5 + 2 / 40), abs=1e-3)

@@ -23,7 +23,7 @@ from support.ranks import run_ranks
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.load import load
-from phalanx.plan.memory.estimate import memory
+from phalanx.plan.memory.estimate import estimate_memory
 from phalanx.plan.workload import Workload
 from phalanx.spec.optimizer_state import DECLARATIONS, ParameterState, state_names, states_per_weight
 from phalanx.train.optim.optimizer import Optimizer, on_weights_device
@@ -119,7 +119,7 @@ def test_the_planner_counts_the_state_that_the_engine_holds(tmp_path):
     job = make_job(write_config(tmp_path, "mixtral"))
     held = weights_and_momentum(first_state(job))
     workload = Workload(job.shape, 13, 5, "fp64", optimizer_states=states_per_weight(job.run.optimizer, job.shape))
-    planned = memory(workload, job.layout, 2, on_cpu=True)
+    planned = estimate_memory(workload, job.layout, 2, on_cpu=True)
     assert state_names(job.run.optimizer, job.shape) == ["momentum"]
     assert planned.snapshot == sum(values.nbytes for values in held.values())
     assert planned.optimizer == sum(values.nbytes for name, values in held.items() if name.startswith("momentum/"))

@@ -30,15 +30,17 @@ Generation = Annotated[Literal["ampere", "hopper", "blackwell", "other"], ANY_CA
 @with_config(_STRICT)
 @dataclass(frozen=True)
 class Link:
+    """A connection between two devices."""
+
     bandwidth: Positive
     latency: PositiveOrZero
-    """Seconds that a tiny message takes. On a CPU: the mean for an `exchange` between bursts of arithmetic."""
+    """The seconds that a tiny message takes. On a CPU it is the mean for an `exchange` between bursts of arithmetic."""
 
 
 @with_config(_STRICT)
 @dataclass(frozen=True)
 class MatmulRate:
-    """FLOP/s of `rows x inner` by `inner x columns` and its two gradients, which are 6 x rows x inner x columns."""
+    """The measured FLOP/s of a matmul with its two gradients, counted as 6 x rows x inner x columns."""
 
     precision: Precision
     rows: Count
@@ -50,7 +52,7 @@ class MatmulRate:
 @with_config(_STRICT)
 @dataclass(frozen=True)
 class AttentionRate:
-    """FLOP/s of causal attention forward and backward, counted as 6 x heads x seq_len^2 x head_dim for a sequence."""
+    """The measured FLOP/s of causal attention's two passes, counted as 6 x heads x seq_len^2 x head_dim a sequence."""
 
     precision: Precision
     seq_len: Count
@@ -64,24 +66,27 @@ class AttentionRate:
 @with_config(_STRICT)
 @dataclass(frozen=True)
 class Hardware:
-    """On a CPU the device is one core: rates are one thread's, measured while the other cores do the same."""
+    """A kind of device, with its node and its network. The fields are the keys of a hardware file.
+
+    On a CPU the device is one core: rates are one thread's, measured while the other cores do the same.
+    """
 
     name: str
     memory_bytes: Count
-    """One device's. On a CPU, the whole machine's, which its ranks share."""
+    """The memory of one device. On a CPU it is the whole machine's, which its ranks share."""
     bf16_flops: Positive
-    """The dense peak. On a CPU, the best rate measured; likewise the next two."""
+    """The dense peak. On a CPU it is the best rate measured, as are `fp32_flops` and `fp64_flops`."""
     memory_bandwidth: Positive
-    """Bytes read plus bytes written. On a CPU, as measured by an elementwise sum of tensors larger than the cache."""
+    """Bytes read plus bytes written. On a CPU it is measured by adding tensors that are larger than the cache."""
     node_link: Link
-    """Between the devices of a node. On a CPU, the bytes that each of two ranks sends while both exchange 8 MiB."""
+    """The link within a node, such as NVLink. On a CPU it is measured by two ranks that exchange 8 MiB."""
     fp32_flops: Positive | None = None
     fp64_flops: Positive | None = None
     devices_per_node: Count = 8
-    """On a CPU, the cores. Any number of ranks may share them."""
+    """On a CPU this counts the cores, which any number of ranks may share."""
     on_cpu: Switch = False
     generation: Generation = "other"
-    """Whose fitted kernel efficiencies apply."""
+    """The generation whose fitted kernel efficiencies apply."""
     best_matmul_flops: Positive | None = None
     """The best bf16 rate that anyone has measured on it."""
     matmuls: tuple[MatmulRate, ...] = ()
@@ -92,22 +97,22 @@ class Hardware:
     peer_bandwidth: Positive | None = None
     """Where a node has no switch, the link between two of its devices: a group of n reaches n - 1 times this."""
     rail_link: Link | None = None
-    """Each device's share of its node's network. None is a machine on its own."""
+    """Each device's share of its node's network, such as InfiniBand. None describes a machine on its own."""
     pod_devices: CountOrZero = 0
-    """Devices with full bandwidth between them. 0 is all."""
+    """The number of devices with full bandwidth between them. 0 means all."""
     oversubscription: Positive = 1.0
-    """By how much the links between pods fall short of the rails within them."""
+    """The factor by which the links between pods fall short of the rails within them."""
     host_memory_bytes: Count = 2**40
-    """A node's."""
+    """The host memory of a whole node."""
     host_bandwidth: Positive = 25e9
-    """Between a device and the host's memory."""
+    """The bandwidth between a device and the host's memory."""
     watts: Positive | None = None
     """One device's rated power, or the cap that its operator has set."""
     idle_watts: PositiveOrZero | None = None
     price_per_hour: tuple[PositiveOrZero, PositiveOrZero] = (0.0, 0.0)
-    """US dollars for one device, low and high."""
+    """A low and a high price for one device, in US dollars."""
     failures_per_1000_node_days: tuple[PositiveOrZero, PositiveOrZero] = (2.34, 6.5)
-    """Low and high. The default is Meta's two A100 clusters (arXiv 2410.21680)."""
+    """A low and a high rate. The defaults are those of Meta's two A100 clusters (arXiv 2410.21680)."""
 
     def __hash__(self) -> int:
         return hash((self.name, self.bf16_flops, self.memory_bandwidth))
@@ -129,12 +134,12 @@ class Hardware:
         return ranks if self.on_cpu and self.rail_link is None else min(ranks, self.devices_per_node)
 
 
-def hardware_names() -> list[str]:
-    return [*_built_in(), "local"]
+def built_in_names() -> list[str]:
+    return list(_built_in())
 
 
 def load_hardware(name_or_file: str | Path) -> Hardware:
-    """A built-in name, `local`, or a file. A file that says `like: NAME` need give only what differs."""
+    """Takes a built-in name, `local`, or a file. A file that says `like: NAME` need give only what differs."""
     name = str(name_or_file).strip().lower()
     if name in _built_in():
         return _from_fields({"name": name, **_built_in()[name]}, name)
@@ -142,9 +147,10 @@ def load_hardware(name_or_file: str | Path) -> Hardware:
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         if name == "local":
             raise InputError(f"The hardware `local` has not been measured: there is no {path}. Run phalanx doctor.")
-        guess = nearest(name, hardware_names())
+        names = [*built_in_names(), "local"]
+        guess = nearest(name, names)
         raise InputError(
-            f"The hardware {shown(str(name_or_file))} is neither a file nor one of {', '.join(hardware_names())}."
+            f"The hardware {shown(str(name_or_file))} is neither a file nor one of {', '.join(names)}."
             + (f" Did you mean {guess}?" if guess else "")
         )
     return _from_fields({"name": path.stem, **_read_fields(path)}, str(path))
@@ -165,6 +171,7 @@ def write_hardware(hardware: Hardware, path: Path) -> None:
 
 
 def with_network(hardware: Hardware, gigabits_per_node: float) -> Hardware:
+    """Divides a node's network, in Gbit/s, among its devices."""
     assert hardware.rail_link is not None
     bandwidth = gigabits_per_node * 1e9 / 8 / hardware.devices_per_node
     return replace(hardware, rail_link=replace(hardware.rail_link, bandwidth=bandwidth))
@@ -197,15 +204,26 @@ def _read_fields(path: Path) -> dict[str, Any]:
 
 
 def _from_fields(fields: dict[str, Any], origin: str) -> Hardware:
-    while "like" in fields:
-        like = fields.pop("like")
-        base = _built_in().get(str(like).strip().lower())
-        if base is None:
-            raise InputError(f"{origin}: like is {shown(like)}. Use one of {', '.join(_built_in())}.")
-        for key, value in base.items():
-            own = fields.setdefault(key, value)
-            if isinstance(own, dict) and isinstance(value, dict):
-                fields[key] = {**value, **own}
+    return _validate(_with_inherited(fields, origin), origin)
+
+
+def _with_inherited(fields: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Replaces `like` by the fields of the machine that it names, wherever `fields` leaves them out."""
+    if "like" not in fields:
+        return fields
+    like = str(fields["like"]).strip().lower()
+    if like not in _built_in():
+        raise InputError(f"{origin}: like is {shown(fields['like'])}. Use one of {', '.join(_built_in())}.")
+    merged = dict(_with_inherited(_built_in()[like], like))
+    for key, value in fields.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = merged[key] | value
+        elif key != "like":
+            merged[key] = value
+    return merged
+
+
+def _validate(fields: dict[str, Any], origin: str) -> Hardware:
     try:
         hardware = _validator().validate_python(fields)
     except ValidationError as problems:

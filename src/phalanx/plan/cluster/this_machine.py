@@ -1,4 +1,7 @@
-"""The hardware at hand: as `phalanx doctor` measured it, or else as its name suggests."""
+"""Describes the machine that this process runs on: as `phalanx doctor` measured it, or else as its name suggests.
+
+It also says how much of the host's memory a run's snapshots may take.
+"""
 
 import os
 import re
@@ -13,7 +16,7 @@ from phalanx.plan.cluster.hardware import Hardware, Link, load_hardware
 
 SNAPSHOT_MEMORY_SHARE = 0.5
 
-_NAMES = {
+_BUILT_IN_BY_DEVICE_NAME = {
     r"\bA100-SXM": "a100-80gb",
     r"\bH100\b(?! PCIe| NVL)": "h100-sxm",
     r"\bH200\b(?! NVL)": "h200",
@@ -21,7 +24,7 @@ _NAMES = {
     r"\bMI300X\b": "mi300x",
     r"\bMax 1550\b": "max-1550",
 }
-_USUAL_CORE = Hardware(
+_TYPICAL_CORE = Hardware(
     name="cpu",
     on_cpu=True,
     memory_bytes=1,
@@ -31,7 +34,7 @@ _USUAL_CORE = Hardware(
     op_seconds=5e-6,
     node_link=Link(bandwidth=1e9, latency=1e-4),
 )
-_USUAL_CARD = Hardware(
+_TYPICAL_CARD = Hardware(
     name="gpu",
     memory_bytes=24 * 2**30,
     bf16_flops=200e12,
@@ -47,9 +50,14 @@ def local_hardware(kind: str, count: int | None, name: str | None, memory_bytes:
     guess = guess_hardware(kind, count, name, memory_bytes)
     with suppress(InputError):
         local = load_hardware("local")
-        if local.on_cpu == guess.on_cpu and (local.on_cpu or abs(local.memory_bytes / guess.memory_bytes - 1) < 0.02):
-            sizes = ("memory_bytes", "host_memory_bytes", "devices_per_node")
-            return replace(local, **{key: getattr(guess, key) for key in sizes})
+        is_same_size = abs(local.memory_bytes / guess.memory_bytes - 1) < 0.02
+        if local.on_cpu == guess.on_cpu and (local.on_cpu or is_same_size):
+            return replace(
+                local,
+                memory_bytes=guess.memory_bytes,
+                host_memory_bytes=guess.host_memory_bytes,
+                devices_per_node=guess.devices_per_node,
+            )
     return guess
 
 
@@ -57,32 +65,24 @@ def hardware_without_torch(device: str) -> Hardware:
     """What a run with this `train.device` would find here, as far as `doctor`'s file or NVIDIA's own tool can tell."""
     if device != "cpu":
         with suppress(InputError):
-            if not (local := load_hardware("local")).on_cpu:
+            local = load_hardware("local")
+            if not local.on_cpu:
                 return local
         if cards := _nvidia_cards():
-            return guess_hardware("cuda", len(cards), *cards[0])
+            name, memory_bytes = cards[0]
+            return guess_hardware("cuda", len(cards), name, memory_bytes)
         if device != "auto":
             raise InputError(f"train.device is {device}, and no such device is known here. Name one with --hardware.")
     return local_hardware("cpu", None, None, None)
 
 
-def _nvidia_cards() -> list[tuple[str, int]]:
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-        cards = [(name, int(mebibytes) * 2**20) for name, mebibytes in (line.rsplit(",", 1) for line in lines)]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return cards if visible is None else cards[: len(re.findall(r"(?:^|,)[^,-]", visible))]
-    return []
-
-
 def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
-    """Memory and device counts are read. Rates are a built-in machine's, or those of a usual core or PCIe card."""
+    """Memory and device counts are read. Rates are a built-in machine's, or those of a typical core or PCIe card."""
     host = host_memory_bytes()
     if kind == "cpu":
-        return replace(_USUAL_CORE, memory_bytes=host, host_memory_bytes=host, devices_per_node=cores())
-    known = next((known for pattern, known in _NAMES.items() if re.search(pattern, name or "")), None)
-    like = load_hardware(known) if known else _USUAL_CARD
+        return replace(_TYPICAL_CORE, memory_bytes=host, host_memory_bytes=host, devices_per_node=cores())
+    known = next((known for pattern, known in _BUILT_IN_BY_DEVICE_NAME.items() if re.search(pattern, name or "")), None)
+    like = load_hardware(known) if known else _TYPICAL_CARD
     return replace(
         like,
         name=name or like.name,
@@ -93,6 +93,7 @@ def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes:
 
 
 def host_memory_bytes() -> int:
+    """The machine's memory, or its cgroup's limit if that is less."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -115,8 +116,26 @@ def snapshot_copies(has_peers: bool) -> int:
 
 
 def cores() -> int:
+    """The cores that this process may run on, or its cgroup's quota if that is less."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(allowed, -(-quota // period))
     return allowed
+
+
+def _nvidia_cards() -> list[tuple[str, int]]:
+    """The name and the memory of each visible card."""
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    cards = []
+    try:
+        for line in subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines():
+            name, mebibytes = line.rsplit(",", 1)
+            cards.append((name, int(mebibytes) * 2**20))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return cards
+    # A negative index is the usual way to hide all cards.
+    return cards[: len([entry for entry in visible.split(",") if entry and not entry.startswith("-")])]

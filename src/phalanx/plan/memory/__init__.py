@@ -1,1 +1,1 @@
-"""The memory model."""
+"""The memory model: the peak of live tensors on the busiest device."""

@@ -1,59 +1,66 @@
-"""A chain of operations, and the bytes that are alive as a forward and then a backward pass run along it."""
+"""Counts the bytes that are alive as a forward pass and then a backward pass run along a chain of operations."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class Op(NamedTuple):
-    """Sizes are bytes."""
+    """The sizes, in bytes, of the tensors around one operation."""
 
     output: int
     saved: int = 0
-    """What the backward pass needs, if no earlier operation saves it already."""
+    """What it saves for the backward pass, unless an earlier operation saves that already."""
     scratch: int = 0
-    """What the backward pass makes on the way to the input's gradient."""
-    weight: int = 0
-    """The gradient of the matrix, for a matmul."""
+    """The temporaries that the backward pass makes on the way to the input's gradient."""
+    weight_grad: int = 0
+    """The gradient of the matrix, if the operation is a matmul."""
     input: int | None = None
-    """The input's size, where it is not the output of the operation before."""
-    redone: int = 0
-    """Of what this and earlier operations save, the part that is dropped, and computed again just before this."""
-    lingering: int = 0
+    """The input's size, where the input is not the output of the operation before."""
+    recomputed: int = 0
+    """Of what this and earlier operations save, the part that is dropped, and computed again just before this one."""
+    still_alive: int = 0
     """What the forward pass still holds as this runs, though it is neither saved nor this operation's input."""
 
 
 class ActivationTrace(NamedTuple):
-    """Peaks count from the level at which the tape's forward pass began."""
+    """What a chain of operations saves, and its peaks above the level at which its forward pass began."""
 
     saved: int
-    forward: int
-    backward: int
-    """The peak when weight gradients pile up."""
-    backward_adding: int
-    """The peak when each is added to an earlier one and freed."""
-    backward_late: int
-    """The peak when they are put off."""
-    waiting: int
-    """What the put-off weight gradients keep alive: each matmul's input, and the gradient of its output."""
+    forward_peak: int
+    backward_peak: int
+    """The peak when every weight gradient stays alive until the chain's end."""
+    backward_peak_in_place: int
+    """The peak when each weight gradient is added to an earlier one and freed."""
+    backward_peak_deferred: int
+    """The peak when the weight gradients are deferred, as in a zero-bubble schedule."""
+    deferred: int
+    """What deferred weight gradients keep alive: each matmul's input, and the gradient of its output."""
 
 
-def play(ops: Sequence[Op], residual: int) -> ActivationTrace:
-    """`residual` is the size of the hidden states, which or whose gradient is alive throughout."""
-    inputs = [
-        before if op.input is None else op.input
-        for op, before in zip(ops, [residual, *(op.output for op in ops)], strict=False)
-    ]
-    level = forward = 0
-    for op, size in zip(ops, inputs, strict=True):
-        forward = max(forward, residual + level + max(op.saved, size) + op.output + op.lingering)
-        level += op.saved - op.redone
-    saved, weights, waiting, piling, adding, late = level, 0, 0, 0, 0, 0
-    for op, size in zip(reversed(ops), reversed(inputs), strict=True):
-        level += op.redone
-        alive = residual + level + op.output + size + op.scratch
-        weights += op.weight
-        piling, adding = max(piling, alive + weights), max(adding, alive + op.weight)
-        late = max(late, alive + waiting + (op.output if op.weight else 0))
-        waiting += size + op.output if op.weight else 0
+def trace_ops(ops: Sequence[Op], residual: int) -> ActivationTrace:
+    """`residual` is the size of the residual stream. Either it or its gradient is alive throughout."""
+    inputs, previous_output = [], residual
+    for op in ops:
+        inputs.append(previous_output if op.input is None else op.input)
+        previous_output = op.output
+
+    level = forward_peak = 0
+    for op, input_size in zip(ops, inputs, strict=True):
+        forward_peak = max(forward_peak, residual + level + max(op.saved, input_size) + op.output + op.still_alive)
+        level += op.saved - op.recomputed
+    saved = level
+
+    weight_grads = deferred = peak = peak_in_place = peak_deferred = 0
+    for op, input_size in zip(reversed(ops), reversed(inputs), strict=True):
+        level += op.recomputed
+        alive = residual + level + op.output + input_size + op.scratch
+        weight_grads += op.weight_grad
+        peak = max(peak, alive + weight_grads)
+        peak_in_place = max(peak_in_place, alive + op.weight_grad)
+        if op.weight_grad:
+            peak_deferred = max(peak_deferred, alive + deferred + op.output)
+            deferred += input_size + op.output
+        else:
+            peak_deferred = max(peak_deferred, alive + deferred)
         level -= op.saved
-    return ActivationTrace(saved, forward, piling, adding, late, waiting)
+    return ActivationTrace(saved, forward_peak, peak, peak_in_place, peak_deferred, deferred)

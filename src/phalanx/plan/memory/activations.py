@@ -1,12 +1,14 @@
-"""What each part of the decoder saves for its backward pass, operation by operation, for one micro-batch."""
+"""Activation memory: what each part of the decoder saves for its backward pass, for one micro-batch.
 
-from dataclasses import dataclass
+Attention (GQA or MLA), the MLP, the router and the experts are each written as a chain of `Op`s. All sizes are bytes.
+"""
+
 from functools import lru_cache
 from typing import NamedTuple
 
-from phalanx.plan.memory.activation_trace import ActivationTrace, Op, play
-from phalanx.plan.memory.sizes import context_length, fullest_tensor_rank, widths
-from phalanx.plan.time.expert_routes import gathered_elements, held_experts, legs
+from phalanx.plan.memory.activation_trace import ActivationTrace, Op, trace_ops
+from phalanx.plan.memory.sizes import element_bytes, fullest_tensor_rank, local_seq_len
+from phalanx.plan.time.expert_routes import dispatch_hops, gathered_elements, local_experts
 from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.sharding import tensor_ranges
@@ -14,35 +16,42 @@ from phalanx.spec.model.attention import attention_tiles, gains_from_cpu_tiles
 from phalanx.spec.model.loss import loss_chunk_tokens
 from phalanx.spec.model.shape import MoeShape
 
-_INDEX = 8
+_INDEX_BYTES = 8
 
 
-class Loss(NamedTuple):
-    """The head. Peaks count from the level before it runs."""
+class LossMemory(NamedTuple):
+    """What the head and the cross-entropy save, and their peaks above the level before they run."""
 
     saved: int
-    forward: int
-    backward: int
+    forward_peak: int
+    backward_peak: int
 
 
 class Activations(NamedTuple):
+    """The activations of one micro-batch on one rank."""
+
     hidden: int
     """The hidden states between two layers."""
     dense: tuple[ActivationTrace, ...]
+    """A trace for each parameter group of a dense layer."""
     sparse: tuple[ActivationTrace, ...]
-    """A tape for each of the layer's groups of parameters."""
+    """A trace for each parameter group of a layer with experts."""
     lookup: int
     """What the embedding makes beside its result, in either pass."""
     masks: int
     """What a stage makes once for all its layers: attention masks and rotary angles."""
-    loss: Loss
-    inputs: tuple[int, int]
-    """What full recomputation keeps of a dense layer, and of one with experts."""
+    loss: LossMemory
+    dense_checkpoint: int
+    """What full activation checkpointing keeps of a dense layer."""
+    sparse_checkpoint: int
+    """What full activation checkpointing keeps of a layer with experts."""
 
 
 def activations(workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool, trainer: Trainer) -> Activations:
-    selective, late_loss = layout.recompute == "selective", layout.pp > 1 and layout.schedule == "gpipe"
-    return _activations(workload, layout.tp, layout.cp, layout.ep, micro_batch, selective, late_loss, on_cpu, trainer)
+    # Only these parts of the layout matter, so that many layouts share one entry of the cache.
+    selective = layout.recompute == "selective"
+    defers_loss = layout.pp > 1 and layout.schedule == "gpipe"
+    return _activations(workload, layout.tp, layout.cp, layout.ep, micro_batch, selective, defers_loss, on_cpu, trainer)
 
 
 @lru_cache(maxsize=4096)
@@ -51,222 +60,290 @@ def _activations(
     tp: int,
     cp: int,
     ep: int,
-    rows: int,
+    micro_batch: int,
     selective: bool,
-    late_loss: bool,
+    defers_loss: bool,
     on_cpu: bool,
     trainer: Trainer,
 ) -> Activations:
-    block, shape = _Block(workload, tp, cp, rows, selective, on_cpu, trainer), workload.shape
-    attention = block.attention()
-    dense = (play(attention + block.mlp(shape.mlp_width), block.hidden),)
-    sparse: tuple[ActivationTrace, ...] = ()
+    shape = workload.shape
+    decoder = _DecoderOps(workload, tp, cp, micro_batch, selective, on_cpu, trainer)
+    attention = decoder.attention()
+    sparse_chains = []
     if shape.experts:
-        around, bank = attention + block.router(shape.experts), block.experts(shape.experts, ep)
-        sparse = tuple(play(ops, block.hidden) for ops in ([around + bank] if tp == ep == 1 else [around, bank]))
-    lookup = 2 * block.gathered if tp > 1 else 0
-    return Activations(block.hidden, dense, sparse, lookup, block.masks(), block.loss(late_loss), block.inputs(ep))
+        up_to_router = attention + decoder.router(shape.experts)
+        experts = decoder.experts(shape.experts, ep)
+        # The experts are a parameter group of their own where they are sharded over other ranks than the rest.
+        sparse_chains = [up_to_router + experts] if tp == ep == 1 else [up_to_router, experts]
+    dense_checkpoint, sparse_checkpoint = decoder.checkpointed_inputs(ep)
+    return Activations(
+        hidden=decoder.hidden,
+        dense=(trace_ops(attention + decoder.mlp(shape.mlp_width), decoder.hidden),),
+        sparse=tuple(trace_ops(ops, decoder.hidden) for ops in sparse_chains),
+        lookup=2 * decoder.gathered if tp > 1 else 0,
+        masks=decoder.masks(),
+        loss=decoder.chunked_loss(defers_loss) if trainer.loss == "chunked" else decoder.whole_loss(),
+        dense_checkpoint=dense_checkpoint,
+        sparse_checkpoint=sparse_checkpoint,
+    )
 
 
-@dataclass
-class _Block:
-    workload: Workload
-    tp: int
-    cp: int
-    rows: int
-    selective: bool
-    on_cpu: bool
-    trainer: Trainer
+class _DecoderOps:
+    """Lists the operations of each part of the decoder, at the sizes that the fullest tensor-parallel rank sees."""
 
-    def __post_init__(self) -> None:
-        self.shape = shape = self.workload.shape
-        self.number, self.wide, _ = widths(self.workload, self.trainer)
-        self.positions = context_length(self.workload.seq_len, self.tp, self.cp)
-        self.tokens = self.rows * self.positions
-        self.own_tokens = self.tokens // self.tp if self.trainer.sequence_parallel else self.tokens
-        self.hidden = self.own_tokens * shape.hidden * self.number
-        self.gathered = self.tokens * shape.hidden * self.number
-        ranges = tensor_ranges(shape, self.tp, fullest_tensor_rank(shape, self.tp))
+    def __init__(
+        self, workload: Workload, tp: int, cp: int, micro_batch: int, selective: bool, on_cpu: bool, trainer: Trainer
+    ) -> None:
+        self.workload, self.shape, self.trainer = workload, workload.shape, trainer
+        self.tp, self.cp, self.micro_batch = tp, cp, micro_batch
+        self.selective, self.on_cpu = selective, on_cpu
+        precision = element_bytes(workload, trainer)
+        self.element = precision.compute
+        self.upcast_element = precision.master
+        self.positions = local_seq_len(workload.seq_len, tp, cp)
+        self.tokens = micro_batch * self.positions
+        self.own_tokens = self.tokens // tp if trainer.sequence_parallel else self.tokens
+        # The hidden states as a rank holds them between layers, and after sequence parallelism's all-gather.
+        self.hidden = self.own_tokens * self.shape.hidden * self.element
+        self.gathered = self.tokens * self.shape.hidden * self.element
+        ranges = tensor_ranges(self.shape, tp, fullest_tensor_rank(self.shape, tp))
         self.heads, self.kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
-        self.fused = self.workload.compiled or self.trainer.fused_kernels
-        # Megatron's selective recomputation redoes the attention scores, and Phalanx's the elementwise work.
-        self.redoes = self.selective and self.trainer.flash_attention
+        self.fused = workload.compiled or trainer.fused_kernels
+        # Megatron's selective checkpointing recomputes the attention scores, and Phalanx's the elementwise work.
+        self.recomputes_elementwise = selective and trainer.flash_attention
 
     def attention(self) -> list[Op]:
-        shape, each = self.shape, self.tokens * self.number
-        query, key = each * self.heads * shape.head_dim, each * self.kv_heads * shape.head_dim
-        value, output = each * self.kv_heads * shape.value_dim, each * self.heads * shape.value_dim
-        ops = self._widen((query + key + value) // each)
+        shape, trainer = self.shape, self.trainer
+        column = self.tokens * self.element
+        query = column * self.heads * shape.head_dim
+        key = column * self.kv_heads * shape.head_dim
+        value = column * self.kv_heads * shape.value_dim
+        output = column * self.heads * shape.value_dim
+        qkv = query + key + value
+
+        input_norm, projection = self._column_parallel(qkv // column)
         if latent := shape.latent:
-            ranks = latent.query_rank + latent.kv_rank
-            weights = ranks * shape.hidden + (latent.query_rank or shape.hidden) * query // each
-            weights += latent.kv_rank * (key + value) // each
-            ops[-1] = ops[-1]._replace(saved=ops[-1].saved + 2 * ranks * each, weight=weights * self.number)
+            latent_width = latent.query_rank + latent.kv_rank
+            weights = latent_width * shape.hidden + (latent.query_rank or shape.hidden) * query // column
+            weights += latent.kv_rank * (key + value) // column
+            saved = projection.saved + 2 * latent_width * column
+            projection = projection._replace(saved=saved, weight_grad=weights * self.element)
+        ops = [input_norm, projection]
         if shape.qk_norm:
             norm = self._norm(query + key)
-            # The queries and keys are saved as views, which keep the values alive too.
-            views = value if self.fused or not self.on_cpu or self.number == self.wide else 0
-            ops.append(norm._replace(output=query + key + value, saved=norm.saved + views))
-        context = (key + value) * (self.cp if self.trainer.context == "gather" else 1)
-        if not self.fused:
-            ops.append(Op(query + key + value, scratch=query * self.wide // self.number))
+            # Unless they are upcast, the queries and keys are saved as views, which keep the values alive too.
+            saves_views = self.fused or not self.on_cpu or self.element == self.upcast_element
+            ops.append(norm._replace(output=qkv, saved=norm.saved + value if saves_views else norm.saved))
+        if not self.fused:  # The rotary embedding is then an operation of its own.
+            ops.append(Op(qkv, scratch=query * self.upcast_element // self.element))
+
+        visible_kv = (key + value) * self.cp if trainer.context == "gather" else key + value
         if self.cp > 1:
-            ops.append(Op(query + context, scratch=context))
-        saved, scratch = query + context + output + self.tokens * self.heads * self.wide, 0
-        tiled = self.on_cpu and any(self._tiles().values())
-        if tiled:
-            scratch = context
-        if not self.trainer.flash_attention:
-            scores = self.tokens * self.heads * self.workload.seq_len * (2 * self.number + self.trainer.dropout)
-            saved, scratch = (saved, scores) if self.selective else (saved + scores, 0)
+            ops.append(Op(query + visible_kv, scratch=visible_kv))
+        log_sum_exp = self.tokens * self.heads * self.upcast_element
+        saved = query + visible_kv + output + log_sum_exp
+        tiled = self.on_cpu and self._cpu_mask_elements() > 0
+        scratch = visible_kv if tiled else 0
+        if not trainer.flash_attention:
+            dropout_mask = 1 if trainer.dropout else 0
+            scores = self.tokens * self.heads * self.workload.seq_len * (2 * self.element + dropout_mask)
+            if self.selective:
+                scratch = scores
+            else:
+                saved, scratch = saved + scores, 0
         ops.append(Op(output, saved, scratch))
-        copied = tiled or (self.cp > 1 and self.trainer.context == "all-to-all")
-        return ops + self._narrow(output // each, saved=output if copied else 0)
+
+        output_is_copied = tiled or (self.cp > 1 and trainer.context == "all-to-all")
+        return ops + self._row_parallel(output // column, saved=output if output_is_copied else 0)
 
     def mlp(self, width: int) -> list[Op]:
         columns = -(-width // self.tp)
-        ops = self._widen((self.shape.mlp_matrices - 1) * columns)
-        inner = self.tokens * columns * self.number
-        activation = self._activation(inner, self.shape.gated_mlp)
-        return [*ops, activation, *self._narrow(columns, inner, self._redone(activation, inner, ops[-1].output))]
+        inner = self.tokens * columns * self.element
+        norm, up = self._column_parallel((self.shape.mlp_matrices - 1) * columns)
+        activation = self._activation(inner, self.shape.gated_mlp, self.fused)
+        down = self._row_parallel(columns, inner, self._recomputed(activation, inner, kept=up.output))
+        return [norm, up, activation, *down]
 
     def router(self, experts: MoeShape) -> list[Op]:
-        scores = self.own_tokens * experts.count * self.wide
-        choices = self.own_tokens * experts.top_k * (_INDEX + 2 * self.wide)
+        """The router, after the shared expert if there is one."""
+        scores = self.own_tokens * experts.count * self.upcast_element
+        choices = self.own_tokens * experts.top_k * (_INDEX_BYTES + 2 * self.upcast_element)
         route = Op(self.hidden, scores + choices, scratch=2 * scores)
         if experts.shared_width:
             return [*self.mlp(experts.shared_width), route]
         return [self._norm(self.hidden), route._replace(saved=route.saved + self.hidden)]
 
     def experts(self, experts: MoeShape, ep: int) -> list[Op]:
-        """With every expert taking an equal share of the tokens."""
-        own, row = -(-experts.count // ep), self.shape.hidden * self.number
-        sent = self.own_tokens * experts.top_k
-        taken = sent * ep * own // experts.count
-        inner, matrix = (
-            taken * experts.width * self.number,
-            held_experts(self.workload, experts, ep) * experts.width * row,
-        )
+        """Dispatch, the grouped matmuls and combine, if every expert takes an equal share of the tokens."""
+        row = self.shape.hidden * self.element
+        sent_rows = self.own_tokens * experts.top_k
+        received_rows = sent_rows * ep * -(-experts.count // ep) // experts.count
+        sent, received = sent_rows * row, received_rows * row
+        inner = received_rows * experts.width * self.element
+        matrix = local_experts(self.workload, experts, ep) * experts.width * row
+        # What lies between the two all-to-alls is never compiled.
         fused = self.trainer.fused_kernels if ep > 1 else self.fused
         activation = self._activation(inner, gated=True, fused=fused)
-        if self.trainer.gates_inside:
-            activation = activation._replace(saved=activation.saved + inner * (not fused) + taken * self.number)
-            # What `balanced` has gathered is saved like an activation.
-            kept = self._route_indices(experts, ep) + gathered_elements(self.workload, experts, ep) * self.number
-            out = [Op(sent * row, kept), *[Op(taken * row)] * (2 * (ep > 1))]
-            # The experts' results last until they are back.
-            back = [Op(taken * row), Op(sent * row, lingering=taken * row)] if ep > 1 else [Op(sent * row)]
-            back.append(Op(self.hidden))
-        else:
-            out = [Op(sent * row, 2 * sent * _INDEX), *[Op(taken * row, taken * _INDEX)] * (2 * (ep > 1))]
-            back = [Op(sent * row), Op(0, sent * row)]
-        return [
-            *out,
-            Op(2 * inner, taken * row, weight=2 * matrix),
-            activation,
-            Op(taken * row, inner, weight=matrix, redone=self._redone(activation, inner, 2 * inner)),
-            *back,
-        ]
 
-    def inputs(self, ep: int) -> tuple[int, int]:
-        """FarSkip recomputes its parts one by one, and keeps the inputs of each. If any layer has it, all count so."""
+        if self.trainer.gates_inside:
+            for_gates = received_rows * self.element + (0 if fused else inner)
+            activation = activation._replace(saved=activation.saved + for_gates)
+            # The weights that `balanced` placement has gathered are saved like an activation.
+            gathered_weights = gathered_elements(self.workload, experts, ep) * self.element
+            permute = Op(sent, self._route_indices(experts, ep) + gathered_weights)
+            if ep > 1:
+                dispatch = [permute, Op(received), Op(received)]
+                # The experts' results last until they are back.
+                combine = [Op(received), Op(sent, still_alive=received), Op(self.hidden)]
+            else:
+                dispatch = [permute]
+                combine = [Op(sent), Op(self.hidden)]
+        else:
+            dispatch = [Op(sent, 2 * sent_rows * _INDEX_BYTES)]
+            if ep > 1:
+                dispatch += [Op(received, received_rows * _INDEX_BYTES)] * 2
+            combine = [Op(sent), Op(0, saved=sent)]
+
+        up = Op(2 * inner, saved=received, weight_grad=2 * matrix)
+        down = Op(received, inner, weight_grad=matrix, recomputed=self._recomputed(activation, inner, kept=up.output))
+        return [*dispatch, up, activation, down, *combine]
+
+    def checkpointed_inputs(self, ep: int) -> tuple[int, int]:
+        """What full checkpointing keeps of a dense layer, and of a layer with experts.
+
+        FarSkip checkpoints its parts one by one, and keeps the inputs of each. If any layer has it, all count so.
+        """
         shape, experts = self.shape, self.shape.experts
         if not shape.farskip_layers:
             return self.hidden, self.hidden
-        columns = (self.heads + self.kv_heads) * shape.head_dim + self.kv_heads * shape.value_dim
-        dense = self.hidden + self.tokens * columns * self.number
+        qkv_columns = (self.heads + self.kv_heads) * shape.head_dim + self.kv_heads * shape.value_dim
+        dense = self.hidden + self.tokens * qkv_columns * self.element
         if experts is None:
             return dense, dense
         routed = self.hidden * experts.top_k + self._route_indices(experts, ep) if ep > 1 else self.hidden
         return dense, dense + self.hidden + routed
 
-    def _route_indices(self, experts: MoeShape, ep: int) -> int:
-        if ep == 1:
-            return self.own_tokens * experts.top_k * _INDEX
-        relayed = sum(leg.rows for leg in legs(self.workload, experts, ep)) * (self.workload.dispatch != "plain")
-        return round(self.own_tokens * (1 + 8 * experts.top_k + 3 * relayed)) * _INDEX
-
     def masks(self) -> int:
-        angles = self.positions * self.shape.head_dim * self.wide
+        angles = self.positions * self.shape.head_dim * self.upcast_element
         if not self.on_cpu:
             return angles
-        rows = self.rows if self.workload.document_mask else 1
-        return angles + sum(self._tiles().values()) * rows * self.number
+        copies = self.micro_batch if self.workload.document_mask else 1
+        return angles + self._cpu_mask_elements() * copies * self.element
 
-    def loss(self, late: bool) -> Loss:
+    def whole_loss(self) -> LossMemory:
+        """A head that makes all of a micro-batch's logits at once, as other trainers' do."""
+        trainer = self.trainer
         vocab = -(-self.shape.vocab // self.tp)
-        norm, matrix = self._norm(self.hidden, compiled=False), vocab * self.shape.hidden
-        gradient, logits = matrix * self.number, self.tokens * vocab
-        last = norm.saved + norm.scratch + 2 * self.hidden + gradient
-        if self.trainer.loss != "chunked":
-            inputs = norm.saved + (self.gathered if self.trainer.keeps_gathered_tokens else self.hidden)
-            saved = logits * (self.number if self.trainer.loss == "fused" else self.wide)
-            making = saved if self.trainer.loss == "fused" else saved + logits * self.number
-            gathered = 0 if self.trainer.keeps_gathered_tokens or self.tp == 1 else self.gathered
-            using = logits * self.number + gradient + self.gathered + gathered
-            return Loss(inputs + saved, inputs + making, max(inputs + max(making, using), last))
+        norm = self._norm(self.hidden, compiled=False)
+        weight_grad = vocab * self.shape.hidden * self.element
+        logits = self.tokens * vocab * self.element
+        inputs = norm.saved + (self.gathered if trainer.keeps_gathered_tokens else self.hidden)
+        if trainer.loss == "fused":
+            saved = in_cross_entropy = logits
+        else:
+            saved = self.tokens * vocab * self.upcast_element
+            in_cross_entropy = saved + logits
+        in_matmul = logits + weight_grad + self.gathered
+        if self.tp > 1 and not trainer.keeps_gathered_tokens:
+            in_matmul += self.gathered
+        in_norm = norm.saved + norm.scratch + 2 * self.hidden + weight_grad
+        backward_peak = max(inputs + in_cross_entropy, inputs + in_matmul, in_norm)
+        return LossMemory(inputs + saved, inputs + in_cross_entropy, backward_peak)
+
+    def chunked_loss(self, deferred: bool) -> LossMemory:
+        """Phalanx's head, which makes its gradients chunk by chunk in the forward pass unless they are `deferred`."""
+        vocab = -(-self.shape.vocab // self.tp)
+        norm = self._norm(self.hidden, compiled=False)
+        weights = vocab * self.shape.hidden
+        weight_grad = weights * self.element
         chunk = loss_chunk_tokens(self.shape, self.tp, self.tokens, self.on_cpu)
         logits = chunk * vocab
-        # Compiled, the logits turn into their gradient in place, but one chunk's last until the next one's are made.
-        scratch = logits * (self.number * (chunk < self.tokens) if self.fused else 2 * self.wide + 1)
-        product = gradient if self.number < self.wide else 0
-        if product and self.on_cpu:
+        if not self.fused:
+            scratch = logits * (2 * self.upcast_element + 1)
+        elif chunk < self.tokens:
+            # Compiled, the logits turn into their gradient in place, but one chunk's last until the next are made.
+            scratch = logits * self.element
+        else:
+            scratch = 0
+        # Below fp32, each chunk's weight gradient is a tensor of its own before it is added to the fp32 sum.
+        chunk_grad = weight_grad if self.element < self.upcast_element else 0
+        if chunk_grad and self.on_cpu:
             # A CPU's bf16 matmul adds up its whole result in fp32 first.
-            scratch, product = max(scratch, logits * self.wide), product + matrix * self.wide
-        working = 2 * self.gathered + matrix * self.wide + logits * self.number + max(scratch, product)
-        if late:
+            scratch = max(scratch, logits * self.upcast_element)
+            chunk_grad += weights * self.upcast_element
+        in_chunk = norm.saved + 2 * self.gathered + weights * self.upcast_element + logits * self.element
+        in_chunk += max(scratch, chunk_grad)
+        in_norm = norm.saved + norm.scratch + 2 * self.hidden + weight_grad
+        if deferred:
             saved = norm.saved + self.gathered
-            return Loss(saved, saved + logits * self.number + scratch, max(norm.saved + working, last))
-        saved = norm.saved + self.gathered + gradient
-        return Loss(saved, norm.saved + working, max(saved + self.hidden, last))
+            return LossMemory(saved, saved + logits * self.element + scratch, max(in_chunk, in_norm))
+        saved = norm.saved + self.gathered + weight_grad
+        return LossMemory(saved, in_chunk, max(saved + self.hidden, in_norm))
 
-    def _tiles(self) -> dict[int | None, int]:
-        """The size of the mask for each kind of window. On a CPU the last context rank's is as large as any."""
-        shape = self.shape
+    def _route_indices(self, experts: MoeShape, ep: int) -> int:
+        """The index tensors that the dispatcher saves in order to undo its permutations."""
+        if ep == 1:
+            return self.own_tokens * experts.top_k * _INDEX_BYTES
+        relayed_rows = 0.0
+        if self.workload.dispatch != "plain":
+            relayed_rows = sum(hop.rows for hop in dispatch_hops(self.workload, experts, ep))
+        return round(self.own_tokens * (1 + 8 * experts.top_k + 3 * relayed_rows)) * _INDEX_BYTES
+
+    def _cpu_mask_elements(self) -> int:
+        """The masks of a CPU's tiled attention, one for each window. The last context rank's are as large as any."""
+        shape, keys = self.shape, self.positions * self.cp
         windows = {shape.window_of(layer) for layer in range(shape.layers)} if shape.window else {None}
-        keys = self.positions * self.cp
-        spans = (
-            (range(keys),) if self.cp == 1 else (range(self.positions // 2), range(keys - self.positions // 2, keys))
-        )
-        return {
-            window: sum(len(queries) * len(seen) for queries, seen in attention_tiles(spans, window))
-            for window in windows
-            if self.cp > 1 or self.workload.document_mask or (window or keys) < keys or gains_from_cpu_tiles(keys)
-        }
+        half = self.positions // 2
+        spans = (range(keys),) if self.cp == 1 else (range(half), range(keys - half, keys))
+        always_tiled = self.cp > 1 or self.workload.document_mask or gains_from_cpu_tiles(keys)
+        elements = 0
+        for window in windows:
+            if always_tiled or (window and window < keys):
+                elements += sum(len(queries) * len(seen) for queries, seen in attention_tiles(spans, window))
+        return elements
 
     def _norm(self, size: int, compiled: bool = True) -> Op:
-        """PyTorch has no RMSNorm kernel for CPUs. Its eager steps keep the input and the normalised input, widened."""
+        """PyTorch has no RMSNorm kernel for CPUs. Its eager steps keep the input and the normalised input, upcast."""
         if (self.fused and compiled) or not self.on_cpu:
-            return Op(size, size)
-        wide = size * self.wide // self.number
-        return Op(size, 2 * wide, scratch=2 * (wide - size) + size)
+            return Op(size, saved=size)
+        upcast = size * self.upcast_element // self.element
+        return Op(size, saved=2 * upcast, scratch=2 * (upcast - size) + size)
 
-    def _widen(self, columns: int) -> list[Op]:
-        """A norm, the gathering of the tensor ranks' tokens, and a matmul."""
+    def _column_parallel(self, columns: int) -> tuple[Op, Op]:
+        """A norm, and then a column-parallel linear with its all-gather of the tokens."""
         norm = self._norm(self.hidden)
-        keeps = self.trainer.keeps_gathered_tokens or self.gathered == self.hidden
-        saved = self.gathered if keeps else self.hidden
+        keeps_gathered = self.trainer.keeps_gathered_tokens or self.gathered == self.hidden
+        saved = self.gathered if keeps_gathered else self.hidden
         matmul = Op(
-            self.tokens * columns * self.number,
-            saved,
-            scratch=0 if keeps else self.gathered,
-            weight=columns * self.shape.hidden * self.number,
+            output=self.tokens * columns * self.element,
+            saved=saved,
+            scratch=0 if keeps_gathered else self.gathered,
+            weight_grad=columns * self.shape.hidden * self.element,
             input=self.gathered,
-            redone=norm.saved + saved - self.hidden if self.redoes else 0,
+            recomputed=norm.saved + saved - self.hidden if self.recomputes_elementwise else 0,
         )
-        return [norm, matmul]
+        return norm, matmul
 
-    def _narrow(self, columns: int, saved: int, redone: int = 0) -> list[Op]:
-        """A matmul, and the sum over tensor ranks. Without them, its output's gradient is the residual's own."""
-        weight = columns * self.shape.hidden * self.number
-        matmul = Op(self.gathered, saved, -self.hidden if self.tp == 1 else 0, weight, redone=redone)
-        after = self.hidden // self.number * self.trainer.dropout + self.hidden * self.shape.output_norms
-        return [matmul, Op(0, after, input=0)]
+    def _row_parallel(self, columns: int, saved: int, recomputed: int = 0) -> list[Op]:
+        """A row-parallel linear, and then the sum into the residual stream."""
+        matmul = Op(
+            output=self.gathered,
+            saved=saved,
+            # Without tensor parallelism the output's gradient is the residual's own, which is counted already.
+            scratch=-self.hidden if self.tp == 1 else 0,
+            weight_grad=columns * self.shape.hidden * self.element,
+            recomputed=recomputed,
+        )
+        dropout_mask = self.hidden // self.element if self.trainer.dropout else 0
+        output_norm = self.hidden if self.shape.output_norms else 0
+        return [matmul, Op(0, saved=dropout_mask + output_norm, input=0)]
 
-    def _activation(self, inner: int, gated: bool, fused: bool | None = None) -> Op:
+    def _activation(self, inner: int, gated: bool, fused: bool) -> Op:
+        """SwiGLU saves both of its inputs, and when it is not fused also the result of SiLU."""
         if not gated:
-            return Op(inner, inner)
-        return Op(inner, (2 if (self.fused if fused is None else fused) else 3) * inner)
+            return Op(inner, saved=inner)
+        return Op(inner, saved=2 * inner if fused else 3 * inner)
 
-    def _redone(self, activation: Op, inner: int, kept: int) -> int:
-        return activation.saved + inner - kept if self.redoes else 0
+    def _recomputed(self, activation: Op, inner: int, kept: int) -> int:
+        """What selective checkpointing drops of an MLP: all that follows the first matmul's output, `kept`."""
+        return activation.saved + inner - kept if self.recomputes_elementwise else 0

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import mul, sub
 from typing import Literal, NamedTuple
 
 from phalanx.plan.memory.activations import activations
-from phalanx.plan.memory.in_flight import GATHERED_STAGES, fullest_moments
-from phalanx.plan.memory.peak import PeakMemoryTracker, Rank, Turn
+from phalanx.plan.memory.in_flight import GATHERED_STAGES, peak_candidates
+from phalanx.plan.memory.peak import FsdpActions, RankSetup, final_reduction_memory, micro_batch_memory
 from phalanx.plan.memory.placement import Mode, placements
-from phalanx.plan.memory.sizes import StageSizes, rank_stages, stage_groups, units, widths
+from phalanx.plan.memory.sizes import StageSizes, element_bytes, rank_stages, stage_groups, unit_sizes
 from phalanx.plan.workload import PHALANX, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import gradient_accumulation_steps
@@ -21,21 +20,24 @@ SAFE_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Memory:
-    """The first five add up to `total`. Each state counts at its fullest, as far as the peak leaves room for it."""
+    """A device's bytes at its peak.
+
+    The first five fields add up to `total`. Each state counts at its fullest, as far as the peak leaves room for it.
+    """
 
     parameters: int
     gradients: int
     optimizer: int
     activations: int
     buffers: int
-    """What passes: gathered weights, gradients on their way to be reduced, logits, and a pipeline's messages."""
+    """The temporaries: gathered weights, gradients on their way to be reduced, logits, and a pipeline's messages."""
     total: int
     offloaded: int
-    """Host memory, beside `total`."""
+    """What the rank keeps in host memory, beside `total`."""
     stage: int
-    """The pipeline rank of the busiest device."""
+    """The pipeline rank of the device."""
     snapshot: int
-    """One copy of the rank's weights and optimizer state."""
+    """The size of one copy of the rank's weights and optimizer state."""
 
 
 def verdict(memory: Memory, device_bytes: int) -> Verdict:
@@ -44,173 +46,257 @@ def verdict(memory: Memory, device_bytes: int) -> Verdict:
     return "tight" if memory.total <= device_bytes else "oom"
 
 
-def memory(
+def estimate_memory(
     workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool = False, trainer: Trainer = PHALANX
 ) -> Memory:
+    """The memory of the busiest device."""
     placed = placements(layout, trainer, on_cpu)
-    rank = Rank(
-        placed,
-        widths(workload, trainer),
-        units(workload.shape, layout),
-        activations(workload, layout, micro_batch, on_cpu, trainer),
-        workload.shape.tied,
-        workload.compiled,
-        workload.exact,
-        layout.splits_backward,
-        trainer.sharding == "flat" and placed.parameters.in_step is not Mode.GATHERED,
-        on_cpu,
+    rank = RankSetup(
+        placements=placed,
+        element_bytes=element_bytes(workload, trainer),
+        units=unit_sizes(workload.shape, layout),
+        activations=activations(workload, layout, micro_batch, on_cpu, trainer),
+        optimizer_states=workload.optimizer_states,
+        tied=workload.shape.tied,
+        compiled=workload.compiled,
+        exact=workload.exact,
+        defers_weight_grads=layout.splits_backward,
+        flat_buffers=trainer.sharding == "flat" and placed.parameters.in_step is not Mode.GATHERED,
+        on_cpu=on_cpu,
     )
-    rounds = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
-    step, stages = (
-        _Step(rank, layout, rounds, trainer, workload.optimizer_states),
-        rank_stages(workload, layout, trainer),
-    )
-    return max(
-        (step.on(index, stages[index]) for index in _contenders(stages, layout.splits_backward)),
-        key=lambda each: each.total,
-    )
+    step = _StepMemory(rank, layout, gradient_accumulation_steps(layout, workload.global_batch, micro_batch), trainer)
+    stages = rank_stages(workload, layout, trainer)
+    by_rank = (step.on_rank(pp_rank, stages[pp_rank]) for pp_rank in _may_be_busiest(stages, layout.splits_backward))
+    return max(by_rank, key=lambda memory: memory.total)
 
 
 @lru_cache(maxsize=1024)
-def _contenders(stages: tuple[tuple[StageSizes, ...], ...], late_weights: bool) -> list[int]:
-    """Of the ranks with the same numbers of layers, the first has most in flight, and the last most put off."""
-    first: dict[tuple[int, int], int] = {}
-    last = {}
-    for index, own in enumerate(stages[1:-1], 1):
-        layers = sum(stage.layers(False) for stage in own), sum(stage.layers(True) for stage in own)
-        first.setdefault(layers, index)
-        last[layers] = index
-    return sorted({0, len(stages) - 1, *first.values(), *(last.values() if late_weights else ())})
+def _may_be_busiest(stages: tuple[tuple[StageSizes, ...], ...], defers_weight_grads: bool) -> list[int]:
+    """Of the middle ranks with the same numbers of layers, the first has most in flight, and the last most deferred."""
+    alike: dict[tuple[int, int], list[int]] = {}
+    for pp_rank in range(1, len(stages) - 1):
+        own = stages[pp_rank]
+        layers = sum(stage.dense_layers for stage in own), sum(stage.sparse_layers for stage in own)
+        alike.setdefault(layers, []).append(pp_rank)
+    found = {0, len(stages) - 1}
+    for ranks in alike.values():
+        found.add(ranks[0])
+        if defers_weight_grads:
+            found.add(ranks[-1])
+    return sorted(found)
 
 
-class _Sizes(NamedTuple):
-    """A stage's elements, and then the bytes that one micro-batch leaves in it."""
+class _StageTotals(NamedTuple):
+    """A stage's parameters in elements, and then the bytes that one micro-batch leaves in it."""
 
-    size: int
-    whole: int
+    parameters: int
+    padded_parameters: int
     shard: int
-    kept: int
+    saved: int
+    """The activations that stay on the device."""
     offloaded: int
-    waiting: int
+    deferred: int
+    """What deferred weight gradients keep alive."""
 
 
-class _Step:
-    def __init__(self, rank: Rank, layout: Layout, rounds: int, trainer: Trainer, optimizer_states: float) -> None:
-        self.optimizer_states = optimizer_states
-        self.rank, self.layout, self.rounds, self.trainer = rank, layout, rounds, trainer
-        self._known: dict[StageSizes, _Sizes] = {}
-        self._passes: dict[tuple[StageSizes, bool], int] = {}
+class _ModelState(NamedTuple):
+    """The bytes of each state on the device at its fullest."""
 
-    def on(self, index: int, stages: tuple[StageSizes, ...]) -> Memory:
-        rank, placed = self.rank, self.rank.placed
-        number, master, summed = rank.widths
-        sizes = [self._sizes(stage) for stage in stages]
-        size, shard = sum(each.size for each in sizes), sum(each.shard for each in sizes)
-        if rank.flat:
-            parameters = number * placed.parameters.at_rest.held(size, shard)
-            gradients = summed * placed.gradients.at_rest.held(size, shard)
-            # Beside weights of a lower precision, the master weights count as optimizer state.
-            tensors = self.optimizer_states + 1 if number < master else self.optimizer_states
-            optimizer = round(tensors * master * placed.optimizer.at_rest.held(size, shard))
-            lasting = parameters + gradients + optimizer + self._placeholders(stages)
+    parameters: int
+    gradients: int
+    optimizer: int
+    persistent: int
+    """The bytes that stay allocated between steps."""
+
+
+class _StepPeak(NamedTuple):
+    peak: int
+    """The most bytes above the persistent ones."""
+    saved: int
+    """The most activations that are on the device at once."""
+    offloaded: int
+    """The most activations that are on the host at once."""
+
+
+class _PipelineBytes(NamedTuple):
+    """What each pass through a pipeline stage leaves behind."""
+
+    saved: int
+    """From a forward pass until its backward pass."""
+    sent_forward: int
+    """From a forward pass until the step's end."""
+    sent_backward: int
+    """From a backward pass until the step's end."""
+    receive_buffers: int
+    """For one micro-batch, throughout the step."""
+
+
+class _StepMemory:
+    """Finds the peak of a whole step on any one pipeline rank."""
+
+    def __init__(self, rank: RankSetup, layout: Layout, num_micro_batches: int, trainer: Trainer) -> None:
+        self.rank, self.layout, self.num_micro_batches, self.trainer = rank, layout, num_micro_batches, trainer
+        self._totals_cache: dict[StageSizes, _StageTotals] = {}
+        self._rise_cache: dict[tuple[StageSizes, bool], int] = {}
+
+    def on_rank(self, pp_rank: int, stages: tuple[StageSizes, ...]) -> Memory:
+        totals = [self._totals(stage) for stage in stages]
+        state = self._model_state(stages, totals)
+        if self.layout.pp == 1 and not self.rank.flat_buffers:
+            step = self._with_accumulation(stages[0], totals[0], state.gradients)
         else:
-            parameters = master * placed.parameters.at_rest.held(size, shard)
-            optimizer = round(self.optimizer_states * master * placed.optimizer.at_rest.held(size, shard))
-            gradients = summed * placed.gradients.at_rest.held(size, shard)
-            lasting = parameters + optimizer
-            if placed.parameters.in_step is Mode.REPLICATED:
-                parameters += number * sum(sorted(each.whole for each in sizes)[-GATHERED_STAGES:])
-            if placed.gradients.in_step is Mode.REPLICATED and self.rounds > 1:
-                gradients = summed * size
-        if self.layout.pp == 1 and not rank.flat:
-            peak, saved, offloaded = self._accumulating(stages[0], sizes[0], gradients), *sizes[0][3:5]
-        else:
-            peak, saved, offloaded = self._pipelined(index, stages, sizes)
-        total = left = lasting + peak
-        parts = []
-        for part in (optimizer, parameters, gradients, saved):
-            parts.append(min(part, left))
-            left -= parts[-1]
-        states = ((placed.parameters, 1), (placed.gradients, 1), (placed.optimizer, self.optimizer_states))
-        offloaded += round(master * shard * sum(count for state, count in states if state.at_rest is Mode.OFFLOADED))
-        snapshot = round((1 + self.optimizer_states) * master * shard)
-        return Memory(parts[1], parts[2], parts[0], parts[3], left, total, offloaded, index, snapshot)
+            step = self._with_pipeline(pp_rank, stages, totals)
 
-    def _accumulating(self, stage: StageSizes, sizes: _Sizes, gradients: int) -> int:
-        """The peak without a pipeline. A micro-batch in the middle of the step stands for all that are there."""
-        placed, rounds = self.rank.placed, self.rounds
-        regathers = placed.parameters.in_step is Mode.GATHERED
-        reduces = placed.gradients.in_step is Mode.SHARDED
-        peak = 0
-        for first, last in [(True, True)] if rounds == 1 else [(rounds == 2, False), (False, True)]:
-            turn = Turn(first, last, regathers or first, reduces or last, regathers or last)
-            before = 0 if first else gradients + (0 if regathers else sizes.whole * self.rank.widths.compute)
-            peak = max(peak, before + PeakMemoryTracker(self.rank, stage, turn).run().peak)
-        return peak
+        # The states are not all at their fullest at the peak, so each takes what the ones before it have left.
+        total = state.persistent + step.peak
+        optimizer = min(state.optimizer, total)
+        parameters = min(state.parameters, total - optimizer)
+        gradients = min(state.gradients, total - optimizer - parameters)
+        saved = min(step.saved, total - optimizer - parameters - gradients)
 
-    def _pipelined(self, index: int, stages: tuple[StageSizes, ...], sizes: list[_Sizes]) -> tuple[int, int, int]:
-        """The peak, and the most that is saved on the device and on the host."""
-        rank, layout, rounds = self.rank, self.layout, self.rounds
-        number, _, summed = (0, 0, 0) if rank.flat else rank.widths
-        hidden = rank.activations.hidden
-        size, whole, _, kept, offloaded, waiting = zip(*sizes, strict=True)
-        steady = number * sum(sorted(whole)[-GATHERED_STAGES:])
-        outputs, inputs = (
-            [hidden * stage.streams[1] * (not stage.last) for stage in stages],
-            [hidden * stage.streams[0] * (not stage.first) for stage in stages],
+        placed, states = self.rank.placements, self.rank.optimizer_states
+        master_shard = self.rank.element_bytes.master * sum(each.shard for each in totals)
+        offloaded = step.offloaded
+        for placement, tensors in ((placed.parameters, 1), (placed.gradients, 1), (placed.optimizer, states)):
+            if placement.at_rest is Mode.OFFLOADED:
+                offloaded += round(tensors * master_shard)
+        return Memory(
+            parameters=parameters,
+            gradients=gradients,
+            optimizer=optimizer,
+            activations=saved,
+            buffers=total - optimizer - parameters - gradients - saved,
+            total=total,
+            offloaded=offloaded,
+            stage=pp_rank,
+            snapshot=round((1 + states) * master_shard),
         )
-        # PyTorch has a buffer for every message of the step, and most of its schedules keep what they have sent.
-        receives = self.trainer.torch_pipelining and layout.pp > 1
-        keeps_sent = receives and layout.schedule != "1f1b"
-        if receives:
-            steady += rounds * (sum(outputs) + sum(inputs))
-            if rank.placed.activations.at_rest is not Mode.OFFLOADED:
-                kept = tuple(map(sub, kept, inputs))
-            if not keeps_sent:
-                kept = tuple(map(sum, zip(kept, outputs, strict=True)))
-        peak = saved = on_host = 0
-        for at, forwards, backwards, put_off in fullest_moments(layout.schedule, layout.pp, len(stages), rounds, index):
-            held, weighed = list(map(sub, forwards, backwards)), list(map(sub, backwards, put_off))
-            alive = sum(map(mul, held, kept)) + sum(map(mul, put_off, waiting))
-            saved, on_host = max(saved, alive), max(on_host, sum(map(mul, held, offloaded)))
-            if keeps_sent:
-                alive += sum(map(mul, forwards, outputs)) + sum(map(mul, backwards, inputs))
-            alive += summed * sum(map(mul, size, map(bool, weighed)))
-            peak = max(peak, alive + self._pass(stages[at], first=not weighed[at]))
-        if not rank.flat:
-            level = summed * sum(size) + (rounds * (sum(outputs) + sum(inputs)) if keeps_sent else 0)
+
+    def _model_state(self, stages: tuple[StageSizes, ...], totals: list[_StageTotals]) -> _ModelState:
+        placed, element = self.rank.placements, self.rank.element_bytes
+        whole, shard = sum(each.parameters for each in totals), sum(each.shard for each in totals)
+        weights = placed.parameters.at_rest.resident(whole, shard)
+        gradients = element.reduce * placed.gradients.at_rest.resident(whole, shard)
+        one_state = element.master * placed.optimizer.at_rest.resident(whole, shard)
+        optimizer = round(self.rank.optimizer_states * one_state)
+        if self.rank.flat_buffers:
+            parameters = element.compute * weights
+            if element.compute < element.master:  # The master weights then belong to the optimizer.
+                optimizer += one_state
+            persistent = parameters + gradients + optimizer + self._placeholder_gradients(stages)
+            return _ModelState(parameters, gradients, optimizer, persistent)
+        parameters = element.master * weights
+        persistent = parameters + optimizer
+        if placed.parameters.in_step is Mode.REPLICATED:
+            parameters += self._gathered_weights(totals)
+        if placed.gradients.in_step is Mode.REPLICATED and self.num_micro_batches > 1:
+            gradients = element.reduce * whole
+        return _ModelState(parameters, gradients, optimizer, persistent)
+
+    def _with_accumulation(self, stage: StageSizes, totals: _StageTotals, gradients: int) -> _StepPeak:
+        """The step without a pipeline. One micro-batch in the middle of it stands for all that are there."""
+        always_gathers = self.rank.placements.parameters.in_step is Mode.GATHERED
+        always_reduces = self.rank.placements.gradients.in_step is Mode.SHARDED
+
+        def peak_of(is_first: bool, is_last: bool) -> int:
+            fsdp = FsdpActions(
+                is_first,
+                is_last,
+                gathers=always_gathers or is_first,
+                reduces=always_reduces or is_last,
+                reshards=always_gathers or is_last,
+            )
+            peak = micro_batch_memory(self.rank, stage, fsdp).peak
+            if is_first:
+                return peak
+            return peak + gradients + (0 if always_gathers else self._gathered_weights([totals]))
+
+        if self.num_micro_batches == 1:
+            peak = peak_of(is_first=True, is_last=True)
+        else:
+            before_the_last = peak_of(is_first=self.num_micro_batches == 2, is_last=False)
+            peak = max(before_the_last, peak_of(is_first=False, is_last=True))
+        return _StepPeak(peak, totals.saved, totals.offloaded)
+
+    def _with_pipeline(self, pp_rank: int, stages: tuple[StageSizes, ...], totals: list[_StageTotals]) -> _StepPeak:
+        """The step as a pipeline schedule runs it. With flat buffers it also serves for a single stage."""
+        rank, layout, count = self.rank, self.layout, self.num_micro_batches
+        pipeline = [self._pipeline_bytes(stage, total) for stage, total in zip(stages, totals, strict=True)]
+        throughout = count * sum(each.receive_buffers for each in pipeline)
+        gradient_element = 0  # Flat buffers are persistent, and so are counted already.
+        if not rank.flat_buffers:
+            throughout += self._gathered_weights(totals)
+            gradient_element = rank.element_bytes.reduce
+
+        peak = most_saved = most_offloaded = 0
+        for moment in peak_candidates(layout.schedule, layout.pp, len(stages), count, pp_rank):
+            saved = offloaded = others = 0
+            progress = zip(totals, pipeline, moment.forwards, moment.backwards, moment.deferred, strict=True)
+            for total, each, forwards, backwards, deferred in progress:
+                saved += (forwards - backwards) * each.saved + deferred * total.deferred
+                offloaded += (forwards - backwards) * total.offloaded
+                others += forwards * each.sent_forward + backwards * each.sent_backward
+                if backwards != deferred:  # The stage has computed weight gradients.
+                    others += gradient_element * total.parameters
+            is_first = moment.backwards[moment.stage] == moment.deferred[moment.stage]
+            peak = max(peak, saved + others + self._rise_in_passes(stages[moment.stage], is_first))
+            most_saved, most_offloaded = max(most_saved, saved), max(most_offloaded, offloaded)
+
+        if not rank.flat_buffers:
+            level = gradient_element * sum(total.parameters for total in totals)
+            level += count * sum(each.sent_forward + each.sent_backward for each in pipeline)
             for stage in reversed(stages):
-                ledger = PeakMemoryTracker(rank, stage, Turn(first=False, last=True)).reduce_all()
-                peak, level = max(peak, level + ledger.peak), level + ledger.level
-        return steady + peak, saved, on_host
+                reduction = final_reduction_memory(rank, stage)
+                peak = max(peak, level + reduction.peak)
+                level += reduction.left
+        return _StepPeak(throughout + peak, most_saved, most_offloaded)
 
-    def _pass(self, stage: StageSizes, first: bool) -> int:
+    def _pipeline_bytes(self, stage: StageSizes, totals: _StageTotals) -> _PipelineBytes:
+        """PyTorch has a buffer for every message of the step, and most of its schedules keep what they have sent."""
+        if self.layout.pp == 1 or not self.trainer.torch_pipelining:
+            return _PipelineBytes(totals.saved, sent_forward=0, sent_backward=0, receive_buffers=0)
+        hidden = self.rank.activations.hidden
+        inputs = 0 if stage.is_first else hidden * stage.streams_in
+        outputs = 0 if stage.is_last else hidden * stage.streams_out
+        # The first layer saves the receive buffer itself.
+        saved = totals.saved if self.rank.offloads_activations else totals.saved - inputs
+        if self.layout.schedule == "1f1b":
+            return _PipelineBytes(saved + outputs, sent_forward=0, sent_backward=0, receive_buffers=inputs + outputs)
+        return _PipelineBytes(saved, sent_forward=outputs, sent_backward=inputs, receive_buffers=inputs + outputs)
+
+    def _rise_in_passes(self, stage: StageSizes, is_first: bool) -> int:
         """How far one micro-batch's passes rise above the level between them."""
-        if (stage, first) not in self._passes:
-            ledger = PeakMemoryTracker(self.rank, stage, Turn(first, last=False)).run()
-            self._passes[stage, first] = ledger.peak - ledger.kept
-        return self._passes[stage, first]
+        if (stage, is_first) not in self._rise_cache:
+            use = micro_batch_memory(self.rank, stage, FsdpActions(is_first, is_last=False))
+            self._rise_cache[stage, is_first] = use.peak - use.left
+        return self._rise_cache[stage, is_first]
 
-    def _sizes(self, stage: StageSizes) -> _Sizes:
-        if stage not in self._known:
-            rank, made = self.rank, self.rank.activations
-            size = whole = shard = saved = waiting = 0
-            for group, count in stage_groups(stage, rank.units):
-                size += count * group.size
-                whole += count * group.spread.whole
-                shard += count * group.spread.shard
-            for sparse, count in stage.runs:
-                saved += count * rank.kept(sparse)
-                waiting += count * sum(trace.waiting for trace in rank.traces(sparse))
-            offloaded = saved if rank.placed.activations.at_rest is Mode.OFFLOADED else 0
-            kept = saved - offloaded + made.masks + (made.loss.saved if stage.last else 0)
-            self._known[stage] = _Sizes(size, whole, shard, kept, offloaded, waiting)
-        return self._known[stage]
+    def _totals(self, stage: StageSizes) -> _StageTotals:
+        if stage in self._totals_cache:
+            return self._totals_cache[stage]
+        rank = self.rank
+        parameters = padded_parameters = shard = in_layers = deferred = 0
+        for group, count in stage_groups(stage, rank.units):
+            parameters += count * group.size
+            padded_parameters += count * group.sharding.whole
+            shard += count * group.sharding.shard
+        for run in stage.runs:
+            in_layers += run.layers * rank.layer_saved(run.sparse)
+            deferred += run.layers * sum(trace.deferred for trace in rank.traces(run.sparse))
+        offloaded = in_layers if rank.offloads_activations else 0
+        saved = in_layers - offloaded + rank.activations.masks
+        if stage.is_last:
+            saved += rank.activations.loss.saved
+        self._totals_cache[stage] = _StageTotals(parameters, padded_parameters, shard, saved, offloaded, deferred)
+        return self._totals_cache[stage]
 
-    def _placeholders(self, stages: tuple[StageSizes, ...]) -> int:
+    def _gathered_weights(self, totals: list[_StageTotals]) -> int:
+        """The bytes of the weights that stay gathered during a step, if those are the largest stages'."""
+        largest = sorted(each.padded_parameters for each in totals)[-GATHERED_STAGES:]
+        return self.rank.element_bytes.compute * sum(largest)
+
+    def _placeholder_gradients(self, stages: tuple[StageSizes, ...]) -> int:
         if not self.trainer.placeholder_gradients:
             return 0
-        kinds = {sparse for stage in stages for sparse, _ in stage.runs}
-        return self.rank.widths.compute * sum(
-            (self.rank.units.sparse if sparse else self.rank.units.dense)[0].size for sparse in kinds
-        )
+        kinds = {run.sparse for stage in stages for run in stage.runs}
+        return self.rank.element_bytes.compute * sum(self.rank.units.layer(sparse)[0].size for sparse in kinds)

@@ -1,7 +1,7 @@
-"""What a pipeline rank has in flight as its schedule runs, in the order that `torch.distributed.pipelining` uses.
+"""The micro-batches that a pipeline rank has in flight, in the order that `torch.distributed.pipelining` runs them.
 
-GPipe, 1F1B, interleaved and zero-bubble are one pattern: some forward passes, then forward and backward passes in turn,
-moving to the rank's next stage after each round of micro-batches.
+GPipe, 1F1B, interleaved and zero-bubble follow one pattern: a warm-up of forward passes, and then forward and backward
+passes in alternation. A rank moves to its next stage (Megatron's model chunk) after each group of micro-batches.
 """
 
 from functools import lru_cache
@@ -13,105 +13,144 @@ GATHERED_STAGES = 3
 """PyTorch keeps the weights of only the next so many stages of a rank gathered."""
 
 
-class Moment(NamedTuple):
-    """The start of a backward pass. Tuples have an entry for each of the rank's stages."""
+class InFlight(NamedTuple):
+    """A rank's progress at the start of a backward pass. The tuples have an entry for each of its stages."""
 
     stage: int
+    """The stage whose backward pass starts."""
     forwards: tuple[int, ...]
+    """The forward passes that have finished."""
     backwards: tuple[int, ...]
-    """Passes finished so far."""
-    waiting: tuple[int, ...]
-    """Finished backward passes whose weight gradients are still to be computed."""
+    """The backward passes that have finished."""
+    deferred: tuple[int, ...]
+    """The finished backward passes whose weight gradients are still to be computed."""
 
 
-class _Order(NamedTuple):
+class _PassOrder(NamedTuple):
+    """The order of one rank's passes. Its forward passes are numbered from 0 over all stages, and so are the others."""
+
     stages: int
-    rounds: int
-    round: int
+    num_micro_batches: int
+    group_size: int
+    """The number of micro-batches that go through one stage before the rank moves to the next."""
     warm_up: int
-    delay: int
+    weight_grad_delay: int
+    """The number of backward passes by which a weight gradient is deferred."""
 
-    def forward_stage(self, turn: int) -> int:
-        return turn // self.round % self.stages
+    @property
+    def passes(self) -> int:
+        return self.stages * self.num_micro_batches
 
-    def backward_stage(self, turn: int) -> int:
-        return self.stages - 1 - self.forward_stage(turn)
+    @property
+    def cycle(self) -> int:
+        """The number of passes that take a group through all of the rank's stages."""
+        return self.stages * self.group_size
 
-    def counts(self, turns: int) -> tuple[int, ...]:
-        laps, rest = divmod(max(min(turns, self.stages * self.rounds), 0), self.stages * self.round)
-        whole, part = divmod(rest, self.round)
-        done = laps * self.round
-        return (*[done + self.round] * whole, done + part, *[done] * (self.stages - whole - 1))
+    def forward_stage(self, index: int) -> int:
+        return index // self.group_size % self.stages
 
+    def backward_stage(self, index: int) -> int:
+        return self.stages - 1 - self.forward_stage(index)
 
-def _order(schedule: Schedule, pp: int, stages: int, rounds: int, rank: int) -> _Order:
-    later = pp - 1 - rank
-    if schedule in ("gpipe", "1f1b") or pp == 1:
-        return _Order(1, rounds, rounds, rounds if schedule == "gpipe" and pp > 1 else later, 0)
-    size = rounds // max(rounds // pp, 1)
-    warm_up = (stages - 1) * size + later * (2 if schedule == "interleaved" else 1)
-    return _Order(stages, rounds, size, min(warm_up, stages * rounds), rank if schedule == "zero-bubble" else 0)
+    def forwards_by_stage(self, passes: int) -> tuple[int, ...]:
+        """How the first so many forward passes divide among the stages."""
+        cycles, rest = divmod(max(min(passes, self.passes), 0), self.cycle)
+        stages_ahead, part = divmod(rest, self.group_size)
+        done = cycles * self.group_size
+        return (done + self.group_size,) * stages_ahead + (done + part,) + (done,) * (self.stages - stages_ahead - 1)
+
+    def backwards_by_stage(self, passes: int) -> tuple[int, ...]:
+        return self.forwards_by_stage(passes)[::-1]
 
 
 @lru_cache(maxsize=8192)
-def fullest_moments(schedule: Schedule, pp: int, stages: int, rounds: int, rank: int) -> tuple[Moment, ...]:
-    """The moments at which memory can peak: where the rank turns from one stage to another, late in the step."""
+def peak_candidates(
+    schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int
+) -> tuple[InFlight, ...]:
+    """The moments at which memory can peak: where the rank moves from one stage to another, late in the step."""
     if schedule == "dualpipe" and pp > 1:
-        return _dualpipe_moments(pp, rounds, rank)
-    order = _order(schedule, pp, stages, rounds, rank)
-    total, lap = stages * rounds, stages * order.round
-    last_full = max(total - order.warm_up - 1, 0)
-    turns = {last_full, last_full + 1, order.delay, order.delay + 1, total - 1}
+        return _dualpipe_candidates(pp, num_micro_batches, rank)
+    order = _pass_order(schedule, pp, stages, num_micro_batches, rank)
+    delay, cycle, group = order.weight_grad_delay, order.cycle, order.group_size
+    # This backward pass follows the rank's last forward pass, and so ends the steady state.
+    last_full = max(order.passes - order.warm_up - 1, 0)
+    indices = {last_full, last_full + 1, delay, delay + 1, order.passes - 1}
     if stages > 1:
-        turns.update(range(last_full, last_full - lap, -order.round))
-        start = max(last_full - lap, 0) // order.round * order.round
-        turns.update(range(start, max(last_full, lap) + order.round, order.round))
-        turns.update(range(order.delay + 1, lap, order.round) if last_full < lap else ())
-    moments = []
-    for turn in sorted(turn for turn in turns if 0 <= turn < total):
-        backwards, weighed = order.counts(turn)[::-1], order.counts(turn - order.delay)[::-1]
-        waiting = tuple(map(int.__sub__, backwards, weighed))
-        moments.append(Moment(order.backward_stage(turn), order.counts(turn + order.warm_up + 1), backwards, waiting))
-    return tuple(moments)
-
-
-def _dualpipe_moments(pp: int, rounds: int, rank: int) -> tuple[Moment, ...]:
-    """Three around the end of the steady state, and the end of the stretch in which weight gradients are put off."""
-    down, up, later = 2 * pp - rank, rank + 1, pp - rank - 1
-    steady = rounds - later
-    moments = [
-        Moment(1, (rounds, steady - 1), (rounds - down, steady - 1 - up), (0, 0)),
-        Moment(0, (rounds, steady), (rounds - down, steady - up), (0, 0)),
-        Moment(0, (rounds, min(steady + 1, rounds)), (rounds - down + 1, steady - up + 1), (0, 0)),
-        Moment(1, (rounds, rounds), (steady - up, rounds - up), (0, 0)),
-        Moment(0, (rounds, rounds), (steady - 1, rounds), (rank // 2, (rank + 1) // 2)),
-    ]
-    return tuple(moment for moment in moments if min(moment.backwards) >= 0)
+        indices.update(range(last_full, last_full - cycle, -group))
+        start = max(last_full - cycle, 0) // group * group
+        indices.update(range(start, max(last_full, cycle) + group, group))
+        if last_full < cycle:
+            indices.update(range(delay + 1, cycle, group))
+    candidates = []
+    for index in sorted(index for index in indices if 0 <= index < order.passes):
+        forwards = order.forwards_by_stage(index + order.warm_up + 1)
+        backwards = order.backwards_by_stage(index)
+        weight_grads = order.backwards_by_stage(index - delay)
+        deferred = tuple(started - done for started, done in zip(backwards, weight_grads, strict=True))
+        candidates.append(InFlight(order.backward_stage(index), forwards, backwards, deferred))
+    return tuple(candidates)
 
 
 @lru_cache(maxsize=8192)
-def stage_gathers(schedule: Schedule, pp: int, stages: int, rounds: int, rank: int) -> tuple[int, ...]:
-    """How often each of a rank's stages has its weights gathered in a step."""
+def stage_gathers(schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int) -> tuple[int, ...]:
+    """How often each of a rank's stages has its weights all-gathered in a step."""
     if stages <= GATHERED_STAGES:
         return (1,) * stages
-    order = _order(schedule, pp, stages, rounds, rank)
-    laps, enough = rounds // order.round, 4
-    if laps <= enough:
+    order = _pass_order(schedule, pp, stages, num_micro_batches, rank)
+    cycles, simulated = num_micro_batches // order.group_size, 4
+    if cycles <= simulated:
         return _count_gathers(order)
-    # Every further lap of the steady state adds as many as the one before.
-    fewer, more = (_count_gathers(order._replace(rounds=n * order.round)) for n in (enough - 1, enough))
-    return tuple(b + (b - a) * (laps - enough) for a, b in zip(fewer, more, strict=True))
+    # Every further cycle of the steady state adds as many as the one before.
+    shorter = _count_gathers(order._replace(num_micro_batches=(simulated - 1) * order.group_size))
+    longer = _count_gathers(order._replace(num_micro_batches=simulated * order.group_size))
+    return tuple(more + (more - fewer) * (cycles - simulated) for fewer, more in zip(shorter, longer, strict=True))
 
 
-def _count_gathers(order: _Order) -> tuple[int, ...]:
-    """Keeping the next few stages is, with time reversed, keeping the few that were used last."""
-    total, uses = order.stages * order.rounds, []
-    for turn in range(-order.warm_up, total + order.delay):
-        uses += [order.forward_stage(turn + order.warm_up)] if turn + order.warm_up < total else []
-        uses += [order.backward_stage(each) for each in (turn, turn - order.delay) if 0 <= each < total]
-    kept: list[int] = []
+def _pass_order(schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int) -> _PassOrder:
+    later_ranks = pp - 1 - rank
+    if schedule in ("gpipe", "1f1b") or pp == 1:
+        warm_up = num_micro_batches if schedule == "gpipe" and pp > 1 else later_ranks
+        return _PassOrder(1, num_micro_batches, num_micro_batches, warm_up, weight_grad_delay=0)
+    group_size = num_micro_batches // max(num_micro_batches // pp, 1)
+    warm_up = (stages - 1) * group_size + later_ranks * (2 if schedule == "interleaved" else 1)
+    delay = rank if schedule == "zero-bubble" else 0
+    return _PassOrder(stages, num_micro_batches, group_size, min(warm_up, stages * num_micro_batches), delay)
+
+
+def _dualpipe_candidates(pp: int, num_micro_batches: int, rank: int) -> tuple[InFlight, ...]:
+    """Three moments around the end of the steady state, and two around the stretch that defers weight gradients.
+
+    A rank has one stage on the way down the V, and one on the way up.
+    """
+    total = num_micro_batches
+    in_flight_down, in_flight_up = 2 * pp - rank, rank + 1
+    steady = total - (pp - rank - 1)
+    done_down, done_up = total - in_flight_down, steady - in_flight_up
+    candidates = [
+        InFlight(1, forwards=(total, steady - 1), backwards=(done_down, done_up - 1), deferred=(0, 0)),
+        InFlight(0, forwards=(total, steady), backwards=(done_down, done_up), deferred=(0, 0)),
+        InFlight(0, forwards=(total, min(steady + 1, total)), backwards=(done_down + 1, done_up + 1), deferred=(0, 0)),
+        InFlight(1, forwards=(total, total), backwards=(done_up, total - in_flight_up), deferred=(0, 0)),
+        InFlight(0, forwards=(total, total), backwards=(steady - 1, total), deferred=(rank // 2, (rank + 1) // 2)),
+    ]
+    return tuple(each for each in candidates if min(each.backwards) >= 0)
+
+
+def _count_gathers(order: _PassOrder) -> tuple[int, ...]:
+    """Keeping the next few stages gathered is, with time reversed, a least-recently-used cache."""
+    uses = []
+    for index in range(-order.warm_up, order.passes + order.weight_grad_delay):
+        if index + order.warm_up < order.passes:
+            uses.append(order.forward_stage(index + order.warm_up))
+        for backward in (index, index - order.weight_grad_delay):
+            if 0 <= backward < order.passes:
+                uses.append(order.backward_stage(backward))
+    gathered: list[int] = []
     gathers = [0] * order.stages
     for stage in reversed(uses):
-        gathers[stage] += stage not in kept
-        kept = [stage, *(each for each in kept if each != stage)][:GATHERED_STAGES]
+        if stage in gathered:
+            gathered.remove(stage)
+        else:
+            gathers[stage] += 1
+        gathered = [stage, *gathered][:GATHERED_STAGES]
     return tuple(gathers)

@@ -6,242 +6,319 @@ from typing import NamedTuple
 from phalanx.plan.memory.activation_trace import ActivationTrace
 from phalanx.plan.memory.activations import Activations
 from phalanx.plan.memory.placement import Mode, Placements
-from phalanx.plan.memory.sizes import ParameterGroup, StageSizes, UnitSizes, Widths
+from phalanx.plan.memory.sizes import ElementBytes, ParameterGroup, StageSizes, UnitSizes
 from phalanx.spec.layout.layout import PREFETCH_BYTES
 
 
 @dataclass(frozen=True, slots=True)
-class Rank:
+class RankSetup:
     """All that decides what a rank allocates, apart from which layers it has."""
 
-    placed: Placements
-    widths: Widths
+    placements: Placements
+    element_bytes: ElementBytes
     units: UnitSizes
     activations: Activations
+    optimizer_states: float
+    """The number of values that the optimizer keeps for each weight."""
     tied: bool
     compiled: bool
     exact: bool
-    late_weights: bool
-    flat: bool
+    defers_weight_grads: bool
+    flat_buffers: bool
+    """Whether weights and gradients live in persistent flat buffers, as Megatron's do."""
     on_cpu: bool
 
-    def kept(self, sparse: bool) -> int:
-        """What a layer leaves for its backward pass, wherever that waits."""
-        if self.placed.activations.in_step is Mode.RECOMPUTED:
-            return self.activations.inputs[sparse]
+    @property
+    def offloads_activations(self) -> bool:
+        return self.placements.activations.at_rest is Mode.OFFLOADED
+
+    @property
+    def recomputes_layers(self) -> bool:
+        return self.placements.activations.in_step is Mode.RECOMPUTED
+
+    def layer_saved(self, sparse: bool) -> int:
+        """What a layer leaves for its backward pass, whether on the device or on the host."""
+        if self.recomputes_layers:
+            return self.activations.sparse_checkpoint if sparse else self.activations.dense_checkpoint
         return sum(trace.saved for trace in self.traces(sparse))
 
     def traces(self, sparse: bool) -> tuple[ActivationTrace, ...]:
         return self.activations.sparse if sparse else self.activations.dense
 
 
-class Turn(NamedTuple):
-    """What ZeRO does around one micro-batch."""
+class FsdpActions(NamedTuple):
+    """What FSDP does around one micro-batch, which depends on the ZeRO stage and on gradient accumulation."""
 
-    first: bool
-    """No gradient exists yet."""
-    last: bool
+    is_first: bool
+    """Whether it is the step's first micro-batch, so that no gradient exists yet."""
+    is_last: bool
     gathers: bool = False
-    """The forward pass finds the weights sharded."""
+    """Whether the forward pass finds the weights sharded, and all-gathers them."""
     reduces: bool = False
-    releases: bool = False
+    """Whether the backward pass reduce-scatters the gradients."""
+    reshards: bool = False
+    """Whether the backward pass frees the gathered weights."""
+
+
+class MemoryUse(NamedTuple):
+    """Bytes above the level at which some work began."""
+
+    peak: int
+    left: int
+    """What a micro-batch leaves between its two passes, or what a reduction leaves at its end."""
+
+
+def micro_batch_memory(rank: RankSetup, stage: StageSizes, fsdp: FsdpActions) -> MemoryUse:
+    """One micro-batch's forward and backward pass through a stage."""
+    tracker = _PeakTracker(rank, stage, fsdp)
+    tracker.forward()
+    left = tracker.level
+    tracker.backward()
+    return MemoryUse(tracker.peak, left)
+
+
+def final_reduction_memory(rank: RankSetup, stage: StageSizes) -> MemoryUse:
+    """The end of a pipeline's step, when every group's whole gradient is reduced and its weights are freed."""
+    tracker = _PeakTracker(rank, stage, FsdpActions(is_first=False, is_last=True))
+    tracker.reduce_all()
+    return MemoryUse(tracker.peak, tracker.level)
 
 
 class _Layer(NamedTuple):
     groups: tuple[ParameterGroup, ...]
     traces: tuple[ActivationTrace, ...]
-    kept: int
+    saved_on_device: int
     repeats: int
 
 
-class PeakMemoryTracker:
-    """Counts from the level at which the micro-batch starts."""
+class _PeakTracker:
+    """Keeps the level of allocated bytes, counted from 0 at its start, and the highest that it has been."""
 
-    def __init__(self, rank: Rank, stage: StageSizes, turn: Turn) -> None:
-        self.rank, self.stage, self.turn = rank, stage, turn
-        self.level = self.peak = self.kept = 0
-        self.number, self.master, self.sum = rank.widths
-        self.regathers = rank.placed.parameters.in_step is Mode.GATHERED
-        self.lends = rank.tied and stage.first and stage.last
-        # FSDP2 keeps each of its two flat buffers until the next one takes its place.
-        self.gather_buffer = self.reduce_buffer = self.prefetched = 0
+    def __init__(self, rank: RankSetup, stage: StageSizes, fsdp: FsdpActions) -> None:
+        self.rank, self.stage, self.fsdp = rank, stage, fsdp
+        self.units, self.activations, self.bytes = rank.units, rank.activations, rank.element_bytes
+        self.gradients = rank.placements.gradients
+        self.layers = self._layers()
+        self.reshards_after_forward = rank.placements.parameters.in_step is Mode.GATHERED
+        self.head_uses_embedding = rank.tied and stage.is_first and stage.is_last
+        self.has_whole_gradient = not fsdp.is_first and self.gradients.in_step is Mode.REPLICATED
+        self.level = self.peak = 0
+        # FSDP2 keeps each of its two flat buffers until the next one replaces it.
+        self.gather_buffer = self.reduce_buffer = 0
+        self.prefetched = 0
 
-    def run(self) -> "PeakMemoryTracker":
-        layers = self._layers()
-        self._forward(layers)
-        self.kept = self.level
-        self._backward(layers[::-1])
-        return self
-
-    def reduce_all(self) -> "PeakMemoryTracker":
-        """The end of a pipeline's step, when every group's whole gradient is reduced and its weights are let go."""
-        units = self.rank.units
-        layers = [(layer.groups, layer.repeats) for layer in self._layers()]
-        ends = [((units.embedding,), 1)] * self.stage.first, [((units.head,), 1)] * self.stage.last
-        for groups, repeats in (*ends[0], *layers, *ends[1]):
-            before = self.level
-            for group in groups:
-                self.level -= group.spread.whole * self.number
-                self._reduce(group, group.size * self.sum, self.sum)
-            self.level += (repeats - 1) * (self.level - before)
-        self.level -= self.reduce_buffer
-        return self
-
-    def _layers(self) -> list[_Layer]:
-        """Within a run of like layers the level moves in a straight line, so the middle ones count as one."""
-        rank, layers = self.rank, []
-        on_device = rank.placed.activations.at_rest is not Mode.OFFLOADED
-        for sparse, count in self.stage.runs:
-            groups = rank.units.sparse if sparse else rank.units.dense
-            layer = _Layer(groups, rank.traces(sparse), rank.kept(sparse) * on_device, 1)
-            layers += [layer] * count if count <= 3 else [layer, _Layer(*layer[:3], count - 2), layer]
-        return layers
-
-    def _forward(self, layers: list[_Layer]) -> None:
-        units, made = self.rank.units, self.rank.activations
-        if self.stage.first:
-            if self.turn.reduces and not self.turn.first and self.rank.placed.gradients.in_step is Mode.SHARDED:
-                self.level += (reduce_buffer := units.embedding.spread.whole * self.sum)
-                self.reduce_buffer = reduce_buffer
-            if self.regathers and not self.turn.first:
+    def forward(self) -> None:
+        units, activations = self.units, self.activations
+        if self.stage.is_first:
+            if self.fsdp.reduces and not self.fsdp.is_first and self.gradients.in_step is Mode.SHARDED:
+                # The micro-batch before ended with the embedding's reduce-scatter.
+                self.reduce_buffer = units.embedding.sharding.whole * self.bytes.reduce
+                self.level += self.reduce_buffer
+            if self.reshards_after_forward and not self.fsdp.is_first:
                 self._prefetch_head()
             self._gather(units.embedding)
-            self._reach(made.hidden + made.lookup)
-            if not self.lends:
-                self._release(units.embedding, self.regathers)
-        self.level += made.masks
-        for groups, traces, kept, repeats in layers:
-            before, saved = self.level, 0
-            for group, trace in zip(groups, traces, strict=True):
-                self._gather(group)
-                self._reach(saved + trace.forward)
-                saved += trace.saved if kept >= sum(each.saved for each in traces) else 0
-            for group in groups:
-                self._release(group, self.regathers)
-            self.level += kept
-            self.level += (repeats - 1) * (self.level - before)
-        if self.stage.last:
-            self.level -= self.prefetched
-            self.prefetched = 0
+            self._temporarily(activations.hidden + activations.lookup)
+            if self.reshards_after_forward and not self.head_uses_embedding:
+                self._reshard(units.embedding)
+        self.level += activations.masks
+        for layer in self.layers:
+            before = self.level
+            self._layer_forward(layer)
+            self._repeat(before, layer.repeats)
+        if self.stage.is_last:
+            self._prefetch(None)
             self._gather(units.head)
-            self._reach(made.loss.forward)
-            self.level += made.loss.saved
+            self._temporarily(activations.loss.forward_peak)
+            self.level += activations.loss.saved
         self.level -= self.gather_buffer
 
-    def _backward(self, layers: list[_Layer]) -> None:
-        rank, units, made = self.rank, self.rank.units, self.rank.activations
-        matrix = units.embedding.largest * self.number
-        if self.stage.last:
+    def backward(self) -> None:
+        units, activations, layers = self.units, self.activations, self.layers[::-1]
+        # A tied head leaves its gradient for the embedding's backward pass to add.
+        tied_gradient = units.embedding.largest_tensor * self.bytes.compute if self.head_uses_embedding else 0
+        if self.stage.is_last:
             if layers:
-                self._prefetch(layers[0].groups[0], self.regathers)
-            self.level -= made.loss.saved
-            self._reach(max(made.loss.backward, made.hidden + self._arriving(units.head)))
-            self.level += matrix if self.lends else 0
-            self._finish(units.head, made.hidden)
-        returning = self._returning()
-        self.level += returning
-        for index, (groups, traces, kept, repeats) in enumerate(layers):
-            if index == len(layers) - 1:
-                self.level -= returning
+                self._prefetch(layers[0].groups[0] if self.reshards_after_forward else None)
+            self.level -= activations.loss.saved
+            self._temporarily(max(activations.loss.backward_peak, activations.hidden + self._new_gradient(units.head)))
+            self.level += tied_gradient
+            self._after_backward(units.head, activations.hidden)
+
+        prefetched_activations = self._prefetched_activations()
+        self.level += prefetched_activations
+        for index, layer in enumerate(layers):
+            if index + 1 < len(layers):
+                next_group = layers[index + 1].groups[0]
+            else:
+                next_group = None
+                self.level -= prefetched_activations
             before = self.level
-            for group, following in zip(
-                groups, [*groups[1:], *(each.groups[0] for each in layers[index + 1 : index + 2]), None], strict=False
-            ):
-                if self.regathers:
-                    self.level += group.spread.whole * self.number
-                    self._reach(made.hidden)
-                    self._prefetch(following, True)
-            self.level += sum(trace.saved for trace in traces) - kept
-            if rank.placed.activations.in_step is Mode.RECOMPUTED:
-                self._reach(traces[-1].forward - traces[-1].saved)
-            for group, trace in zip(reversed(groups), reversed(traces), strict=True):
-                self.level -= trace.saved
-                if rank.late_weights:
-                    self._reach(trace.backward_late)
-                    self.level += trace.waiting
-                else:
-                    self._reach(trace.backward_adding if self._adds_in_place() else trace.backward)
-                    self._finish(group, made.hidden)
-            self.level += (repeats - 1) * (self.level - before)
-        self.level -= made.masks
-        if self.stage.first:
-            if self.turn.releases and not self.turn.first:
+            self._layer_backward(layer, next_group)
+            self._repeat(before, layer.repeats)
+        self.level -= activations.masks
+
+        if self.stage.is_first:
+            if self.fsdp.reshards and not self.fsdp.is_first:
                 self._prefetch_head()
-            self._reach(made.hidden + made.lookup + self._arriving(units.embedding) + matrix * self.lends)
-            self.level -= matrix if self.lends else 0
-            self._finish(units.embedding, 0, gathered=self.lends or not self.regathers)
-        if rank.late_weights and layers:
-            self._reach(max(self._arriving(group) for layer in layers for group in layer.groups))
+            gradients = self._new_gradient(units.embedding) + tied_gradient
+            self._temporarily(activations.hidden + activations.lookup + gradients)
+            self.level -= tied_gradient
+            is_gathered = self.head_uses_embedding or not self.reshards_after_forward
+            self._after_backward(units.embedding, 0, is_gathered)
+        if self.rank.defers_weight_grads and layers:
+            self._temporarily(max(self._new_gradient(group) for layer in layers for group in layer.groups))
 
-    def _returning(self) -> int:
-        """The offloaded activations of earlier layers, which are fetched while a layer's backward pass runs."""
-        rank, runs = self.rank, self.stage.runs
-        if rank.placed.activations.at_rest is not Mode.OFFLOADED or not runs:
-            return 0
-        return min(PREFETCH_BYTES, sum(count * rank.kept(sparse) for sparse, count in runs) - rank.kept(runs[-1][0]))
+    def reduce_all(self) -> None:
+        units = [(layer.groups, layer.repeats) for layer in self.layers]
+        if self.stage.is_first:
+            units.insert(0, ((self.units.embedding,), 1))
+        if self.stage.is_last:
+            units.append(((self.units.head,), 1))
+        for groups, repeats in units:
+            before = self.level
+            for group in groups:
+                self._reshard(group)
+                self._reduce(group, self.bytes.reduce)
+            self._repeat(before, repeats)
+        self.level -= self.reduce_buffer
 
-    def _arriving(self, group: ParameterGroup) -> int:
-        """A group's largest gradient on its way to be added up. Widening it makes a copy, and so does rounding it."""
-        width = self.sum if self.rank.late_weights else self.number
-        copy = width if self.rank.exact else self.number * (width > self.number)
-        return group.largest * (width + copy)
+    def _layers(self) -> list[_Layer]:
+        """Within a run of like layers the level moves in a straight line, so the middle ones are followed as one."""
+        rank, layers = self.rank, []
+        for run in self.stage.runs:
+            saved = 0 if rank.offloads_activations else rank.layer_saved(run.sparse)
+            layer = _Layer(rank.units.layer(run.sparse), rank.traces(run.sparse), saved, repeats=1)
+            if run.layers <= 3:
+                layers += [layer] * run.layers
+            else:
+                layers += [layer, layer._replace(repeats=run.layers - 2), layer]
+        return layers
 
-    def _reach(self, passing: int) -> None:
-        if self.level + passing > self.peak:
-            self.peak = self.level + passing
+    def _layer_forward(self, layer: _Layer) -> None:
+        keeps_everything = layer.saved_on_device >= sum(trace.saved for trace in layer.traces)
+        saved = 0
+        for group, trace in zip(layer.groups, layer.traces, strict=True):
+            self._gather(group)
+            self._temporarily(saved + trace.forward_peak)
+            if keeps_everything:
+                saved += trace.saved
+        if self.reshards_after_forward:
+            for group in layer.groups:
+                self._reshard(group)
+        self.level += layer.saved_on_device
+
+    def _layer_backward(self, layer: _Layer, next_group: ParameterGroup | None) -> None:
+        rank, hidden = self.rank, self.activations.hidden
+        if self.reshards_after_forward:
+            for group, following in zip(layer.groups, (*layer.groups[1:], next_group), strict=True):
+                self.level += self._gathered_bytes(group)
+                self._temporarily(hidden)
+                self._prefetch(following)
+        # What was dropped or offloaded is recomputed or fetched.
+        self.level += sum(trace.saved for trace in layer.traces) - layer.saved_on_device
+        if rank.recomputes_layers:
+            self._temporarily(layer.traces[-1].forward_peak - layer.traces[-1].saved)
+        adds_in_place = rank.flat_buffers or (
+            self.has_whole_gradient and self.bytes.compute == self.bytes.reduce and not rank.compiled
+        )
+        for group, trace in zip(reversed(layer.groups), reversed(layer.traces), strict=True):
+            self.level -= trace.saved
+            if rank.defers_weight_grads:
+                self._temporarily(trace.backward_peak_deferred)
+                self.level += trace.deferred
+            else:
+                self._temporarily(trace.backward_peak_in_place if adds_in_place else trace.backward_peak)
+                self._after_backward(group, hidden)
+
+    def _after_backward(self, group: ParameterGroup, input_grad: int, is_gathered: bool = True) -> None:
+        """FSDP2's hook after a group's backward pass, which has left a gradient in the compute precision."""
+        if self.rank.flat_buffers:
+            return
+        self.level += input_grad
+        if self.has_whole_gradient:
+            element = self.bytes.reduce
+        else:
+            element = self.bytes.compute
+            self.level += group.size * element
+        if self.fsdp.reshards and is_gathered:
+            self._reshard(group)
+        if self.fsdp.reduces:
+            self._reduce(group, element)
+        elif element != self.bytes.reduce:
+            # The gradients are upcast for accumulation, one tensor at a time.
+            self.level += group.size * (self.bytes.reduce - element)
+            self._temporarily(group.last_tensor * element)
+        self.level -= input_grad
+
+    def _reduce(self, group: ParameterGroup, element: int) -> None:
+        """Copies a group's gradients, whose numbers take `element` bytes, into one buffer and reduce-scatters it."""
+        shards, shard_bytes = group.sharding.shards, group.sharding.shard * self.bytes.reduce
+        buffer = shards * shard_bytes
+        self.level += buffer - self.reduce_buffer
+        self.reduce_buffer = buffer
+        self._temporarily(0)
+        self.level -= group.size * element
+        if shards == 1:
+            self._temporarily(2 * buffer)
+        else:
+            # A CPU rank receives every peer's part before it adds them up.
+            received = (shards - 1) * shard_bytes if self.rank.on_cpu else shard_bytes
+            self._temporarily(received + group.last_tensor * element)
+        is_first_reduction = self.fsdp.is_first or self.gradients.in_step is Mode.REPLICATED
+        if is_first_reduction and self.gradients.at_rest is not Mode.OFFLOADED:
+            self.level += shard_bytes
+        if self.fsdp.is_last and self.bytes.reduce > self.bytes.master:
+            self.level += group.sharding.shard * self.bytes.master
+            self._temporarily(0)
 
     def _gather(self, group: ParameterGroup) -> None:
-        if self.turn.gathers:
-            whole = group.spread.whole * self.number
-            buffer = whole if group.spread.shards > 1 else 0
-            self._reach(buffer + (group.spread.shard * self.number if self.number < self.master else 0))
-            self.level += whole + buffer - self.gather_buffer
-            self.gather_buffer = buffer
+        if not self.fsdp.gathers:
+            return
+        whole = self._gathered_bytes(group)
+        buffer = whole if group.sharding.shards > 1 else 0
+        downcast_shard = group.sharding.shard * self.bytes.compute if self.bytes.compute < self.bytes.master else 0
+        self._temporarily(buffer + downcast_shard)
+        self.level += whole + buffer - self.gather_buffer
+        self.gather_buffer = buffer
 
-    def _release(self, group: ParameterGroup, now: bool) -> None:
-        if now:
-            self.level -= group.spread.whole * self.number
+    def _reshard(self, group: ParameterGroup) -> None:
+        self.level -= self._gathered_bytes(group)
 
-    def _prefetch(self, group: ParameterGroup | None, wanted: bool) -> None:
-        size = group.spread.whole * self.number if wanted and group and group.spread.shards > 1 else 0
+    def _prefetch(self, group: ParameterGroup | None) -> None:
+        """Frees the all-gather that was prefetched before, and starts that of `group`."""
+        size = self._gathered_bytes(group) if group and group.sharding.shards > 1 else 0
         self.level += size - self.prefetched
         self.prefetched = size
 
     def _prefetch_head(self) -> None:
-        """FSDP2 fetches whatever ran before a group, and before the embedding ran the last micro-batch's head."""
-        self._prefetch(self.rank.units.head, not self.lends)
+        """FSDP2 prefetches whatever ran before a group, and before the embedding ran the last micro-batch's head."""
+        self._prefetch(None if self.head_uses_embedding else self.units.head)
 
-    def _has_whole_gradient(self) -> bool:
-        return not self.turn.first and self.rank.placed.gradients.in_step is Mode.REPLICATED
+    def _prefetched_activations(self) -> int:
+        """The offloaded activations of earlier layers, which are fetched while a layer's backward pass runs."""
+        rank, runs = self.rank, self.stage.runs
+        if not rank.offloads_activations or not runs:
+            return 0
+        offloaded = sum(run.layers * rank.layer_saved(run.sparse) for run in runs)
+        return min(PREFETCH_BYTES, offloaded - rank.layer_saved(runs[-1].sparse))
 
-    def _adds_in_place(self) -> bool:
-        return self.rank.flat or (self._has_whole_gradient() and self.number == self.sum and not self.rank.compiled)
+    def _new_gradient(self, group: ParameterGroup) -> int:
+        """A group's largest gradient on its way to be added up. Upcasting it makes a copy, and so does rounding it."""
+        element = self.bytes.reduce if self.rank.defers_weight_grads else self.bytes.compute
+        if self.rank.exact:
+            return group.largest_tensor * 2 * element
+        if element > self.bytes.compute:
+            return group.largest_tensor * (element + self.bytes.compute)
+        return group.largest_tensor * element
 
-    def _finish(self, group: ParameterGroup, passing: int, gathered: bool = True) -> None:
-        """A group's backward pass has ended, leaving a gradient in the compute precision."""
-        if self.rank.flat:
-            return
-        width = self.sum if self._has_whole_gradient() else self.number
-        self.level += passing + (0 if self._has_whole_gradient() else group.size * self.number)
-        self._release(group, self.turn.releases and gathered)
-        if self.turn.reduces:
-            self._reduce(group, group.size * width, width)
-        elif width != self.sum:
-            self.level += group.size * (self.sum - width)
-            self._reach(group.last * width)
-        self.level -= passing
+    def _gathered_bytes(self, group: ParameterGroup) -> int:
+        return group.sharding.whole * self.bytes.compute
 
-    def _reduce(self, group: ParameterGroup, gradient: int, width: int) -> None:
-        shard, shards, _ = group.spread
-        buffer = shard * shards * self.sum
-        self.level += buffer - self.reduce_buffer
-        self.reduce_buffer = buffer
-        self._reach(0)
-        self.level -= gradient
-        arrivals = (shards - 1 if self.rank.on_cpu else 1) * shard * self.sum
-        self._reach(2 * buffer if shards == 1 else arrivals + group.last * width)
-        if self.turn.first or self.rank.placed.gradients.in_step is Mode.REPLICATED:
-            self.level += shard * self.sum * (self.rank.placed.gradients.at_rest is not Mode.OFFLOADED)
-        if self.turn.last and self.sum > self.master:
-            self.level += shard * self.master
-            self._reach(0)
+    def _temporarily(self, size: int) -> None:
+        """Records that `size` more bytes are alive for a moment."""
+        if self.level + size > self.peak:
+            self.peak = self.level + size
+
+    def _repeat(self, level_before: int, repeats: int) -> None:
+        """Makes the change since `level_before` count `repeats` times in all."""
+        self.level += (repeats - 1) * (self.level - level_before)

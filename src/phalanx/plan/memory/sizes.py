@@ -1,4 +1,4 @@
-"""The sizes of what the fullest rank of each pipeline stage holds, from the holdings that the engine builds."""
+"""Counts the parameters on the fullest rank of each pipeline stage, from the FSDP units that the engine builds."""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +6,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from phalanx.plan.memory.placement import Spread
-from phalanx.plan.time.kernels import ELEMENT_BYTES
+from phalanx.plan.memory.placement import Sharding
 from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.layout import Layout, even_split
 from phalanx.spec.layout.rules import padded_length
@@ -16,9 +15,13 @@ from phalanx.spec.layout.stages import stage_layers
 from phalanx.spec.model.farskip import residual_streams
 from phalanx.spec.model.shape import ModelShape
 
+ELEMENT_BYTES = {"bf16": 2, "fp32": 4, "fp64": 8}
+FIXED_POINT_BYTES = 8
+"""`numerics: exact` sums gradients as numbers of this size."""
 
-class Widths(NamedTuple):
-    """Bytes of one number."""
+
+class ElementBytes(NamedTuple):
+    """The bytes of one number in each of mixed precision's three roles."""
 
     compute: int
     master: int
@@ -29,147 +32,216 @@ class ParameterGroup(NamedTuple):
     """Tensors that ZeRO gathers and reduces together, in elements. FSDP2 pads each to a whole number of shards."""
 
     size: int
-    spread: Spread
-    largest: int
-    last: int
-    shared: int
-    """What the tensor ranks sum, once a step, because several of them hold it."""
+    sharding: Sharding
+    largest_tensor: int
+    last_tensor: int
+    tp_replicated: int
+    """What the tensor-parallel ranks all-reduce, once a step, because several of them hold it."""
 
 
 class UnitSizes(NamedTuple):
+    """The parameter groups of each kind of unit in the model."""
+
     embedding: ParameterGroup
     dense: tuple[ParameterGroup, ...]
     sparse: tuple[ParameterGroup, ...]
-    """A layer with experts, which are a second group if they are spread over other ranks than the rest."""
+    """A layer with experts. They are a second group if they are sharded over other ranks than the rest."""
     head: ParameterGroup
+
+    def layer(self, sparse: bool) -> tuple[ParameterGroup, ...]:
+        return self.sparse if sparse else self.dense
+
+
+class LayerRun(NamedTuple):
+    """Consecutive layers that are all dense, or all have experts."""
+
+    sparse: bool
+    layers: int
 
 
 class StageSizes(NamedTuple):
-    first: bool
-    runs: tuple[tuple[bool, int], ...]
-    """Whether they have experts, and how many, for each run of like layers."""
-    last: bool
-    rewired: tuple[int, int] = (0, 0)
-    """How many of its dense layers, and of those with experts, have FarSkip's wiring."""
-    streams: tuple[int, int] = (1, 1)
-    """How many sets of hidden states come in, and go out."""
+    """What one pipeline stage holds. The first has the embedding too, and the last the head."""
 
-    def layers(self, sparse: bool) -> int:
-        return sum(count for has_experts, count in self.runs if has_experts == sparse)
+    is_first: bool
+    runs: tuple[LayerRun, ...]
+    is_last: bool
+    dense_farskip_layers: int
+    sparse_farskip_layers: int
+    streams_in: int
+    """The number of hidden-state tensors that it receives, which FarSkip can make two."""
+    streams_out: int
+
+    @property
+    def dense_layers(self) -> int:
+        return sum(run.layers for run in self.runs if not run.sparse)
+
+    @property
+    def sparse_layers(self) -> int:
+        return sum(run.layers for run in self.runs if run.sparse)
 
 
-def widths(workload: Workload, trainer: Trainer) -> Widths:
+def element_bytes(workload: Workload, trainer: Trainer) -> ElementBytes:
     compute = ELEMENT_BYTES[workload.precision]
-    master = max(compute, 4)
-    return Widths(compute, master, 8 if workload.exact else compute if trainer.half_gradients else master)
+    master = max(compute, ELEMENT_BYTES["fp32"])
+    if workload.exact:
+        return ElementBytes(compute, master, reduce=FIXED_POINT_BYTES)
+    return ElementBytes(compute, master, reduce=compute if trainer.half_gradients else master)
 
 
-def context_length(seq_len: int, tp: int, cp: int) -> int:
-    """One context rank's positions, with the padding that lets every axis divide them."""
+def local_seq_len(seq_len: int, tp: int, cp: int) -> int:
+    """One context-parallel rank's positions, with the padding that lets every axis divide them."""
     return padded_length(seq_len, tp, cp) // cp
 
 
-def units(shape: ModelShape, layout: Layout) -> UnitSizes:
-    ranks = layout.dp * layout.cp
-    dense, experts = layout.dense_shards, layout.expert_shards
-    expert_copies = ranks * layout.tp // (layout.ep * experts)
-    return _units(shape, layout.tp, layout.ep, layout.pp == 1, (dense, ranks // dense), (experts, expert_copies))
+def unit_sizes(shape: ModelShape, layout: Layout) -> UnitSizes:
+    dense_shards, expert_shards = layout.dense_shards, layout.expert_shards
+    dense_copies = layout.dp * layout.cp // dense_shards
+    expert_copies = layout.stage_ranks // (layout.ep * expert_shards)
+    one_stage = layout.pp == 1
+    return _unit_sizes(shape, layout.tp, layout.ep, one_stage, dense_shards, dense_copies, expert_shards, expert_copies)
 
 
 def rank_stages(workload: Workload, layout: Layout, trainer: Trainer) -> tuple[tuple[StageSizes, ...], ...]:
     """The stages of each pipeline rank."""
-    folded = layout.schedule == "dualpipe"
-    return _rank_stages(
-        workload.shape, layout.pp, layout.stages_per_rank, folded, workload.seq_len, trainer.even_stages
-    )
+    v_shaped = layout.schedule == "dualpipe"
+    chunks = layout.stages_per_rank
+    return _rank_stages(workload.shape, layout.pp, chunks, v_shaped, workload.seq_len, trainer.even_stages)
 
 
-def stage_groups(stage: StageSizes, held: UnitSizes) -> list[tuple[ParameterGroup, int]]:
-    """Each kind of group in a stage, and how many of it there are."""
-    groups = [(held.embedding, 1)] if stage.first else []
-    groups += [(group, count) for sparse, count in stage.runs for group in (held.sparse if sparse else held.dense)]
-    return [*groups, (held.head, 1)] if stage.last else groups
+def layer_groups(stage: StageSizes, units: UnitSizes) -> list[tuple[ParameterGroup, int]]:
+    """Each kind of parameter group in a stage's layers, and how many of it there are."""
+    return [(group, run.layers) for run in stage.runs for group in units.layer(run.sparse)]
+
+
+def stage_groups(stage: StageSizes, units: UnitSizes) -> list[tuple[ParameterGroup, int]]:
+    """The groups of `layer_groups`, with the embedding and the head where the stage has them."""
+    groups = layer_groups(stage, units)
+    if stage.is_first:
+        groups.insert(0, (units.embedding, 1))
+    if stage.is_last:
+        groups.append((units.head, 1))
+    return groups
 
 
 @lru_cache(maxsize=256)
 def fullest_tensor_rank(shape: ModelShape, tp: int) -> int:
-    """The first, unless a copied KV head is left with fewer ranks to divide its query heads."""
-    last_run = even_split(tp, shape.kv_heads, shape.kv_heads - 1).start if shape.kv_heads < tp else 0
-    return max((0, last_run), key=lambda index: len(tensor_ranges(shape, tp, index)["heads"]))
+    """The first rank has most heads, unless a replicated KV head is left with fewer ranks to divide its query heads."""
+    if shape.kv_heads >= tp:
+        return 0
+    first_with_last_kv_head = even_split(tp, shape.kv_heads, shape.kv_heads - 1).start
+    return max((0, first_with_last_kv_head), key=lambda index: len(tensor_ranges(shape, tp, index)["heads"]))
 
 
 class _Tensor(NamedTuple):
     rows: int
     columns: int
     versions: int
+    """The number of distinct slices among the tensor-parallel ranks, if they replicate it. Otherwise 0."""
+
+
+class _UnitTensors(NamedTuple):
+    embedding: list[_Tensor]
+    dense_layer: list[_Tensor]
+    sparse_layer: list[_Tensor]
+    """A layer with experts, without the experts themselves."""
+    one_expert: list[_Tensor]
+    head: list[_Tensor]
 
 
 @lru_cache(maxsize=4096)
-def _units(
-    shape: ModelShape, tp: int, ep: int, alone: bool, dense: tuple[int, int], experts: tuple[int, int]
+def _unit_sizes(
+    shape: ModelShape,
+    tp: int,
+    ep: int,
+    one_stage: bool,
+    dense_shards: int,
+    dense_copies: int,
+    expert_shards: int,
+    expert_copies: int,
 ) -> UnitSizes:
-    embedding, plain, routed, expert, head = _tensors(shape, tp, alone)
-    own = -(-shape.experts.count // ep) if shape.experts else 0
-    bank = [tensor._replace(rows=own * tensor.rows) for tensor in expert]
-    sparse = [_group(routed + bank, *dense)] if tp == ep == 1 else [_group(routed, *dense), _group(bank, *experts)]
-    return UnitSizes(_group(embedding, *dense), (_group(plain, *dense),), tuple(sparse), _group(head, *dense))
+    def dense_group(tensors: list[_Tensor]) -> ParameterGroup:
+        return _group(tensors, dense_shards, dense_copies)
+
+    tensors = _unit_tensors(shape, tp, one_stage)
+    own_experts = -(-shape.experts.count // ep) if shape.experts else 0
+    experts = [tensor._replace(rows=own_experts * tensor.rows) for tensor in tensors.one_expert]
+    if tp == ep == 1:
+        sparse = [dense_group(tensors.sparse_layer + experts)]
+    else:
+        sparse = [dense_group(tensors.sparse_layer), _group(experts, expert_shards, expert_copies)]
+    return UnitSizes(
+        embedding=dense_group(tensors.embedding),
+        dense=(dense_group(tensors.dense_layer),),
+        sparse=tuple(sparse),
+        head=dense_group(tensors.head),
+    )
 
 
 @lru_cache(maxsize=256)
-def _tensors(shape: ModelShape, tp: int, alone: bool) -> tuple[list[_Tensor], ...]:
-    """Those of the embedding, a dense layer, a layer with experts, one expert, and the head."""
-    index = fullest_tensor_rank(shape, tp)
-    layout = Layout(tp=tp, ep=shape.experts.count if shape.experts else 1, zero=0, dp=_experts(shape))
-    place = layout.coordinates(index)
-    sparse = set(shape.experts.layers if shape.experts else ())
-    dense = min(set(range(shape.layers + 1)) - sparse)
-    routed, expert = layer_units(shape, layout, place, min(sparse)) if sparse else (None, None)
+def _unit_tensors(shape: ModelShape, tp: int, one_stage: bool) -> _UnitTensors:
+    # On this layout each rank has one expert, and nothing is sharded by ZeRO.
+    expert_count = shape.experts.count if shape.experts else 1
+    layout = Layout(tp=tp, ep=expert_count, zero=0, dp=expert_count)
+    coordinates = layout.coordinates(fullest_tensor_rank(shape, tp))
+    sparse_layers = set(shape.experts.layers if shape.experts else ())
+    # If every layer has experts, a layer past the last stands for a dense one.
+    first_dense = min(set(range(shape.layers + 1)) - sparse_layers)
+    sparse_layer, one_expert = [], []
+    if sparse_layers:
+        sparse_layer, one_expert = map(_tensors_of, layer_units(shape, layout, coordinates, min(sparse_layers)))
+    return _UnitTensors(
+        embedding=_tensors_of(embedding_unit(shape, tp, 0)),
+        dense_layer=_tensors_of(layer_units(shape, layout, coordinates, first_dense)[0]),
+        sparse_layer=sparse_layer,
+        one_expert=one_expert,
+        head=_tensors_of(head_unit(shape, tp, 0, beside_embedding=one_stage)),
+    )
 
-    def listed(unit: FsdpUnit | None) -> list[_Tensor]:
-        return [
-            _Tensor(
-                each.shape[0], math.prod(each.shape[1:]), each.tp_replication.versions if each.tp_replication else 0
-            )
-            for each in (unit.fused_parameters if unit else ())
-        ]
 
-    ends = embedding_unit(shape, tp, 0), head_unit(shape, tp, 0, beside_embedding=alone)
-    return tuple(map(listed, (ends[0], layer_units(shape, layout, place, dense)[0], routed, expert, ends[1])))
-
-
-def _experts(shape: ModelShape) -> int:
-    return shape.experts.count if shape.experts else 1
+def _tensors_of(unit: FsdpUnit) -> list[_Tensor]:
+    return [
+        _Tensor(each.shape[0], math.prod(each.shape[1:]), each.tp_replication.versions if each.tp_replication else 0)
+        for each in unit.fused_parameters
+    ]
 
 
 def _group(tensors: list[_Tensor], shards: int, copies: int) -> ParameterGroup:
     sizes = [tensor.rows * tensor.columns for tensor in tensors] or [0]
-    pieces = [-(-tensor.rows // shards) * tensor.columns for tensor in tensors]
-    shared = sum(piece * tensor.versions for piece, tensor in zip(pieces, tensors, strict=True))
-    return ParameterGroup(sum(sizes), Spread(sum(pieces), shards, copies), max(sizes), sizes[-1], shared)
+    shard_sizes = [-(-tensor.rows // shards) * tensor.columns for tensor in tensors]
+    return ParameterGroup(
+        size=sum(sizes),
+        sharding=Sharding(sum(shard_sizes), shards, copies),
+        largest_tensor=max(sizes),
+        last_tensor=sizes[-1],
+        tp_replicated=sum(size * tensor.versions for size, tensor in zip(shard_sizes, tensors, strict=True)),
+    )
 
 
 @lru_cache(maxsize=1024)
 def _rank_stages(
-    shape: ModelShape, pp: int, chunks: int, folded: bool, seq_len: int, even: bool
+    shape: ModelShape, pp: int, chunks: int, v_shaped: bool, seq_len: int, even_stages: bool
 ) -> tuple[tuple[StageSizes, ...], ...]:
-    layout = Layout(pp=pp, chunks=chunks, schedule="dualpipe" if folded else "interleaved")
-    count, sparse = layout.stages, set(shape.experts.layers if shape.experts else ())
+    layout = Layout(pp=pp, chunks=chunks, schedule="dualpipe" if v_shaped else "interleaved")
+    count = layout.stages
+    sparse_layers = set(shape.experts.layers if shape.experts else ())
     split: Iterable[range] = stage_layers(shape, count, seq_len)
-    if even:
+    if even_stages:
         split = (even_split(shape.layers, count, stage) for stage in range(count))
     streams = residual_streams(shape, count, seq_len) if shape.farskip_layers else [1] * (count + 1)
 
-    def rewired(layers: range, has_experts: bool) -> int:
-        return sum(shape.farskips(layer) and (layer in sparse) == has_experts for layer in layers)
-
-    stages = [
-        StageSizes(
-            index == 0,
-            tuple((kind, len([*run])) for kind, run in groupby(layers, sparse.__contains__)),
-            index == count - 1,
-            (rewired(layers, False), rewired(layers, True)) if shape.farskip_layers else (0, 0),
-            (streams[index], streams[index + 1]),
+    stages = []
+    for index, layers in enumerate(split):
+        runs = groupby(layers, key=lambda layer: layer in sparse_layers)
+        farskip_layers = set(filter(shape.farskips, layers)) if shape.farskip_layers else set()
+        stages.append(
+            StageSizes(
+                is_first=index == 0,
+                runs=tuple(LayerRun(sparse, len(list(run))) for sparse, run in runs),
+                is_last=index == count - 1,
+                dense_farskip_layers=len(farskip_layers - sparse_layers),
+                sparse_farskip_layers=len(farskip_layers & sparse_layers),
+                streams_in=streams[index],
+                streams_out=streams[index + 1],
+            )
         )
-        for index, layers in enumerate(split)
-    ]
     return tuple(tuple(stages[index] for index in layout.stages_of(rank)) for rank in range(pp))

@@ -1,1 +1,1 @@
-"""A plan as text and as a web page."""
+"""Shows plans as text and as a web page."""

@@ -1,4 +1,4 @@
-"""An answer as one web page that needs no other file and runs no script."""
+"""Renders plans as one web page that needs no other file and runs no script."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,14 +8,24 @@ from jinja2 import Environment, StrictUndefined
 from phalanx.errors import InputError
 from phalanx.plan.costing import Plan
 from phalanx.plan.memory.estimate import SAFE_SHARE
-from phalanx.plan.output import text as wording
+from phalanx.plan.output.text import (
+    METHODS_TITLE,
+    TEXT_COLUMNS,
+    facts,
+    headline,
+    method_rows,
+    plan_rows,
+    subject,
+    time_shares,
+)
 from phalanx.plan.output.units import duration, size
 from phalanx.plan.result import PlanResult
+from phalanx.spec.layout.layout import Layout
 
 TEMPLATE = Path(__file__).with_name("page.html")
 NODES_DRAWN = 12
 RANKS_DRAWN = 16
-"""Of one node's."""
+"""The most ranks that are drawn of each node."""
 _AXES = {"pp": "pipeline", "dp": "data", "cp": "context", "tp": "tensor", "ep": "expert"}
 _MEMORY_COLOURS = {
     "parameters": "#3565b0",
@@ -46,14 +56,16 @@ _OTHER_WAITING = "#9aa3ad"
 
 
 class _Segment(NamedTuple):
+    """One part of a stacked bar."""
+
     name: str
     colour: str
     percent: float
     text: str
 
 
-def write_page(answer: PlanResult, path: Path) -> None:
-    save_page(page(answer), path)
+def write_page(result: PlanResult, path: Path) -> None:
+    save_page(render_page(result), path)
 
 
 def save_page(text: str, path: Path) -> None:
@@ -64,88 +76,96 @@ def save_page(text: str, path: Path) -> None:
         raise InputError(f"--out: {path} cannot be written: {error.strerror}. Choose another path.") from None
 
 
-def page(answer: PlanResult) -> str:
+def render_page(result: PlanResult) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    slowest = max(plan.time.seconds for plan in answer.plans)
+    slowest = max(plan.time.seconds for plan in result.plans)
     return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
-        answer=answer,
-        subject=wording.subject(answer),
-        headline=wording.headline(answer),
-        rows=wording.rows(answer),
-        methods_title=wording.METHODS_TITLE,
-        methods=wording.method_rows(answer),
-        text_columns=wording.TEXT_COLUMNS,
-        cards=[_card(answer, plan, slowest) for plan in answer.plans],
+        result=result,
+        subject=subject(result),
+        headline=headline(result),
+        rows=plan_rows(result),
+        methods_title=METHODS_TITLE,
+        methods=method_rows(result),
+        text_columns=TEXT_COLUMNS,
+        cards=[_card(result, plan, slowest) for plan in result.plans],
     )
 
 
-def _card(answer: PlanResult, plan: Plan, slowest: float) -> dict[str, Any]:
+def _card(result: PlanResult, plan: Plan, slowest: float) -> dict[str, Any]:
     device = plan.space.device_bytes
     scale = max(device, plan.memory.total)
+    marks = {"80%": 100 * SAFE_SHARE * device / scale}
+    if scale > device:
+        marks["full"] = 100 * device / scale
 
     def time_text(share: float) -> str:
-        return f"{share:.0%}" if plan.trust.ratios_only else f"{duration(share * plan.time.seconds)} ({share:.0%})"
+        return (
+            f"{share:.0%}" if plan.error_bounds.ratios_only else f"{duration(share * plan.time.seconds)} ({share:.0%})"
+        )
 
     return {
         "plan": plan,
         "memory": [
             _Segment(part, _MEMORY_COLOURS[part], 100 * count / scale, size(count))
-            for part, count in wording.memory_parts(plan).items()
+            for part, count in plan.memory_parts.items()
         ],
         "memory_text": f"{size(plan.memory.total)} of {size(device)}",
-        "marks": {
-            "80%": 100 * SAFE_SHARE * device / scale,
-            **({"full": 100 * device / scale} if scale > device else {}),
-        },
+        "marks": marks,
         "time": [
             _Segment(part, _TIME_COLOURS.get(part, _OTHER_WAITING), 100 * share, time_text(share))
-            for part, share in wording.time_shares(plan).items()
+            for part, share in time_shares(plan).items()
         ],
         "time_width": 100 * plan.time.seconds / slowest,
-        "time_text": "" if plan.trust.ratios_only else duration(plan.time.seconds),
-        "facts": list(wording.facts(answer, plan)),
-        "map": rank_map(plan),
+        "time_text": "" if plan.error_bounds.ratios_only else duration(plan.time.seconds),
+        "facts": list(facts(result, plan)),
+        "map": _rank_map(plan),
     }
 
 
-def rank_map(plan: Plan) -> dict[str, Any]:
-    """For each axis in use, the ranks of some nodes with their index on it. Rank 0's partners are marked."""
+def _rank_map(plan: Plan) -> dict[str, Any]:
+    """For each axis in use, the ranks of some nodes with their index on it. Rank 0's group is marked."""
     layout = plan.layout
     per_node = plan.space.hardware.ranks_per_node(layout.ranks)
     count = -(-layout.ranks // per_node)
-    # The first few nodes show the inner axes, and nodes spread over the rest show the outer ones.
-    first = NODES_DRAWN * 2 // 3
-    spread = (count * turn // (NODES_DRAWN - first) - (turn == NODES_DRAWN - first) for turn in range(1, 5))
-    nodes = range(count) if count <= NODES_DRAWN else sorted({*range(first), *spread})
-    strides = {"tp": 1, "cp": layout.tp, "dp": layout.tp * layout.cp, "pp": layout.stage_ranks, "ep": 1}
+    nodes = _drawn_nodes(count)
 
-    def cell(rank: int, axis: str) -> dict[str, Any]:
-        place, degree = layout.coordinates(rank), getattr(layout, axis)
-        where = ", ".join(f"{each} {getattr(place, each)}" for each in _AXES if getattr(layout, each) > 1)
-        index = getattr(place, axis)
-        return {
-            "index": index,
-            "hue": 215 + index * (300 // degree if degree <= 16 else 47),
-            "partner": rank == index * strides[axis],
-            "title": f"rank {rank}: {where}" if where else f"rank {rank}",
-        }
+    def cells(node: int, axis: str) -> list[dict[str, Any]]:
+        ranks = range(node * per_node, min((node + 1) * per_node, layout.ranks))
+        return [_rank_cell(layout, rank, axis) for rank in ranks[:RANKS_DRAWN]]
 
-    def ranks_of(node: int) -> range:
-        return range(node * per_node, min((node + 1) * per_node, layout.ranks))[:RANKS_DRAWN]
-
-    axes = [axis for axis in _AXES if getattr(layout, axis) > 1] or ["dp"]
     return {
-        "nodes": [(node, index > 0 and node != nodes[index - 1] + 1) for index, node in enumerate(nodes)],
+        "nodes": [{"number": node, "after_gap": node > 0 and node - 1 not in nodes} for node in nodes],
         "count": count,
         "per_node": per_node,
         "drawn_per_node": min(per_node, RANKS_DRAWN),
         "rows": [
-            (
-                _AXES[axis],
-                axis,
-                getattr(layout, axis),
-                [[cell(rank, axis) for rank in ranks_of(node)] for node in nodes],
-            )
-            for axis in axes
+            (_AXES[axis], axis, getattr(layout, axis), [cells(node, axis) for node in nodes])
+            for axis in _axes_in_use(layout) or ["dp"]
         ],
     }
+
+
+def _drawn_nodes(count: int) -> list[int]:
+    """The first few nodes show the inner axes, and nodes spread over the rest show the outer ones."""
+    if count <= NODES_DRAWN:
+        return list(range(count))
+    first = NODES_DRAWN * 2 // 3
+    others = NODES_DRAWN - first
+    return sorted({*range(first), *(count * part // others for part in range(1, others)), count - 1})
+
+
+def _rank_cell(layout: Layout, rank: int, axis: str) -> dict[str, Any]:
+    coordinates, degree = layout.coordinates(rank), getattr(layout, axis)
+    index = getattr(coordinates, axis)
+    strides = {"tp": 1, "cp": layout.tp, "dp": layout.tp * layout.cp, "pp": layout.stage_ranks, "ep": 1}
+    where = ", ".join(f"{each} {getattr(coordinates, each)}" for each in _axes_in_use(layout))
+    return {
+        "index": index,
+        "hue": 215 + index * (300 // degree if degree <= 16 else 47),
+        "partner": rank == index * strides[axis],
+        "title": f"rank {rank}: {where}" if where else f"rank {rank}",
+    }
+
+
+def _axes_in_use(layout: Layout) -> list[str]:
+    return [axis for axis in _AXES if getattr(layout, axis) > 1]

@@ -1,7 +1,8 @@
-"""Figures as people read them."""
+"""Formats sizes, times, rates and counts as people read them."""
 
 
 def size(count: float) -> str:
+    """Bytes, such as `1.5 GiB`."""
     for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
         if count >= 2**power:
             return f"{count / 2**power:,.1f} {unit}"
@@ -9,20 +10,23 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    units = (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1))
-    unit, length = next(((unit, length) for unit, length, least in units if seconds >= least * length), ("us", 1e-6))
-    return f"{figure(seconds / length)} {unit}"
+    """A time in the largest unit that suits it, such as `90 s` or `3.5 days`."""
+    for unit, length, fewest in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1)):
+        if seconds >= fewest * length:
+            return f"{figure(seconds / length)} {unit}"
+    return f"{figure(seconds / 1e-6)} us"
 
 
-def amount(count: float, prefixes: str = "kMBT") -> str:
-    """8.03B, or with the prefixes "kMGTP", 8.03G."""
-    power = next((power for power in range(len(prefixes), 0, -1) if count >= 0.9995 * 1000**power), 0)
-    return figure(count / 1000**power) + (prefixes[power - 1] if power else "")
+def amount(count: float) -> str:
+    """A count of tokens, parameters or dollars, such as `8.03B`."""
+    digits, prefix = _with_prefix(count, "kMBT")
+    return digits + prefix
 
 
 def rate(count: float, unit: str) -> str:
-    text = amount(count, "kMGTP")
-    return f"{text[:-1]} {text[-1]}{unit}/s" if text[-1].isalpha() else f"{text} {unit}/s"
+    """A rate with an SI prefix, such as `450 GB/s`."""
+    digits, prefix = _with_prefix(count, "kMGTP")
+    return f"{digits} {prefix}{unit}/s"
 
 
 def watts(count: float) -> str:
@@ -30,9 +34,19 @@ def watts(count: float) -> str:
 
 
 def figure(number: float) -> str:
-    """Three digits, and never an exponent for a large number."""
-    return f"{float(f'{number:.3g}'):,.0f}" if number >= 99.95 else f"{number:.3g}"
+    """Three significant digits, and never an exponent for a large number."""
+    rounded = f"{number:.3g}"
+    return f"{float(rounded):,.0f}" if number >= 99.95 else rounded
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A number with its noun, such as `1 rank` or `1,024 ranks`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _with_prefix(count: float, prefixes: str) -> tuple[str, str]:
+    """`prefixes` are those of a thousand, a million and so on. A count that rounds up to one of them takes it."""
+    for power in range(len(prefixes), 0, -1):
+        if count >= 0.9995 * 1000**power:
+            return figure(count / 1000**power), prefixes[power - 1]
+    return figure(count), ""

@@ -3,105 +3,110 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from phalanx.plan.cluster.hardware import hardware_names, load_hardware
+from phalanx.plan.cluster.hardware import built_in_names, load_hardware
 from phalanx.plan.memory.estimate import SAFE_SHARE, verdict
 from phalanx.plan.output.units import counted, size
-from phalanx.plan.search.search import Choice, Search
+from phalanx.plan.search.search import Candidate, Search
 from phalanx.plan.search.space import SearchSpace, divisors
 
-WORTH_SAYING = 1.05
-"""Smaller gains are inside the model's error."""
+SMALLEST_GAIN = 1.05
+"""Smaller gains are inside the model's error, and are not advised."""
 SHORTEST_SEQ_LEN = 128
 MOST_DEVICES_ADVISED = 2**16
 
 
-def spelt(choice: Choice) -> str:
-    return f"{choice.layout.describe()} with micro-batch {choice.micro_batch}"
-
-
-def nearest_fits(space: SearchSpace, choice: Choice) -> Iterator[str]:
-    """For a layout that does not fit: each setting that would make it fit alone, on the same axes."""
-    search, (layout, micro_batch) = Search(space), choice
-    changes = [
-        [(f"micro-batch {rows}", Choice(layout, rows)) for rows in reversed(divisors(micro_batch)[:-1])],
-        [(f"zero={zero}", Choice(replace(layout, zero=zero), micro_batch)) for zero in range(layout.zero + 1, 4)],
-        [(f"recompute={way}", Choice(replace(layout, recompute=way), micro_batch)) for way in ("selective", "full")],
+def nearest_fits(space: SearchSpace, candidate: Candidate) -> Iterator[str]:
+    """For a layout that does not fit, names each setting that would make it fit by itself, on the same mesh."""
+    search, layout, micro_batch = Search(space), candidate.layout, candidate.micro_batch
+    smaller_micro_batches = reversed(divisors(micro_batch)[:-1])
+    # Each setting's values go from the mildest change to the strongest.
+    settings = [
+        {f"micro-batch {smaller}": Candidate(layout, smaller) for smaller in smaller_micro_batches},
+        {f"zero={zero}": Candidate(replace(layout, zero=zero), micro_batch) for zero in range(layout.zero + 1, 4)},
+        {f"recompute={way}": Candidate(replace(layout, recompute=way), micro_batch) for way in ("selective", "full")},
     ]
-    for options in changes:
-        for name, changed in options:
-            needs = search.memory(*changed)
-            if (found := verdict(needs, space.device_bytes)) != "oom":
-                time = search.seconds(*changed) / search.seconds(*choice)
-                yield f"With {name} this layout is {found}: {size(needs.total)}, and {time:.2f}x the step time."
-            if found == "safe":
+    for values in settings:
+        for name, changed in values.items():
+            memory = search.memory(changed)
+            outcome = verdict(memory, space.device_bytes)
+            if outcome != "oom":
+                slowdown = search.seconds(changed) / search.seconds(candidate)
+                yield f"With {name} this layout is {outcome}: {size(memory.total)}, and {slowdown:.2f}x the step time."
+            if outcome == "safe":
                 break
 
 
-def what_would_fit(space: SearchSpace) -> Iterator[str]:
-    """Changes, each of which makes a safe layout by itself."""
-    workload, hardware = space.workload, space.hardware
+def what_would_fit(space: SearchSpace) -> list[str]:
+    """Names changes, each of which makes a safe layout by itself."""
     free = replace(space, micro_batch=None, fixed={})
-    search = Search(free)
-    if free != space and (found := search.fastest(1, SAFE_SHARE) or search.fastest(1, SAFE_SHARE, offload=True)):
-        yield f"On the same devices, {spelt(found[0])} is safe."
-        return
-    remedies = []
-    larger = [replace(free, ranks=count) for count in _round_counts(space) if not hardware.on_cpu]
-    if fit := _first_safe(larger):
-        remedies.append(f"{counted(fit.ranks, 'device')} would be safe: --gpus {fit.ranks}.")
-        if fit := _first_safe(larger[: larger.index(fit)], offload=True):
-            remedies.append(f"{counted(fit.ranks, 'device')} would be safe by offloading: --gpus {fit.ranks}.")
-    others = sorted((load_hardware(name) for name in hardware_names() if name != "local"), key=lambda h: h.memory_bytes)
-    roomier = (replace(free, hardware=other) for other in others if other.memory_bytes > space.device_bytes)
-    if not hardware.on_cpu and (fit := _first_safe(roomier)):
-        name, room = fit.hardware.name, size(fit.device_bytes)
-        remedies.append(f"As many devices of {room} would be safe: --hardware {name}.")
-    lengths = (
-        workload.seq_len >> halvings for halvings in range(1, 31) if workload.seq_len >> halvings >= SHORTEST_SEQ_LEN
-    )
-    if fit := _first_safe(replace(free, workload=replace(workload, seq_len=length)) for length in lengths):
-        remedies.append(
-            f"Sequences of {fit.workload.seq_len:,} tokens would be safe: --seq-len {fit.workload.seq_len}."
-        )
-    if not remedies:
-        needed = search.memory(*search.leanest()).total / SAFE_SHARE
-        where = f"a machine with {size(needed * space.ranks)}" if hardware.on_cpu else f"devices of {size(needed)}"
-        remedies.append(f"It would take {where}, or a smaller model.")
-    yield from remedies
+    search, hardware = Search(free), space.hardware
+    if free != space:
+        found = search.fastest(1, SAFE_SHARE) or search.fastest(1, SAFE_SHARE, offload=True)
+        if found:
+            return [f"On the same devices, {found[0].describe()} is safe."]
+    remedies = [] if hardware.on_cpu else [*_more_devices(free), *_larger_devices(free)]
+    remedies += _shorter_sequences(free)
+    if remedies:
+        return remedies
+    needed = search.memory(search.leanest()).total / SAFE_SHARE
+    where = f"a machine with {size(needed * space.ranks)}" if hardware.on_cpu else f"devices of {size(needed)}"
+    return [f"It would take {where}, or a smaller model."]
 
 
 def faster_but_tight(search: Search, seconds: float) -> Iterator[str]:
-    for choice in search.fastest(1, 1.0, under=seconds / WORTH_SAYING):
-        share = search.memory(*choice).total / search.space.device_bytes
-        gain = seconds / search.seconds(*choice)
-        yield f"{spelt(choice)} is {gain:.2f}x as fast, but tight: it takes {share:.0%} of the memory."
+    for candidate in search.fastest(1, 1.0, under=seconds / SMALLEST_GAIN):
+        share = search.memory(candidate).total / search.space.device_bytes
+        gain = seconds / search.seconds(candidate)
+        yield f"{candidate.describe()} is {gain:.2f}x as fast, but tight: it takes {share:.0%} of the memory."
 
 
 def faster_layout(search: Search, seconds: float) -> Iterator[str]:
-    for choice in search.fastest(1, SAFE_SHARE, under=seconds / WORTH_SAYING):
-        gain = seconds / search.seconds(*choice)
-        yield f"{spelt(choice)} is {gain:.2f}x as fast. --layout auto ranks the others."
+    for candidate in search.fastest(1, SAFE_SHARE, under=seconds / SMALLEST_GAIN):
+        gain = seconds / search.seconds(candidate)
+        yield f"{candidate.describe()} is {gain:.2f}x as fast. --layout auto ranks the others."
 
 
 def fewer_devices(space: SearchSpace, seconds: float) -> Iterator[str]:
-    """An awkward count can be slower than a rounder one below it."""
+    """An awkward number of devices can be slower than the whole nodes, or the power of two, below it."""
     per_node = space.hardware.devices_per_node
-    whole_nodes = space.ranks // per_node * per_node
-    if space.hardware.on_cpu or whole_nodes == space.ranks:
+    whole_nodes, power_of_two = space.ranks // per_node * per_node, 2 ** (space.ranks.bit_length() - 1)
+    fewer = whole_nodes or power_of_two
+    if space.hardware.on_cpu or fewer == space.ranks:
         return
-    fewer = whole_nodes or 1 << space.ranks.bit_length() - 1
     search = Search(replace(space, ranks=fewer))
-    for choice in search.fastest(1, SAFE_SHARE, under=seconds) if fewer < space.ranks else []:
-        gain = seconds / search.seconds(*choice)
+    for candidate in search.fastest(1, SAFE_SHARE, under=seconds):
+        gain = seconds / search.seconds(candidate)
         yield f"{fewer:,} of the {space.ranks:,} devices would be {gain:.2f}x as fast as all: --gpus {fewer}."
 
 
-def _round_counts(space: SearchSpace) -> list[int]:
-    """Larger clusters that people rent: half a node, and 1, 2, 3, 4, 6, 8, 12 and more nodes."""
+def _more_devices(space: SearchSpace) -> Iterator[str]:
+    """Tries the sizes of cluster that people rent: a part of a node, and 1, 2, 3, 4, 6, 8, 12 and more nodes."""
     per_node = space.hardware.devices_per_node
     most = MOST_DEVICES_ADVISED if space.hardware.rail_link else per_node
-    counts = {per_node // 4, per_node // 2, *(per_node * odd << power for odd in (1, 3) for power in range(16))}
-    return sorted(count for count in counts if space.ranks < count <= most)
+    counts = {per_node // 4, per_node // 2, *(per_node * odd * 2**power for odd in (1, 3) for power in range(16))}
+    larger = [replace(space, ranks=count) for count in sorted(counts) if space.ranks < count <= most]
+    safe = _first_safe(larger)
+    if safe is None:
+        return
+    yield f"{counted(safe.ranks, 'device')} would be safe: --gpus {safe.ranks}."
+    if offloading := _first_safe(larger[: larger.index(safe)], offload=True):
+        yield f"{counted(offloading.ranks, 'device')} would be safe by offloading: --gpus {offloading.ranks}."
+
+
+def _larger_devices(space: SearchSpace) -> Iterator[str]:
+    machines = sorted(map(load_hardware, built_in_names()), key=lambda machine: machine.memory_bytes)
+    larger = (replace(space, hardware=machine) for machine in machines if machine.memory_bytes > space.device_bytes)
+    if safe := _first_safe(larger):
+        yield f"As many devices of {size(safe.device_bytes)} would be safe: --hardware {safe.hardware.name}."
+
+
+def _shorter_sequences(space: SearchSpace) -> Iterator[str]:
+    seq_len = space.workload.seq_len // 2
+    while seq_len >= SHORTEST_SEQ_LEN:
+        if Search(replace(space, workload=replace(space.workload, seq_len=seq_len))).anything_is_safe(offload=False):
+            yield f"Sequences of {seq_len:,} tokens would be safe: --seq-len {seq_len}."
+            return
+        seq_len //= 2
 
 
 def _first_safe(spaces: Iterable[SearchSpace], offload: bool = False) -> SearchSpace | None:

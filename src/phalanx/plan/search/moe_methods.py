@@ -1,24 +1,26 @@
-"""One layout under each way to move tokens to their experts. All of it is modelled: no gate covers these steps."""
+"""Compares one layout under each token dispatcher, expert placement and FarSkip. No measured step tests these times."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from phalanx.plan.costing import Plan
-from phalanx.plan.search.advice import WORTH_SAYING
-from phalanx.plan.time.expert_routes import node_ranks
+from phalanx.plan.search.advice import SMALLEST_GAIN
+from phalanx.plan.time.expert_routes import ep_ranks_per_node
 from phalanx.plan.time.step_time import step_time
 from phalanx.plan.time.traffic import expert_traffic
 from phalanx.plan.workload import Workload
 from phalanx.spec.config.moe import DispatcherName
 
-DISPATCHERS = get_args(DispatcherName)
-FARSKIP = ", FarSkip"
+_ONE_HOP_DISPATCHERS = ("plain", "dedup")
 
 
 @dataclass(frozen=True)
-class Method:
+class MoeMethod:
+    """The cost of one way to reach the experts, for a device and a step."""
+
     name: str
+    """The dispatcher, and after a comma the placement or FarSkip."""
     bytes_in_node: int
     bytes_between_nodes: int
     exposed_seconds: float
@@ -26,50 +28,82 @@ class Method:
     step_seconds: float
     modelled: bool = True
 
+    @property
+    def dispatcher(self) -> str:
+        return self.name.partition(",")[0]
 
-def methods(plan: Plan) -> list[Method]:
-    """Plain dispatch first. Each placement goes with the dispatcher that suits it best."""
+
+class MoeComparison(NamedTuple):
+    """Each dispatcher by itself, and then each other method with the dispatcher that suits it best."""
+
+    dispatchers: list[MoeMethod]
+    """Plain dispatch comes first."""
+    affinity: MoeMethod
+    balanced: MoeMethod
+    farskip: MoeMethod
+
+    @property
+    def methods(self) -> list[MoeMethod]:
+        return [*self.dispatchers, self.affinity, self.balanced, self.farskip]
+
+
+def compare_moe_methods(plan: Plan) -> MoeComparison:
+    """The plan must have expert parallelism."""
     asked, layout = plan.space.workload, plan.layout
-    if layout.ep == 1:
-        return []
-    usual = replace(asked, shape=replace(asked.shape, farskip_layers=0), placement="fixed")
-    rewired = replace(asked.shape, farskip_layers=asked.shape.farskip_layers or asked.shape.layers)
-    dispatchers = DISPATCHERS if 1 < node_ranks(asked, layout.ep) < layout.ep else DISPATCHERS[:2]
+    has_two_tiers = 1 < ep_ranks_per_node(asked, layout.ep) < layout.ep
+    dispatchers = get_args(DispatcherName) if has_two_tiers else _ONE_HOP_DISPATCHERS
 
-    def costed(name: str, workload: Workload) -> Method:
+    def cost(name: str, workload: Workload) -> MoeMethod:
         time = step_time(workload, layout, plan.micro_batch, plan.space.hardware)
-        near, far = map(round, expert_traffic(workload, layout, plan.micro_batch))
-        return Method(name, near, far, time.parts.get("ep", 0.0), time.parts.get("imbalance", 0.0), time.seconds)
+        sent = expert_traffic(workload, layout, plan.micro_batch)
+        return MoeMethod(
+            name=name,
+            bytes_in_node=round(sent.in_node),
+            bytes_between_nodes=round(sent.between_nodes),
+            exposed_seconds=time.parts.get("ep", 0.0),
+            imbalance_seconds=time.parts.get("imbalance", 0.0),
+            step_seconds=time.seconds,
+        )
 
-    def under_each(suffix: str, workload: Workload) -> list[Method]:
-        return [costed(name + suffix, replace(workload, dispatch=name)) for name in dispatchers]
+    def with_best_dispatcher(name: str, workload: Workload) -> MoeMethod:
+        return _fastest([cost(f"{each}, {name}", replace(workload, dispatch=each)) for each in dispatchers])
 
-    others = {
-        ", affinity at best": replace(usual, placement="affinity", clustering=1.0),
-        ", balanced": replace(usual, placement="balanced"),
-        FARSKIP: replace(usual, shape=rewired),
-    }
-    best = [min(under_each(*other), key=lambda method: method.step_seconds) for other in others.items()]
-    return [*under_each("", usual), *best]
+    baseline = replace(asked, shape=replace(asked.shape, farskip_layers=0), placement="fixed")
+    farskip_shape = replace(asked.shape, farskip_layers=asked.shape.farskip_layers or asked.shape.layers)
+    return MoeComparison(
+        dispatchers=[cost(each, replace(baseline, dispatch=each)) for each in dispatchers],
+        affinity=with_best_dispatcher("affinity at best", replace(baseline, placement="affinity", clustering=1.0)),
+        balanced=with_best_dispatcher("balanced", replace(baseline, placement="balanced")),
+        farskip=with_best_dispatcher("FarSkip", replace(baseline, shape=farskip_shape)),
+    )
 
 
-def which_method(plan: Plan, found: list[Method]) -> Iterator[str]:
-    """Where `ep` spans nodes. The gain of `affinity` is only a bound, and FarSkip makes another model."""
+def moe_advice(plan: Plan, comparison: MoeComparison) -> Iterator[str]:
+    """Names the best methods where `ep` spans nodes. Affinity is left out, since its gain is only a bound."""
     workload, ep = plan.space.workload, plan.layout.ep
-    if node_ranks(workload, ep) == ep or workload.shape.farskip_layers:
+    if ep_ranks_per_node(workload, ep) == ep or workload.shape.farskip_layers:
         return
-    plain, farskip = found[0], found[-1]
-    best = min((each for each in found if each.name in DISPATCHERS), key=lambda each: each.step_seconds)
-    if (gain := plain.step_seconds / best.step_seconds) < WORTH_SAYING:
+    plain, best = comparison.dispatchers[0], _fastest(comparison.dispatchers)
+    gain = plain.step_seconds / best.step_seconds
+    if gain < SMALLEST_GAIN:
         best = plain
-        yield f"ep spans nodes, but no dispatcher is modelled as {WORTH_SAYING - 1:.0%} faster than plain."
+        yield f"ep spans nodes, but no dispatcher is modelled as {SMALLEST_GAIN - 1:.0%} faster than plain."
     else:
         yield (
             f"ep spans nodes, and moe.dispatch={best.name} is modelled as {gain:.2f}x as fast as plain. "
             "The default, auto, measures the links before it chooses."
         )
-    for other, price in ((found[-2], "memory"), (farskip, "a change of the model's wiring")):
-        if (gain := best.step_seconds / other.step_seconds) >= WORTH_SAYING:
-            setting = "moe.farskip=1" if other is farskip else "moe.placement=balanced"
-            dispatch = other.name.partition(",")[0]
-            yield f"{setting} with {dispatch} is modelled as {gain:.2f}x as fast as {best.name}, and costs {price}."
+    for other, setting, price in (
+        (comparison.balanced, "moe.placement=balanced", "memory"),
+        (comparison.farskip, "moe.farskip=1", "a change of the model's wiring"),
+    ):
+        gain = best.step_seconds / other.step_seconds
+        if gain >= SMALLEST_GAIN:
+            yield (
+                f"{setting} with {other.dispatcher} is modelled as {gain:.2f}x as fast as {best.name}, "
+                f"and costs {price}."
+            )
+
+
+def _fastest(methods: list[MoeMethod]) -> MoeMethod:
+    return min(methods, key=lambda method: method.step_seconds)

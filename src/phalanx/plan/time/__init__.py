@@ -1,1 +1,1 @@
-"""The model of step time and goodput."""
+"""The time model: kernels, collectives and pipeline schedules give the step time, and failures the goodput."""

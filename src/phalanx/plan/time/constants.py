@@ -12,7 +12,7 @@ FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 @dataclass(frozen=True, eq=False)
 class Constants:
-    """The defaults are first guesses, from which a fit starts and towards which it leans."""
+    """Efficiencies and overheads. The defaults are first guesses, from which a fit starts and to which it leans."""
 
     matmul_ampere: float = 0.9
     """The share of the best measured matmul rate that a long run of large matmuls keeps up."""
@@ -22,7 +22,7 @@ class Constants:
     """The share of the same rate that the Triton attention kernel of 2023 reaches on long sequences."""
     attention_hopper: float = 0.55
     attention_tuned: float = 0.55
-    """Likewise for the device maker's own kernel, which is the only one measured on Blackwell."""
+    """The same share for the device maker's own kernel, which is the only one measured on Blackwell."""
     grouped: float = 0.85
     """The speed of the experts' grouped matmuls, beside plain ones of their shape."""
     tail_outputs: float = 1e6
@@ -39,7 +39,7 @@ class Constants:
     """The share of the stated bandwidth that collectives reach within a node."""
     rail_link: float = 0.8
     node_latency: float = 1.5
-    """Scales the stated latency of each hop."""
+    """The factor on the stated latency of each hop."""
     rail_latency: float = 1.5
     overlap: float = 0.15
     """Communication beside compute takes cores and memory bandwidth from it: this share of its time is still paid."""
@@ -62,6 +62,7 @@ class Constants:
 
 @cache
 def fitted() -> Constants:
+    """The constants that ship with the package."""
     return read_constants(FITTED_FILE)
 
 

@@ -1,102 +1,151 @@
-"""What a rank pays in a step beyond its micro-batches: ZeRO's gathers and sums, the update, and trips to the host."""
+"""What a rank pays in a step beyond its micro-batches: ZeRO's collectives, the optimizer step, and CPU offload."""
 
 from typing import NamedTuple
 
-from phalanx.plan.time.compute import Setting
+from phalanx.plan.memory.sizes import element_bytes
+from phalanx.plan.time.cost_counter import MicroBatchSetup
 from phalanx.plan.time.kernels import kernels
-from phalanx.plan.time.network import group
+from phalanx.plan.time.network import Tier, collective_group
 from phalanx.plan.time.stage_costs import RankCost
 from phalanx.spec.layout.layout import Layout
 
 UPDATE_PASSES = 6
 """Besides its state, an update reads and writes a weight and its gradient. The norm and the next gather read one."""
-STEP_SUMS = 2
-"""Small all-reduces over all ranks: the loss with the norm, and the votes to save or stop."""
+UPDATE_OPS = 8
+"""The operators that the optimizer launches for each unit."""
+STEP_ALL_REDUCES = 2
+"""A step has two small all-reduces over all ranks: the loss with the norm, and the votes to save or stop."""
 
 
 class DataCosts(NamedTuple):
-    """Seconds that no compute hides."""
+    """The seconds that no compute hides."""
 
-    before: float
-    """Gathers."""
-    after: float
-    """Gradient sums."""
+    gathers: float
+    """The all-gathers of weights, which delay the rank's work."""
+    reductions: float
+    """The reductions of gradients, which follow it."""
     copies: float
-    """Of those two, what stays on the device: FSDP's copies, which a lone data rank makes too."""
+    """The part of those two that stays on the device: FSDP's copies, which a lone data-parallel rank makes too."""
     optimizer: float
     offload: float
-    tier: str
-    sends: bool
+    tier: Tier
+    """The tier that limits the slowest reduction."""
+    communicates: bool
     """Whether any other rank shares its parameters."""
 
 
-def data_costs(setting: Setting, layout: Layout, rank: RankCost, rounds: int, routing_trips: int) -> DataCosts:
-    hardware, trainer, constants, ranks = setting.hardware, setting.trainer, setting.constants, layout.ranks
-    device = kernels(hardware, setting.workload.precision, setting.threads, constants)
-    element, master = device.element, max(4, device.element)
-    summed = 8 if setting.workload.exact else element if trainer.half_gradients else master
-    in_stage = ranks // layout.pp
+class _Collectives(NamedTuple):
+    """The seconds for one of each collective over all of a rank's parameters, with nothing hidden."""
 
-    gather = scatter = all_reduce = shard = 0.0
-    tier, slowest = "node", 0.0
+    all_gather: float
+    reduce_scatter: float
+    all_reduce: float
+    """The sum between the replicas of hybrid sharding."""
+    shard_elements: float
+    tier: Tier
+    communicates: bool
+
+
+def data_costs(
+    setup: MicroBatchSetup, layout: Layout, rank: RankCost, num_micro_batches: int, routing_passes: int
+) -> DataCosts:
+    hardware, trainer, constants = setup.hardware, setup.trainer, setup.constants
+    device = kernels(hardware, setup.workload.precision, setup.threads, constants)
+    master = element_bytes(setup.workload, trainer).master
+    once = _collectives(setup, layout, rank)
+
+    def exposed(seconds: float, beside: float) -> float:
+        if hardware.on_cpu or not trainer.overlaps_data:
+            return seconds
+        hidden = min(seconds * (1 - rank.first_units_share), beside)
+        return seconds - hidden * (1 - constants.overlap)
+
+    gather_count = reduction_count = 1
+    gathers = exposed(once.all_gather, rank.forward)
+    if layout.pp > 1:
+        # PyTorch's pipelines reduce a stage's gradients only after its last backward pass.
+        beside = 0.0 if trainer.torch_pipelining else rank.backward
+        reductions = exposed(once.reduce_scatter + once.all_reduce, beside)
+    else:
+        in_each_backward = once.reduce_scatter
+        if layout.zero >= 2:
+            reduction_count = num_micro_batches
+        if layout.zero == 3:
+            gather_count = 2 * num_micro_batches + routing_passes
+            gathers *= num_micro_batches + routing_passes
+            in_each_backward += once.all_gather
+        reductions = (reduction_count - 1) * exposed(in_each_backward, rank.backward)
+        reductions += exposed(in_each_backward + once.all_reduce, rank.backward)
+
+    # FSDP copies out of each all-gather, and copies the gradients into one buffer, on the compute stream.
+    one_copy = 0.0
+    if trainer.sharding == "fsdp":
+        one_copy = device.memory_seconds(2 * (rank.dense_parameters + rank.expert_parameters))
+    gather_copies = gather_count * one_copy
+    if reduction_count == 1:
+        reduction_copies = one_copy
+    else:
+        reduction_copies = (reduction_count - 1) * once.shard_elements * 3 * master / device.bandwidth
+
+    shard_bytes = once.shard_elements * master
+    state_passes = 2 * setup.workload.optimizer_states
+    optimizer = shard_bytes * (UPDATE_PASSES + state_passes) / device.bandwidth
+    optimizer += rank.units * UPDATE_OPS * device.op_seconds
+    offloaded_bytes = 0.0
+    if hardware.on_cpu:
+        everyone = collective_group(layout.ranks, 1, layout.ranks, hardware, constants)
+        optimizer += STEP_ALL_REDUCES * everyone.all_reduce(0)
+    else:
+        offloaded_bytes = shard_bytes * _host_transfers(layout, gather_count, reduction_count, state_passes)
+        if "activations" in layout.offload:
+            offloaded_bytes += 2 * num_micro_batches * rank.saved_bytes
+    return DataCosts(
+        gathers=gathers + gather_copies,
+        reductions=reductions + reduction_copies,
+        copies=gather_copies + reduction_copies,
+        optimizer=optimizer,
+        offload=offloaded_bytes / hardware.host_bandwidth,
+        tier=once.tier,
+        communicates=once.communicates,
+    )
+
+
+def _collectives(setup: MicroBatchSetup, layout: Layout, rank: RankCost) -> _Collectives:
+    hardware, constants = setup.hardware, setup.constants
+    element = element_bytes(setup.workload, setup.trainer)
+    all_gather = reduce_scatter = all_reduce = shard_elements = slowest = 0.0
+    tier: Tier = "node"
     for parameters, stride, shards in (
         (rank.dense_parameters, layout.tp, layout.dense_shards),
         (rank.expert_parameters, layout.ep, layout.expert_shards),
     ):
-        if parameters:
-            sharing = group(shards, stride, ranks, hardware, constants)
-            copies = group(in_stage // (stride * shards), stride * shards, ranks, hardware, constants)
-            # FSDP sends unit by unit, and flat buffers go in buckets of about that size.
-            each = parameters / rank.units
-            gather += rank.units * sharing.gather(each * element)
-            scatter += (scattered := rank.units * sharing.gather(each * summed))
-            all_reduce += (reduced := rank.units * copies.all_reduce(each * summed / shards))
-            shard += parameters / shards
-            if max(scattered, reduced) > slowest:
-                tier, slowest = (sharing if scattered > reduced else copies).tier, max(scattered, reduced)
+        if not parameters:
+            continue
+        replicas = layout.stage_ranks // (stride * shards)
+        shard_group = collective_group(shards, stride, layout.ranks, hardware, constants)
+        replica_group = collective_group(replicas, stride * shards, layout.ranks, hardware, constants)
+        # FSDP sends unit by unit, and flat buffers go in buckets of about that size.
+        unit = parameters / rank.units
+        between_shards = rank.units * shard_group.all_gather(unit * element.reduce)
+        between_replicas = rank.units * replica_group.all_reduce(unit * element.reduce / shards)
+        all_gather += rank.units * shard_group.all_gather(unit * element.compute)
+        reduce_scatter += between_shards
+        all_reduce += between_replicas
+        shard_elements += parameters / shards
+        for seconds, group in ((between_replicas, replica_group), (between_shards, shard_group)):
+            if seconds > slowest:
+                slowest, tier = seconds, group.ring_tier
+    return _Collectives(all_gather, reduce_scatter, all_reduce, shard_elements, tier, communicates=slowest > 0)
 
-    # FSDP copies what it has gathered into place, and gradients into one buffer, on the compute stream.
-    whole = rank.dense_parameters + rank.expert_parameters
-    copy = device.passes(2 * whole) if trainer.sharding == "fsdp" else 0.0
-    overlaps = trainer.overlaps_data and not hardware.on_cpu
 
-    def exposed(seconds: float, beside: float) -> float:
-        hidden = min(seconds * (1 - rank.edge), beside) if overlaps else 0.0
-        return seconds - hidden * (1 - constants.overlap)
-
-    gathers = sums = 1
-    if layout.pp > 1:
-        # PyTorch's pipelines sum a stage's gradients only after its last backward pass.
-        before = exposed(gather, rank.forward)
-        after = exposed(scatter + all_reduce, 0.0 if trainer.torch_pipelining else rank.backward)
-    else:
-        again = gather if layout.zero == 3 else 0.0
-        if layout.zero == 3:
-            gathers = 2 * rounds + routing_trips
-        if layout.zero >= 2:
-            sums = rounds
-        before = exposed(gather, rank.forward) * (rounds + routing_trips if layout.zero == 3 else 1)
-        after = (sums - 1) * exposed(again + scatter, rank.backward)
-        after += exposed(again + scatter + all_reduce, rank.backward)
-    copies_before = gathers * copy
-    copies_after = (sums - 1) * shard * 3 * master / device.bandwidth + (copy if sums == 1 else 0.0)
-
-    state_passes = 2 * setting.workload.optimizer_states
-    optimizer = shard * master * (UPDATE_PASSES + state_passes) / device.bandwidth + rank.units * 8 * device.op_seconds
-    if hardware.on_cpu:
-        optimizer += STEP_SUMS * group(ranks, 1, ranks, hardware, constants).all_reduce(0)
-    moved = 0.0
-    if layout.offload and not hardware.on_cpu:
-        if "parameters" in layout.offload:
-            # The update then runs on the host, whose memory feeds each rank at about the speed of its link.
-            moved += shard * master * (gathers + sums + UPDATE_PASSES + state_passes)
-        else:
-            if "optimizer" in layout.offload:
-                moved += shard * master * state_passes
-            if "gradients" in layout.offload:
-                moved += shard * master * (sums + 1)
-        moved += 2 * rounds * rank.saved_bytes * ("activations" in layout.offload)
-    before, after = before + copies_before, after + copies_after
-    return DataCosts(
-        before, after, copies_before + copies_after, optimizer, moved / hardware.host_bandwidth, tier, slowest > 0
-    )
+def _host_transfers(layout: Layout, gather_count: int, reduction_count: int, state_passes: float) -> float:
+    """How often in a step offloading moves a tensor of the size of the rank's shard to or from the host."""
+    if "parameters" in layout.offload:
+        # The update then runs on the host, whose memory feeds each rank at about the speed of its link.
+        return gather_count + reduction_count + UPDATE_PASSES + state_passes
+    transfers = 0.0
+    if "optimizer" in layout.offload:  # The state comes to the device, and goes back.
+        transfers += state_passes
+    if "gradients" in layout.offload:
+        transfers += reduction_count + 1
+    return transfers

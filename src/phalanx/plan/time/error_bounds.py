@@ -1,10 +1,10 @@
-"""How far to trust a predicted step time: the error on held-out runs of its kind, and the gate that it must pass."""
+"""How far to trust a predicted step time: the error on held-out runs of its kind, and how a plan differs from them."""
 
 import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 from phalanx.plan.cluster.hardware import Hardware
 from phalanx.plan.workload import Workload
@@ -12,10 +12,10 @@ from phalanx.spec.layout.layout import Layout
 
 VALIDATED_FILE = Path(__file__).with_name("validated.json")
 
-# The gate was fixed before any constant was fitted. A kind of run that fails it gets ratios only.
+# These limits were fixed before any constant was fitted. A kind of run that misses one gets ratios only.
 MOST_MEAN_ERROR = 0.15
 MOST_TAIL_ERROR = 0.30
-"""For the 90th percentile."""
+"""The limit on the 90th percentile."""
 FEWEST_RUNS = 5
 
 SMALL_LAYER_FLOPS = 2e11
@@ -24,13 +24,58 @@ SMALL_LAYER_FLOPS = 2e11
 
 @dataclass(frozen=True)
 class ErrorBounds:
+    """The evidence behind one plan's step time."""
+
     kind: str
     error: float | None
-    """The mean relative error of step times on held-out runs of this kind. None if there are none."""
+    """The mean relative error of step times on held-out runs of this kind. It is None if there are none."""
     extrapolation: list[str]
     """Each way in which the plan lies outside those runs."""
     ratios_only: bool
+    """Whether the errors are so large that only the ratios between plans' times are shown."""
     why: str
+
+    @property
+    def margin(self) -> float:
+        """The relative error that days and cost allow for. Beyond the measured runs, their error is not enough."""
+        if self.error is None:
+            return MOST_TAIL_ERROR
+        return max(self.error, MOST_MEAN_ERROR) if self.extrapolation else self.error
+
+
+class RunTraits(NamedTuple):
+    """The sizes and the features by which a plan is compared with the measured runs of its kind."""
+
+    sizes: dict[str, int]
+    features: set[str]
+
+
+class HeldOutRuns(TypedDict):
+    """What `validated.json` records of the held-out runs of one kind."""
+
+    runs: int
+    mean: float
+    tail: float
+    sizes: dict[str, list[int]]
+    """The least and the most of each size."""
+    features: list[str]
+
+
+def error_bounds(workload: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:
+    kind = run_kind(workload, layout, hardware)
+    held_out = validated().get(kind)
+    if held_out is None:
+        outside = [f"no measured run is of the kind `{kind}`"]
+        return ErrorBounds(kind, None, outside, ratios_only=False, why="Nothing has tested this time.")
+    outside = _outside(run_traits(workload, layout, hardware), held_out)
+    if workload.shape.experts and layout.ep > 1 and not hardware.on_cpu:
+        outside.append("the measured runs had even routing, so the experts' imbalance is assumed")
+    if problem := accuracy_problem(held_out):
+        why = f"Only ratios between plans are given: {problem}."
+        return ErrorBounds(kind, held_out["mean"], outside, ratios_only=True, why=why)
+    whose = "of Phalanx on one machine" if hardware.on_cpu else "of other trainers; Phalanx has not been timed on a GPU"
+    why = f"The mean error is {held_out['mean']:.1%} on {held_out['runs']:,} held-out runs {whose}."
+    return ErrorBounds(kind, held_out["mean"], outside, ratios_only=False, why=why)
 
 
 def run_kind(workload: Workload, layout: Layout, hardware: Hardware) -> str:
@@ -40,72 +85,66 @@ def run_kind(workload: Workload, layout: Layout, hardware: Hardware) -> str:
         return "mixture of experts"
     if layout.cp > 1:
         return "context parallel"
-    if 24 * workload.shape.hidden**2 * workload.seq_len / layout.tp < SMALL_LAYER_FLOPS and layout.tp * layout.pp > 1:
-        return "small layers, split"
     if layout.tp == layout.pp == 1:
         return "data parallel"
+    if 24 * workload.shape.hidden**2 * workload.seq_len / layout.tp < SMALL_LAYER_FLOPS:
+        return "small layers, split"
     return f"tensor or pipeline parallel, {'one node' if layout.ranks <= hardware.devices_per_node else 'many nodes'}"
 
 
-def run_traits(workload: Workload, layout: Layout, hardware: Hardware) -> tuple[dict[str, int], set[str]]:
-    """The sizes and the features by which a plan is held against the measured runs of its kind."""
-    sizes = {"ranks": layout.ranks, "seq_len": workload.seq_len, "hidden": workload.shape.hidden}
-    sizes |= {axis: getattr(layout, axis) for axis in ("tp", "pp", "cp", "ep")}
+def run_traits(workload: Workload, layout: Layout, hardware: Hardware) -> RunTraits:
+    shape = workload.shape
+    sizes = {"ranks": layout.ranks, "seq_len": workload.seq_len, "hidden": shape.hidden}
+    sizes.update(tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
     if hardware.on_cpu:
         sizes["cores"] = hardware.devices_per_node
-    device = "a CPU" if hardware.on_cpu else f"{hardware.generation} devices"
-    features = {hardware.name if device == "other devices" else device, f"{workload.precision} precision"}
-    features |= {f"offloaded {what}" for what in layout.offload}
-    if layout.pp > 1:
-        features.add(f"the {layout.schedule} schedule")
+        device = "a CPU"
+    elif hardware.generation == "other":
+        device = hardware.name
+    else:
+        device = f"{hardware.generation} devices"
+    features = {device, f"{workload.precision} precision", *(f"offloaded {state}" for state in layout.offload)}
     optional = {
+        f"the {layout.schedule} schedule": layout.pp > 1,
         "exact numerics": workload.exact,
         "rates that phalanx doctor measured": bool(hardware.matmuls),
         "assumed rates for a CPU": hardware.on_cpu and not hardware.matmuls,
         "more ranks than cores": hardware.on_cpu and layout.ranks > hardware.devices_per_node,
         f"{workload.dispatch} dispatch": workload.dispatch != "plain" and layout.ep > 1,
         "balanced experts": workload.placement == "balanced" and layout.ep > 1,
-        "FarSkip's wiring": workload.shape.farskip_layers > 0,
+        "FarSkip's wiring": shape.farskip_layers > 0,
         "a document mask": workload.document_mask,
-        "sliding windows": workload.shape.window is not None and workload.shape.window < workload.seq_len,
+        "sliding windows": shape.window is not None and shape.window < workload.seq_len,
         "oversubscribed pods": 0 < hardware.pod_devices < layout.ranks and hardware.oversubscription > 1,
     }
-    return sizes, features | {feature for feature, present in optional.items() if present}
+    features.update(feature for feature, present in optional.items() if present)
+    return RunTraits(sizes, features)
 
 
-def gate_problem(seen: dict[str, Any]) -> str | None:
-    if seen["runs"] < FEWEST_RUNS:
-        return f"only {seen['runs']} held-out runs of this kind exist, and the gate asks for {FEWEST_RUNS}"
-    if seen["mean"] > MOST_MEAN_ERROR:
-        return f"the mean error on held-out runs is {seen['mean']:.1%}, over the gate of {MOST_MEAN_ERROR:.0%}"
-    if seen["tail"] > MOST_TAIL_ERROR:
-        return f"one held-out run in ten is off by {seen['tail']:.1%} or more, over the gate of {MOST_TAIL_ERROR:.0%}"
+def accuracy_problem(held_out: HeldOutRuns) -> str | None:
+    """Says why a kind of run gets ratios only, if it does."""
+    runs, mean, tail = held_out["runs"], held_out["mean"], held_out["tail"]
+    if runs < FEWEST_RUNS:
+        return f"only {runs} held-out runs of this kind exist, and {FEWEST_RUNS} are needed"
+    if mean > MOST_MEAN_ERROR:
+        return f"the mean error on held-out runs is {mean:.1%}, over the limit of {MOST_MEAN_ERROR:.0%}"
+    if tail > MOST_TAIL_ERROR:
+        return f"one held-out run in ten is off by {tail:.1%} or more, over the limit of {MOST_TAIL_ERROR:.0%}"
     return None
 
 
-def trust(workload: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:
-    kind = run_kind(workload, layout, hardware)
-    seen = validated().get(kind)
-    if seen is None:
-        return ErrorBounds(
-            kind, None, [f"no measured run is of the kind `{kind}`"], False, "Nothing has tested this time."
-        )
-    sizes, features = run_traits(workload, layout, hardware)
-    outside = [f"no run of this kind had {feature}" for feature in sorted(features.difference(seen["features"]))]
-    for name, size in sizes.items():
-        least, most = seen["sizes"][name]
+@cache
+def validated() -> dict[str, HeldOutRuns]:
+    """The held-out runs by kind, as `python -m benchmarks.planner --refit` recorded them."""
+    return json.loads(VALIDATED_FILE.read_text(encoding="utf-8"))["kinds"]
+
+
+def _outside(traits: RunTraits, held_out: HeldOutRuns) -> list[str]:
+    unseen = sorted(traits.features.difference(held_out["features"]))
+    reasons = [f"no run of this kind had {feature}" for feature in unseen]
+    for name, size in traits.sizes.items():
+        least, most = held_out["sizes"][name]
         if not least <= size <= most:
             had = f"only {most:,}" if least == most else f"{least:,} to {most:,}"
-            outside.append(f"{name} is {size:,}, and the measured runs had {had}")
-    if workload.shape.experts and layout.ep > 1 and not hardware.on_cpu:
-        outside.append("the measured runs had even routing, so the experts' imbalance is assumed")
-    if problem := gate_problem(seen):
-        return ErrorBounds(kind, seen["mean"], outside, True, f"Only ratios between plans are given: {problem}.")
-    whose = "of Phalanx on one machine" if hardware.on_cpu else "of other trainers; Phalanx has not been timed on a GPU"
-    why = f"The mean error is {seen['mean']:.1%} on {seen['runs']:,} held-out runs {whose}."
-    return ErrorBounds(kind, seen["mean"], outside, False, why)
-
-
-@cache
-def validated() -> dict[str, Any]:
-    return json.loads(VALIDATED_FILE.read_text(encoding="utf-8")).get("kinds", {})
+            reasons.append(f"{name} is {size:,}, and the measured runs had {had}")
+    return reasons

@@ -1,4 +1,4 @@
-"""The hops that each dispatcher makes, and the bytes that they carry, if tokens choose their experts evenly."""
+"""The all-to-alls that each token dispatcher makes, and the bytes that they carry, if tokens choose experts evenly."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,10 @@ from typing import NamedTuple
 from phalanx.plan.workload import Workload
 from phalanx.spec.model.shape import MoeShape
 
-COUNT_BYTES, SLOT_BYTES = 8, 4
+COUNT_BYTES = 8
+"""The size of a count of rows, which ranks exchange before the rows themselves."""
+SLOT_BYTES = 4
+"""The size of the index of an expert's slot."""
 
 
 class HopTraffic(NamedTuple):
@@ -15,97 +18,125 @@ class HopTraffic(NamedTuple):
     ranks: int
     stride: int
     rows: float
-    """For each token, counting those that stay on the rank."""
+    """The rows of hidden states that it carries for each token, counting those that stay on the rank."""
 
 
-class Tiers(NamedTuple):
+class BytesByTier(NamedTuple):
+    """What a device sends, by the kind of link that carries it."""
+
     in_node: float
     between_nodes: float
 
+    @property
+    def total(self) -> float:
+        return self.in_node + self.between_nodes
 
-class Passes(NamedTuple):
-    """How often in a step a layer's tokens go out, its experts run, their results come back, and backward runs."""
 
-    out: int
-    computed: int
-    back: int
+class PassCounts(NamedTuple):
+    """How often each part of a rank's MoE layers runs in a step. Recomputation and the routing pass add to some."""
+
+    dispatch: int
+    compute: int
+    combine: int
     backward: int
 
 
-def node_ranks(workload: Workload, ep: int) -> int:
+def ep_ranks_per_node(workload: Workload, ep: int) -> int:
     return math.gcd(ep, workload.node_ranks)
 
 
-def held_experts(workload: Workload, experts: MoeShape, ep: int) -> int:
-    """Those with which a rank computes."""
+def local_experts(workload: Workload, experts: MoeShape, ep: int) -> int:
+    """The number of experts with which a rank computes."""
     if workload.placement == "balanced" and ep > 1:
         return workload.slots or -(-2 * experts.count // ep)
     return -(-experts.count // ep)
 
 
 def gathered_elements(workload: Workload, experts: MoeShape, ep: int) -> int:
-    """The whole experts that `balanced` brings to a rank for each forward pass of a layer."""
-    balanced = workload.placement == "balanced" and ep > 1
-    return balanced * held_experts(workload, experts, ep) * 3 * workload.shape.hidden * experts.width
+    """The weights of the whole experts that `balanced` placement brings to a rank for each forward pass of a layer."""
+    if workload.placement != "balanced" or ep == 1:
+        return 0
+    return local_experts(workload, experts, ep) * 3 * workload.shape.hidden * experts.width
 
 
-def legs(workload: Workload, experts: MoeShape, ep: int) -> list[HopTraffic]:
-    width = node_ranks(workload, ep)
-    # A token takes a replica in its own node if there is one, as if the group were only as large as holds them all.
-    nodes = min(ep // width, -(-experts.count // (held_experts(workload, experts, ep) * width)))
-    nodes = nodes if workload.placement == "balanced" else ep // width
-    if workload.dispatch == "plain":
-        return [HopTraffic(nodes * width, 1, experts.top_k)]
-    devices = places_needed(experts, nodes * width, workload.clustering)
-    if workload.dispatch == "dedup" or width in (1, ep):
-        return [HopTraffic(nodes * width, 1, devices)]
-    levelling = [HopTraffic(1, 1, 1.0)] * (workload.dispatch == "rail")  # Even routing leaves it nothing to move.
-    return [
-        *levelling,
-        HopTraffic(nodes, width, places_needed(experts, nodes, workload.clustering)),
-        HopTraffic(width, 1, devices),
-    ]
-
-
-def places_needed(experts: MoeShape, places: int, clustering: float = 0.0) -> float:
-    """Of `places` that hold equal runs of the experts, how many have one of a token's."""
-    limit = None if experts.limit is None or experts.limit.order else experts.limit
-    groups, chosen = (limit.groups, limit.per_token) if limit else (experts.groups, experts.top_groups)
-    size = experts.count / groups
-
-    def missed(held: float) -> float:
-        return math.prod(max(1 - held / (chosen * size - turn), 0) for turn in range(experts.top_k))
-
-    # A place has a part of one group, or some whole groups, of which `shared` are open to the token.
-    spanned, held = max(groups // places, 1), experts.count / places
-    unused = sum(
-        math.comb(spanned, shared) * math.comb(groups - spanned, chosen - shared) * missed(held * shared / spanned)
-        for shared in range(min(spanned, chosen) + 1)
-    )
-    at_random = places * (1 - unused / math.comb(groups, chosen))
-    return clustering * math.ceil(experts.top_k / held) + (1 - clustering) * at_random
-
-
-def layer_bytes(workload: Workload, experts: MoeShape, ep: int, tokens: int, element: int, passes: Passes) -> Tiers:
-    """What the rank with most experts sends for one layer in a step."""
-    width, route, own = node_ranks(workload, ep), legs(workload, experts, ep), -(-experts.count // ep)
-    # It keeps more of its own rows than the mean rank does, and answers more of the others'.
-    sends, answers = (experts.count - own) / (experts.count * (1 - 1 / ep)), own * ep / experts.count
+def dispatch_hops(workload: Workload, experts: MoeShape, ep: int) -> list[HopTraffic]:
+    per_node = ep_ranks_per_node(workload, ep)
+    nodes = ep // per_node
     if workload.placement == "balanced":
-        sends = answers = 1
-    row, gates, slots, counts = workload.shape.hidden * element, element, 0, experts.count
-    if workload.dispatch != "plain":
-        gates, slots, counts = experts.top_k * element, experts.top_k * SLOT_BYTES, ep * len(route)
-    if workload.dispatch == "plain" and workload.placement == "balanced":
-        counts = ep * held_experts(workload, experts, ep)
-    counts += ep // width * (workload.dispatch == "rail")
-    each_row = sends * (passes.out * (row + gates + slots) + passes.backward * row)
-    each_row += answers * (passes.back * row + passes.backward * (row + gates))
-    weights = gathered_elements(workload, experts, ep) * element * (passes.computed + passes.backward)
-    to_each = [(leg, tokens * leg.rows * each_row / leg.ranks) for leg in route]
-    to_each.append((HopTraffic(ep, 1, 0), passes.out * counts * COUNT_BYTES + weights / ep))
-    near = [min(leg.ranks, max(width // leg.stride, 1)) for leg, _ in to_each]
-    return Tiers(
-        sum((local - 1) * size for (_, size), local in zip(to_each, near, strict=True)),
-        sum((leg.ranks - local) * size for (leg, size), local in zip(to_each, near, strict=True)),
+        # A token takes a replica in its own node if there is one, as if the group were only as large as holds them all.
+        nodes = min(nodes, -(-experts.count // (local_experts(workload, experts, ep) * per_node)))
+    ranks = nodes * per_node
+    if workload.dispatch == "plain":
+        return [HopTraffic(ranks, stride=1, rows=experts.top_k)]
+    devices_needed = destinations_per_token(experts, ranks, workload.clustering)
+    if workload.dispatch == "dedup" or per_node in (1, ep):
+        return [HopTraffic(ranks, stride=1, rows=devices_needed)]
+    hops = [
+        HopTraffic(nodes, stride=per_node, rows=destinations_per_token(experts, nodes, workload.clustering)),
+        HopTraffic(per_node, stride=1, rows=devices_needed),
+    ]
+    if workload.dispatch == "rail":
+        # Its first hop evens out the load among a node's rails, and even routing leaves that nothing to move.
+        hops.insert(0, HopTraffic(1, stride=1, rows=1.0))
+    return hops
+
+
+def destinations_per_token(experts: MoeShape, destinations: int, clustering: float = 0.0) -> float:
+    """Of so many devices or nodes that hold equal runs of the experts, the expected number with one of a token's."""
+    if experts.limit and not experts.limit.order:
+        groups, open_groups = experts.limit.groups, experts.limit.per_token
+    else:
+        groups, open_groups = experts.groups, experts.top_groups
+    open_experts = open_groups * (experts.count / groups)
+
+    def chance_to_miss(count: float) -> float:
+        """The chance that a token chooses none of so many of the experts that are open to it."""
+        return math.prod(max(1 - count / (open_experts - chosen), 0) for chosen in range(experts.top_k))
+
+    # A destination has a part of one group, or some whole groups, of which `shared` are open to the token.
+    own_groups = max(groups // destinations, 1)
+    own_experts = experts.count / destinations
+    ways_to_miss = sum(
+        math.comb(own_groups, shared)
+        * math.comb(groups - own_groups, open_groups - shared)
+        * chance_to_miss(own_experts * shared / own_groups)
+        for shared in range(min(own_groups, open_groups) + 1)
     )
+    at_random = destinations * (1 - ways_to_miss / math.comb(groups, open_groups))
+    return clustering * math.ceil(experts.top_k / own_experts) + (1 - clustering) * at_random
+
+
+def expert_parallel_bytes(
+    workload: Workload, experts: MoeShape, ep: int, tokens: int, element: int, passes: PassCounts
+) -> BytesByTier:
+    """What the rank with most experts sends in a step, if a micro-batch leaves it `tokens` to route."""
+    per_node, hops = ep_ranks_per_node(workload, ep), dispatch_hops(workload, experts, ep)
+    balanced = workload.placement == "balanced"
+    # It keeps more of its own rows than the mean rank does, and returns more of the others'.
+    sent_share = returned_share = 1.0
+    if not balanced:
+        own = -(-experts.count // ep)
+        sent_share = (experts.count - own) / (experts.count * (1 - 1 / ep))
+        returned_share = own * ep / experts.count
+
+    row = workload.shape.hidden * element
+    if workload.dispatch == "plain":
+        gates, slots = element, 0
+        counts = ep * local_experts(workload, experts, ep) if balanced else experts.count
+    else:
+        gates, slots = experts.top_k * element, experts.top_k * SLOT_BYTES
+        counts = ep * len(hops)
+        if workload.dispatch == "rail":
+            counts += ep // per_node
+    for_each_row = sent_share * (passes.dispatch * (row + gates + slots) + passes.backward * row)
+    for_each_row += returned_share * (passes.combine * row + passes.backward * (row + gates))
+    weights = gathered_elements(workload, experts, ep) * element * (passes.compute + passes.backward)
+
+    to_each_peer = [(hop, tokens * hop.rows * for_each_row / hop.ranks) for hop in hops]
+    to_each_peer.append((HopTraffic(ep, stride=1, rows=0), passes.dispatch * counts * COUNT_BYTES + weights / ep))
+    in_node, between_nodes = [], []
+    for hop, size in to_each_peer:
+        local_ranks = min(hop.ranks, max(per_node // hop.stride, 1))
+        in_node.append((local_ranks - 1) * size)
+        between_nodes.append((hop.ranks - local_ranks) * size)
+    return BytesByTier(sum(in_node), sum(between_nodes))

@@ -4,87 +4,107 @@ A group is `size` ranks that lie `stride` apart. All such groups talk at once, s
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from phalanx.plan.cluster.hardware import Hardware
+from phalanx.plan.cluster.hardware import Hardware, Link
 from phalanx.plan.time.constants import Constants
+
+Tier = Literal["node", "rail", "pod"]
 
 
 class CollectiveGroup(NamedTuple):
-    size: int
-    latency: float
-    """Once round the ring."""
-    bandwidth: float
-    hop_latency: float
-    exchange_bandwidth: float
-    """For all-to-all, which cannot pool its node's rails as a ring does."""
-    tier: str
+    """The latencies and bandwidths of a process group. Its methods return seconds."""
 
-    def gather(self, whole_bytes: float) -> float:
-        """An all-gather or a reduce-scatter."""
-        return self.latency + whole_bytes * (1 - 1 / self.size) / self.bandwidth
+    size: int
+    ring_latency: float
+    """The latency of going once round the ring."""
+    ring_bandwidth: float
+    hop_latency: float
+    all_to_all_bandwidth: float
+    """An all-to-all cannot pool its node's rails as a ring does, so it has a bandwidth of its own."""
+    ring_tier: Tier
+    """The tier that limits a ring."""
+
+    def all_gather(self, whole_bytes: float) -> float:
+        """A reduce-scatter takes as long."""
+        return self.ring_latency + whole_bytes * (1 - 1 / self.size) / self.ring_bandwidth
 
     def all_reduce(self, whole_bytes: float) -> float:
-        """By a ring, or by a tree where that has the lower latency."""
-        latency = min(self.latency, self.size.bit_length() * self.hop_latency)
-        return 2 * (latency + whole_bytes * (1 - 1 / self.size) / self.bandwidth)
+        return 2 * (self._ring_or_tree_latency() + whole_bytes * (1 - 1 / self.size) / self.ring_bandwidth)
 
     def all_to_all(self, own_bytes: float) -> float:
-        latency = min(self.latency, self.size.bit_length() * self.hop_latency)
-        return latency + own_bytes * (1 - 1 / self.size) / self.exchange_bandwidth
+        return self._ring_or_tree_latency() + own_bytes * (1 - 1 / self.size) / self.all_to_all_bandwidth
+
+    def _ring_or_tree_latency(self) -> float:
+        return min(self.ring_latency, self.size.bit_length() * self.hop_latency)
+
+
+class Send(NamedTuple):
+    """The time of a point-to-point message, and the tier that limits it."""
+
+    seconds: float
+    tier: Tier
+
+
+def collective_group(size: int, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> CollectiveGroup:
+    """The slowest group of an axis, in a job of `ranks`."""
+    span, per_node = size * stride, hardware.devices_per_node
+    has_several_nodes = hardware.rail_link is not None and ranks > per_node
+    if size > 1 and has_several_nodes and span <= per_node and per_node % span:
+        # The span does not divide a node, so some groups straddle two, and are as slow as one with a rank on each.
+        stride = per_node
+    return _collective_group(size, stride, hardware, constants)
+
+
+def send(size_bytes: float, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> Send:
+    """The slowest of the sends from each rank to the one `stride` further on."""
+    if hardware.rail_link is None or ranks <= hardware.devices_per_node:
+        link = _node_link(2, hardware, constants)
+        return Send(link.latency + size_bytes / link.bandwidth, "node")
+    link, pod = _rail_link(hardware, constants), hardware.pod_devices
+    slowdown = min(stride, pod) / pod * hardware.oversubscription if 0 < pod < ranks else 1.0
+    return Send(link.latency + size_bytes * max(1.0, slowdown) / link.bandwidth, "pod" if slowdown > 1 else "rail")
 
 
 @lru_cache(maxsize=4096)
-def _group(size: int, stride: int, hardware: Hardware, constants: Constants) -> CollectiveGroup:
+def _collective_group(size: int, stride: int, hardware: Hardware, constants: Constants) -> CollectiveGroup:
     span, per_node = size * stride, hardware.devices_per_node
-    inner, inner_latency = _node_link(min(size, per_node), hardware, constants)
+    node = _node_link(min(size, per_node), hardware, constants)
     if size == 1 or hardware.rail_link is None or span <= per_node:
-        return CollectiveGroup(size, (size - 1) * inner_latency, inner, inner_latency, inner, "node")
-    local = max(1, per_node // stride)
-    rail, rail_latency = _rail_link(hardware, constants)
-    hops = min(size - 1, -(-size // local))
-    latency = hops * rail_latency + (size - 1 - hops) * inner_latency
-    ring, exchange, tier = local * rail, rail * (size - 1) / max(size - local, 1), "rail"
-    if 0 < (pod := hardware.pod_devices) < span:
-        # A ring leaves a pod once, so only the ranks at its edge share the uplinks. All-to-all has no such edge.
-        crowding = min(stride * local, pod) / pod * hardware.oversubscription
-        exchange /= max(1.0, (1 - pod / span) * hardware.oversubscription)
-        if crowding > 1:
-            ring, tier = ring / crowding, "pod"
-    if local > 1:
-        exchange = min(exchange, inner * (size - 1) / (local - 1))
-        if inner < ring:
-            ring, tier = inner, "node"
-    return CollectiveGroup(size, latency, ring, rail_latency, exchange, tier)
+        return CollectiveGroup(size, (size - 1) * node.latency, node.bandwidth, node.latency, node.bandwidth, "node")
 
-
-def group(size: int, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> CollectiveGroup:
-    """The slowest group of an axis: where its span does not divide a node, some groups straddle two."""
-    span, per_node = size * stride, hardware.devices_per_node
-    if size == 1 or hardware.rail_link is None or ranks <= per_node or span > per_node or per_node % span == 0:
-        return _group(size, stride, hardware, constants)
-    return _group(size, per_node, hardware, constants)
-
-
-def send(size_bytes: float, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> tuple[float, str]:
-    """The slowest of the sends from each rank to the one `stride` further on, and its tier."""
-    if hardware.rail_link is None or ranks <= hardware.devices_per_node:
-        bandwidth, latency = _node_link(2, hardware, constants)
-        return latency + size_bytes / bandwidth, "node"
-    bandwidth, latency = _rail_link(hardware, constants)
+    rail = _rail_link(hardware, constants)
+    local_ranks = max(1, per_node // stride)
+    rail_hops = min(size - 1, -(-size // local_ranks))
+    ring_latency = rail_hops * rail.latency + (size - 1 - rail_hops) * node.latency
+    ring = local_ranks * rail.bandwidth
+    all_to_all = rail.bandwidth * (size - 1) / max(size - local_ranks, 1)
+    ring_tier: Tier = "rail"
     pod = hardware.pod_devices
-    crowding = min(stride, pod) / pod * hardware.oversubscription if 0 < pod < ranks else 1.0
-    return latency + size_bytes * max(1.0, crowding) / bandwidth, "pod" if crowding > 1 else "rail"
+    if 0 < pod < span:
+        # A ring leaves a pod once, so only the ranks at its edge share the uplinks. All-to-all has no such edge.
+        ring_slowdown = min(stride * local_ranks, pod) / pod * hardware.oversubscription
+        if ring_slowdown > 1:
+            ring, ring_tier = ring / ring_slowdown, "pod"
+        all_to_all /= max(1.0, (1 - pod / span) * hardware.oversubscription)
+    if local_ranks > 1:
+        if node.bandwidth < ring:
+            ring, ring_tier = node.bandwidth, "node"
+        all_to_all = min(all_to_all, node.bandwidth * (size - 1) / (local_ranks - 1))
+    return CollectiveGroup(size, ring_latency, ring, rail.latency, all_to_all, ring_tier)
 
 
-def _node_link(members: int, hardware: Hardware, constants: Constants) -> tuple[float, float]:
+def _node_link(members: int, hardware: Hardware, constants: Constants) -> Link:
+    """What collectives among so many of a node's devices reach, as opposed to what the hardware states."""
     link = hardware.node_link
     if hardware.measured:
-        return link.bandwidth, link.latency
-    meshed = hardware.peer_bandwidth * max(1, members - 1) if hardware.peer_bandwidth else link.bandwidth
-    return min(link.bandwidth, meshed) * constants.node_link, link.latency * constants.node_latency
+        return link
+    bandwidth = link.bandwidth
+    if hardware.peer_bandwidth:
+        bandwidth = min(bandwidth, hardware.peer_bandwidth * max(1, members - 1))
+    return Link(bandwidth * constants.node_link, link.latency * constants.node_latency)
 
 
-def _rail_link(hardware: Hardware, constants: Constants) -> tuple[float, float]:
+def _rail_link(hardware: Hardware, constants: Constants) -> Link:
     assert hardware.rail_link is not None
-    return hardware.rail_link.bandwidth * constants.rail_link, hardware.rail_link.latency * constants.rail_latency
+    return Link(hardware.rail_link.bandwidth * constants.rail_link, hardware.rail_link.latency * constants.rail_latency)

@@ -1,4 +1,7 @@
-"""Pipeline schedules, simulated: each rank takes its actions in PyTorch's order, as soon as their inputs arrive."""
+"""Simulates the pipeline schedules: GPipe, 1F1B, interleaved 1F1B, zero-bubble and DualPipeV.
+
+Each rank takes its actions in PyTorch's order, as soon as their inputs arrive.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,128 +11,191 @@ from typing import NamedTuple
 from phalanx.spec.layout.layout import Layout, Schedule
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BACKWARD = range(4)
-Action = tuple[int, int]
-"""A kind and a stage. Every stage meets the micro-batches in order, so they need no number."""
+"""The kinds of action. `BACKWARD` computes both gradients at once."""
+
+
+class Action(NamedTuple):
+    """A pass through a stage. Every stage meets the micro-batches in order, so they need no number."""
+
+    kind: int
+    stage: int
 
 
 class ScheduledAction(NamedTuple):
+    """An action in the order of all ranks' actions."""
+
     rank: int
     stage: int
     kind: int
     awaited: int
+    """The position, counted from 1, of another rank's action whose message it needs. 0 means none."""
 
 
 class StageSeconds(NamedTuple):
-    """For one micro-batch."""
+    """The time that a stage takes for one micro-batch."""
 
     forward: float
     input_grad: float
     weight_grad: float
 
+    @property
+    def total(self) -> float:
+        return sum(self)
 
-def finish_times(layout: Layout, rounds: int, stages: Sequence[StageSeconds], hop: float) -> list[float]:
-    """When each pipeline rank is done, if a send takes `hop`.
 
-    Once the pipeline is full every further micro-batch adds the same time, so long steps are not played out.
+class LowerBound(NamedTuple):
+    """A step takes at least `fixed + num_micro_batches * per_micro_batch` seconds."""
+
+    fixed: float
+    per_micro_batch: float
+
+
+def finish_times(
+    layout: Layout, num_micro_batches: int, stages: Sequence[StageSeconds], send_seconds: float
+) -> list[float]:
+    """When each pipeline rank is done.
+
+    Once the pipeline is full every further micro-batch adds the same time, so long steps are extrapolated.
     """
-    turn = layout.pp * max(1, 8 // layout.pp)
-    if rounds <= 4 * turn:
-        return simulate(layout, rounds, stages, hop)
-    shorter, longer = simulate(layout, 2 * turn, stages, hop), simulate(layout, 3 * turn, stages, hop)
-    busiest = max(sum(sum(stages[stage]) for stage in layout.stages_of(rank)) for rank in range(layout.pp))
-    period = max((max(longer) - max(shorter)) / turn, busiest)
-    return [end + (rounds - 3 * turn) * period for end in longer]
+    period = layout.pp * max(1, 8 // layout.pp)
+    if num_micro_batches <= 4 * period:
+        return simulate(layout, num_micro_batches, stages, send_seconds)
+    shorter = simulate(layout, 2 * period, stages, send_seconds)
+    longer = simulate(layout, 3 * period, stages, send_seconds)
+    busiest = max(_rank_seconds(layout, rank, stages) for rank in range(layout.pp))
+    per_micro_batch = max((max(longer) - max(shorter)) / period, busiest)
+    return [end + (num_micro_batches - 3 * period) * per_micro_batch for end in longer]
 
 
-def simulate(layout: Layout, rounds: int, stages: Sequence[StageSeconds], hop: float) -> list[float]:
-    seconds = [(*stage, stage.input_grad + stage.weight_grad) for stage in stages]
-    ends, free = [0.0], [0.0] * layout.pp
-    for rank, stage, kind, awaited in execution_order(layout.schedule, layout.pp, layout.stages_per_rank, rounds):
-        start = free[rank]
-        if awaited and (arrival := ends[awaited] + hop) > start:
-            start = arrival
-        free[rank] = end = start + seconds[stage][kind]
+def simulate(
+    layout: Layout, num_micro_batches: int, stages: Sequence[StageSeconds], send_seconds: float
+) -> list[float]:
+    """When each pipeline rank is done, from playing out every action."""
+    seconds = [
+        {
+            FORWARD: stage.forward,
+            INPUT_GRAD: stage.input_grad,
+            WEIGHT_GRAD: stage.weight_grad,
+            BACKWARD: stage.input_grad + stage.weight_grad,
+        }
+        for stage in stages
+    ]
+    order = execution_order(layout.schedule, layout.pp, layout.stages_per_rank, num_micro_batches)
+    ends, free_at = [0.0], [0.0] * layout.pp
+    for rank, stage, kind, awaited in order:
+        start = free_at[rank]
+        if awaited:
+            arrival = ends[awaited] + send_seconds
+            if arrival > start:
+                start = arrival
+        free_at[rank] = end = start + seconds[stage][kind]
         ends.append(end)
-    return free
+    return free_at
 
 
-def least_finish(layout: Layout, stages: Sequence[StageSeconds]) -> list[tuple[float, float]]:
-    """Lines (fixed, each round) that no schedule gets under: a rank must wait for its first input, then do its work."""
-    lines, lead = [], 0.0
+def lower_bounds(layout: Layout, stages: Sequence[StageSeconds]) -> list[LowerBound]:
+    """A bound for each rank that no schedule beats: the rank must wait for its first input, and then do its work."""
+    bounds, waiting = [], 0.0
     for rank in range(layout.pp):
-        lines.append((lead, sum(sum(stages[stage]) for stage in layout.stages_of(rank))))
-        # Without late weight gradients a rank's last action must still travel back to the first stage.
-        lead += stages[rank].forward if layout.splits_backward else sum(stages[rank])
-    return lines
+        bounds.append(LowerBound(waiting, _rank_seconds(layout, rank, stages)))
+        # Without deferred weight gradients a rank's last action must still travel back to the first stage.
+        waiting += stages[rank].forward if layout.splits_backward else stages[rank].total
+    return bounds
 
 
-def lockstep_turns(layout: Layout, rounds: int) -> float:
-    """A forward-only trip, in units of the time that a rank takes for one micro-batch on all its stages."""
-    widest = min(rounds, layout.stages)
-    ramp = sum(-(-busy // layout.pp) for busy in range(1, widest))
-    level = (rounds + layout.stages - 1 - 2 * (widest - 1)) * -(-widest // layout.pp)
-    return (2 * ramp + level) / layout.stages_per_rank
+def forward_only_length(layout: Layout, num_micro_batches: int) -> float:
+    """The length of a forward-only pass in which all stages advance together.
 
-
-def rank_actions(schedule: Schedule, pp: int, chunks: int, rounds: int, rank: int) -> list[Action]:
-    if schedule == "dualpipe":
-        return _dualpipe(pp, rounds, rank)
-    group = rounds // max(1, rounds // pp) if chunks > 1 else 1
-    visits = [turn // group % chunks for turn in range(rounds * chunks)]
-    forwards = [(FORWARD, chunk * pp + rank) for chunk in visits]
-    back = [(chunks - 1 - chunk) * pp + rank for chunk in visits]
-    behind = pp - 1 - rank
-    ahead = len(visits) if schedule == "gpipe" else (chunks - 1) * group + behind * (1 + (schedule == "interleaved"))
-    actions, weights_done = forwards[:ahead], 0
-    for turn, stage in enumerate(back):
-        actions += forwards[ahead + turn : ahead + turn + 1]
-        actions.append((INPUT_GRAD if schedule == "zero-bubble" else BACKWARD, stage))
-        if schedule == "zero-bubble" and turn >= rank:
-            actions.append((WEIGHT_GRAD, back[weights_done]))
-            weights_done += 1
-    return actions + [(WEIGHT_GRAD, stage) for stage in back[weights_done:] if schedule == "zero-bubble"]
-
-
-def _dualpipe(pp: int, rounds: int, rank: int) -> list[Action]:
-    """DeepSeek's DualPipeV. PyTorch runs the two halves of an overlapped pair one after the other."""
-    down, up, behind = rank, 2 * pp - 1 - rank, pp - 1 - rank
-    actions = [(FORWARD, down)] * (2 * behind) + [(FORWARD, down), (FORWARD, up)] * (rank + 1)
-    actions += [(INPUT_GRAD, up), (WEIGHT_GRAD, up), (FORWARD, up)] * behind
-    actions += [(FORWARD, down), (BACKWARD, up), (FORWARD, up), (BACKWARD, down)] * (rounds - 2 * pp + rank + 1)
-    actions += [(BACKWARD, up), (FORWARD, up), (BACKWARD, down)] * behind
-    last = [up, down] * (rank + 1)
-    late = deque(last[rank + 1 :])
-    actions += [(BACKWARD, stage) for stage in last[: rank + 1]] + [(INPUT_GRAD, stage) for stage in late]
-    for _ in range(behind):
-        actions += [(WEIGHT_GRAD, late.popleft()), (INPUT_GRAD, down)]
-        late.append(down)
-    return actions + [(WEIGHT_GRAD, stage) for stage in late]
+    The unit is the time that a rank takes for one micro-batch on all its stages.
+    """
+    most_in_flight = min(num_micro_batches, layout.stages)
+    filling = sum(-(-in_flight // layout.pp) for in_flight in range(1, most_in_flight))
+    ticks_when_full = num_micro_batches + layout.stages - 1 - 2 * (most_in_flight - 1)
+    return (2 * filling + ticks_when_full * -(-most_in_flight // layout.pp)) / layout.stages_per_rank
 
 
 @lru_cache(maxsize=256)
-def execution_order(schedule: Schedule, pp: int, chunks: int, rounds: int) -> list[ScheduledAction]:
-    """All ranks' actions, each after what it waits for: its rank, its cost, and the sender's number (0 for none)."""
+def execution_order(schedule: Schedule, pp: int, chunks: int, num_micro_batches: int) -> list[ScheduledAction]:
+    """All ranks' actions, each after whatever it waits for."""
     layout = Layout(pp=pp, schedule=schedule, chunks=chunks)
     rank_of = {stage: rank for rank in range(pp) for stage in layout.stages_of(rank)}
-    waiting = [deque(rank_actions(schedule, pp, chunks, rounds, rank)) for rank in range(pp)]
-    sent: dict[tuple[int, int], deque[int]] = {(stage, way): deque() for stage in rank_of for way in (1, -1)}
-    program: list[ScheduledAction] = []
-    woken = [0]
-    while woken:
-        rank = woken.pop()
-        actions = waiting[rank]
+    remaining = [deque(rank_actions(schedule, pp, chunks, num_micro_batches, rank)) for rank in range(pp)]
+    # By the sending stage and the direction, the positions of the actions whose messages nobody has taken yet.
+    messages: dict[tuple[int, int], deque[int]] = {(stage, way): deque() for stage in rank_of for way in (1, -1)}
+    order: list[ScheduledAction] = []
+    may_go_on = [0]
+    while may_go_on:
+        rank = may_go_on.pop()
+        actions = remaining[rank]
         while actions:
             kind, stage = actions[0]
-            way, awaited = 1 if kind == FORWARD else -1, 0
+            awaited = 0
             if kind != WEIGHT_GRAD:
-                if rank_of.get(stage - way, rank) != rank:
-                    if not sent[stage - way, way]:
+                way = 1 if kind == FORWARD else -1
+                sender, receiver = rank_of.get(stage - way, rank), rank_of.get(stage + way, rank)
+                if sender != rank:
+                    if not messages[stage - way, way]:
                         break
-                    awaited = sent[stage - way, way].popleft()
-                if (receiver := rank_of.get(stage + way, rank)) != rank:
-                    sent[stage, way].append(len(program) + 1)
-                    woken.append(receiver)
-            program.append(ScheduledAction(rank, stage, kind, awaited))
+                    awaited = messages[stage - way, way].popleft()
+                if receiver != rank:
+                    messages[stage, way].append(len(order) + 1)
+                    may_go_on.append(receiver)
+            order.append(ScheduledAction(rank, stage, kind, awaited))
             actions.popleft()
-    assert not any(waiting), f"{schedule} cannot run {rounds} micro-batches on {pp} ranks"
-    return program
+    assert not any(remaining), f"{schedule} cannot run {num_micro_batches} micro-batches on {pp} ranks"
+    return order
+
+
+def rank_actions(schedule: Schedule, pp: int, chunks: int, num_micro_batches: int, rank: int) -> list[Action]:
+    """One rank's actions, in PyTorch's order."""
+    if schedule == "dualpipe":
+        return _dualpipe_actions(pp, num_micro_batches, rank)
+    group_size = num_micro_batches // max(1, num_micro_batches // pp) if chunks > 1 else 1
+    chunk_order = [index // group_size % chunks for index in range(num_micro_batches * chunks)]
+    forwards = [Action(FORWARD, chunk * pp + rank) for chunk in chunk_order]
+    backward_stages = [(chunks - 1 - chunk) * pp + rank for chunk in chunk_order]
+    if schedule == "gpipe":
+        warm_up = len(forwards)
+    else:
+        warm_up = (chunks - 1) * group_size + (pp - 1 - rank) * (2 if schedule == "interleaved" else 1)
+
+    actions = forwards[:warm_up]
+    deferred: deque[Action] = deque()
+    for index, stage in enumerate(backward_stages):
+        if warm_up + index < len(forwards):
+            actions.append(forwards[warm_up + index])
+        if schedule == "zero-bubble":
+            actions.append(Action(INPUT_GRAD, stage))
+            deferred.append(Action(WEIGHT_GRAD, stage))
+            if index >= rank:
+                actions.append(deferred.popleft())
+        else:
+            actions.append(Action(BACKWARD, stage))
+    return [*actions, *deferred]
+
+
+def _dualpipe_actions(pp: int, num_micro_batches: int, rank: int) -> list[Action]:
+    """DeepSeek's DualPipeV. PyTorch runs the two halves of an overlapped pair one after the other."""
+    down, up = rank, 2 * pp - 1 - rank
+    later_ranks = pp - 1 - rank
+    forward_down, forward_up = Action(FORWARD, down), Action(FORWARD, up)
+    backward_down, backward_up = Action(BACKWARD, down), Action(BACKWARD, up)
+
+    actions = [forward_down] * (2 * later_ranks) + [forward_down, forward_up] * (rank + 1)
+    actions += [Action(INPUT_GRAD, up), Action(WEIGHT_GRAD, up), forward_up] * later_ranks
+    actions += [forward_down, backward_up, forward_up, backward_down] * (num_micro_batches - 2 * pp + rank + 1)
+    actions += [backward_up, forward_up, backward_down] * later_ranks
+
+    # The second half of the next backward passes defer their weight gradients, as do all that follow.
+    draining = [up, down] * (rank + 1)
+    deferred = deque(draining[rank + 1 :])
+    actions += [Action(BACKWARD, stage) for stage in draining[: rank + 1]]
+    actions += [Action(INPUT_GRAD, stage) for stage in deferred]
+    for _ in range(later_ranks):
+        actions += [Action(WEIGHT_GRAD, deferred.popleft()), Action(INPUT_GRAD, down)]
+        deferred.append(down)
+    return actions + [Action(WEIGHT_GRAD, stage) for stage in deferred]
+
+
+def _rank_seconds(layout: Layout, rank: int, stages: Sequence[StageSeconds]) -> float:
+    return sum(stages[stage].total for stage in layout.stages_of(rank))

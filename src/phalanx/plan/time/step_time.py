@@ -1,4 +1,4 @@
-"""How long a training step takes, where the time goes, and which link is the wall."""
+"""How long a training step takes, where the time goes, and which link is the bottleneck."""
 
 import math
 from collections import defaultdict
@@ -6,53 +6,37 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from phalanx.plan.cluster.hardware import Hardware
-from phalanx.plan.time.compute import Setting
+from phalanx.plan.memory.sizes import ELEMENT_BYTES, element_bytes
 from phalanx.plan.time.constants import Constants, fitted
-from phalanx.plan.time.data_costs import data_costs
-from phalanx.plan.time.kernels import ELEMENT_BYTES
-from phalanx.plan.time.network import group, send
-from phalanx.plan.time.schedules import finish_times, lockstep_turns
-from phalanx.plan.time.stage_costs import HEAD, RankCost, StageCosts, stage_costs
-from phalanx.plan.time.traffic import routing_rounds
+from phalanx.plan.time.cost_counter import MicroBatchSetup
+from phalanx.plan.time.data_costs import DataCosts, data_costs
+from phalanx.plan.time.network import Send, Tier, collective_group, send
+from phalanx.plan.time.schedules import finish_times, forward_only_length
+from phalanx.plan.time.stage_costs import HEAD, RankCost, stage_costs
+from phalanx.plan.time.traffic import routing_passes
 from phalanx.plan.workload import PHALANX, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import gradient_accumulation_steps, padded_length
 from phalanx.spec.layout.stages import layer_multiplies
 from phalanx.spec.model.farskip import residual_streams
 
-WALL_SHARE = 0.05
-"""A link that takes less of the step than this is no wall."""
+BOTTLENECK_SHARE = 0.05
+"""A link that takes less of the step than this is not called a bottleneck."""
 ASLEEP_IN_EXCHANGE = 0.5
 """For this share of an exchange a CPU rank only waits, and another may have its core."""
-_TIERS = {"node": "the node's links", "rail": "the rails between nodes", "pod": "the links between pods"}
+_AXES = ("tp", "cp", "ep", "dp", "pp")
+_TIER_NAMES = {"node": "the node's links", "rail": "the rails between nodes", "pod": "the links between pods"}
 
 
 @dataclass(frozen=True)
 class StepTime:
+    """The predicted time of one training step."""
+
     seconds: float
     parts: dict[str, float]
     """The busiest rank's step, largest part first. Of communication, only what compute does not hide is here."""
-    wall: str
+    bottleneck: str
     """The axis and the link that cost most, or `compute` where none costs much."""
-
-
-@lru_cache(maxsize=64)
-def model_flops(workload: Workload) -> float:
-    """A step's useful arithmetic: no recomputation, no padding, and only the keys that a query sees."""
-    shape = workload.shape
-    layers = sum(layer_multiplies(shape, layer, workload.seq_len) for layer in range(shape.layers))
-    return 6.0 * (layers + shape.vocab * shape.hidden) * workload.step_tokens
-
-
-def least_seconds(
-    workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer = PHALANX
-) -> float:
-    """Never more than `step_time`, and usually close. ZeRO stage, replicas and offload do not change it."""
-    setting = _setting(workload, layout, micro_batch, hardware, trainer, fitted())
-    costs = stage_costs(setting, layout.pp, layout.schedule, layout.stages_per_rank)
-    rounds = _rounds(setting, layout)
-    least = max(fixed + rounds * each for fixed, each in costs.floor) + _routing_seconds(setting, layout, costs, rounds)
-    return least * (1 + _straggling(layout, hardware, setting.constants))
 
 
 def step_time(
@@ -63,125 +47,194 @@ def step_time(
     trainer: Trainer = PHALANX,
     constants: Constants | None = None,
 ) -> StepTime:
-    setting = _setting(workload, layout, micro_batch, hardware, trainer, constants or fitted())
-    costs = stage_costs(setting, layout.pp, layout.schedule, layout.stages_per_rank)
-    rounds = _rounds(setting, layout)
-    trips = routing_rounds(setting.workload, layout, rounds, setting.trainer)
-    by_rank = {rank: data_costs(setting, layout, rank, rounds, trips) for rank in set(costs.ranks)}
-    data = [by_rank[rank] for rank in costs.ranks]
-    busiest = max(costs.ranks, key=lambda rank: rank.forward + rank.backward)
-    parts = _micro_batch_parts(setting, layout, costs, busiest, rounds)
-    tiers = _tiers(setting, layout) | {"dp": data[0].tier}
-    busy = rounds * (busiest.forward + busiest.backward)
-
-    finish, before = [busy], max(each.before for each in data)
-    if layout.pp > 1:
-        hop, tiers["pp"] = _hop(setting, layout)
-        finish = finish_times(layout, rounds, costs.stages, hop)
-        idle = max(0.0, max(finish) - busy)
-        # The sends that fill and drain the pipeline always count. In 1F1B so does each micro-batch's round trip.
-        parts["pp"] = min(idle, 2 * hop * (layout.pp - 1) * (rounds / layout.pp if layout.schedule == "1f1b" else 1))
-        parts["bubble"] = idle - parts["pp"]
-        parts["pp"] += _tied_sum(setting, layout, costs)
-        if trainer.torch_pipelining and layout.schedule in ("gpipe", "1f1b"):
-            # There a stage starts to gather its weights only when its first input arrives.
-            before = sum(each.before for each in data)
-    sharding = before + max(end + each.after for end, each in zip(finish, data, strict=True)) - max(finish)
-    parts["copies"] = min(sharding, max(each.copies for each in data)) if any(each.sends for each in data) else sharding
-    parts["dp"] = sharding - parts["copies"]
-    parts["optimizer"] = max(each.optimizer for each in data)
-    parts["offload"] = max(each.offload for each in data)
-    parts["routing"] = _routing_seconds(setting, layout, costs, rounds)
-
-    alone = sum(parts.values())
-    parts["stragglers"] = alone * _straggling(layout, hardware, setting.constants)
-    if hardware.on_cpu and layout.ranks > hardware.devices_per_node and hardware.rail_link is None:
-        own_work = sum(rounds * (rank.forward + rank.backward) + trips * rank.forward for rank in costs.ranks)
-        own_work += sum(each.before + each.after + each.optimizer for each in data)
-        asleep = ASLEEP_IN_EXCHANGE * sum(parts.get(axis, 0.0) for axis in tiers) / alone
-        shared = _on_shared_cores(alone, own_work, layout, hardware.devices_per_node)
-        parts["shared cores"] = shared * (1 - asleep) - alone
-
-    kept = {part: parts[part] for part in sorted(parts, key=lambda part: -parts[part]) if parts[part] > 0}
-    seconds = sum(kept.values())
-    axis = max([*tiers, "offload"], key=lambda axis: kept.get(axis, 0.0))
-    # With one data rank, ZeRO still shards over context ranks, and experts over tensor ranks.
-    name = "ZeRO" if axis == "dp" and layout.dp == 1 else axis
-    wall = "offload over the link to the host" if axis == "offload" else f"{name} over {_TIERS[tiers[axis]]}"
-    return StepTime(seconds, kept, wall if kept.get(axis, 0.0) >= WALL_SHARE * seconds else "compute")
+    return _Step(workload, layout, micro_batch, hardware, trainer, constants or fitted()).time()
 
 
-def _setting(
-    workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer, constants: Constants
-) -> Setting:
-    ranks, per_node = layout.ranks, hardware.devices_per_node
-    threads = per_node if hardware.on_cpu and ranks == 1 else 1
-    axes = layout.tp, layout.cp, layout.ep
-    return Setting(
-        workload, micro_batch, *axes, layout.recompute, ranks <= per_node, threads, hardware, trainer, constants
-    )
+def least_seconds(
+    workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer = PHALANX
+) -> float:
+    """A cheap lower bound on `step_time`, which is usually close. ZeRO stage, replicas and offload do not change it."""
+    return _Step(workload, layout, micro_batch, hardware, trainer, fitted()).lower_bound()
 
 
-def _rounds(setting: Setting, layout: Layout) -> int:
-    if setting.trainer.torch_pipelining or layout.stages_per_rank > 1:
-        return gradient_accumulation_steps(layout, setting.workload.global_batch, setting.micro_batch)
-    return -(-setting.workload.global_batch // (setting.micro_batch * layout.dp))
+@lru_cache(maxsize=64)
+def model_flops(workload: Workload) -> float:
+    """A step's useful arithmetic, for MFU: no recomputation, no padding, and only the keys that a query sees."""
+    shape = workload.shape
+    layers = sum(layer_multiplies(shape, layer, workload.seq_len) for layer in range(shape.layers))
+    return 6.0 * (layers + shape.vocab * shape.hidden) * workload.step_tokens
 
 
-def _micro_batch_parts(
-    setting: Setting, layout: Layout, costs: StageCosts, rank: RankCost, rounds: int
-) -> dict[str, float]:
-    workload = setting.workload
-    slots = rounds * setting.micro_batch * layout.dp * padded_length(workload.seq_len, layout.tp, layout.cp)
-    useful = workload.step_tokens / slots
-    parts: dict[str, float] = defaultdict(float)
-    for kind, count in rank.contents:
-        for part, seconds in costs.units[kind].parts.items():
-            parts[part] += rounds * count * seconds * useful
-    parts["padding"] = rounds * (rank.forward + rank.backward) * (1 - useful)
-    return parts
+class _Step:
+    """Puts one layout's micro-batches, pipeline schedule and data-parallel work together into a step."""
 
+    def __init__(
+        self,
+        workload: Workload,
+        layout: Layout,
+        micro_batch: int,
+        hardware: Hardware,
+        trainer: Trainer,
+        constants: Constants,
+    ) -> None:
+        self.workload, self.layout, self.hardware = workload, layout, hardware
+        self.trainer, self.constants = trainer, constants
+        self.setup = MicroBatchSetup(
+            workload=workload,
+            micro_batch=micro_batch,
+            tp=layout.tp,
+            cp=layout.cp,
+            ep=layout.ep,
+            recompute=layout.recompute,
+            one_node=layout.ranks <= hardware.devices_per_node,
+            # A lone CPU rank takes all the cores.
+            threads=hardware.devices_per_node if hardware.on_cpu and layout.ranks == 1 else 1,
+            hardware=hardware,
+            trainer=trainer,
+            constants=constants,
+        )
+        self.costs = stage_costs(self.setup, layout.pp, layout.schedule, layout.stages_per_rank)
+        if trainer.torch_pipelining or layout.stages_per_rank > 1:
+            self.num_micro_batches = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
+        else:  # Megatron's 1F1B runs any number of micro-batches, and needs no empty ones.
+            self.num_micro_batches = -(-workload.global_batch // (micro_batch * layout.dp))
+        self.routing_passes = routing_passes(workload, layout, self.num_micro_batches, trainer)
 
-def _tiers(setting: Setting, layout: Layout) -> dict[str, str]:
-    axes = {"tp": (layout.tp, 1), "cp": (layout.cp, layout.tp), "ep": (layout.ep, 1)}
-    return {axis: group(*at, layout.ranks, setting.hardware, setting.constants).tier for axis, at in axes.items()}
+    def lower_bound(self) -> float:
+        pipeline = max(each.fixed + self.num_micro_batches * each.per_micro_batch for each in self.costs.lower_bounds)
+        return (pipeline + self._routing_seconds()) * (1 + self._straggler_share())
 
+    def time(self) -> StepTime:
+        layout, hardware, ranks = self.layout, self.hardware, self.costs.ranks
+        distinct = {
+            rank: data_costs(self.setup, layout, rank, self.num_micro_batches, self.routing_passes)
+            for rank in set(ranks)
+        }
+        data = [distinct[rank] for rank in ranks]
+        busiest = max(ranks, key=lambda rank: rank.forward + rank.backward)
+        busy_seconds = self.num_micro_batches * (busiest.forward + busiest.backward)
 
-def _hop(setting: Setting, layout: Layout) -> tuple[float, str]:
-    workload = setting.workload
-    tokens = setting.micro_batch * padded_length(workload.seq_len, layout.tp, layout.cp) // (layout.tp * layout.cp)
-    size = tokens * workload.shape.hidden * ELEMENT_BYTES[workload.precision]
-    if workload.shape.farskip_layers:
-        size *= max(residual_streams(workload.shape, layout.stages, workload.seq_len))
-    return send(size, layout.stage_ranks, layout.ranks, setting.hardware, setting.constants)
+        parts = self._micro_batch_parts(busiest)
+        finish = [busy_seconds]
+        if layout.pp > 1:
+            send_seconds = self._activation_send().seconds
+            finish = finish_times(layout, self.num_micro_batches, self.costs.stages, send_seconds)
+            parts |= self._pipeline_parts(max(0.0, max(finish) - busy_seconds), send_seconds)
+        parts |= self._data_parallel_parts(data, finish)
+        parts["routing"] = self._routing_seconds()
+        undisturbed = sum(parts.values())
+        parts["stragglers"] = undisturbed * self._straggler_share()
+        if hardware.on_cpu and layout.ranks > hardware.devices_per_node and hardware.rail_link is None:
+            parts["shared cores"] = self._wait_for_cores(undisturbed, parts, data)
 
+        parts = {part: parts[part] for part in sorted(parts, key=lambda part: -parts[part]) if parts[part] > 0}
+        seconds = sum(parts.values())
+        return StepTime(seconds, parts, self._bottleneck(parts, seconds, data))
 
-def _tied_sum(setting: Setting, layout: Layout, costs: StageCosts) -> float:
-    """The two ends of a pipeline swap their gradients of a tied embedding."""
-    if not setting.workload.shape.tied or layout.schedule == "dualpipe":
-        return 0.0
-    trainer, element = setting.trainer, ELEMENT_BYTES[setting.workload.precision]
-    size = costs.units[HEAD].dense_parameters * (element if trainer.half_gradients else max(4, element))
-    size //= layout.dense_shards if trainer.sharding == "fsdp" else 1
-    return send(size, layout.stage_ranks, layout.ranks, setting.hardware, setting.constants)[0]
+    def _micro_batch_parts(self, rank: RankCost) -> dict[str, float]:
+        layout, count = self.layout, self.num_micro_batches
+        seq_len = padded_length(self.workload.seq_len, layout.tp, layout.cp)
+        useful_share = self.workload.step_tokens / (count * self.setup.micro_batch * layout.dp * seq_len)
+        parts: dict[str, float] = defaultdict(float)
+        for kind, units in rank.unit_counts:
+            for part, seconds in self.costs.units[kind].parts.items():
+                parts[part] += count * units * seconds * useful_share
+        parts["padding"] = count * (rank.forward + rank.backward) * (1 - useful_share)
+        return parts
 
+    def _pipeline_parts(self, idle_seconds: float, send_seconds: float) -> dict[str, float]:
+        """Divides the busiest rank's idle time into waiting for messages, and the bubble."""
+        layout = self.layout
+        # The sends that fill and drain the pipeline are always exposed. 1F1B exposes them again for every `pp`
+        # micro-batches.
+        round_trips = self.num_micro_batches / layout.pp if layout.schedule == "1f1b" else 1
+        sending = min(idle_seconds, 2 * send_seconds * (layout.pp - 1) * round_trips)
+        return {"pp": sending + self._tied_embedding_seconds(), "bubble": idle_seconds - sending}
 
-def _routing_seconds(setting: Setting, layout: Layout, costs: StageCosts, rounds: int) -> float:
-    trips = routing_rounds(setting.workload, layout, rounds, setting.trainer)
-    if not trips:
-        return 0.0
-    head = costs.units[HEAD].seconds.forward
-    slowest = max(rank.forward - head * (rank.contents[-1][0] == HEAD) for rank in costs.ranks)
-    return slowest * lockstep_turns(layout, trips)
+    def _data_parallel_parts(self, data: list[DataCosts], finish: list[float]) -> dict[str, float]:
+        """`data` has each pipeline rank's costs, and `finish` the time at which its last backward pass ends."""
+        if self.layout.pp > 1 and self.trainer.torch_pipelining and self.layout.schedule in ("gpipe", "1f1b"):
+            # In these a stage starts to gather its weights only when its first input arrives.
+            gathers = sum(each.gathers for each in data)
+        else:
+            gathers = max(each.gathers for each in data)
+        last_reduction_ends = max(end + each.reductions for end, each in zip(finish, data, strict=True))
+        exposed = gathers + last_reduction_ends - max(finish)
+        copies = exposed
+        if any(each.communicates for each in data):
+            copies = min(exposed, max(each.copies for each in data))
+        return {
+            "copies": copies,
+            "dp": exposed - copies,
+            "optimizer": max(each.optimizer for each in data),
+            "offload": max(each.offload for each in data),
+        }
 
+    def _activation_send(self) -> Send:
+        """The message from one pipeline stage to the next."""
+        workload, layout = self.workload, self.layout
+        seq_len = padded_length(workload.seq_len, layout.tp, layout.cp)
+        tokens = self.setup.micro_batch * seq_len // (layout.tp * layout.cp)
+        size = tokens * workload.shape.hidden * ELEMENT_BYTES[workload.precision]
+        if workload.shape.farskip_layers:
+            size *= max(residual_streams(workload.shape, layout.stages, workload.seq_len))
+        return send(size, layout.stage_ranks, layout.ranks, self.hardware, self.constants)
 
-def _straggling(layout: Layout, hardware: Hardware, constants: Constants) -> float:
-    """A pipeline's queues absorb a slow moment, so only the nodes within a stage count."""
-    nodes = layout.ranks / layout.pp / hardware.devices_per_node
-    return constants.stragglers * math.log2(nodes) if nodes > 1 and hardware.rail_link else 0.0
+    def _tied_embedding_seconds(self) -> float:
+        """The two ends of a pipeline swap their gradients of a tied embedding. In DualPipeV they are one rank."""
+        layout = self.layout
+        if not self.workload.shape.tied or layout.schedule == "dualpipe":
+            return 0.0
+        element = element_bytes(self.workload, self.trainer)
+        size = self.costs.units[HEAD].dense_parameters
+        size *= element.compute if self.trainer.half_gradients else element.master
+        if self.trainer.sharding == "fsdp":
+            size //= layout.dense_shards
+        return send(size, layout.stage_ranks, layout.ranks, self.hardware, self.constants).seconds
 
+    def _routing_seconds(self) -> float:
+        """The forward passes for a global auxiliary loss, which stop before the head."""
+        if not self.routing_passes:
+            return 0.0
+        head = self.costs.units[HEAD].seconds.forward
+        slowest = max(rank.forward - head if rank.has_head else rank.forward for rank in self.costs.ranks)
+        return slowest * forward_only_length(self.layout, self.routing_passes)
 
-def _on_shared_cores(alone: float, own_work: float, layout: Layout, cores: int) -> float:
-    """The ranks of a stage always compete for the cores, while a stage that waits leaves its share to the others."""
-    in_stage = layout.stage_ranks
-    return max(alone * max(1.0, in_stage / cores), own_work * in_stage / cores)
+    def _straggler_share(self) -> float:
+        """A pipeline's queues absorb a slow moment, so only the nodes within a stage count."""
+        nodes = self.layout.ranks / self.layout.pp / self.hardware.devices_per_node
+        return self.constants.stragglers * math.log2(nodes) if nodes > 1 and self.hardware.rail_link else 0.0
+
+    def _wait_for_cores(self, undisturbed: float, parts: dict[str, float], data: list[DataCosts]) -> float:
+        """What a step gains in length where there are more CPU ranks than cores.
+
+        The ranks of a stage always compete for the cores, while a stage that waits leaves its share to the others.
+        """
+        all_stages = sum(
+            self.num_micro_batches * (rank.forward + rank.backward) + self.routing_passes * rank.forward
+            for rank in self.costs.ranks
+        )
+        all_stages += sum(each.gathers + each.reductions + each.optimizer for each in data)
+        stage_ranks, cores = self.layout.stage_ranks, self.hardware.devices_per_node
+        shared = max(undisturbed * max(1.0, stage_ranks / cores), all_stages * stage_ranks / cores)
+        asleep_share = ASLEEP_IN_EXCHANGE * sum(parts.get(axis, 0.0) for axis in _AXES) / undisturbed
+        return shared * (1 - asleep_share) - undisturbed
+
+    def _bottleneck(self, parts: dict[str, float], seconds: float, data: list[DataCosts]) -> str:
+        axis = max((*_AXES, "offload"), key=lambda axis: parts.get(axis, 0.0))
+        if parts.get(axis, 0.0) < BOTTLENECK_SHARE * seconds:
+            return "compute"
+        if axis == "offload":
+            return "offload over the link to the host"
+        # With one data-parallel rank, ZeRO still shards over context ranks, and experts over tensor ranks.
+        name = "ZeRO" if axis == "dp" and self.layout.dp == 1 else axis
+        return f"{name} over {_TIER_NAMES[self._limiting_tier(axis, data)]}"
+
+    def _limiting_tier(self, axis: str, data: list[DataCosts]) -> Tier:
+        layout = self.layout
+        if axis == "dp":
+            return data[0].tier
+        if axis == "pp":
+            return self._activation_send().tier
+        stride = layout.tp if axis == "cp" else 1
+        return collective_group(getattr(layout, axis), stride, layout.ranks, self.hardware, self.constants).ring_tier

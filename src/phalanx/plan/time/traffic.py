@@ -1,4 +1,4 @@
-"""The bytes that the busiest device sends along each axis in one step.
+"""The bytes that the busiest device sends along each parallel axis in one step.
 
 An all-reduce counts as a ring, and experts as if they took equal shares of the tokens. The few numbers that all ranks
 sum each step (the loss, the gradient's norm, the experts' loads) belong to no axis and are left out.
@@ -7,30 +7,34 @@ sum each step (the loss, the gradient's norm, the experts' loads) belong to no a
 from dataclasses import dataclass
 
 from phalanx.plan.memory.in_flight import stage_gathers
-from phalanx.plan.memory.placement import Mode, all_reduced, placements, sent
+from phalanx.plan.memory.placement import Mode, all_reduce_bytes, placements
 from phalanx.plan.memory.sizes import (
+    ELEMENT_BYTES,
     ParameterGroup,
     StageSizes,
-    context_length,
+    element_bytes,
     fullest_tensor_rank,
+    layer_groups,
+    local_seq_len,
     rank_stages,
     stage_groups,
-    units,
-    widths,
+    unit_sizes,
 )
-from phalanx.plan.time.expert_routes import Passes, Tiers, layer_bytes
+from phalanx.plan.time.expert_routes import BytesByTier, PassCounts, expert_parallel_bytes
 from phalanx.plan.workload import PHALANX, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import gradient_accumulation_steps
 from phalanx.spec.layout.sharding import tensor_ranges
 
-_FP64 = 8
+_RankStages = tuple[StageSizes, ...]
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """The bytes on each axis, from whichever device sends most on it."""
+
     dp: int
-    """All of ZeRO's traffic, which also runs between context ranks."""
+    """All of ZeRO's traffic, which also runs between context-parallel ranks."""
     tp: int
     pp: int
     cp: int
@@ -38,113 +42,155 @@ class Traffic:
 
 
 def traffic(workload: Workload, layout: Layout, micro_batch: int, trainer: Trainer = PHALANX) -> Traffic:
-    step = _Step(workload, layout, micro_batch, trainer)
-    by_rank = [step.of(rank, stages) for rank, stages in enumerate(rank_stages(workload, layout, trainer))]
-    return Traffic(*map(max, zip(*by_rank, strict=True)))
+    step = _StepTraffic(workload, layout, micro_batch, trainer)
+    by_rank = rank_stages(workload, layout, trainer)
+    return Traffic(
+        dp=max(step.data_parallel(pp_rank, stages) for pp_rank, stages in enumerate(by_rank)),
+        tp=max(step.tensor_parallel(stages) for stages in by_rank),
+        pp=max(step.pipeline_parallel(pp_rank, stages) for pp_rank, stages in enumerate(by_rank)),
+        cp=max(step.context_parallel(stages) for stages in by_rank),
+        ep=max(round(step.expert_parallel(stages).total) for stages in by_rank),
+    )
 
 
-def expert_traffic(workload: Workload, layout: Layout, micro_batch: int) -> Tiers:
-    step = _Step(workload, layout, micro_batch, PHALANX)
-    return max(map(step.experts, rank_stages(workload, layout, PHALANX)), key=sum)
+def expert_traffic(workload: Workload, layout: Layout, micro_batch: int) -> BytesByTier:
+    """The `ep` field of `traffic`, divided into what stays within a node and what leaves it."""
+    step = _StepTraffic(workload, layout, micro_batch, PHALANX)
+    return max(map(step.expert_parallel, rank_stages(workload, layout, PHALANX)), key=lambda sent: sent.total)
 
 
-def routing_rounds(workload: Workload, layout: Layout, rounds: int, trainer: Trainer = PHALANX) -> int:
-    """Micro-batches that a global balance loss first sends forward alone, to learn how the batch is routed."""
+def routing_passes(workload: Workload, layout: Layout, num_micro_batches: int, trainer: Trainer = PHALANX) -> int:
+    """The extra forward passes with which a global auxiliary loss first learns how the whole batch is routed."""
     experts = workload.shape.experts
     if not (experts and experts.balance_weight and workload.balance == "global" and trainer.routing_pass):
         return 0
-    return rounds - (layout.pp == 1 and not workload.exact)
+    if layout.pp == 1 and not workload.exact:  # One micro-batch is then counted in its own training pass.
+        return num_micro_batches - 1
+    return num_micro_batches
 
 
-class _Step:
+class _StepTraffic:
+    """Counts the bytes that a pipeline rank with given stages sends on each axis."""
+
     def __init__(self, workload: Workload, layout: Layout, micro_batch: int, trainer: Trainer) -> None:
         self.workload, self.shape, self.layout, self.trainer = workload, workload.shape, layout, trainer
-        self.placed, self.units = placements(layout, trainer), units(workload.shape, layout)
-        self.number, self.master, self.sum = widths(workload, trainer)
-        self.rounds = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
-        self.routed = routing_rounds(workload, layout, self.rounds, trainer)
-        self.tokens = micro_batch * context_length(workload.seq_len, layout.tp, layout.cp)
-        self.hidden = self.tokens // layout.tp * workload.shape.hidden * self.number
-        # Every collective in a layer runs forward, has a mirror image backward, and may be run again.
-        self.redone = self.rounds * (self.placed.activations.in_step is Mode.RECOMPUTED)
-        self.forwards = self.rounds + self.routed + self.redone
-        self.context = self._context()
+        self.placements = placements(layout, trainer)
+        self.units = unit_sizes(self.shape, layout)
+        self.bytes = element_bytes(workload, trainer)
+        self.tokens = micro_batch * local_seq_len(workload.seq_len, layout.tp, layout.cp)
+        self.hidden = self.tokens // layout.tp * self.shape.hidden * self.bytes.compute
+        # Every collective in a layer runs in each forward pass, and has a mirror image in the backward pass.
+        self.num_micro_batches = gradient_accumulation_steps(layout, workload.global_batch, micro_batch)
+        self.routing_passes = routing_passes(workload, layout, self.num_micro_batches, trainer)
+        self.recomputations = self.num_micro_batches if self.placements.activations.in_step is Mode.RECOMPUTED else 0
+        self.forward_passes = self.num_micro_batches + self.routing_passes + self.recomputations
 
-    def of(self, rank: int, stages: tuple[StageSizes, ...]) -> tuple[int, ...]:
+    def data_parallel(self, pp_rank: int, stages: _RankStages) -> int:
         layout = self.layout
         if layout.pp == 1:
-            zero = self._data_alone(stages[0])
-        else:
-            gathers = stage_gathers(layout.schedule, layout.pp, len(stages), self.rounds, rank)
-            zero = sum(
-                count * self._keep_in_step(group, times if self.trainer.torch_pipelining else 1)
-                for stage, times in zip(stages, gathers, strict=True)
-                for group, count in stage_groups(stage, self.units)
-            )
-        dense, sparse = (sum(stage.layers(kind) for stage in stages) for kind in (False, True))
-        tensor, experts = self._tensor(stages, dense, sparse), round(sum(self.experts(stages)))
-        return zero, tensor, self._pipeline(rank, stages), (dense + sparse) * self.context, experts
+            return self._data_parallel_without_pipeline(stages[0])
+        all_gathers = (1,) * len(stages)
+        if self.trainer.torch_pipelining:
+            all_gathers = stage_gathers(layout.schedule, layout.pp, len(stages), self.num_micro_batches, pp_rank)
+        return sum(
+            count * self._zero_bytes(group, times)
+            for stage, times in zip(stages, all_gathers, strict=True)
+            for group, count in stage_groups(stage, self.units)
+        )
 
-    def _keep_in_step(self, group: ParameterGroup, gathers: int) -> int:
-        return sent(group.spread, gathers, self.placed.scatters(self.rounds), self.number, self.sum)
+    def tensor_parallel(self, stages: _RankStages) -> int:
+        layout, trainer, micro_batches = self.layout, self.trainer, self.num_micro_batches
+        dense = sum(stage.dense_layers for stage in stages)
+        sparse = sum(stage.sparse_layers for stage in stages)
+        has_shared_expert = bool(self.shape.experts and self.shape.experts.shared_width)
+        # Attention, a dense MLP and a shared expert each begin with an all-gather and end with a reduce-scatter.
+        regions = 2 * dense + (2 * sparse if has_shared_expert else sparse)
+        collectives = 2 * regions * (self.forward_passes + micro_batches)
+        is_eager = not self.workload.compiled or layout.splits_backward
+        if is_eager and trainer.sharding == "fsdp":
+            # Eager recomputation stops before a dense layer's last reduce-scatter, and under FarSkip before each one.
+            skipped = dense + sum(stage.dense_farskip_layers for stage in stages)
+            skipped += (2 if has_shared_expert else 1) * sum(stage.sparse_farskip_layers for stage in stages)
+            collectives -= skipped * self.recomputations
+        if layout.recompute == "selective" and trainer.flash_attention:
+            collectives += regions * micro_batches
+        if trainer.sequence_parallel and not trainer.keeps_gathered_tokens:
+            collectives += regions * micro_batches
 
-    def _data_alone(self, stage: StageSizes) -> int:
-        layer, embedding, head = self.placed.gathers(self.rounds), 1, 1
-        if self.placed.parameters.in_step is Mode.GATHERED:
-            # The head's backward pass comes at once, and the embedding's needs no weights.
-            layer, head = layer + self.routed, self.rounds
-            embedding = self.rounds + (0 if self.shape.tied else self.routed)
-        if self.trainer.sharding == "fsdp" and self.rounds > 1 and not self.shape.tied:
-            head += 1  # FSDP2 prefetches it for nothing during the embedding's last backward pass
-        layers = sum(count * self._keep_in_step(group, layer) for group, count in stage_groups(stage, self.units)[1:-1])
-        return layers + self._keep_in_step(self.units.embedding, embedding) + self._keep_in_step(self.units.head, head)
+        if stages[0].is_first:
+            collectives += 2 * micro_batches + self.routing_passes
+        losses = 0
+        if stages[-1].is_last:
+            collectives += 2 * micro_batches
+            # GPipe computes the loss again in the backward pass.
+            losses = 2 * micro_batches if layout.pp > 1 and layout.schedule == "gpipe" else micro_batches
+        to_each_peer = collectives * self.hidden + losses * self.tokens * self.bytes.master
+        groups = [each for stage in stages for each in stage_groups(stage, self.units)]
+        replicated = sum(count * group.tp_replicated for group, count in groups)
+        return (layout.tp - 1) * to_each_peer + all_reduce_bytes(replicated * ELEMENT_BYTES["fp64"], layout.tp)
 
-    def _tensor(self, stages: tuple[StageSizes, ...], dense: int, sparse: int) -> int:
-        layout, rounds = self.layout, self.rounds
-        mlps = dense + (sparse if self.shape.experts and self.shape.experts.shared_width else 0)
-        halves = dense + sparse + mlps
-        moves = 2 * halves * (self.forwards + rounds)
-        if not (self.workload.compiled and not layout.splits_backward) and self.trainer.sharding == "fsdp":
-            moves -= dense * self.redone  # eager recomputation stops before a layer's last sum
-            # Under FarSkip it does so in each half of a layer.
-            rewired = sum(stage.rewired[0] + stage.rewired[1] * (1 + (mlps > dense)) for stage in stages)
-            moves -= rewired * self.redone
-        if layout.recompute == "selective" and self.trainer.flash_attention:
-            moves += halves * rounds
-        if self.trainer.sequence_parallel and not self.trainer.keeps_gathered_tokens:
-            moves += halves * rounds
-        moves += (2 * rounds + self.routed) * stages[0].first + 2 * rounds * stages[-1].last
-        losses = rounds * stages[-1].last * (2 if layout.pp > 1 and layout.schedule == "gpipe" else 1)
-        shared = sum(count * group.shared for stage in stages for group, count in stage_groups(stage, self.units))
-        gathered = moves * self.hidden + losses * self.tokens * self.master
-        return (layout.tp - 1) * gathered + all_reduced(shared * _FP64, layout.tp)
-
-    def _pipeline(self, rank: int, stages: tuple[StageSizes, ...]) -> int:
+    def pipeline_parallel(self, pp_rank: int, stages: _RankStages) -> int:
         layout = self.layout
-        folds = layout.pp > 1 and layout.schedule == "dualpipe"
-        turns_here = folds and rank == layout.pp - 1
-        onward = sum(stage.streams[1] for stage in stages if not stage.last) - turns_here * stages[0].streams[1]
-        back = sum(stage.streams[0] for stage in stages if not stage.first) - turns_here * stages[0].streams[1]
-        messages = onward * (self.rounds + self.routed) + back * self.rounds
-        ties = self.shape.tied and stages[0].first != stages[-1].last
-        rows = -(-self.shape.vocab // (layout.tp * layout.dense_shards))
-        return messages * self.hidden + ties * rows * self.shape.hidden * self.master
+        activations = sum(stage.streams_out for stage in stages if not stage.is_last)
+        gradients = sum(stage.streams_in for stage in stages if not stage.is_first)
+        if layout.pp > 1 and layout.schedule == "dualpipe" and pp_rank == layout.pp - 1:
+            # The two stages at the bottom of the V are on one rank, so nothing is sent between them.
+            activations -= stages[0].streams_out
+            gradients -= stages[0].streams_out
+        messages = activations * (self.num_micro_batches + self.routing_passes) + gradients * self.num_micro_batches
+        sent = messages * self.hidden
+        if self.shape.tied and stages[0].is_first != stages[-1].is_last:
+            # The two ends of the pipeline swap their shards of the tied embedding's gradient.
+            rows = -(-self.shape.vocab // (layout.tp * layout.dense_shards))
+            sent += rows * self.shape.hidden * self.bytes.master
+        return sent
 
-    def _context(self) -> int:
+    def context_parallel(self, stages: _RankStages) -> int:
         shape, tp, cp = self.shape, self.layout.tp, self.layout.cp
-        own = tensor_ranges(shape, tp, fullest_tensor_rank(shape, tp))
-        head = self.tokens * (shape.head_dim + shape.value_dim) * self.number
+        ranges = tensor_ranges(shape, tp, fullest_tensor_rank(shape, tp))
+        heads, kv_heads = len(ranges["heads"]), len(ranges["kv_heads"])
+        passes = self.forward_passes + self.num_micro_batches
+        for_each_head = passes * self.tokens * (shape.head_dim + shape.value_dim) * self.bytes.compute
         if self.trainer.context == "all-to-all":
-            return (self.forwards + self.rounds) * (len(own["heads"]) + len(own["kv_heads"])) * head * (cp - 1) // cp
-        return (self.forwards + self.rounds) * len(own["kv_heads"]) * head * (cp - 1)
+            for_each_layer = (heads + kv_heads) * for_each_head * (cp - 1) // cp
+        else:
+            for_each_layer = kv_heads * for_each_head * (cp - 1)
+        return for_each_layer * sum(run.layers for stage in stages for run in stage.runs)
 
-    def experts(self, stages: tuple[StageSizes, ...]) -> Tiers:
+    def expert_parallel(self, stages: _RankStages) -> BytesByTier:
         experts, ep = self.shape.experts, self.layout.ep
         if experts is None or ep == 1:
-            return Tiers(0, 0)
-        sparse, rewired = sum(stage.layers(True) for stage in stages), sum(stage.rewired[1] for stage in stages)
-        # FarSkip recomputes between the trips. Otherwise recomputation stops at the experts, unless more follows them.
-        once, again = sparse * (self.rounds + self.routed), (sparse - rewired) * self.redone
-        back = once + again * bool(experts.shared_width)
-        passes = Passes(once + again, sparse * self.forwards, back, sparse * self.rounds)
-        return layer_bytes(self.workload, experts, ep, self.tokens // self.layout.tp, self.number, passes)
+            return BytesByTier(0, 0)
+        layers = sum(stage.sparse_layers for stage in stages)
+        farskip_layers = sum(stage.sparse_farskip_layers for stage in stages)
+        first_time = layers * (self.num_micro_batches + self.routing_passes)
+        # FarSkip recomputes between the all-to-alls, and so repeats neither. Otherwise recomputation repeats the
+        # dispatch, and stops at the experts unless a shared expert follows them.
+        repeated = (layers - farskip_layers) * self.recomputations
+        passes = PassCounts(
+            dispatch=first_time + repeated,
+            compute=layers * self.forward_passes,
+            combine=first_time + repeated if experts.shared_width else first_time,
+            backward=layers * self.num_micro_batches,
+        )
+        tokens = self.tokens // self.layout.tp
+        return expert_parallel_bytes(self.workload, experts, ep, tokens, self.bytes.compute, passes)
+
+    def _data_parallel_without_pipeline(self, stage: StageSizes) -> int:
+        layer_gathers = self.placements.all_gathers(self.num_micro_batches)
+        embedding_gathers = head_gathers = 1
+        if self.placements.parameters.in_step is Mode.GATHERED:
+            layer_gathers += self.routing_passes
+            # The head's backward pass follows its forward pass at once, and the embedding's needs no weights.
+            embedding_gathers = head_gathers = self.num_micro_batches
+            if not self.shape.tied:
+                embedding_gathers += self.routing_passes
+        if self.trainer.sharding == "fsdp" and self.num_micro_batches > 1 and not self.shape.tied:
+            head_gathers += 1  # FSDP2 prefetches it for nothing during the embedding's last backward pass.
+        sent = sum(count * self._zero_bytes(group, layer_gathers) for group, count in layer_groups(stage, self.units))
+        sent += self._zero_bytes(self.units.embedding, embedding_gathers)
+        return sent + self._zero_bytes(self.units.head, head_gathers)
+
+    def _zero_bytes(self, group: ParameterGroup, all_gathers: int) -> int:
+        reduce_scatters = self.placements.reduce_scatters(self.num_micro_batches)
+        return group.sharding.sent_bytes(all_gathers, reduce_scatters, self.bytes.compute, self.bytes.reduce)
