@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.planner import cpu_times, published
 from benchmarks.planner.published import Run
 from phalanx.plan.time.constants import FITTED_FILE, FORMAT_VERSION, Constants, fitted, read_constants
-from phalanx.plan.time.error_bounds import VALIDATED_FILE, HeldOutRuns, run_kind, run_traits, validated
+from phalanx.plan.time.error_bounds import VALIDATED_FILE, HeldOutRuns, rail_bandwidth, run_kind, run_traits, validated
 from phalanx.plan.time.step_time import step_time
 
 FOLD_FILES = [Path(__file__).with_name(f"without_fold_{fold}.json") for fold in (0, 1)]
@@ -124,6 +124,7 @@ def _summary(runs: list[Run]) -> HeldOutRuns:
         "tail": round(float(np.quantile(errors, 0.9)), 4),
         "sizes": {name: [min(each[name] for each in sizes), max(each[name] for each in sizes)] for name in sizes[0]},
         "features": sorted(set().union(*(each.features for each in traits))),
+        "slowest_rail": min(filter(None, (rail_bandwidth(run.layout, run.hardware) for run in runs)), default=None),
     }
 
 

@@ -59,13 +59,70 @@ def test_the_command_prints_what_the_function_returns_and_never_imports_pytorch(
         assert list(each["communication_bytes"]) == ["dp", "tp", "pp", "cp", "ep"]
 
 
+def merged(run_file, printed):
+    """Merges printed lines into a run file as a person would: the layout whole, and other sections key by key."""
+    run = yaml.safe_load(run_file.read_text())
+    for section, settings in yaml.safe_load(printed).items():
+        run[section] = settings if section == "layout" else run.get(section, {}) | settings
+    run_file.write_text(yaml.safe_dump(run))
+    return run_file
+
+
 def test_the_printed_lines_make_a_run_of_the_first_plan(model):
-    pasted = yaml.safe_load(phalanx("plan", model, *WORDS).stdout.partition("run file:\n")[2])
-    run_file = write_run(model, **pasted, cluster={"nodes": 2})
+    printed = phalanx("plan", model, *WORDS).stdout.partition("run file:\n")[2]
+    run_file = merged(write_run(model, data={"train": "absent.txt", "seq_len": 128}), printed)
     job, best = resolve_job(load_run(run_file), 16, 8), plan(model, **CLUSTER)["plans"][0]
     assert (job.layout.ranks, job.micro_batch) == (16, best["micro_batch"])
-    (costed,) = plan(run_file, hardware="h100-sxm")["plans"]
-    assert costed | {"forecast": None} == best | {"forecast": None}
+    assert (job.run.cluster.nodes, job.run.data.seq_len) == (2, 8192)
+    (costed,) = plan(run_file)["plans"]
+    assert costed | {"forecast": None, "run_file": None} == best | {"forecast": None, "run_file": None}
+
+
+@pytest.mark.parametrize("from_run_file", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gpus": 4, "precision": "fp32", "compile": False, "seq_len": 512, "hardware": "H200"},
+        {"gpus": 12, "gpus_per_node": 4, "hardware": "sub folder/#ours.yaml"},
+        {"gpus": 32, "dispatch": "plain", "farskip": 0.5, "layout": "ep=8,zero=1", "hardware": "b200"},
+    ],
+)
+def test_the_printed_lines_carry_every_option_that_changes_the_run(model, monkeypatch, options, from_run_file):
+    experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 4}
+    model.write_text(json.dumps(LLAMA_8B | experts))
+    monkeypatch.chdir(model.parent.parent)
+    (folder := model.parent.parent / "sub folder").mkdir(exist_ok=True)
+    (folder / "#ours.yaml").write_text("like: h200\nbf16_flops: 500e12")
+    run_file = write_run(model, moe={"dispatch": "dedup"} if "dispatch" in options else {})
+    options = {"global_batch": 96, "layout": "tp=2", "tokens": "1T"} | options
+    (asked,) = plan(run_file if from_run_file else model, **options)["plans"]
+    (pasted,) = plan(merged(run_file, asked["run_file"]), tokens="1T")["plans"]
+    assert pasted | {"run_file": None} == asked | {"run_file": None}
+
+
+def test_the_printed_lines_keep_a_batch_ramp_and_make_equal_nodes(model):
+    ramp = [{"from_tokens": 0, "batch": 12}, {"from_tokens": 8192 * 120, "batch": 48}]
+    run_file = write_run(model, train={"global_batch": ramp})
+    found = plan(run_file, hardware="h200", gpus=12)
+    job = resolve_job(load_run(merged(run_file, found["plans"][0]["run_file"])))
+    assert (job.run.cluster.nodes, job.layout.ranks, list(job.timeline.batches)) == (2, 12, [12, 48])
+    assert any("--gpus-per-node 6" in note for note in found["notes"])
+
+
+def test_a_layout_that_leaves_devices_idle_is_still_planned_across_its_nodes(model):
+    run_file = write_run(model, layout={"dp": 8}, cluster={"nodes": 2, "hardware": "h200"})
+    spread, together = plan(run_file)["plans"], plan(run_file, ["cluster.nodes=1"])["plans"]
+    assert spread == plan(run_file, ["cluster.ranks_per_node=4"])["plans"]
+    assert spread[0]["step_seconds"] > together[0]["step_seconds"]
+
+
+def test_a_device_with_a_lower_peak_is_planned_slower_and_as_an_extrapolation(model):
+    (h20 := model.with_name("h20.yaml")).write_text("like: h100-sxm\nbf16_flops: 148e12")
+    options = CLUSTER | {"layout": "dp=16", "micro_batch": 1}
+    (usual,), (slow,) = plan(model, **options)["plans"], plan(model, **options | {"hardware": h20})["plans"]
+    assert slow["time_seconds"]["matmul"] == pytest.approx(usual["time_seconds"]["matmul"] * 989 / 148, rel=0.1)
+    assert usual["mfu"] < slow["mfu"] < 0.8
+    assert not usual["trust"]["extrapolation"] and "bf16_flops is 148 TFLOP/s" in slow["trust"]["extrapolation"][0]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +206,7 @@ def test_a_kind_of_run_that_is_predicted_poorly_gets_ratios_and_no_times(model, 
     request = make_request(model, [], CLUSTER | {"layout": "tp=1", "tokens": "1T"})
     workload, hardware = request.space.workload, request.space.hardware
     sizes, features = error_bounds.run_traits(workload, request.layout, hardware)
-    seen = {"runs": 50, "mean": mean, "tail": mean, "features": features}
+    seen = {"runs": 50, "mean": mean, "tail": mean, "features": features, "slowest_rail": None}
     seen["sizes"] = {name: (size, size) for name, size in sizes.items()}
     monkeypatch.setattr(
         error_bounds, "validated", lambda: {error_bounds.run_kind(workload, request.layout, hardware): seen}

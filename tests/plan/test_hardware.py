@@ -1,5 +1,6 @@
 import csv
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 from support.outside import shared_file
@@ -38,6 +39,25 @@ def test_a_file_as_people_save_it_changes_only_what_it_names(tmp_path):
     assert load_hardware(path) == replace(h200, name="ours", rail_link=slow, devices_per_node=4)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "like: h200\nbf16_flops: 98.9e12",
+            {"best_matmul_flops": 79.45e12, "fp32_flops": 6.7e12, "fp64_flops": 6.7e12},
+        ),
+        ("like: h200\nbf16_flops: 148e12\nbest_matmul_flops: 140e12", {"best_matmul_flops": 140e12}),
+        ("like: b200\nfp32_flops: 150e12", {"best_matmul_flops": 1745e12, "fp64_flops": 74e12}),
+        ("like: mi300x\nnode_link: {bandwidth: 896e9}", {"peer_bandwidth": 128e9}),
+        ("like: mi300x\npeer_bandwidth: 128e9", {"node_link.bandwidth": 896e9}),
+    ],
+)
+def test_a_changed_figure_carries_those_that_depend_on_it(tmp_path, text, expected):
+    (tmp_path / "ours.yaml").write_text(text)
+    hardware = load_hardware(tmp_path / "ours.yaml")
+    assert {key: attrgetter(key)(hardware) for key in expected} == pytest.approx(expected)
+
+
 def test_a_written_file_reads_back(tmp_path):
     hardware = replace(load_hardware("mi300x"), matmuls=(MatmulRate("bf16", 512, 64, 128, 3.5e14),))
     write_hardware(hardware, tmp_path / "new" / "measured.yaml")
@@ -54,6 +74,8 @@ def test_a_written_file_reads_back(tmp_path):
         ("like: h200\nnode_link: 5", "node_link must hold keys"),
         ("like: h200\noversubscription: 0.14", "Write 7"),
         ("like: h200\nprice_per_hour: [3, 2]", "lower figure first"),
+        ("like: h200\nbest_matmul_flops: 2e15", "best_matmul_flops .* above the peak"),
+        ("like: h200\nmatmuls: [{precision: fp32, rows: 8, inner: 8, columns: 8, flops: 1e14}]", "fp32_flops"),
         ("like: h200\nversion: 2", "Upgrade"),
         ("bf16_flops: 1e14", "memory_bytes"),
         ("- h200", "keys and values"),

@@ -53,25 +53,6 @@ class Plan:
         """The host memory that a rank's snapshots need. Past `space.snapshot_room` the run takes none."""
         return self.space.snapshot_copies * self.memory.snapshot
 
-    def run_file_lines(self) -> str:
-        """The plan as YAML, to merge into a run file."""
-        workload = self.space.workload
-        layout = dict(pair.split("=") for pair in self.layout.describe().split(","))
-        if self.layout.offload:
-            layout["offload"] = f"[{', '.join(self.layout.offload)}]"
-        lines = [
-            f"layout: {_flow_mapping(layout)}",
-            "train:",
-            f"  global_batch: {workload.global_batch}",
-            f"  micro_batch: {self.micro_batch}",
-        ]
-        farskip = round(workload.shape.farskip_layers / workload.shape.layers, 4)
-        moe = {"dispatch": workload.dispatch, "placement": workload.placement, "farskip": farskip}
-        moe = {key: value for key, value in moe.items() if value not in ("plain", "fixed", 0)}
-        if moe:
-            lines.append(f"moe: {_flow_mapping(moe)}")
-        return "\n".join(lines) + "\n"
-
     def to_json(self, best_seconds: float) -> dict[str, Any]:
         layout = self.layout
         placed = vars(placements(layout, on_cpu=self.space.hardware.on_cpu))
@@ -96,7 +77,6 @@ class Plan:
                 for state, each in placed.items()
             },
             "zero_paper_bytes": self._zero_paper_bytes(),
-            "run_file": self.run_file_lines(),
         }
 
     def _zero_paper_bytes(self) -> dict[str, int] | None:
@@ -124,10 +104,6 @@ def cost_layout(space: SearchSpace, layout: Layout, micro_batch: int, tokens: in
         error_bounds=bounds,
         forecast=forecast(workload, layout, hardware, time.seconds, bounds.margin, tokens),
     )
-
-
-def _flow_mapping(settings: dict[str, Any]) -> str:
-    return "{" + ", ".join(f"{key}: {value}" for key, value in settings.items()) + "}"
 
 
 def _with_lists(fields: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from phalanx.errors import InputError
 from phalanx.plan.cluster.hardware import Hardware, load_hardware, with_network
 from phalanx.plan.cluster.this_machine import hardware_without_torch, snapshot_copies
 from phalanx.plan.options import PlanOptions, as_flag, read_layout, read_options
-from phalanx.plan.search.space import MOST_PIPELINE_RANKS, SearchSpace
+from phalanx.plan.search.space import MOST_PIPELINE_RANKS, SearchSpace, divisors
 from phalanx.plan.workload import Workload
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.messages import shown
@@ -38,10 +38,30 @@ class PlanRequest:
     layout: Layout | None
     """The layout to cost, or None for a search."""
     tokens: int | None
-    top: int
     from_run_file: bool
-    assumed: list[str]
-    """The options that were not given, with the values that were taken for them."""
+    options: PlanOptions
+
+    @property
+    def assumed(self) -> list[str]:
+        """The options that nothing stated, with the values that were taken for them."""
+        if self.from_run_file:
+            return []
+        taken = {
+            "hardware": self.space.hardware.name,
+            "gpus": self.space.ranks,
+            "seq_len": self.space.workload.seq_len,
+            "global_batch": self.space.workload.global_batch,
+        }
+        return [f"{as_flag(key)} {value}" for key, value in taken.items() if getattr(self.options, key) is None]
+
+    @property
+    def nodes(self) -> int:
+        """The nodes of a run on the planned devices. A run's nodes are equal, so an awkward count takes more."""
+        ranks, stated = self.space.ranks, self.job.run.cluster.nodes
+        if stated > 1:
+            return stated
+        most_per_node = self.space.hardware.ranks_per_node(ranks)
+        return ranks // max(size for size in divisors(ranks) if size <= most_per_node)
 
 
 def make_request(source: str | os.PathLike[str], overrides: Sequence[str], given: Mapping[str, Any]) -> PlanRequest:
@@ -70,6 +90,9 @@ def make_request(source: str | os.PathLike[str], overrides: Sequence[str], given
         run = run.model_copy(update={"cluster": ClusterSettings()})
     per_node = _ranks_per_node(ranks, run.cluster, hardware) if ranks else None
     job = resolve_job(run.with_layout(settings, run.train.micro_batch), ranks, per_node, model)
+    if run.cluster.nodes > 1 and not hardware.on_cpu:  # A small layout leaves some of each node's devices idle.
+        used = min(hardware.devices_per_node, job.layout.ranks // run.cluster.nodes)
+        hardware = replace(hardware, devices_per_node=used)
     _refuse_the_unplannable(job.layout, hardware)
 
     space = search_space(job, hardware, fixed)
@@ -80,9 +103,8 @@ def make_request(source: str | os.PathLike[str], overrides: Sequence[str], given
         space=space,
         layout=None if searches else job.layout,
         tokens=options.tokens or (job.timeline.total_tokens if from_run_file else None),
-        top=options.top,
         from_run_file=from_run_file,
-        assumed=[] if from_run_file else _assumed_options(options, space),
+        options=options,
     )
 
 
@@ -197,16 +219,6 @@ def _default_ranks(run: RunFile, settings: LayoutSettings, hardware: Hardware, f
 
 def _ranks_per_node(ranks: int, cluster: ClusterSettings, hardware: Hardware) -> int:
     return ranks // cluster.nodes if cluster.nodes > 1 else hardware.ranks_per_node(ranks)
-
-
-def _assumed_options(options: PlanOptions, space: SearchSpace) -> list[str]:
-    taken = {
-        "hardware": space.hardware.name,
-        "gpus": space.ranks,
-        "seq_len": space.workload.seq_len,
-        "global_batch": space.workload.global_batch,
-    }
-    return [f"{as_flag(key)} {value}" for key, value in taken.items() if getattr(options, key) is None]
 
 
 def _refuse_the_unplannable(layout: Layout, hardware: Hardware) -> None:

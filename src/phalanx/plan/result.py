@@ -1,15 +1,17 @@
 """Answers a request with its plans, best first, and with advice and notes on them."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from phalanx.errors import InputError
+from phalanx.plan.cluster.hardware import built_in_names
 from phalanx.plan.cluster.power import Power, device_draw, site_power
 from phalanx.plan.costing import Plan, cost_layout
-from phalanx.plan.output.units import size
-from phalanx.plan.request import PlanRequest, run_with
+from phalanx.plan.output.units import counted, size
+from phalanx.plan.request import DEFAULT_HARDWARE, PlanRequest, run_with
 from phalanx.plan.search import advice
 from phalanx.plan.search.moe_methods import MoeMethod, compare_moe_methods, moe_advice
 from phalanx.plan.search.search import Candidate, Search
@@ -52,6 +54,18 @@ class PlanResult:
             return None
         return site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
 
+    def run_file_lines(self, plan: Plan) -> str:
+        """The YAML that, merged into a run file, makes the run that was planned."""
+        layout = dict(pair.split("=") for pair in plan.layout.describe().split(","))
+        if plan.layout.offload:
+            layout["offload"] = f"[{', '.join(plan.layout.offload)}]"
+        lines = [f"layout: {_flow_mapping(layout)}"]
+        for section, settings in _run_settings(self.request, plan).items():
+            lines += [f"{section}:", *(f"  {key}: {value}" for key, value in settings.items())]
+        if moe := _moe_settings(self.request):
+            lines.append(f"moe: {_flow_mapping(moe)}")
+        return "\n".join(lines) + "\n"
+
     def to_json(self) -> dict[str, Any]:
         space, workload = self.request.space, self.request.space.workload
         return {
@@ -74,7 +88,11 @@ class PlanResult:
 
     def _plan_json(self, plan: Plan) -> dict[str, Any]:
         power = self.power(plan)
-        return {**plan.to_json(self.plans[0].time.seconds), "power": asdict(power) if power else None}
+        return {
+            **plan.to_json(self.plans[0].time.seconds),
+            "run_file": self.run_file_lines(plan),
+            "power": asdict(power) if power else None,
+        }
 
 
 def make_plans(request: PlanRequest) -> PlanResult:
@@ -119,7 +137,7 @@ def _search(request: PlanRequest) -> tuple[list[Plan], list[str]]:
     if not search.meshes:
         fixed = ",".join(f"{key}={value}" for key, value in space.fixed.items())
         raise InputError(f"--fix: no layout of this model on {space.ranks:,} devices has {fixed}. Fix less.")
-    candidates = search.best(request.top) or [search.leanest()]
+    candidates = search.best(request.options.top) or [search.leanest()]
     plans = [cost_layout(space, each.layout, each.micro_batch, request.tokens) for each in candidates]
     if plans[0].verdict != "safe":
         return plans, advice.what_would_fit(space)
@@ -137,6 +155,12 @@ def _notes(request: PlanRequest, best: Plan) -> Iterator[str]:
         yield "What affinity saves depends on the trained routers, so the plans count none of it."
     if space.hardware.on_cpu and not space.hardware.matmuls:
         yield "This machine's rates are guesses. Run phalanx doctor to measure them."
+    equal_nodes = space.ranks // request.nodes
+    if job.run.cluster.nodes == 1 and equal_nodes != space.hardware.ranks_per_node(space.ranks):
+        yield (
+            f"The plans fill each node but the last. A run needs equal nodes, and takes {request.nodes:,} with "
+            f"{counted(equal_nodes, 'device')} each: --gpus-per-node {equal_nodes} plans for those."
+        )
     if len(job.timeline.batches) > 1:
         yield f"The batch ramp is planned at its largest batch, {space.workload.global_batch:,}."
     per_node = space.hardware.ranks_per_node(space.ranks) if job.run.cluster.nodes == 1 else None
@@ -166,3 +190,46 @@ def _host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
             f"With its snapshots each device needs {size(needed)} of host memory, and has only {size(room)}. "
             "Set checkpoint.snapshots to false."
         )
+
+
+def _run_settings(request: PlanRequest, plan: Plan) -> dict[str, dict[str, object]]:
+    """The sizes on which a plan rests, and each setting that an option changed, by section and spelt as YAML."""
+    workload, options = request.space.workload, request.options
+    cluster: dict[str, object] = {"nodes": request.nodes, "ranks_per_node": request.space.ranks // request.nodes}
+    if options.hardware or not request.from_run_file:
+        cluster["hardware"] = _hardware_setting(options.hardware or DEFAULT_HARDWARE)
+    train: dict[str, object] = {"global_batch": workload.global_batch, "micro_batch": plan.micro_batch}
+    if len(request.job.timeline.batches) > 1:  # The largest batch must not replace the run file's ramp.
+        del train["global_batch"]
+    if options.precision:
+        train["precision"] = options.precision
+    if options.compile is not None:
+        train["compile"] = json.dumps(options.compile)
+    return {"cluster": cluster, "data": {"seq_len": workload.seq_len}, "train": train}
+
+
+def _hardware_setting(name_or_file: str) -> str:
+    """A run file's paths start from its own folder, so a file's is made absolute."""
+    name = name_or_file.strip().lower()
+    if name in (*built_in_names(), "local"):
+        return name
+    return json.dumps(str(Path(name_or_file).expanduser().absolute()), ensure_ascii=False)
+
+
+def _moe_settings(request: PlanRequest) -> dict[str, object]:
+    """Those that an option gave, or that are not the defaults."""
+    moe, shape = request.job.run.moe, request.job.shape
+    settings = {
+        "dispatch": moe.dispatch,
+        "placement": moe.placement,
+        "farskip": round(shape.farskip_layers / shape.layers, 4),
+    }
+    return {
+        key: value
+        for key, value in settings.items()
+        if getattr(request.options, key) is not None or value not in ("auto", "fixed", 0)
+    }
+
+
+def _flow_mapping(settings: dict[str, Any]) -> str:
+    return "{" + ", ".join(f"{key}: {value}" for key, value in settings.items()) + "}"

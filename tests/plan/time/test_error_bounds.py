@@ -4,7 +4,7 @@ import pytest
 from support.outside import shared_file
 
 from benchmarks.planner import fit
-from phalanx.plan.cluster.hardware import load_hardware
+from phalanx.plan.cluster.hardware import Link, load_hardware
 from phalanx.plan.cluster.this_machine import guess_hardware
 from phalanx.plan.time.error_bounds import error_bounds, validated
 from phalanx.plan.workload import Workload
@@ -32,10 +32,13 @@ def test_a_plan_among_the_measured_runs_states_their_error():
 
 
 @pytest.mark.parametrize(
-    ("work", "layout", "hardware", "reason"),
+    ("workload", "layout", "hardware", "reason"),
     [
         (WORKLOAD, Layout(dp=4096), H100, "ranks is 4,096"),
         (WORKLOAD, Layout(dp=2, tp=2), H100, "ranks is 4, and the measured runs had only 8"),
+        (WORKLOAD, Layout(dp=64), replace(H100, memory_bandwidth=1e12), "memory_bandwidth is 1 TB/s"),
+        (WORKLOAD, Layout(dp=64), replace(H100, node_link=Link(32e9, 2e-6)), "node_link is 32 GB/s"),
+        (WORKLOAD, Layout(dp=64), replace(H100, rail_link=Link(1e9, 1e-5)), "rail_link is 1 GB/s"),
         (WORKLOAD, Layout(dp=64), load_hardware("mi300x"), "mi300x"),
         (WORKLOAD, Layout(dp=64, offload=("optimizer",)), H100, "offloaded optimizer"),
         (WORKLOAD, Layout(dp=8, pp=8, schedule="dualpipe"), H100, "dualpipe"),

@@ -76,6 +76,34 @@ def test_the_bottleneck_is_the_link_that_starves():
     )
 
 
+@pytest.mark.parametrize(
+    ("dispatch", "changes", "links"),
+    [
+        # A ring over these ranks would be limited by the node's links, since it pools the node's rails.
+        ("plain", {}, "the rails between nodes"),
+        ("plain", {"pod_devices": 16, "oversubscription": 4}, "the links between pods"),
+        ("plain", {"node_link": Link(2e9, 0)}, "the node's links"),
+        ("two-hop", {}, "the rails between nodes"),
+        ("two-hop", {"node_link": Link(20e9, 0)}, "the node's links"),
+    ],
+)
+def test_the_experts_bottleneck_is_the_link_whose_doubling_gains_most(dispatch, changes, links):
+    shape = replace(ROUTED, experts=replace(ROUTED.experts, count=64, top_k=8))
+    workload, hardware = Workload(shape, 4096, 4096, dispatch=dispatch, node_ranks=8), replace(H100, **changes)
+
+    def time_on(**better):
+        return step_time(workload, Layout(dp=64, ep=64, zero=1), 1, replace(hardware, **better))
+
+    def doubled(link):
+        return replace(link, bandwidth=2 * link.bandwidth)
+
+    # The links between pods are a share of the rails, so where they are oversubscribed they are doubled alone.
+    outer = {"oversubscription": 2} if hardware.pod_devices else {"rail_link": doubled(hardware.rail_link)}
+    inner_gains_more = time_on(node_link=doubled(hardware.node_link)).parts["ep"] < time_on(**outer).parts["ep"]
+    assert inner_gains_more == (links == "the node's links")
+    assert time_on().bottleneck == f"ep over {links}"
+
+
 def test_one_data_rank_is_never_the_bottleneck():
     workload, slow = Workload(DENSE, 128, 4), replace(H100, node_link=Link(1e9, 1e-5))
     for layout in (Layout(), Layout(pp=4), Layout(tp=2)):

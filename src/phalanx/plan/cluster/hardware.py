@@ -21,6 +21,8 @@ from phalanx.spec.model.attention import AttentionKernel
 FORMAT_VERSION = 1
 LOCAL_FILE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "phalanx" / "local-hardware.yaml"
 _BUILT_IN = Path(__file__).with_name("hardware.yaml")
+_FOLLOWS = {"best_matmul_flops": "bf16", "fp32_flops": "bf16", "fp64_flops": "fp32"}
+"""For each rate that follows a peak when a file changes only that, the precision of the peak."""
 _STRICT = ConfigDict(extra="forbid")
 
 Precision = Annotated[Literal["bf16", "fp32", "fp64"], ANY_CASE]
@@ -204,7 +206,41 @@ def _read_fields(path: Path) -> dict[str, Any]:
 
 
 def _from_fields(fields: dict[str, Any], origin: str) -> Hardware:
-    return _validate(_with_inherited(fields, origin), origin)
+    hardware = _validate(_with_inherited(fields, origin), origin)
+    if "like" in fields:
+        hardware = _with_dependent_figures(hardware, load_hardware(fields["like"]), stated=fields)
+    _refuse_rates_above_the_peak(hardware, origin)
+    return hardware
+
+
+def _with_dependent_figures(hardware: Hardware, base: Hardware, stated: dict[str, Any]) -> Hardware:
+    """An inherited figure that depends on a changed one keeps its ratio to that one."""
+    for dependent, source in _FOLLOWS.items():
+        inherited = getattr(base, dependent)
+        if dependent not in stated and inherited is not None:
+            ratio = hardware.peak_flops(source) / base.peak_flops(source)
+            hardware = replace(hardware, **{dependent: inherited * ratio})
+    # Without a switch, a device's bandwidth within its node is the sum of its links to its peers.
+    if base.peer_bandwidth:
+        link = hardware.node_link
+        if "peer_bandwidth" not in stated:
+            return replace(hardware, peer_bandwidth=base.peer_bandwidth * (link.bandwidth / base.node_link.bandwidth))
+        if hardware.peer_bandwidth and "bandwidth" not in stated.get("node_link", {}):
+            bandwidth = link.bandwidth * (hardware.peer_bandwidth / base.peer_bandwidth)
+            return replace(hardware, node_link=replace(link, bandwidth=bandwidth))
+    return hardware
+
+
+def _refuse_rates_above_the_peak(hardware: Hardware, origin: str) -> None:
+    rates = [("a rate in matmuls", rate.precision, rate.flops) for rate in hardware.matmuls]
+    if hardware.best_matmul_flops:
+        rates.append(("best_matmul_flops", "bf16", hardware.best_matmul_flops))
+    for name, precision, flops in rates:
+        peak = getattr(hardware, f"{precision}_flops")
+        if peak and flops > peak:
+            raise InputError(
+                f"{origin}: {name} ({flops:g}) is above the peak, {precision}_flops ({peak:g}). Correct one of them."
+            )
 
 
 def _with_inherited(fields: dict[str, Any], origin: str) -> dict[str, Any]:

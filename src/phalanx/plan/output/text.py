@@ -33,7 +33,7 @@ def render_text(result: PlanResult, width: int) -> str:
     remarks += [_wrap("note: ", text, width) for text in result.notes]
     blocks.append("\n".join(remarks))
     if best.verdict != "oom" and result.trainable:
-        blocks.append(f"To merge into the run file:\n\n{best.run_file_lines().rstrip()}")
+        blocks.append(f"To merge into the run file:\n\n{result.run_file_lines(best).rstrip()}")
     return "\n\n".join(filter(None, blocks))
 
 

@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from phalanx.plan.cluster.hardware import Hardware
+from phalanx.plan.cluster.hardware import Hardware, built_in_names, load_hardware
+from phalanx.plan.output.units import rate
 from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout
 
@@ -18,6 +19,8 @@ MOST_TAIL_ERROR = 0.30
 """The limit on the 90th percentile."""
 FEWEST_RUNS = 5
 
+SAME_DEVICE_WITHIN = 0.05
+"""A device whose rates are this close to those of a built-in one counts as that device."""
 SMALL_LAYER_FLOPS = 2e11
 """Under this much forward arithmetic in a rank's layer, an accelerator's step may be set by its host."""
 
@@ -59,6 +62,8 @@ class HeldOutRuns(TypedDict):
     sizes: dict[str, list[int]]
     """The least and the most of each size."""
     features: list[str]
+    slowest_rail: float | None
+    """The least bandwidth between nodes for a device. It is None if every run was on one node."""
 
 
 def error_bounds(workload: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:
@@ -68,6 +73,7 @@ def error_bounds(workload: Workload, layout: Layout, hardware: Hardware) -> Erro
         outside = [f"no measured run is of the kind `{kind}`"]
         return ErrorBounds(kind, None, outside, ratios_only=False, why="Nothing has tested this time.")
     outside = _outside(run_traits(workload, layout, hardware), held_out)
+    outside += _unusual_rates(layout, hardware, held_out)
     if workload.shape.experts and layout.ep > 1 and not hardware.on_cpu:
         outside.append("the measured runs had even routing, so the experts' imbalance is assumed")
     if problem := accuracy_problem(held_out):
@@ -121,6 +127,13 @@ def run_traits(workload: Workload, layout: Layout, hardware: Hardware) -> RunTra
     return RunTraits(sizes, features)
 
 
+def rail_bandwidth(layout: Layout, hardware: Hardware) -> float | None:
+    """A device's bandwidth between nodes, if the layout uses it."""
+    if hardware.rail_link is None or layout.ranks <= hardware.devices_per_node:
+        return None
+    return hardware.rail_link.bandwidth
+
+
 def accuracy_problem(held_out: HeldOutRuns) -> str | None:
     """Says why a kind of run gets ratios only, if it does."""
     runs, mean, tail = held_out["runs"], held_out["mean"], held_out["tail"]
@@ -148,3 +161,37 @@ def _outside(traits: RunTraits, held_out: HeldOutRuns) -> list[str]:
             had = f"only {most:,}" if least == most else f"{least:,} to {most:,}"
             reasons.append(f"{name} is {size:,}, and the measured runs had {had}")
     return reasons
+
+
+def _unusual_rates(layout: Layout, hardware: Hardware, held_out: HeldOutRuns) -> list[str]:
+    """A generation's efficiencies were fitted on its built-in devices, and say little of a device with other rates."""
+    reasons = []
+    # Rates that `doctor` measured are an extrapolation of their own, and replace the fitted efficiencies.
+    built_in = [] if hardware.measured else _built_in_rates(hardware.generation)
+    for (name, unit), own in _device_rates(hardware).items():
+        usual = sorted({rates[name, unit] for rates in built_in})
+        if own and usual and not usual[0] * (1 - SAME_DEVICE_WITHIN) <= own <= usual[-1] * (1 + SAME_DEVICE_WITHIN):
+            have = " or ".join(rate(each, unit) for each in usual)
+            reasons.append(f"{name} is {rate(own, unit)}, and {hardware.generation} devices have {have}")
+    rail, slowest = rail_bandwidth(layout, hardware), held_out["slowest_rail"]
+    if rail and slowest and rail < slowest:
+        reasons.append(f"rail_link is {rate(rail, 'B')}, and the measured runs had {rate(slowest, 'B')} or more")
+    return reasons
+
+
+def _device_rates(hardware: Hardware) -> dict[tuple[str, str], float]:
+    """The rates by their key and unit. One that is not stated is 0."""
+    return {
+        ("bf16_flops", "FLOP"): hardware.bf16_flops,
+        ("best_matmul_flops", "FLOP"): hardware.best_matmul_flops or 0.0,
+        ("memory_bandwidth", "B"): hardware.memory_bandwidth,
+        ("node_link", "B"): hardware.node_link.bandwidth,
+    }
+
+
+@cache
+def _built_in_rates(generation: str) -> list[dict[tuple[str, str], float]]:
+    if generation == "other":  # No run was measured on these, as `run_traits` says.
+        return []
+    machines = map(load_hardware, built_in_names())
+    return [_device_rates(machine) for machine in machines if machine.generation == generation]

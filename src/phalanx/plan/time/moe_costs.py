@@ -1,9 +1,10 @@
 """What one micro-batch costs in a layer's mixture of experts: routing, all-to-alls, grouped matmuls and imbalance."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
-from phalanx.plan.time.cost_counter import CostCounter
+from phalanx.plan.time.cost_counter import CostCounter, MicroBatchSetup
 from phalanx.plan.time.expert_routes import (
     SLOT_BYTES,
     dispatch_hops,
@@ -11,6 +12,7 @@ from phalanx.plan.time.expert_routes import (
     gathered_elements,
     local_experts,
 )
+from phalanx.plan.time.network import Tier
 from phalanx.spec.model.shape import MoeShape
 
 EXPERT_LOAD_SPREAD = 0.3
@@ -61,6 +63,20 @@ def count_experts(counter: CostCounter, experts: MoeShape, farskip: bool) -> int
         seconds = counter.ep_group.all_to_all(gathered * kernels.element) + kernels.memory_seconds(4 * gathered)
         counter.add("ep", seconds, seconds, ops=10)
     return 3 * -(-experts.count // ep) * hidden * experts.width
+
+
+def limiting_expert_tier(setup: MicroBatchSetup, experts: MoeShape) -> Tier:
+    """The tier of the network that limits the all-to-alls in which a layer's experts spend most time."""
+    counter = CostCounter(setup)
+    row = counter.shape.hidden * counter.kernels.element
+    seconds: dict[Tier, float] = defaultdict(float)
+    # In each pass the tokens go out and come back, and the weights that `balanced` gathers go one way.
+    for hop in dispatch_hops(setup.workload, experts, setup.ep):
+        peers = counter.group(hop.ranks, hop.stride)
+        seconds[peers.all_to_all_tier] += 2 * peers.all_to_all(counter.own_tokens * hop.rows * row)
+    if weights := gathered_elements(setup.workload, experts, setup.ep):
+        seconds[counter.ep_group.all_to_all_tier] += counter.ep_group.all_to_all(weights * counter.kernels.element)
+    return max(seconds, key=lambda tier: seconds[tier])
 
 
 def busiest_expert_rank(experts: MoeShape, ep: int, rows: float, balanced: bool = False) -> float:

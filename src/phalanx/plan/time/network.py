@@ -24,6 +24,7 @@ class CollectiveGroup(NamedTuple):
     """An all-to-all cannot pool its node's rails as a ring does, so it has a bandwidth of its own."""
     ring_tier: Tier
     """The tier that limits a ring."""
+    all_to_all_tier: Tier
 
     def all_gather(self, whole_bytes: float) -> float:
         """A reduce-scatter takes as long."""
@@ -71,7 +72,9 @@ def _collective_group(size: int, stride: int, hardware: Hardware, constants: Con
     span, per_node = size * stride, hardware.devices_per_node
     node = _node_link(min(size, per_node), hardware, constants)
     if size == 1 or hardware.rail_link is None or span <= per_node:
-        return CollectiveGroup(size, (size - 1) * node.latency, node.bandwidth, node.latency, node.bandwidth, "node")
+        return CollectiveGroup(
+            size, (size - 1) * node.latency, node.bandwidth, node.latency, node.bandwidth, "node", "node"
+        )
 
     rail = _rail_link(hardware, constants)
     local_ranks = max(1, per_node // stride)
@@ -80,18 +83,23 @@ def _collective_group(size: int, stride: int, hardware: Hardware, constants: Con
     ring = local_ranks * rail.bandwidth
     all_to_all = rail.bandwidth * (size - 1) / max(size - local_ranks, 1)
     ring_tier: Tier = "rail"
+    all_to_all_tier: Tier = "rail"
     pod = hardware.pod_devices
     if 0 < pod < span:
         # A ring leaves a pod once, so only the ranks at its edge share the uplinks. All-to-all has no such edge.
         ring_slowdown = min(stride * local_ranks, pod) / pod * hardware.oversubscription
         if ring_slowdown > 1:
             ring, ring_tier = ring / ring_slowdown, "pod"
-        all_to_all /= max(1.0, (1 - pod / span) * hardware.oversubscription)
+        all_to_all_slowdown = (1 - pod / span) * hardware.oversubscription
+        if all_to_all_slowdown > 1:
+            all_to_all, all_to_all_tier = all_to_all / all_to_all_slowdown, "pod"
     if local_ranks > 1:
         if node.bandwidth < ring:
             ring, ring_tier = node.bandwidth, "node"
-        all_to_all = min(all_to_all, node.bandwidth * (size - 1) / (local_ranks - 1))
-    return CollectiveGroup(size, ring_latency, ring, rail.latency, all_to_all, ring_tier)
+        within_node = node.bandwidth * (size - 1) / (local_ranks - 1)
+        if within_node < all_to_all:
+            all_to_all, all_to_all_tier = within_node, "node"
+    return CollectiveGroup(size, ring_latency, ring, rail.latency, all_to_all, ring_tier, all_to_all_tier)
 
 
 def _node_link(members: int, hardware: Hardware, constants: Constants) -> Link:

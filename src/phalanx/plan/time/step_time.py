@@ -10,6 +10,7 @@ from phalanx.plan.memory.sizes import ELEMENT_BYTES, element_bytes
 from phalanx.plan.time.constants import Constants, fitted
 from phalanx.plan.time.cost_counter import MicroBatchSetup
 from phalanx.plan.time.data_costs import DataCosts, data_costs
+from phalanx.plan.time.moe_costs import limiting_expert_tier
 from phalanx.plan.time.network import Send, Tier, collective_group, send
 from phalanx.plan.time.schedules import finish_times, forward_only_length
 from phalanx.plan.time.stage_costs import HEAD, RankCost, stage_costs
@@ -231,10 +232,15 @@ class _Step:
         return f"{name} over {_TIER_NAMES[self._limiting_tier(axis, data)]}"
 
     def _limiting_tier(self, axis: str, data: list[DataCosts]) -> Tier:
-        layout = self.layout
+        """A ring pools its node's rails and an all-to-all cannot, so the tier depends on the axis's collective."""
+        layout, experts = self.layout, self.workload.shape.experts
         if axis == "dp":
-            return data[0].tier
+            return max(data, key=lambda each: each.gathers + each.reductions).tier
         if axis == "pp":
             return self._activation_send().tier
-        stride = layout.tp if axis == "cp" else 1
-        return collective_group(getattr(layout, axis), stride, layout.ranks, self.hardware, self.constants).ring_tier
+        if axis == "ep" and experts:
+            return limiting_expert_tier(self.setup, experts)
+        if axis == "tp":
+            return collective_group(layout.tp, 1, layout.ranks, self.hardware, self.constants).ring_tier
+        context = collective_group(layout.cp, layout.tp, layout.ranks, self.hardware, self.constants)
+        return context.ring_tier if self.trainer.context == "gather" else context.all_to_all_tier
