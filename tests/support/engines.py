@@ -104,6 +104,12 @@ def _take_steps(rank, job, make_batch, tamper, device):
     return outcome
 
 
+def shuffle_every_step(engine):
+    """A `tamper` for `take_steps`, which moves the experts at random after each update."""
+    generator, apply = np.random.default_rng(0), engine.apply
+    engine.apply = lambda *args: (apply(*args), engine.placement.shuffle(generator))
+
+
 def frozen(tensor_shards):
     return [
         (

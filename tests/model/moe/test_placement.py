@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support.engines import LR, assemble, assert_same_training, batch_of, frozen, make_job, new_engine, take_steps
+from support.engines import (
+    LR,
+    assemble,
+    assert_same_training,
+    batch_of,
+    frozen,
+    make_job,
+    new_engine,
+    shuffle_every_step,
+    take_steps,
+)
 from support.metadata import metadata
 from support.models import FAMILIES, write_config
 from support.ranks import run_ranks
@@ -36,11 +46,6 @@ def model(tmp_path_factory):
 def on_one_device(model, farskip, pruned):
     moe = {"farskip": farskip, "limit": PRUNED if pruned else None}
     return take_steps(make_job(model, moe=moe, train=STEPS, optimizer=ADAGC))
-
-
-def shuffle_every_step(engine):
-    generator, apply = np.random.default_rng(0), engine.apply
-    engine.apply = lambda *args: (apply(*args), engine.placement.shuffle(generator))
 
 
 def without_placement(outcome):

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,8 +14,10 @@ from support.engines import (
     frozen,
     make_job,
     new_engine,
+    shuffle_every_step,
     take_steps,
 )
+from support.metadata import metadata
 from support.models import write_config
 from support.ranks import run_ranks
 
@@ -68,11 +69,6 @@ def weights_and_momentum(state):
     return {name: values for name, values in state.items() if name.startswith(("weights/", "momentum/"))}
 
 
-def shuffle_every_step(engine):
-    generator, apply = np.random.default_rng(0), engine.apply
-    engine.apply = lambda *args: (apply(*args), engine.placement.shuffle(generator))
-
-
 @pytest.mark.parametrize(
     ("family", "config", "layout", "moe"),
     [
@@ -105,7 +101,7 @@ def test_its_state_is_saved_and_loaded_on_another_layout(tmp_path):
             engine.load(partial(load, list_checkpoints(tmp_path)[0]))
         engine.apply(engine.gradients(batch_of(engine, number)), LR)
         writer = AsyncCheckpointWriter(tmp_path, rank, 2, dist.FileStore(f"{tmp_path}/store-{number}", 2), keep=1)
-        writer.save(number + 1, engine.state.tensor_shards(), {})
+        writer.save(number + 1, engine.state.tensor_shards(), metadata())
         writer.wait()
         return frozen(engine.state.tensor_shards())
 
