@@ -15,7 +15,7 @@ from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.distributed.shards import TensorShard
 from phalanx.storage import claim
 from phalanx.storage.lock import claim_run_dir
-from phalanx.train import checkpoint_manager
+from phalanx.train.checkpointing import disk
 
 
 @pytest.fixture
@@ -62,9 +62,9 @@ def test_a_copy_that_takes_the_folders_place_during_a_save_is_not_changed(held, 
 
 
 def test_the_removal_of_every_checkpoint_is_noticed(held, monkeypatch):
-    monkeypatch.setattr(checkpoint_manager, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(disk, "LOOK_SECONDS", 0.02)
     save(held, 1)
-    watch = checkpoint_manager.RemovalWatch(held)
+    watch = disk.RemovalWatch(held)
     watch.expected = True
     time.sleep(0.2)
     assert not watch.removed

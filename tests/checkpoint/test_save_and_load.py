@@ -76,7 +76,7 @@ def save_alone(run_dir, step, keep=3, tensors=None):
     saver.save(step, tensor_shards_of(tensors or state(step)), metadata(tokens=step))
     [outcome] = saver.wait()
     assert isinstance(outcome, SaveSucceeded), outcome
-    return Checkpoint(step, outcome.path)
+    return Checkpoint.expected(run_dir, step)
 
 
 def save_on_ranks(run_dir, count, step=1):

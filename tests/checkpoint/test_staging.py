@@ -7,7 +7,7 @@ import torch
 from support.metadata import snapshot_metadata
 
 from phalanx.checkpoint import snapshots
-from phalanx.checkpoint.snapshots import SnapshotLoader
+from phalanx.checkpoint.snapshot_loader import SnapshotLoader
 from phalanx.checkpoint.staging import Staging, StagingCost
 from phalanx.distributed.shards import TensorShard
 from phalanx.plan.cluster.this_machine import snapshot_room

@@ -14,6 +14,7 @@ from phalanx.checkpoint.rollbacks import Rollback, is_void, read_rollbacks
 from phalanx.errors import InputError
 from phalanx.storage.attention_choices import read_attention_choices
 from phalanx.storage.dispatch_choices import read_choices
+from phalanx.storage.folder import open_storage
 
 ENTRY = {"dtype": "F32", "shape": [4, 6], "offset": [0, 0], "size": [2, 6], "start": 64, "block_rows": 1}
 INDEX = {"header_bytes": 64, "header_checksum": "0", "entries": {"a": ENTRY | {"checksums": ["1", "2"]}}}
@@ -41,7 +42,7 @@ def opened(folder, manifest, index):
     """None if the checkpoint is found to be damaged."""
     written(folder / "manifest.json", manifest)
     written(folder / "rank-00000.json", index)
-    checkpoint = Checkpoint(1, folder)
+    checkpoint = Checkpoint(1, open_storage(folder.parent), folder.name)
     try:
         is_void(1, checkpoint.metadata, [Rollback(cause="spike", found_at=1, sound_step=0)])
         return checkpoint.metadata, checkpoint.groups, checkpoint.index(0) if 0 in checkpoint.manifest.ranks else None

@@ -1,1 +1,1 @@
-"""Checkpoints and snapshots: the format, retention, saving and loading."""
+"""Distributed checkpoints and in-memory snapshots: the format, saving, resharding on load, retention and resuming."""

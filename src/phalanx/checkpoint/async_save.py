@@ -1,11 +1,13 @@
-"""Saving in the background.
+"""Asynchronous checkpointing: training pauses only while the state is copied to host memory, and a thread writes it.
 
-Rank 0 makes a folder and announces it. Every rank writes its files there and reports. Rank 0 commits the folder or
-removes it, and announces the end. All of this goes through the key-value store, because a collective from a second
-thread could interleave with the training step's, and by polling, because a blocking wait would hold the shared client.
+Rank 0 begins a checkpoint and announces it. Every rank writes its files there and reports. Rank 0 commits the
+checkpoint or abandons it, and announces the end. All of this goes through the key-value store, because a collective
+from a second thread could interleave with the training step's, and by polling, because a blocking wait would hold the
+shared client.
 """
 
 import errno
+import json
 import os
 import threading
 import time
@@ -14,12 +16,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from phalanx.checkpoint.commit import RankSaveReport, abandon, assemble, begin, commit
-from phalanx.checkpoint.directory import checkpoints_folder
+from phalanx.checkpoint.commit import PendingCheckpoint, RankSaveReport, total_bytes
 from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.checkpoint.retention import Retention
 from phalanx.checkpoint.save import write_tensor_shards
@@ -27,11 +29,13 @@ from phalanx.checkpoint.staging import Defer, Staging, at_once
 from phalanx.distributed.shards import TensorShard
 from phalanx.errors import InputError, RunError
 from phalanx.storage.claim import Claim, FolderLost
-from phalanx.storage.fence import check_writable
+from phalanx.storage.folder import open_storage
 
 
 @dataclass(frozen=True)
 class SaveSucceeded:
+    """A checkpoint has been committed."""
+
     step: int
     path: Path
     bytes: int
@@ -40,14 +44,24 @@ class SaveSucceeded:
 
 @dataclass(frozen=True)
 class SaveFailed:
+    """A checkpoint was abandoned. Earlier ones are as they were, but for an anchor that may have been deleted."""
+
     step: int
     message: str
     made_room: bool = False
     """Whether an anchor was given up, so that another try may succeed."""
 
 
+class _Announcement(NamedTuple):
+    """Where rank 0 tells every rank to write."""
+
+    key: str
+    rescue_folder: str | None
+    """None for the run's own folder, which another node may reach by another path."""
+
+
 class AsyncCheckpointWriter:
-    """Every rank makes one, and calls `save` at the same steps. Outcomes are given on rank 0 only, each once."""
+    """Saves in the background. Every rank calls `save` at the same steps, and only rank 0 gets the outcomes."""
 
     def __init__(
         self,
@@ -68,7 +82,7 @@ class AsyncCheckpointWriter:
         self._claim = claim
         self._run_dir, self._rank, self._world_size = Path(run_dir), rank, world_size
         self._retention, self._timeout, self._fence = Retention(keep, margin), timeout, fence
-        # Counted, so that a later Saver on the same store never meets this one's keys.
+        # Writers are numbered, so that a later one on the same store never meets this one's keys.
         self._store = dist.PrefixStore(f"checkpoint/{store.add(f'checkpoint/savers/{rank}', 1)}", store)
         self._saves = 0
         self._thread: threading.Thread | None = None
@@ -82,7 +96,7 @@ class AsyncCheckpointWriter:
         """Waits for the last save, starts to copy the primary shards and returns. Rank 0's `metadata` is kept."""
         self._join()
         started, primary = time.monotonic(), [tensor_shard for tensor_shard in tensor_shards if tensor_shard.primary]
-        copies = self._lay_out(primary)
+        copies = self._host_copies(primary)
         self._staging = Staging(
             [(copies[tensor_shard.name].data, tensor_shard.data.detach()) for tensor_shard in primary], defer
         )
@@ -100,6 +114,7 @@ class AsyncCheckpointWriter:
         return self._thread is not None and self._thread.is_alive()
 
     def poll(self) -> list[SaveSucceeded | SaveFailed]:
+        """Returns the outcomes that have not been returned yet."""
         return [self._outcomes.popleft() for _ in range(len(self._outcomes))]
 
     def wait(self) -> list[SaveSucceeded | SaveFailed]:
@@ -111,13 +126,14 @@ class AsyncCheckpointWriter:
         if self._thread:
             self._thread.join()
 
-    def _lay_out(self, tensor_shards: list[TensorShard]) -> dict[str, TensorShard]:
-        # Only the last save's memory is kept: experts that have moved away leave theirs for those that came.
+    def _host_copies(self, tensor_shards: list[TensorShard]) -> dict[str, TensorShard]:
+        """Returns the same shards over host memory that is yet to be filled. Pinned memory is used again."""
+        # Only the last save's memory is kept, so that experts that have moved to another rank hold none.
         copies, pinned, self._pinned = {}, self._pinned, {}
         for tensor_shard in tensor_shards:
             data = tensor_shard.data.detach()
             if tensor_shard.name in copies:
-                raise ValueError(f"rank {self._rank} has two primary pieces of {tensor_shard.name}")
+                raise ValueError(f"rank {self._rank} has two primary shards of {tensor_shard.name}")
             host = pinned.get(tensor_shard.name)
             if host is None or (host.shape, host.dtype) != (data.shape, data.dtype):
                 host = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=not data.is_cpu)
@@ -127,62 +143,58 @@ class AsyncCheckpointWriter:
         return copies
 
     def _lead(self, step: int, copies: dict[str, TensorShard], metadata: CheckpointMetadata, started: float) -> None:
-        folder, run_dir = None, self._run_dir
+        """The thread of rank 0."""
+        pending, announcement = None, None
         try:
             try:
-                run_dir = self._claim.destination() if self._claim else run_dir
-                folder = begin(run_dir, self._fence, self._claim)
-                self._retention.make_room(run_dir, step)
-            finally:
-                self._store.set(self._key("folder"), self._name_for_others(folder))
-                self._write(folder, copies)
+                destination = self._claim.destination() if self._claim else self._run_dir
+                pending = PendingCheckpoint.begin(open_storage(destination, self._claim, self._fence))
+                announcement = _Announcement(pending.key, None if destination == self._run_dir else str(destination))
+                self._retention.make_room(pending.storage, step)
+            finally:  # The other ranks must be answered even if there is nowhere to write.
+                self._store.set(self._key("folder"), json.dumps(announcement))
+                self._write(announcement, copies)
                 reports = self._gather()
-            manifest = assemble(folder, step, metadata, reports)
-            path = commit(folder, manifest, self._fence, self._claim)
+            checkpoint = pending.commit(step, metadata, reports)
         except Exception as error:
-            if folder:
-                abandon(folder, self._claim)
+            if pending:
+                pending.abandon()
             message = f"The checkpoint of step {step} was not saved: {_describe(error)}."
-            # Another rank's error arrives as text.
-            no_room = any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
-            made_room = no_room and self._may_delete(run_dir) and self._retention.give_up_an_anchor(run_dir, step)
-            self._outcomes.append(SaveFailed(step, message, made_room))
+            self._outcomes.append(SaveFailed(step, message, is_out_of_room(message) and self._give_up_an_anchor(step)))
         else:
-            size = sum(files.data_bytes for files in manifest.ranks.values())
-            self._outcomes.append(SaveSucceeded(step, path, size, time.monotonic() - started))
+            self._outcomes.append(
+                SaveSucceeded(step, checkpoint.path, total_bytes(reports), time.monotonic() - started)
+            )
             with suppress(InputError):
-                if self._may_delete(run_dir):
-                    self._retention.prune(run_dir, step)
+                self._retention.prune(pending.storage, step)
         finally:
             copies.clear()
             with suppress(dist.DistError):
                 self._store.set(self._key("ended"), "")
 
-    def _name_for_others(self, folder: Path | None) -> str:
-        """Relative to the run's checkpoints, which another node may reach by another path. A rescue's is absolute."""
-        if folder is None:
-            return ""
-        return folder.name if folder.parent == checkpoints_folder(self._run_dir) else str(folder)
-
-    def _may_delete(self, run_dir: Path) -> bool:
-        with suppress(FolderLost):
-            check_writable(run_dir, self._claim, fence=None)
-            return True
+    def _give_up_an_anchor(self, step: int) -> bool:
+        with suppress(InputError, FolderLost):
+            destination = self._claim.destination() if self._claim else self._run_dir
+            return self._retention.give_up_an_anchor(open_storage(destination, self._claim), step)
         return False
 
     def _follow(self, copies: dict[str, TensorShard]) -> None:
+        """The thread of every other rank."""
         # Rank 0 reports a save that failed. If it or the store is gone, the job is ending with an error of its own.
         with suppress(dist.DistError):
-            if self._until(lambda: self._store.check([self._key("folder")])):
-                name = self._store.get(self._key("folder")).decode()
-                self._write(checkpoints_folder(self._run_dir) / name if name else None, copies)
-                self._until(lambda: self._store.check([self._key("ended")]))
+            if self._wait_until(lambda: self._store.check([self._key("folder")])):
+                announced = json.loads(self._store.get(self._key("folder")))
+                self._write(_Announcement(*announced) if announced else None, copies)
+                self._wait_until(lambda: self._store.check([self._key("ended")]))
         copies.clear()
 
-    def _write(self, folder: Path | None, copies: dict[str, TensorShard]) -> None:
+    def _write(self, announcement: _Announcement | None, copies: dict[str, TensorShard]) -> None:
+        report = RankSaveReport()
         try:
             self._staging.finish()
-            report = write_tensor_shards(folder, self._rank, copies) if folder else RankSaveReport()
+            if announcement:
+                pending = PendingCheckpoint(open_storage(announcement.rescue_folder or self._run_dir), announcement.key)
+                report = write_tensor_shards(pending, self._rank, copies)
         except Exception as error:
             report = RankSaveReport(error=_describe(error))
         copies.clear()
@@ -191,7 +203,7 @@ class AsyncCheckpointWriter:
 
     def _gather(self) -> list[RankSaveReport]:
         keys = [self._key(f"report/{rank}") for rank in range(self._world_size)]
-        if not self._until(lambda: self._store.add(self._key("reported"), 0) == self._world_size):
+        if not self._wait_until(lambda: self._store.add(self._key("reported"), 0) == self._world_size):
             silent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
             raise RunError(f"ranks {silent[:10]} had not written their files after {self._timeout:g} s")
         reports = [RankSaveReport.model_validate_json(self._store.get(key)) for key in keys]
@@ -200,7 +212,7 @@ class AsyncCheckpointWriter:
             self._store.delete_key(key)
         return reports
 
-    def _until(self, ready: Callable[[], bool]) -> bool:
+    def _wait_until(self, ready: Callable[[], bool]) -> bool:
         # The longest pause grows with the job, so that all ranks together ask the store under 5,000 times a second.
         pause, longest = 0.001, 0.05 + self._world_size / 5000
         deadline = time.monotonic() + self._timeout
@@ -213,6 +225,11 @@ class AsyncCheckpointWriter:
 
     def _key(self, name: str) -> str:
         return f"{self._saves}/{name}"
+
+
+def is_out_of_room(message: str) -> bool:
+    """Returns whether a save met a full disk or a quota. Other ranks' errors arrive only as text."""
+    return any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def _describe(error: Exception) -> str:

@@ -1,14 +1,14 @@
-"""Finding a run's checkpoints, and reading their manifests and indexes."""
+"""Lists a run's checkpoints, and reads and verifies their manifests and indexes. It needs no PyTorch."""
 
-import fcntl
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic import ValidationError
 
@@ -25,9 +25,12 @@ from phalanx.checkpoint.format import (
 from phalanx.checkpoint.metadata import CheckpointMetadata
 from phalanx.errors import InputError, RunError
 from phalanx.storage.files import checksum, compact
+from phalanx.storage.folder import open_storage
+from phalanx.storage.interface import Storage
 
-REPLACED = ".replaced"
-_FOLDER = re.compile(rf"step-([0-9]{{8,}})({re.escape(REPLACED)})?")
+CHECKPOINTS = "checkpoints"
+"""The key under which a run's checkpoints lie."""
+_FOLDER_NAME = re.compile(r"step-([0-9]{8,})")
 _MAX_JSON_BYTES = 1 << 30
 
 
@@ -44,14 +47,20 @@ class DamagedCheckpoint(RunError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Nothing is read until it is asked for, so damage to one checkpoint never hides another."""
+    """A committed checkpoint. Nothing is read until it is asked for, so damage to one never hides another."""
 
     step: int
-    path: Path
+    storage: Storage
+    key: str
 
     @classmethod
     def expected(cls, run_dir: Path | str, step: int) -> "Checkpoint":
-        return cls(step, checkpoints_folder(run_dir) / folder_name(step))
+        """Returns the checkpoint of `step` without looking for it, as a shared disk may be late to list it."""
+        return cls(step, open_storage(run_dir), f"{CHECKPOINTS}/{folder_name(step)}")
+
+    @property
+    def path(self) -> Path:
+        return self.storage.path(self.key)
 
     @cached_property
     def metadata(self) -> CheckpointMetadata:
@@ -63,13 +72,14 @@ class Checkpoint:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every logical tensor, by name."""
+        """The shape of every logical tensor, by name."""
         return {name: groups[0].shape for name, groups in self.groups.items()}
 
     @cached_property
     def groups(self) -> dict[str, list[TensorGroup]]:
         """For each tensor, the groups that list its boxes."""
-        if (miscovered := badly_covered(self.manifest.groups)) is not None:
+        miscovered = badly_covered(self.manifest.groups)
+        if miscovered is not None:
             raise DamagedCheckpoint(self.path / MANIFEST, f"its boxes do not cover {miscovered} exactly once")
         groups: dict[str, list[TensorGroup]] = {}
         for group in self.manifest.groups:
@@ -81,17 +91,18 @@ class Checkpoint:
     def manifest(self) -> Manifest:
         file = self.path / MANIFEST
         with reading(file):
-            fields = json.loads(_small_file(file))
+            fields = json.loads(self._read_json_file(MANIFEST))
             if not isinstance(fields, dict):
                 raise DamagedCheckpoint(file, "it is not a manifest")
-            seal, version = fields.pop("checksum", None), fields.get("format")
-            # A seal that fits this format shows that the number itself was damaged.
-            if isinstance(version, int) and version > FORMAT and seal != checksum(compact(fields | {"format": FORMAT})):
+            stated, version = fields.pop("checksum", None), fields.get("format")
+            # A checksum that fits this format shows that the number itself was damaged.
+            is_newer = isinstance(version, int) and version > FORMAT
+            if is_newer and stated != checksum(compact(fields | {"format": FORMAT})):
                 raise InputError(
                     f"{file}: format {version} comes from a newer Phalanx, and this one reads up to format {FORMAT}. "
                     "Upgrade Phalanx."
                 )
-            if seal != checksum(compact(fields)):
+            if stated != checksum(compact(fields)):
                 raise DamagedCheckpoint(file, "its checksum does not match")
             manifest = Manifest.model_validate(fields)
         if manifest.step != self.step:
@@ -101,7 +112,7 @@ class Checkpoint:
     def index(self, rank: int) -> Index:
         file, written = self.path / index_name(rank), self.manifest.ranks[rank]
         with reading(file):
-            text = _small_file(file)
+            text = self._read_json_file(index_name(rank))
             if checksum(text) != written.index_checksum:
                 raise DamagedCheckpoint(file, "its checksum does not match")
             index = Index.model_validate_json(text)
@@ -111,51 +122,73 @@ class Checkpoint:
         return index
 
     def data_file(self, rank: int) -> Path:
-        """The rank's data file, once it is known to have the length that was written."""
+        """Checks that the rank's data file has the length that was written, and returns its path."""
         file, written = self.path / data_name(rank), self.manifest.ranks[rank].data_bytes
         with reading(file):
-            if (found := file.stat().st_size) != written:
-                raise DamagedCheckpoint(file, f"it has {found:,} bytes, and {written:,} were written")
+            found = self.storage.size(f"{self.key}/{data_name(rank)}")
+        if found != written:
+            raise DamagedCheckpoint(file, f"it has {found:,} bytes, and {written:,} were written")
         return file
+
+    def open(self, name: str) -> BinaryIO:
+        return self.storage.open(f"{self.key}/{name}")
 
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:
-        """Keeps a live run's retention from deleting this checkpoint meanwhile."""
-        with reading(self.path / MANIFEST):
-            file = (self.path / MANIFEST).open("rb")
-        with file:
-            with suppress(OSError):  # No run can be live on a file system without locks.
-                fcntl.flock(file, fcntl.LOCK_SH)
+        """Keeps a live run's retention from deleting this checkpoint until the context ends."""
+        with ExitStack() as stack:
+            with reading(self.path / MANIFEST):
+                stack.enter_context(self.storage.pin(f"{self.key}/{MANIFEST}"))
             yield self
 
+    def delete(self, unless_pinned: bool = False) -> None:
+        """With `unless_pinned`, raises BlockingIOError if a reader has pinned it."""
+        self.storage.delete(self.key, f"{self.key}/{MANIFEST}" if unless_pinned else None)
 
-def checkpoints_folder(run_dir: Path | str) -> Path:
-    return Path(run_dir) / "checkpoints"
+    def _read_json_file(self, name: str) -> bytes:
+        size = self.storage.size(f"{self.key}/{name}")
+        if not 0 < size <= _MAX_JSON_BYTES:
+            raise DamagedCheckpoint(self.path / name, f"it has {size:,} bytes")
+        with self.open(name) as file:
+            return file.read()
+
+
+def list_checkpoints(run_dir: Path | str) -> list[Checkpoint]:
+    """Returns the run's checkpoints, newest first."""
+    return checkpoints_in(open_storage(run_dir))
+
+
+def checkpoints_in(storage: Storage) -> list[Checkpoint]:
+    """Does as `list_checkpoints`, for a job whose storage guards its deletions."""
+    keys = {}
+    try:
+        for name, key in storage.list(CHECKPOINTS).items():
+            match = _FOLDER_NAME.fullmatch(name)
+            if match and file_exists(storage, f"{key}/{MANIFEST}"):
+                keys[int(match[1])] = key
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename} ({error.strerror}). Check its permissions.") from None
+    return [Checkpoint(step, storage, keys[step]) for step in sorted(keys, reverse=True)]
+
+
+def set_aside(checkpoint: Checkpoint) -> Path:
+    """Renames a damaged checkpoint so that nothing lists, counts or deletes it. Returns where it went."""
+    storage = checkpoint.storage
+    taken = storage.list(CHECKPOINTS)
+    names = (f"damaged-{checkpoint.step:08}-{number}" for number in itertools.count(1))
+    return storage.path(storage.commit(checkpoint.key, next(name for name in names if name not in taken)))
 
 
 def folder_name(step: int) -> str:
     return f"step-{step:08}"
 
 
-def list_checkpoints(run_dir: Path | str) -> list[Checkpoint]:
-    """The run's checkpoints, newest first."""
-    folder, found = checkpoints_folder(run_dir), {}
+def file_exists(storage: Storage, key: str) -> bool:
     try:
-        # In reverse, so that a copy being replaced counts only while its successor is not yet in place.
-        for path in sorted(folder.iterdir(), reverse=True):
-            if (match := _FOLDER.fullmatch(path.name)) and (path / MANIFEST).exists():
-                found[int(match[1])] = path
+        storage.size(key)
     except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename} ({error.strerror}). Check its permissions.") from None
-    return [Checkpoint(step, found[step]) for step in sorted(found, reverse=True)]
-
-
-def set_aside(checkpoint: Checkpoint) -> Path:
-    """Renames a damaged checkpoint so that nothing lists, counts or deletes it. Returns where it went."""
-    paths = (checkpoint.path.with_name(f"damaged-{checkpoint.step:08}-{n}") for n in itertools.count(1))
-    return checkpoint.path.rename(next(path for path in paths if not path.exists()))
+        return False
+    return True
 
 
 @contextmanager
@@ -169,9 +202,3 @@ def reading(file: Path) -> Iterator[None]:
         raise DamagedCheckpoint(file, f"it cannot be read ({error.strerror})") from None
     except (ValueError, RecursionError) as error:
         raise DamagedCheckpoint(file, "its contents are not valid") from error
-
-
-def _small_file(file: Path) -> bytes:
-    if not 0 < (size := file.stat().st_size) <= _MAX_JSON_BYTES:
-        raise DamagedCheckpoint(file, f"it has {size:,} bytes")
-    return file.read_bytes()

@@ -1,4 +1,7 @@
-"""What a checkpoint's files hold. No file is named inside another: every name comes from a rank's number."""
+"""The checkpoint format: a manifest, and for each rank a safetensors file and an index. Nothing is pickled.
+
+A box is a rectangular part of a logical tensor. No file names another: every name comes from a rank's number.
+"""
 
 import math
 from collections import Counter
@@ -28,7 +31,7 @@ class Entry(BaseModel):
     start: Count
     block_rows: Positive
     checksums: list[str]
-    """One for each block of rows, so that a reader can verify just the rows that it needs."""
+    """There is one for each block of rows, so that a reader can verify just the rows that it needs."""
 
     @property
     def row_bytes(self) -> int:
@@ -48,12 +51,16 @@ class Entry(BaseModel):
 
 
 class Index(BaseModel):
+    """Says where each of a rank's boxes lies in its data file, by the tensor's name."""
+
     header_bytes: Count
     header_checksum: str
     entries: dict[str, Entry]
 
 
 class RankFiles(BaseModel):
+    """What the manifest needs in order to verify one rank's two files."""
+
     data_bytes: Count
     index_checksum: str
 
@@ -77,6 +84,8 @@ class TensorGroup(BaseModel):
 
 
 class Manifest(BaseModel):
+    """Describes a whole checkpoint: the training state besides the tensors, and which rank saved which box."""
+
     format: Positive = FORMAT
     step: Count
     meta: dict[str, Any]
@@ -91,12 +100,13 @@ class Manifest(BaseModel):
         return self
 
     def sealed(self) -> bytes:
+        """Returns the file's contents, which end in a checksum of the rest."""
         fields = self.model_dump()
         return compact({**fields, "checksum": checksum(compact(fields))})
 
 
 def badly_covered(groups: Iterable[TensorGroup]) -> str | None:
-    """A tensor whose boxes leave a gap, overlap or stick out, if there is one.
+    """Returns a tensor whose boxes leave a gap, overlap or stick out, if there is one.
 
     With every coordinate replaced by its hash, the boxes' volumes add up to the tensor's only if they tile it. That
     spares comparing every pair of boxes.
@@ -127,7 +137,7 @@ def index_name(rank: int) -> str:
 
 
 def safetensors_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
-    """What precedes these (name, dtype, shape) tensors' bytes. The library can only write a file held whole."""
+    """Returns the header for these (name, dtype, shape) tensors. The library can only write a file held in memory."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, dtype, shape in tensors:

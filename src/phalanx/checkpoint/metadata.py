@@ -4,16 +4,51 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Strict, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import BaseModel, Field, Strict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from phalanx.checkpoint.history import TrainingHistory, history_from_log
 from phalanx.data.position import LEGACY_READING, Position
+from phalanx.events.reader import read_events
 from phalanx.health.spikes import SpikeDetectorState
+from phalanx.spec.config.changes import Change, dotted
+from phalanx.spec.config.run import RampStage
 from phalanx.storage.files import Count
+from phalanx.storage.ledger import Record
 
 _StrictCount = Annotated[Count, Strict()]
+
+
+class Curve(Record, frozen=True):
+    """The schedule's state, which keeps the learning rate continuous when a resume changes the batch or the length."""
+
+    global_batch: Count | tuple[RampStage, ...]
+    seq_len: Count
+    """With a length in tokens, the warm-up and the end stay where this batch and length of sequence put them."""
+    rewarm_step: Count | None = None
+    rewarm_rate: float = 0.0
+    """The rate warms up from this value, which it had at `rewarm_step`."""
+
+
+class TrainingHistory(Record, frozen=True):
+    """What a saved state was trained with, and at which steps that changed."""
+
+    version: Literal[1] = 1
+    settings: dict[str, Any]
+    """The run file's settings, by dotted key."""
+    curve: Curve
+    data: dict[str, str] = Field(default_factory=dict)
+    """A digest of each source's tokens, by the number of its shuffle, which stays with a source when it moves."""
+    weights: str | None = None
+    """A digest of the pretrained weights that the run began from."""
+    changed_at: tuple[Count, ...] = ()
+    """The steps after which a resume changed what the run learns. No rollback crosses one, and each stays saved."""
+    changes: tuple[Change, ...] = ()
+    """What changed at the last of them."""
+
+    @property
+    def last_change(self) -> int:
+        return max(self.changed_at, default=0)
 
 
 class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
@@ -70,7 +105,7 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
     def history_at(self, step: int, run_dir: Path) -> TrainingHistory | None:
         """Returns the saved history, or else what the run's event log says of the start that led up to `step`."""
-        return self.history or history_from_log(run_dir, step)
+        return self.history or _history_from_log(run_dir, step)
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -99,3 +134,14 @@ class SnapshotMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     checkpoint: CheckpointMetadata
     """What a checkpoint of the same step would hold."""
     extras: SnapshotExtras = SnapshotExtras()
+
+
+def _history_from_log(run_dir: Path, step: int) -> TrainingHistory | None:
+    """Takes the settings from the last start in the event log that led up to `step`."""
+    starts = [record for record in read_events(run_dir) if record["event"] == "start"]
+    with suppress(ValidationError, LookupError, TypeError, AttributeError):  # The log may be gone, or edited.
+        start = [record for record in starts if record["step"] < step][-1]
+        settings = dotted(start["settings"]) | {"train.precision": start["precision"]}
+        curve = Curve(global_batch=settings["train.global_batch"], seq_len=settings["data.seq_len"])
+        return TrainingHistory(settings=settings, curve=curve)
+    return None

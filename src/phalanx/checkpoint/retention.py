@@ -1,67 +1,71 @@
-"""Which checkpoints a run keeps."""
+"""The retention policy: which checkpoints a run keeps, and which it deletes when the disk is full.
 
-import fcntl
-import shutil
+Besides the newest `checkpoint.keep`, a run keeps those of its anneal, each one from which it was resumed with changes,
+and its anchors. An anchor is an older checkpoint that is held only so that a rollback can go back far enough.
+"""
+
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx.checkpoint.commit import discard
-from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
-from phalanx.checkpoint.format import MANIFEST
+from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, checkpoints_in
 from phalanx.checkpoint.rollbacks import Rollback, surviving_checkpoints
 from phalanx.errors import InputError
+from phalanx.storage.claim import FolderLost
+from phalanx.storage.interface import Storage
 
 DETECTION_STEPS = 3
 """A lasting spike is found this long after it began."""
 MOST_ANCHORS = 2
-"""An anchor is a checkpoint beyond `keep` that is held for a rollback."""
 ROOM_TO_SPARE = 1.05
 
 
 @dataclass(frozen=True)
 class Retention:
+    """Deletes the checkpoints that a run no longer needs."""
+
     keep: int
     margin: int = 0
     """How many steps a rollback goes back from a spike. 0 for a run that never does."""
 
-    def prune(self, run_dir: Path, step: int) -> None:
+    def prune(self, storage: Storage, step: int) -> None:
         """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""
-        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step <= step]
+        checkpoints = [checkpoint for checkpoint in checkpoints_in(storage) if checkpoint.step <= step]
         anchors = self._anchors([checkpoint.step for checkpoint in checkpoints if checkpoint.step < step], step)
         for checkpoint in self._beyond_keep(checkpoints):
             if checkpoint.step not in anchors:
                 _delete(checkpoint)
 
-    def make_room(self, run_dir: Path, step: int) -> None:
+    def make_room(self, storage: Storage, step: int) -> None:
         """Gives up anchors, oldest first, until the disk has room to save `step`. New work is worth more."""
-        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+        checkpoints = [checkpoint for checkpoint in checkpoints_in(storage) if checkpoint.step < step]
         for anchor in reversed(self._beyond_keep(checkpoints)):
-            disk = shutil.disk_usage(run_dir)
-            if not disk.total or disk.free >= ROOM_TO_SPARE * bytes_on_disk(checkpoints[0]):
+            free = storage.free_bytes()
+            if free is None or free >= ROOM_TO_SPARE * bytes_on_disk(checkpoints[0]):
                 return
             _delete(anchor)
 
-    def give_up_an_anchor(self, run_dir: Path, step: int) -> bool:
-        """For a save that has run out of room all the same, as under a quota. Returns whether there was one."""
-        checkpoints = [checkpoint for checkpoint in list_checkpoints(run_dir) if checkpoint.step < step]
+    def give_up_an_anchor(self, storage: Storage, step: int) -> bool:
+        """Deletes the oldest anchor after a save ran out of room, as under a quota. Returns whether there was one."""
+        checkpoints = [checkpoint for checkpoint in checkpoints_in(storage) if checkpoint.step < step]
         return any(map(_delete, reversed(self._beyond_keep(checkpoints))))
 
     def _beyond_keep(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        """Those that neither `keep`, an anneal nor a change of settings holds. Both lists are newest first."""
+        """Returns those that neither `keep`, an anneal nor a change of settings holds. Both lists are newest first."""
         # The newest whole one says where the changes were, since a damaged one cannot.
         changes = next((changed_at(each) for each in checkpoints if _is_ours_and_whole(each)), set())
         beyond, kept = [], 0
         for checkpoint in checkpoints:
             with suppress(InputError):  # One from a newer release is not ours to judge.
                 if kept < self.keep:
-                    kept += looks_whole(checkpoint)
+                    if looks_whole(checkpoint):
+                        kept += 1
                 elif checkpoint.step not in changes and not is_spared(checkpoint):
                     beyond.append(checkpoint)
         return beyond
 
     def _anchors(self, older: list[int], step: int) -> set[int]:
-        """The newest that a rollback could use now, and the one that will take its place. Step 0 needs no file."""
+        """Returns the newest step that a rollback could use now, and the one to follow it. Step 0 needs no file."""
         if not self.margin:
             return set()
         anchor = max((each for each in older if each <= step - self.margin - DETECTION_STEPS), default=0)
@@ -69,17 +73,17 @@ class Retention:
 
 
 def _delete(checkpoint: Checkpoint) -> bool:
-    """What is pinned by a reader, foreign or stuck stays until a later save can deal with it."""
-    with suppress(OSError), (checkpoint.path / MANIFEST).open("r+b") as manifest:
-        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        discard(checkpoint.path)
+    """Returns whether it could. One that a reader has pinned, or that will not go, is left for a later save."""
+    with suppress(OSError, FolderLost):
+        checkpoint.delete(unless_pinned=True)
         return True
     return False
 
 
 def bytes_on_disk(checkpoint: Checkpoint) -> int:
+    storage = checkpoint.storage
     with suppress(OSError):
-        return sum(file.stat().st_size for file in checkpoint.path.iterdir())
+        return sum(map(storage.size, storage.list(checkpoint.key).values()))
     return 0
 
 
@@ -100,7 +104,7 @@ def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
 
 
 def changed_at(checkpoint: Checkpoint) -> set[int]:
-    """The steps up to this checkpoint after which the run's settings or data changed."""
+    """Returns the steps up to this checkpoint after which the run's settings or data changed."""
     with suppress(DamagedCheckpoint):
         if history := checkpoint.metadata.history:
             return set(history.changed_at)
@@ -108,6 +112,7 @@ def changed_at(checkpoint: Checkpoint) -> set[int]:
 
 
 def is_spared(checkpoint: Checkpoint) -> bool:
+    """Returns whether it is one of an anneal's checkpoints, which are never deleted."""
     with suppress(DamagedCheckpoint):
         return checkpoint.metadata.spared
     return False
@@ -120,6 +125,7 @@ def _is_ours_and_whole(checkpoint: Checkpoint) -> bool:
 
 
 def looks_whole(checkpoint: Checkpoint) -> bool:
+    """Checks the manifest and the length of each data file. Only loading finds a changed byte."""
     try:
         for rank in checkpoint.manifest.ranks:
             checkpoint.data_file(rank)

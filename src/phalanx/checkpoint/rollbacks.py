@@ -3,7 +3,7 @@
 It lies outside the checkpoints, since it must outlive going back to one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -21,13 +21,15 @@ SETTINGS = "settings"
 
 
 class Rollback(Record, frozen=True):
+    """One entry of the ledger: a return to an earlier step, and the data to skip when the run passes it again."""
+
     cause: str
     found_at: Count
     sound_step: Count
-    """Every state after this step that was made before this entry is void."""
+    """Every state after this step that was made before this entry is void: it may not be resumed from."""
     skip_from: Count = 0
     skip_to: Count = 0
-    """In tokens of the data stream, counting those skipped before."""
+    """Both are offsets into the data stream, in tokens, and count those that were skipped before."""
 
     @model_validator(mode="after")
     def _skips_forwards(self) -> Self:
@@ -54,19 +56,23 @@ def read_rollbacks(run_dir: Path) -> list[Rollback]:
     return ledger.rollbacks if ledger else []
 
 
-def write_rollbacks(run_dir: Path, rollbacks: Sequence[Rollback]) -> None:
-    write_ledger(run_dir / FILE_NAME, _Ledger(rollbacks=list(rollbacks)))
+def write_rollbacks(
+    run_dir: Path, rollbacks: Sequence[Rollback], check_may_write: Callable[[], None] | None = None
+) -> None:
+    write_ledger(run_dir / FILE_NAME, _Ledger(rollbacks=list(rollbacks)), check_may_write)
 
 
 def is_void(step: int, metadata: CheckpointMetadata, rollbacks: Sequence[Rollback]) -> bool:
-    """Whether a saved state lies on a branch that was given up."""
+    """Returns whether a saved state lies on a branch that was given up."""
     return any(step > entry.sound_step for entry in rollbacks[metadata.rollbacks :])
 
 
 def surviving_checkpoints(run_dir: Path) -> list[Checkpoint]:
-    """Newest first. Those of a branch that was given up stay on disk until the run next loads."""
+    """Returns the checkpoints that are not void, newest first. Void ones stay on disk until the run next loads."""
     checkpoints, rollbacks = list_checkpoints(run_dir), read_rollbacks(run_dir)
-    for checkpoint in list(checkpoints) if rollbacks else ():
+    if not rollbacks:
+        return checkpoints
+    for checkpoint in list(checkpoints):
         with suppress(DamagedCheckpoint):
             if is_void(checkpoint.step, checkpoint.metadata, rollbacks):
                 checkpoints.remove(checkpoint)
@@ -86,7 +92,7 @@ def withdraw_skips(rollbacks: Sequence[Rollback], step: int) -> list[Rollback]:
 
 
 def offset_before(offset: int, tokens: int, rollbacks: Sequence[Rollback]) -> int:
-    """Where in the stream the run stood `tokens` trained tokens before it reached `offset`."""
+    """Returns where in the stream the run stood `tokens` trained tokens before it reached `offset`."""
     for entry in sorted(rollbacks, key=lambda entry: -entry.skip_to):
         if offset - tokens < entry.skip_to and entry.skip_from < offset:
             offset, tokens = entry.skip_from, tokens - max(0, offset - entry.skip_to)
@@ -94,6 +100,7 @@ def offset_before(offset: int, tokens: int, rollbacks: Sequence[Rollback]) -> in
 
 
 def tokens_to_skip(offset: int, rollbacks: Sequence[Rollback]) -> int:
+    """Returns how many tokens from `offset` on are to be skipped before the next batch."""
     end = offset
     for entry in sorted(rollbacks, key=lambda entry: entry.skip_from):
         if entry.skip_from <= end < entry.skip_to:

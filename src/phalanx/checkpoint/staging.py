@@ -1,4 +1,4 @@
-"""Copying the training state to host memory while training goes on, and what that costs the run."""
+"""Staging: copies the training state to host memory while training goes on, and measures what that costs the run."""
 
 import statistics
 import time
@@ -10,11 +10,11 @@ from torch import Tensor
 from phalanx.distributed.side_stream import SideStreamCopy
 
 Defer = Callable[[Callable[[], object]], None]
-"""Is given a wait, and sees to it that the wait is called before the state next changes."""
+"""Takes a function that waits for a copy, and sees to it that it is called before the state next changes."""
 
 
 def at_once(wait: Callable[[], object]) -> None:
-    """For a caller that cannot tell when the state will change."""
+    """The `Defer` of a caller that cannot tell when the state will change."""
     wait()
 
 
@@ -36,6 +36,7 @@ class Staging:
 
     @property
     def overlaps(self) -> bool:
+        """Whether any of the copying runs beside training."""
         return bool(self._copies)
 
     def finish(self) -> None:
@@ -46,7 +47,7 @@ class Staging:
 
 
 class StagingCost:
-    """The time that the run loses to a copy on a side stream.
+    """Measures the time that the run loses to a copy on a side stream.
 
     It loses the host's time in starting the copy, and the next update's wait for it. The step in between can be slower
     too, since its own transfers share the bus. So that step is compared with those that had no copy beside them.
@@ -60,12 +61,14 @@ class StagingCost:
         self._needed_at: float | None = None
 
     def follow(self, staging: Staging, host_seconds: float) -> None:
+        """Starts to measure a copy, which took the host `host_seconds` to start."""
         self._staging, self._host_seconds, self._needed_at = staging, host_seconds, None
 
     def end_step(self, now: float) -> float | None:
-        """Is called as each step's update is queued. Returns a copy's cost once, when it is known."""
+        """Call this as each step's update is queued. Returns a copy's cost once, when it is known."""
         last_step_at, self._last_step_at = self._last_step_at, now
-        if (staging := self._staging) is None:
+        staging = self._staging
+        if staging is None:
             if last_step_at is not None:
                 self._undisturbed_steps.append(now - last_step_at)
             return None

@@ -1,1 +1,1 @@
-"""A run's files: atomic writes, locks and fencing."""
+"""A run's files: the `Storage` interface and its folder implementation, atomic writes, locks and fencing."""

@@ -11,10 +11,13 @@ FILE_NAME = "attention.json"
 
 
 class AttentionChoice(Record, frozen=True):
+    """The kernel that was chosen for one set of settings."""
+
     key: dict[str, bool | int | str]
     """The settings for which it was chosen."""
     kernel: AttentionKernel
     text: str
+    """Why it was chosen, as told to the user."""
 
 
 class _AttentionChoices(Record, frozen=True):
@@ -23,7 +26,7 @@ class _AttentionChoices(Record, frozen=True):
 
 
 def read_attention_choices(run_dir: Path) -> list[AttentionChoice] | None:
-    """None if the run has no such file."""
+    """Returns None if the run has no such file."""
     ledger = read_ledger(run_dir / FILE_NAME, _AttentionChoices, "go on with the kernel that train.attention names")
     return ledger.choices if ledger else None
 

@@ -1,4 +1,4 @@
-"""Whether `run_dir` still leads to the folder that a job locked, and where that job saves once it does not.
+"""Detects that `run_dir` no longer leads to the folder that a job locked, and gives the job a rescue folder.
 
 People remove, rename and replace the folders of live runs, and start other jobs at the same path. So a job's processes
 ask its `Claim` before they touch the path.
@@ -17,7 +17,7 @@ from phalanx.errors import RunError
 AWAY_SECONDS = 5.0
 """A folder that is back within this time was never lost."""
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
-"""A disk that fails in any other way does not say that a file has gone."""
+"""The errors which say that a file has gone. A disk that fails in any other way says nothing about that."""
 
 
 class FolderLost(RunError):
@@ -26,22 +26,25 @@ class FolderLost(RunError):
 
 @dataclass
 class Claim:
-    """Ranks get a copy from their agent. Copies agree that the folder is lost, since that creates the rescue folder."""
+    """A job's evidence that a path leads to the folder that it locked.
+
+    Ranks get a copy from their agent. Copies agree that the folder is lost, since that creates the rescue folder.
+    """
 
     path: Path
     lock_file: Path
     lock_identity: tuple[int, int]
-    """Its device and inode. A copy's differ, and the holder keeps the file open so that they are not used again."""
+    """The lock file's device and inode. A copy's differ, and the holder keeps it open so that they are not reused."""
     contents: dict[Path, bytes]
     """What certain files hold for as long as the folder is this job's."""
     rescue_parents: list[Path]
-    """Best first."""
+    """The folders in which the rescue folder may be made, best first."""
     job_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     """Names the rescue folder, so all the nodes of a job must have the same."""
     _away_since: float | None = None
 
     def in_place(self) -> bool:
-        """Whether the path leads to this job's folder at this moment."""
+        """Returns whether the path leads to this job's folder at this moment."""
         # NFS trusts the names that it has cached until it sees their folder change, and opening a folder makes it look.
         for folder in (self.path.parent, self.path):
             with suppress(OSError):
@@ -52,15 +55,19 @@ class Claim:
             found &= (status.st_dev, status.st_ino) == self.lock_identity
         except OSError as error:
             found = error.errno not in GONE
-        self._away_since = None if found else self._away_since or time.monotonic()
+        if found:
+            self._away_since = None
+        elif self._away_since is None:
+            self._away_since = time.monotonic()
         return found
 
     def lost(self) -> bool:
-        """If the folder is away, this waits until it is back or has been away for too long."""
+        """Returns whether the folder is lost. If it is away, waits until it is back or has been away for too long."""
         while self.rescue_folder() is None:
             if self.in_place():
                 return False
-            if (since := self._away_since) and time.monotonic() - since > AWAY_SECONDS:
+            since = self._away_since  # Another thread may clear it.
+            if since and time.monotonic() - since > AWAY_SECONDS:
                 break
             time.sleep(0.05)
         return True
@@ -70,7 +77,7 @@ class Claim:
             raise FolderLost(f"{self.path} is no longer this job's folder")
 
     def destination(self) -> Path:
-        """The run's folder, or the rescue folder if that is lost."""
+        """Returns the run's folder, or the rescue folder if that is lost."""
         return self.give_up() if self.lost() else self.path
 
     def give_up(self) -> Path:
@@ -84,6 +91,7 @@ class Claim:
         raise FolderLost(f"no folder can be made in any of {', '.join(map(str, self.rescue_parents))}")
 
     def rescue_folder(self) -> Path | None:
+        """Returns the rescue folder if any process of this job has made it."""
         return next(filter(os.path.isdir, self._rescue_folders()), None)
 
     def _rescue_folders(self) -> list[Path]:

@@ -12,11 +12,14 @@ FILE_NAME = "dispatch.json"
 
 
 class DispatchChoice(Record, frozen=True):
+    """The token dispatcher that was chosen for one set of settings."""
+
     key: dict[str, int | str]
     """The settings for which it was chosen."""
     choice: DispatcherName
     node_ranks: Positive
     text: str
+    """Why it was chosen, as told to the user."""
 
 
 class _DispatchChoices(Record, frozen=True):

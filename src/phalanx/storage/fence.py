@@ -1,10 +1,13 @@
-"""Fencing: a rank of an earlier generation, or of a job that has lost its folder, may write nothing."""
+"""Fencing: a rank of an earlier generation may write nothing.
+
+A fence is a file that exists for exactly as long as its generation may write. The leader lease renames it.
+"""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
-from phalanx.storage.claim import GONE, Claim
+from phalanx.storage.claim import GONE
 
 
 class FencedOut(Exception):
@@ -12,15 +15,17 @@ class FencedOut(Exception):
 
 
 def refresh_names(folder: Path) -> None:
-    """NFS trusts a cached name, for up to a minute, until it sees the folder change. That holds even for `open`.
+    """Makes NFS forget the names that it has cached for `folder`.
 
-    Setting the folder's time must reach the server under any mount options, and the reply shows a change.
+    NFS trusts a cached name for up to a minute, even in `open`, until it sees the folder change. Setting the folder's
+    time reaches the server under any mount options, and the reply shows a change.
     """
     with suppress(OSError):
         os.utime(folder)
 
 
 def check_fence(fence: Path | None) -> None:
+    """Raises FencedOut if the fence is gone. A job on one node has none."""
     if fence:
         refresh_names(fence.parent)
         try:
@@ -29,12 +34,3 @@ def check_fence(fence: Path | None) -> None:
             if error.errno in GONE:
                 raise FencedOut from None
             raise
-
-
-def check_writable(folder: Path, claim: Claim | None, fence: Path | None) -> None:
-    """Raises unless this rank may change `folder`. No other job or generation knows of a rescue folder."""
-    if claim:
-        if folder != claim.path:
-            return
-        claim.check()
-    check_fence(fence)

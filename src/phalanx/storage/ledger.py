@@ -1,5 +1,8 @@
-"""The small JSON files in a run's folder that outlive its checkpoints. People may edit them, so they have no seal."""
+"""Ledgers: the small JSON files of a run that outlive its checkpoints. People may edit them, so none has a checksum."""
 
+import errno
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -7,36 +10,62 @@ from pydantic import BaseModel, ValidationError
 
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import explain
-from phalanx.storage.files import sync_folder, write_durably
+from phalanx.storage.folder import open_storage
 
 _MOST_BYTES = 1 << 24
+_SWAP_TRIES = 600
+_SWAP_PAUSE_SECONDS = 0.05
 
 
 class Record(BaseModel, frozen=True, extra="forbid"):
-    """A misspelt key must not pass for one that was left at its default."""
+    """A stored object that refuses unknown keys, so that a misspelt key never passes for one left at its default."""
 
 
 R = TypeVar("R", bound=Record)
 
 
 def read_ledger(path: Path, kind: type[R], without_it: str) -> R | None:
+    """Returns None if there is no such file. `without_it` completes the advice "delete it to ..." in an error."""
+    storage = open_storage(path.parent)
     try:
-        if (size := path.stat().st_size) and size <= _MOST_BYTES:
-            return kind.model_validate_json(path.read_text("utf-8-sig"), strict=True)
+        size = storage.size(path.name)
+        if 0 < size <= _MOST_BYTES:
+            with storage.open(path.name) as file:
+                return kind.model_validate_json(file.read().decode("utf-8-sig"), strict=True)
         problem = f"it has {size:,} bytes."
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValidationError as error:
         problem = explain(error.errors()[0]).strip()
-    except (OSError, UnicodeError) as error:
-        problem = f"{getattr(error, 'strerror', 'it is not UTF-8')}."
+    except UnicodeError:
+        problem = "it is not UTF-8."
+    except OSError as error:
+        problem = f"{error.strerror}."
     raise InputError(
         f"{path} cannot be read, or comes from a newer Phalanx: {problem} Restore it, or delete it to {without_it}."
     )
 
 
-def write_ledger(path: Path, ledger: Record) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    write_durably(partial, [ledger.model_dump_json(indent=1).encode()])
-    partial.replace(path)
-    sync_folder(path.parent)
+def write_ledger(path: Path, ledger: Record, check_may_write: Callable[[], None] | None = None) -> None:
+    replace_file(path, ledger.model_dump_json(indent=1).encode(), check_may_write)
+
+
+def replace_file(path: Path, contents: bytes, check_may_write: Callable[[], None] | None = None) -> None:
+    """Creates or replaces a small file of a run atomically.
+
+    `check_may_write` raises in a process that has been fenced out. One that is fenced out just after that check still
+    cannot overwrite what its successor has written since.
+    """
+    storage = open_storage(path.parent)
+    for _ in range(_SWAP_TRIES):
+        try:
+            with storage.open(path.name) as file:
+                seen = file.read()
+        except FileNotFoundError:
+            seen = None
+        if check_may_write:
+            check_may_write()
+        if storage.compare_and_swap(path.name, seen, contents):
+            return
+        time.sleep(_SWAP_PAUSE_SECONDS)
+    raise OSError(errno.EBUSY, "Another process is writing there", str(path))

@@ -1,4 +1,4 @@
-"""One writer to a folder at a time."""
+"""File locks, all by `flock`. The one on a run's folder is also a lease, for file systems whose locks are per host."""
 
 import fcntl
 import os
@@ -20,7 +20,7 @@ _HOLDER_BYTES = 300
 
 
 class RunLock:
-    """The lock on a run's folder, in the process that holds it."""
+    """The lock on a run's folder, in the process that holds it. Its `claim` is what other processes are given."""
 
     def __init__(self, folder: Path, descriptor: int, shared: bool, fallbacks: Sequence[Path]) -> None:
         self._descriptor, self._holder = descriptor, _holder(shared)
@@ -31,7 +31,7 @@ class RunLock:
         self.claim = Claim(folder, file, (status.st_dev, status.st_ino), contents, [*above, *fallbacks])
 
     def renew(self) -> None:
-        """Shows hosts that `flock` does not keep out that the job lives. Call it only while the claim is in place."""
+        """Renews the lease, for hosts that `flock` does not keep out. Call it only while the claim is in place."""
         with suppress(OSError):
             if os.pread(self._descriptor, _HOLDER_BYTES, 0) != self._holder:  # Another of this job's nodes came last.
                 os.pwrite(self._descriptor, self._holder, 0)
@@ -50,10 +50,28 @@ def claim_run_dir(run_dir: Path | str, shared: bool = False, fallbacks: Sequence
 
 
 @contextmanager
-def claim(folder: Path, key: str) -> Iterator[Path]:
-    """Locks `folder`. Errors tell the user to change the setting `key`."""
+def lock_folder(folder: Path, key: str) -> Iterator[None]:
+    """Creates and locks `folder`, or raises an InputError that tells the user to change the setting `key`."""
     with _locked(folder, key, shared=False, leased=False):
-        yield folder
+        yield
+
+
+@contextmanager
+def file_lock(path: Path, wait: bool = True) -> Iterator[None]:
+    """Holds an exclusive lock on a file, which it creates. Without `wait`, one that is held raises BlockingIOError."""
+    with path.open("ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if not wait:
+                    raise
+                time.sleep(0.05)  # NFS may take half a minute to wake a process that blocks in `flock`.
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, since a forked child may keep the file open.
 
 
 @contextmanager
@@ -64,12 +82,12 @@ def _locked(folder: Path, key: str, shared: bool, leased: bool) -> Iterator[int]
             # The file stays afterwards: were it removed, two jobs could each lock a file of that name.
             lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
             stack.callback(os.close, lock)
-            _take(lock, folder, key, shared)
+            _acquire(lock, folder, key, shared)
             with tempfile.TemporaryFile(dir=folder) as probe:
                 now = os.fstat(probe.fileno()).st_mtime  # By the file server's clock, as the lease is.
             if leased:
                 _outwait_lease(folder, key, shared, now)
-            # Over the last holder's words, so that a full disk keeps no node from joining.
+            # This overwrites the last holder's name in place, so that a full disk keeps no node from joining.
             os.pwrite(lock, _holder(shared), 0)
             os.fsync(lock)
         except OSError as error:
@@ -79,7 +97,7 @@ def _locked(folder: Path, key: str, shared: bool, leased: bool) -> Iterator[int]
         yield lock
 
 
-def _take(lock: int, folder: Path, key: str, shared: bool) -> None:
+def _acquire(lock: int, folder: Path, key: str, shared: bool) -> None:
     mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
     try:
         try:
@@ -96,7 +114,10 @@ def _take(lock: int, folder: Path, key: str, shared: bool) -> None:
 
 
 def _outwait_lease(folder: Path, key: str, shared: bool, now: float) -> None:
-    """Under NFS's `nolock` or `local_lock`, and Lustre's `localflock`, each host has locks of its own."""
+    """Waits until another host's lease has run out, and raises if that host renews it.
+
+    Under NFS's `nolock` or `local_lock`, and Lustre's `localflock`, each host has locks of its own.
+    """
     holder, renewed = _read(folder)
     first_seen, deadline = renewed, time.monotonic() + LEASE_SECONDS - max(0.0, now - renewed)
     while holder.startswith("host ") and not holder.startswith(f"host {socket.gethostname()},"):
@@ -111,7 +132,7 @@ def _outwait_lease(folder: Path, key: str, shared: bool, now: float) -> None:
 
 
 def _read(folder: Path) -> tuple[str, float]:
-    """The holder, and when it last renewed the lock. NFS fetches both anew when a file is opened."""
+    """Returns the holder, and when it last renewed the lock. NFS fetches both anew when a file is opened."""
     with (folder / LOCK).open("rb") as file:
         return file.read(_HOLDER_BYTES).decode(errors="replace").strip(), os.fstat(file.fileno()).st_mtime
 

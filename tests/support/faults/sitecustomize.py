@@ -18,7 +18,7 @@ def _install():
     import torch
     import torch.distributed as dist
 
-    from phalanx.checkpoint import async_save, snapshots
+    from phalanx.checkpoint import async_save, snapshot_loader, snapshots
     from phalanx.model.block import Block
     from phalanx.train import engine, loop
     from phalanx.train.hooks import metrics
@@ -68,7 +68,11 @@ def _install():
     before(engine.Engine, "infer", lambda *_: visit("inference"))
     before(metrics.MetricsLogger, "_log_step", lambda *_: visit("update"))
     before(async_save, "write_tensor_shards", lambda *_: visit("save"))
-    before(snapshots.SnapshotLoader, "fill", lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")))
+    before(
+        snapshot_loader.SnapshotLoader,
+        "fill",
+        lambda self, *_: (now.update(step=self._snapshot.step), visit("recovery")),
+    )
     before(snapshots.SnapshotManager, "_seal", lambda *_: visit("snapshot"))
 
 

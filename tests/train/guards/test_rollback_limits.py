@@ -6,7 +6,7 @@ from unittest.mock import MagicMock
 import pytest
 from support.metadata import metadata
 
-from phalanx.checkpoint.history import Curve, TrainingHistory
+from phalanx.checkpoint.metadata import Curve, TrainingHistory
 from phalanx.checkpoint.rollbacks import RollbackRequired
 from phalanx.spec.config.changes import Change
 from phalanx.spec.config.run import GuardSettings

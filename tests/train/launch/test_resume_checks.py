@@ -11,10 +11,10 @@ from support.command import phalanx, refusal, write_tiny_run
 from support.metadata import metadata
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
-from phalanx.checkpoint.commit import begin
+from phalanx.checkpoint.commit import PendingCheckpoint
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.format import MANIFEST
-from phalanx.checkpoint.history import Curve, TrainingHistory
+from phalanx.checkpoint.metadata import Curve, TrainingHistory
 from phalanx.checkpoint.resume import saved_position
 from phalanx.checkpoint.retention import Retention, bytes_on_disk
 from phalanx.data.corpus import open_corpus
@@ -26,6 +26,7 @@ from phalanx.spec.config.changes import dotted
 from phalanx.spec.config.load import load_run
 from phalanx.spec.job import resolve_job, settings_of
 from phalanx.spec.model.shape import shape_to_json
+from phalanx.storage.folder import open_storage
 from phalanx.train.launch.disk_room import check_disk_room
 from phalanx.train.launch.resume_checks import refuse_another_tokenizer
 
@@ -89,7 +90,7 @@ def test_what_a_killed_save_left_counts_as_room(tmp_path, monkeypatch):
     leave_free(monkeypatch, bytes_on_disk(newest) // 2)
     with pytest.raises(InputError, match="4 checkpoints"):
         check_disk_room(job, newest)
-    (begin(job.run.run_dir) / "rank-0").write_bytes(bytes(bytes_on_disk(newest) * 3 // 4))
+    PendingCheckpoint.begin(open_storage(job.run.run_dir)).write("rank-0", [bytes(bytes_on_disk(newest) * 3 // 4)])
     assert "will give way" in check_disk_room(job, newest)
 
 
@@ -110,6 +111,6 @@ def test_the_checkpoint_at_a_change_stays_on_a_full_disk_when_the_newest_is_dama
     save(job, 10)
     newest = [save(job, step, changed_at=(10,)) for step in (20, 30, 40)][-1]
     (newest.path / MANIFEST).write_text("{")
-    while Retention(keep=1).give_up_an_anchor(job.run.run_dir, 50):
+    while Retention(keep=1).give_up_an_anchor(open_storage(job.run.run_dir), 50):
         pass
     assert [checkpoint.step for checkpoint in list_checkpoints(job.run.run_dir)] == [40, 30, 10]

@@ -30,7 +30,9 @@ from support.ranks import run_ranks
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.load import load
-from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader, SnapshotManager
+from phalanx.checkpoint.resume import DamagedSnapshot
+from phalanx.checkpoint.snapshot_loader import SnapshotLoader
+from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.distributed.shards import TensorShard
 from phalanx.runtime.process.host_memory import anonymous_memory
 from phalanx.runtime.protocol import CompleteSnapshot

@@ -1,1 +1,1 @@
-"""Hugging Face weights in, and exports out."""
+"""Loads pretrained Hugging Face weights, and exports checkpoints as Hugging Face models."""

@@ -1,4 +1,4 @@
-"""Streaming a checkpoint's weights into a folder that `transformers` loads."""
+"""Exports a checkpoint, or the average of several, as a folder that `transformers` loads. It streams the weights."""
 
 import math
 from collections.abc import Iterator
@@ -34,6 +34,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Exported:
+    """What an export wrote. The fields are those of `phalanx export --json`."""
+
     parameters: int
     bytes: int
     files: list[str]
@@ -53,11 +55,11 @@ def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_
         keys = {name: name.removeprefix(WEIGHTS) for name in shapes}
         if FAMILIES[metadata.config["model_type"]].mixtral_weight_names:
             keys = {name: mixtral_name(key) for name, key in keys.items()}
-        # The widest first, which keeps every tensor in a file aligned.
+        # The widest types go first, which keeps every tensor in a file aligned.
         shapes = dict(sorted(shapes.items(), key=lambda item: -_stored_as(item[0], dtype).itemsize))
         parameters = sum(math.prod(shape) for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS))
         size = sum(math.prod(shape) * _stored_as(name, dtype).itemsize for name, shape in shapes.items())
-        shards = _shards(shapes, dtype)
+        shards = _split_into_files(shapes, dtype)
         small = small_files(run_dir, metadata, str(dtype).removeprefix("torch."))
         reserved = {SINGLE_FILE, SHARD_INDEX, RECORD, *shards}
         contents = {name: content for name, content in small.contents.items() if name not in reserved}
@@ -86,11 +88,13 @@ def _stored_as(name: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if name.endswith(ROUTER_BIAS) else dtype
 
 
-def _shards(shapes: Shapes, dtype: torch.dtype) -> dict[str, Shapes]:
+def _split_into_files(shapes: Shapes, dtype: torch.dtype) -> dict[str, Shapes]:
+    """Returns the tensors of each safetensors file, by the file's name."""
     shards: list[Shapes] = []
     room = 0
     for name, shape in shapes.items():
-        if (size := math.prod(shape) * dtype.itemsize) > room:
+        size = math.prod(shape) * dtype.itemsize
+        if size > room:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][name] = shape

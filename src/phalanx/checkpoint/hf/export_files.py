@@ -1,4 +1,4 @@
-"""The files of an export besides its weights: the config, the generation config and the tokenizer."""
+"""Builds the files of an export besides its weights: the config, the generation config and the tokenizer."""
 
 import json
 from collections.abc import Callable
@@ -26,6 +26,8 @@ from phalanx.spec.model.routing_limit import CONFIG_KEY
 
 @dataclass(frozen=True)
 class SmallFiles:
+    """The files' contents by name, and what the user should be told about the export."""
+
     contents: dict[str, bytes]
     warnings: list[str]
     farskip_layers: int
@@ -67,7 +69,8 @@ def _settle_tokens(
 ) -> dict[str, Any]:
     """Gives `config` the special tokens that training used, and returns the `source` generation config with them."""
     configured, generating = token_list(config["eos_token_id"]), token_list(source.get("eos_token_id"))
-    generating = [] if generating == configured else generating  # `save_pretrained` copies the config's.
+    if generating == configured:  # `save_pretrained` copies the config's.
+        generating = []
     # A config that the tokenizer contradicts was left at its defaults, or written for another tokenizer.
     if tokenizer.eos is not None and tokenizer.eos not in configured:
         configured = [tokenizer.eos, *(token for token in configured if token in tokenizer.added)]
@@ -77,7 +80,7 @@ def _settle_tokens(
         return [token for token in dict.fromkeys(tokens) if token is not None and 0 <= token < known]
 
     config["eos_token_id"] = one_or_many(distinct(*configured, separator))
-    # With its mark, a generation config is made afresh from the model's config.
+    # With this key, a generation config is made afresh from the model's config.
     generation = {key: value for key, value in source.items() if key != "_from_model_config"}
     generation["eos_token_id"] = one_or_many(distinct(*generating, *token_list(config["eos_token_id"])))
     if tokenizer.bos is not None:

@@ -1,4 +1,4 @@
-"""Filling pieces from a Hugging Face model's weights."""
+"""Loads a pretrained Hugging Face model's safetensors weights into this rank's tensor shards."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _BYTES_PER_OPENING = 256 << 20
 
 @torch.no_grad()
 def load_pretrained(model: ModelSource, tensor_shards: Iterable[TensorShard]) -> None:
-    """Reads only each piece's box, and casts it to the piece's dtype. Pieces go by bare parameter names."""
+    """Reads only each shard's box, and casts it to the shard's dtype. The shards have bare parameter names."""
     weights = find_weights(model)
     by_file: dict[Path, list[TensorShard]] = defaultdict(list)
     for tensor_shard in tensor_shards:
@@ -33,8 +33,8 @@ def load_pretrained(model: ModelSource, tensor_shards: Iterable[TensorShard]) ->
                     stored = weights.parameters[tensor_shard.name]
                     tensor_shard.data.copy_(_read_box(tensors, stored, tensor_shard))
                     read += tensor_shard.data.nbytes
-                    if twin := weights.twins.get(tensor_shard.name):
-                        _check_twin(stored, twin, tensor_shard)
+                    if tied := weights.twins.get(tensor_shard.name):
+                        _check_tied_copy(stored, tied, tensor_shard)
 
 
 def _read_box(tensors: Any, stored: StoredWeight, tensor_shard: TensorShard) -> torch.Tensor:
@@ -45,10 +45,11 @@ def _read_box(tensors: Any, stored: StoredWeight, tensor_shard: TensorShard) -> 
     return tensors.get_slice(stored.key)[(slice(stored.expert, stored.expert + 1), *box)][0]
 
 
-def _check_twin(stored: StoredWeight, twin: StoredWeight, tensor_shard: TensorShard) -> None:
-    with safe_open(twin.file, framework="pt") as tensors:
-        if not torch.equal(_read_box(tensors, twin, tensor_shard).to(tensor_shard.data), tensor_shard.data):
+def _check_tied_copy(stored: StoredWeight, tied: StoredWeight, tensor_shard: TensorShard) -> None:
+    """Refuses a model that stores a tied matrix under both of its names, with different values."""
+    with safe_open(tied.file, framework="pt") as tensors:
+        if not torch.equal(_read_box(tensors, tied, tensor_shard).to(tensor_shard.data), tensor_shard.data):
             raise InputError(
-                f"model.source: {twin.key} in {twin.file} differs from {stored.key}, and the config makes them one "
+                f"model.source: {tied.key} in {tied.file} differs from {stored.key}, and the config makes them one "
                 "parameter. If the output matrix is separate, set tie_word_embeddings to false in the config."
             )

@@ -1,4 +1,4 @@
-"""Putting an exported model in place whole, without harming anything else in its folder."""
+"""Puts an exported model in place atomically, without harming anything else in its folder."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from phalanx.errors import InputError
 from phalanx.spec.hf.hub import TEMPLATE_FOLDER
-from phalanx.storage.files import sync_folder, write_durably
-from phalanx.storage.lock import claim
+from phalanx.storage.files import sync_folder, write_atomically, write_durably
+from phalanx.storage.lock import lock_folder
 
 CONFIG = "config.json"
 RECORD = "phalanx-export.json"
@@ -31,7 +31,7 @@ def model_folder(out: Path, names: list[str], steps: list[int]) -> Iterator[Path
     # An existing folder may be a mount point or someone's working directory, so it is filled and never swapped.
     work = out / ".phalanx-partial" if existed else out.with_name(f".{out.name}.phalanx-partial")
     files, earlier = work / "files", work / "earlier"
-    with claim(work, "--out"):
+    with lock_folder(work, "--out"):
         try:
             _undo_replacement(out, earlier)  # The last export here may have been killed.
             if existed:
@@ -56,20 +56,20 @@ def model_folder(out: Path, names: list[str], steps: list[int]) -> Iterator[Path
 
 
 def _replace(out: Path, files: Path, names: list[str], earlier: Path) -> None:
-    """Deletes nothing, so that it can be undone for as long as `earlier` exists."""
+    """Swaps in the new files. It deletes nothing, so that it can be undone for as long as `earlier` exists."""
     ours = _earlier_export(out, names)  # Again, as writing the weights may have taken an hour.
     earlier.mkdir()
     # The config goes first and comes last: in between nothing loads, so nobody gets a mix of two models.
     for name in sorted(ours, key=lambda name: name != CONFIG):
         _move(out / name, earlier / name)
     # From here on, the files that this lists are new, and those of the earlier export are all out of the way.
-    write_durably(files.with_name(RECORD), [(files / RECORD).read_bytes()])
     sync_folder(earlier)
-    files.with_name(RECORD).replace(earlier / _INCOMING)
+    write_atomically(earlier / _INCOMING, [(files / RECORD).read_bytes()])
     for name in sorted([RECORD, *names], key=lambda name: name == CONFIG):
         _move(files / name, out / name)
     sync_folder(out)
-    shutil.rmtree(discarded := earlier.with_name("discarded"), ignore_errors=True)
+    discarded = earlier.with_name("discarded")
+    shutil.rmtree(discarded, ignore_errors=True)
     earlier.rename(discarded)
     with suppress(OSError):  # Empty if only the earlier export had templates.
         (out / TEMPLATE_FOLDER).rmdir()
@@ -83,7 +83,9 @@ def _undo_replacement(out: Path, earlier: Path) -> None:
         for name in sorted(arrived, key=lambda name: name != CONFIG):
             (out / name).unlink()
         (earlier / _INCOMING).unlink()
-    for name in sorted(_present(earlier), key=lambda name: name == CONFIG):
+    # An export that was killed while writing that list has left a temporary file, which is not the earlier export's.
+    moved_away = [name for name in _present(earlier) if _INCOMING not in name]
+    for name in sorted(moved_away, key=lambda name: name == CONFIG):
         _move(earlier / name, out / name)
     shutil.rmtree(earlier)
 
@@ -94,13 +96,13 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _present(folder: Path) -> set[str]:
-    """The names in a folder that an export could have written."""
+    """Returns the names in a folder that an export could have written."""
     paths = [*folder.iterdir(), *(folder / TEMPLATE_FOLDER).glob("*")]
     return {os.fspath(path.relative_to(folder)) for path in paths} - {TEMPLATE_FOLDER}
 
 
 def _earlier_export(out: Path, names: list[str]) -> set[str]:
-    """The files in `out` that we wrote. Refuses if someone else's would be overwritten or mistaken for ours."""
+    """Returns an earlier export's files in `out`. Refuses if others would be overwritten, or be loaded with the new."""
     present = _present(out)
     listed = {RECORD, *_read_record(out / RECORD)} if RECORD in present else set()
     ours = {name for name in present & listed if not (out / name).is_dir()}

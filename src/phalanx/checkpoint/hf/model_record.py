@@ -1,4 +1,4 @@
-"""What a run took from its model and tokenizer and keeps in case they move or change."""
+"""`RUN_DIR/model-record.json`: what a run took from its model and tokenizer, kept in case they move or change."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from phalanx.errors import InputError
-from phalanx.storage.files import write_durably
+from phalanx.storage.folder import open_storage
+from phalanx.storage.ledger import replace_file
 
 FILE_NAME = "model-record.json"
 _FORMAT = 1
@@ -16,18 +17,21 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class ModelRecord:
+    """What a resume or an export needs from `model.source` and the tokenizer, besides the config."""
+
     generation_config: dict[str, Any] = field(default_factory=dict)
     chat_templates: dict[str, str] = field(default_factory=dict)
-    """Those beyond the default one, by name."""
+    """The templates other than the default one, by name."""
     zero_row: int | None = None
     """The row of the embedding that random initialisation sets to zero."""
 
 
 def read_model_record(run_dir: Path) -> ModelRecord | None:
-    """None for a run that began before these records were kept."""
+    """Returns None for a run that began before these records were kept."""
     file = run_dir / FILE_NAME
     try:
-        stored = json.loads(file.read_bytes())
+        with open_storage(run_dir).open(FILE_NAME) as opened:
+            stored = json.load(opened)
         if stored["format"] > _FORMAT:
             raise InputError(f"{file} has format {stored['format']}, from a newer Phalanx. Upgrade Phalanx.")
         return TypeAdapter(ModelRecord).validate_python(stored)
@@ -38,12 +42,9 @@ def read_model_record(run_dir: Path) -> ModelRecord | None:
 
 
 def write_model_record(run_dir: Path, record: ModelRecord) -> None:
-    partial = run_dir / f".{FILE_NAME}.partial"
     try:
-        write_durably(partial, [json.dumps({"format": _FORMAT, **asdict(record)}, indent=2).encode()])
-        partial.replace(run_dir / FILE_NAME)
+        replace_file(run_dir / FILE_NAME, json.dumps({"format": _FORMAT, **asdict(record)}, indent=2).encode())
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise InputError(
             f"run_dir: cannot write {run_dir / FILE_NAME} ({error.strerror}). Free space, or choose another."
         ) from None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from phalanx.errors import InputError
 from phalanx.storage.files import sync_folder
-from phalanx.storage.lock import LOCK, claim
+from phalanx.storage.lock import LOCK, lock_folder
 
 _EARLIER_INDEX = "earlier.idx"
 _NO_EARLIER_INDEX = "no-earlier-idx"
@@ -23,7 +23,7 @@ _NO_EARLIER_INDEX = "no-earlier-idx"
 def staged_pair(prefix: Path, overwrite: bool, setting: str) -> Iterator[tuple[Path, Path]]:
     """Gives the paths at which to write a .bin and a .idx. They reach `prefix` only if the block succeeds."""
     folder, (data, index) = _staging_folder(prefix), pair_of(prefix)
-    with claim(folder, setting):
+    with lock_folder(folder, setting):
         try:
             _undo(prefix)
             _remove_unlocked_staging(prefix)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from phalanx.checkpoint.history import TrainingHistory
-from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras, SnapshotMetadata
+from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras, SnapshotMetadata, TrainingHistory
 from phalanx.checkpoint.snapshots import SnapshotManager
 from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.failures import failure_of

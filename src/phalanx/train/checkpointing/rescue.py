@@ -3,8 +3,6 @@
 Any number of ranks can do it. They build no model, open no device, and read no data, tokenizer or model folder.
 """
 
-import errno
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,12 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from phalanx.checkpoint.commit import RankSaveReport, abandon, assemble, begin, commit
+from phalanx.checkpoint.async_save import is_out_of_room
+from phalanx.checkpoint.commit import PendingCheckpoint, RankSaveReport, total_bytes
 from phalanx.checkpoint.metadata import SnapshotMetadata
+from phalanx.checkpoint.resume import DamagedSnapshot, resume_checkpoint
 from phalanx.checkpoint.retention import Retention
-from phalanx.checkpoint.rollbacks import is_void, read_rollbacks, surviving_checkpoints
+from phalanx.checkpoint.rollbacks import is_void, read_rollbacks
 from phalanx.checkpoint.save import write_tensor_shards
-from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
+from phalanx.checkpoint.snapshot_loader import SnapshotLoader
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.distributed.device import join_ranks
 from phalanx.errors import InputError, RunError
@@ -31,6 +31,7 @@ from phalanx.runtime.process.rank import AgentResources, RankContext
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
+from phalanx.storage.folder import open_storage
 from phalanx.train.checkpointing.disk import LAST_SAVE_TRIES, RETRY_SECONDS
 from phalanx.train.checkpointing.restore import with_rank_0_holders
 
@@ -50,7 +51,8 @@ def rescue(job: Job, rank_context: RankContext, agent_resources: AgentResources,
         run_dir = _destination(job, rank_context)
         with suppress(InputError):  # The next start judges the checkpoint, once the ledger has been mended.
             rollbacks = read_rollbacks(run_dir)
-            saved_step = max((each.step for each in surviving_checkpoints(run_dir)), default=0)
+            newest = resume_checkpoint(run_dir)
+            saved_step = newest.step if newest else 0
     saved_step = broadcast_json(saved_step, CPU)
     for offered in agent_resources.start.snapshots:
         if offered.step <= saved_step:
@@ -86,8 +88,9 @@ def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankCo
             rank_context.report(
                 "incident", cause="storage", step=writer.step, evidence=str(error), action="tried again"
             )
-            if rank_context.rank == 0 and any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
-                Retention(job.run.checkpoint.keep).give_up_an_anchor(_destination(job, rank_context), writer.step)
+            if rank_context.rank == 0 and is_out_of_room(str(error)):
+                storage = open_storage(_destination(job, rank_context), rank_context.claim)
+                Retention(job.run.checkpoint.keep).give_up_an_anchor(storage, writer.step)
         time.sleep(RETRY_SECONDS)
     writer.write(_destination(job, rank_context), rank_context.fence)
 
@@ -109,29 +112,33 @@ class SnapshotWriter:
 
     def write(self, destination: Path, fence: Path | None) -> Path:
         """`destination` is a run's folder. Returns the checkpoint in it."""
-        began, leads, claim = time.monotonic(), self._rank_context.rank == 0, self._rank_context.claim
-        folder = Path(self._on_all_ranks(lambda: str(begin(destination, fence, claim)) if leads else None)[0])
+        began, leads = time.monotonic(), self._rank_context.rank == 0
+        destination = Path(broadcast_json(str(destination), CPU))
+        guarded = open_storage(destination, self._rank_context.claim, fence)
+        key = self._on_all_ranks(lambda: PendingCheckpoint.begin(guarded).key if leads else None)[0]
+        # Any rank may write files there. Rank 0 alone ends the checkpoint, and only that needs the claim and the fence.
+        pending, to_end = PendingCheckpoint(open_storage(destination), key), PendingCheckpoint(guarded, key)
         try:
-            by_rank = self._on_all_ranks(lambda: [[part, self._write_part(folder, part)] for part in self._parts])
+            by_rank = self._on_all_ranks(lambda: [[part, self._write_part(pending, part)] for part in self._parts])
             reports = [
                 RankSaveReport.model_validate(report) for _, report in sorted(each for own in by_rank for each in own)
             ]
-            path = Path(self._on_all_ranks(lambda: self._commit(folder, reports, fence) if leads else None)[0])
+            path = Path(self._on_all_ranks(lambda: self._commit(to_end, reports) if leads else None)[0])
         except (NotWritten, DamagedSnapshot):
             if leads:
-                abandon(folder, claim)
+                to_end.abandon()
             raise
-        size = sum(report.files.data_bytes for report in reports if report.files)
+        size = total_bytes(reports)
         seconds = time.monotonic() - began
         figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
         self._rank_context.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
         return path
 
-    def _write_part(self, folder: Path, part: int) -> dict[str, Any]:
-        return write_tensor_shards(folder, part, self._snapshot_loader.primary_tensor_shards(part)).model_dump()
+    def _write_part(self, pending: PendingCheckpoint, part: int) -> dict[str, Any]:
+        return write_tensor_shards(pending, part, self._snapshot_loader.primary_tensor_shards(part)).model_dump()
 
-    def _commit(self, folder: Path, reports: list[RankSaveReport], fence: Path | None) -> str:
-        return str(commit(folder, assemble(folder, self.step, self.metadata, reports), fence, self._rank_context.claim))
+    def _commit(self, pending: PendingCheckpoint, reports: list[RankSaveReport]) -> str:
+        return str(pending.commit(self.step, self.metadata, reports).path)
 
     def _on_all_ranks(self, work: Callable[[], Any]) -> Sequence[Any]:
         """Returns every rank's result. If any rank fails, all raise its error."""

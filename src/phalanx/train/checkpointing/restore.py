@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from phalanx.checkpoint.commit import discard
-from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints, set_aside
+from phalanx.checkpoint.directory import Checkpoint, list_checkpoints, set_aside
 from phalanx.checkpoint.hf.load import load_pretrained
 from phalanx.checkpoint.hf.model_record import ModelRecord, read_model_record
 from phalanx.checkpoint.load import load
 from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotExtras
+from phalanx.checkpoint.resume import VOID, find_resume_point
 from phalanx.checkpoint.retention import within_reach
-from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, is_void, read_rollbacks, withdraw_skips, write_rollbacks
-from phalanx.checkpoint.snapshots import DamagedSnapshot, SnapshotLoader
+from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, read_rollbacks, withdraw_skips, write_rollbacks
+from phalanx.checkpoint.snapshot_loader import SnapshotLoader
 from phalanx.data.stream import SampleStream
 from phalanx.distributed.collectives import broadcast_json, gather_json
 from phalanx.errors import RunError
@@ -24,9 +24,6 @@ from phalanx.runtime.protocol import CompleteSnapshot
 from phalanx.train.engine import Engine
 from phalanx.train.interruptions import on_rank_0
 from phalanx.train.progress import Progress
-
-VOID = "void"
-"""This stands for the damage of a state that is whole, but that a rollback has given up."""
 
 
 @dataclass(frozen=True)
@@ -66,18 +63,26 @@ def _restore(engine: Engine, stream: SampleStream, rank_context: RankContext, fr
     checkpoints = [seen.get(step) or Checkpoint.expected(job.run.run_dir, step) for step in steps]
     offered = rank_context.agent_resources.start.snapshots if rank_context.agent_resources and not from_disk else []
     snapshots = [_with_holders(each, engine, rank_context) for each in offered]
-    damaged: list[tuple[Checkpoint | CompleteSnapshot, str]] = []
     states: list[Checkpoint | CompleteSnapshot] = [*snapshots, *checkpoints]
-    for state in sorted(states, key=lambda state: -state.step):
-        restored = _try_on_all_ranks(state, engine, stream, rank_context, rollbacks)
-        if isinstance(restored, str):
-            damaged.append((state, restored))
-            continue
+    point = find_resume_point(states, rollbacks, partial(_load, engine, rank_context), partial(_first_reason, engine))
+    loaded, damaged = point.loaded, point.passed_over
+    if loaded:
+        state, extras = loaded.state, loaded.extras
+        progress = Progress.from_metadata(state.step, loaded.metadata, stream)
+        sources = gather_json(loaded.source, engine.mesh.device)
         _report_damage(damaged, f"resumed from step {state.step}", rank_context)
         newest = next((each for each in checkpoints if each.step <= state.step and (each, VOID) not in damaged), None)
         if newest and newest.step == state.step:  # A stop's snapshot is taken just before its step goes to disk.
-            restored = replace(restored, extras=replace(restored.extras, unsaved_seconds=0.0))
-        return replace(restored, newest_saved=newest, snapshot=state if isinstance(state, CompleteSnapshot) else None)
+            extras = replace(extras, unsaved_seconds=0.0)
+        return RestoredState(
+            progress,
+            source="peer" if "peer" in sources else loaded.source,
+            newest_saved=newest,
+            metadata=loaded.metadata,
+            extras=extras,
+            snapshot=state if isinstance(state, CompleteSnapshot) else None,
+            rollbacks=rollbacks,
+        )
     broken = [damage for state, damage in damaged if isinstance(state, Checkpoint) and damage != VOID]
     if broken:
         raise RunError(
@@ -111,9 +116,8 @@ def enter_rollback(entry: Rollback, earlier: Sequence[Rollback], engine: Engine,
             entries = [*withdraw_skips(earlier, entry.sound_step), entry]
         else:
             entries = [*earlier, within_reach(entry, run.run_dir, run.guard.rollback_steps)]
-        rank_context.check_may_write()
         try:
-            write_rollbacks(run.run_dir, entries)
+            write_rollbacks(run.run_dir, entries, rank_context.check_may_write)
         except OSError as error:
             raise RunError(
                 f"The run must go back to step {entries[-1].sound_step}, and cannot note that: {error}."
@@ -141,38 +145,27 @@ def with_rank_0_holders(snapshot: CompleteSnapshot, device: torch.device) -> Com
     return replace(snapshot, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
 
 
-def _try_on_all_ranks(
-    state: Checkpoint | CompleteSnapshot,
-    engine: Engine,
-    stream: SampleStream,
-    rank_context: RankContext,
-    rollbacks: Sequence[Rollback],
-) -> RestoredState | str:
-    """Loads the state. If any rank cannot, returns what is wrong with it."""
-    extras, source, damage = SnapshotExtras(), "disk", None
-    try:
-        if isinstance(state, Checkpoint):
-            metadata = state.metadata
-            if not is_void(state.step, metadata, rollbacks):
-                engine.load(partial(load, state))
-        else:
-            assert rank_context.agent_resources, "only an agent offers snapshots"
-            snapshot_loader = SnapshotLoader(state, rank_context.agent_resources)
-            saved = engine.load(partial(snapshot_loader.fill, rank=rank_context.rank, ranks=rank_context.world_size))
-            metadata, extras = saved.checkpoint, saved.extras
-            source = "peer" if snapshot_loader.from_peers else "memory"
-        damage = VOID if is_void(state.step, metadata, rollbacks) else None
-        progress = None if damage else Progress.from_metadata(state.step, metadata, stream)
-    except (DamagedCheckpoint, DamagedSnapshot) as error:
-        damage = str(error)
-    by_rank = gather_json({"damage": damage, "source": source}, engine.mesh.device)
-    for each in by_rank:
-        if each["damage"]:
-            return each["damage"]
-    assert progress
-    if any(each["source"] == "peer" for each in by_rank):
-        source = "peer"
-    return RestoredState(progress, source, metadata=metadata, extras=extras, rollbacks=rollbacks)
+@dataclass(frozen=True)
+class _Loaded:
+    state: Checkpoint | CompleteSnapshot
+    source: str
+    metadata: CheckpointMetadata
+    extras: SnapshotExtras = field(default_factory=SnapshotExtras)
+
+
+def _load(engine: Engine, rank_context: RankContext, state: Checkpoint | CompleteSnapshot) -> _Loaded:
+    if isinstance(state, Checkpoint):
+        engine.load(partial(load, state))
+        return _Loaded(state, "disk", state.metadata)
+    assert rank_context.agent_resources, "only an agent offers snapshots"
+    loader = SnapshotLoader(state, rank_context.agent_resources)
+    saved = engine.load(partial(loader.fill, rank=rank_context.rank, ranks=rank_context.world_size))
+    return _Loaded(state, "peer" if loader.from_peers else "memory", saved.checkpoint, saved.extras)
+
+
+def _first_reason(engine: Engine, reason: str | None) -> str | None:
+    """Returns the lowest rank's reason to pass a state over, if any rank has one."""
+    return next(filter(None, gather_json(reason, engine.mesh.device)), None)
 
 
 def _report_damage(
@@ -184,7 +177,7 @@ def _report_damage(
         if isinstance(state, Checkpoint):
             rank_context.check_may_write()
             if evidence == VOID:
-                discard(state.path)
+                state.delete()
                 continue
             set_aside(state)
             rank_context.report(

@@ -7,7 +7,7 @@ rate stays continuous across it.
 from collections.abc import Iterator
 from typing import Any
 
-from phalanx.checkpoint.history import Curve, TrainingHistory
+from phalanx.checkpoint.metadata import Curve, TrainingHistory
 from phalanx.data.position import Position
 from phalanx.data.stream import SampleStream
 from phalanx.runtime.process.rank import RankContext

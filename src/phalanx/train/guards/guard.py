@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.checkpoint.history import TrainingHistory
-from phalanx.checkpoint.metadata import CheckpointMetadata
+from phalanx.checkpoint.metadata import CheckpointMetadata, TrainingHistory
 from phalanx.checkpoint.rollbacks import Rollback, RollbackRequired
 from phalanx.distributed.monitoring.checksums import ChecksumRecorder
 from phalanx.errors import CorruptState

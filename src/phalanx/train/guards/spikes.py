@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from phalanx.checkpoint.history import TrainingHistory
+from phalanx.checkpoint.metadata import TrainingHistory
 from phalanx.checkpoint.rollbacks import SETTINGS, Rollback, RollbackRequired, offset_before
 from phalanx.errors import RunError
 from phalanx.health.spikes import LASTING_STEPS, Anomaly, SpikeDetector

@@ -3,8 +3,7 @@
 import math
 import shutil
 
-from phalanx.checkpoint.commit import bytes_of_killed_saves
-from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
+from phalanx.checkpoint.directory import CHECKPOINTS, Checkpoint, list_checkpoints
 from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_spared
 from phalanx.errors import InputError
 from phalanx.plan.output.units import counted, size
@@ -12,6 +11,7 @@ from phalanx.spec.config.changes import affects_training, changed_settings, dott
 from phalanx.spec.job import Job, settings_of
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.optimizer_state import states_per_weight
+from phalanx.storage.folder import uncommitted_bytes
 
 
 def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
@@ -24,7 +24,7 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
     each = max(each, bytes_on_disk(newest) if newest else 0)
     held = _held_for_good(job, newest)
     rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in held and not is_spared(old)]
-    room = disk.free + sum(map(bytes_on_disk, rotating)) + bytes_of_killed_saves(run.run_dir)
+    room = disk.free + sum(map(bytes_on_disk, rotating)) + uncommitted_bytes(run.run_dir / CHECKPOINTS)
 
     anneal = _anneal_saves_to_come(job, newest)
     # A new checkpoint is whole before an old one goes. The anneal's last is the one being written.

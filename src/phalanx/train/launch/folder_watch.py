@@ -14,7 +14,7 @@ from phalanx.spec.config.faults import FIRED_FOLDER
 from phalanx.spec.config.resolved import RESOLVED
 from phalanx.storage import attention_choices, dispatch_choices
 from phalanx.storage.claim import Claim
-from phalanx.storage.files import write_durably
+from phalanx.storage.files import write_atomically
 from phalanx.storage.lock import RunLock
 
 LOOK_SECONDS = 0.25
@@ -50,7 +50,7 @@ class FolderWatch:
     def restore_files(self, folder: Path) -> None:
         for name, (_, contents) in self._files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            write_durably(folder / name, [contents])
+            write_atomically(folder / name, [contents])
 
     def close(self) -> None:
         """Checks the folder one last time, and ends the thread."""

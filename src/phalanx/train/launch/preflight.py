@@ -1,14 +1,13 @@
 """Checks a run's checkpoint and inputs before any rank starts. Nothing of an existing run changes until all pass."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from os.path import lexists
 
-from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
-from phalanx.checkpoint.resume import saved_position
+from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
+from phalanx.checkpoint.resume import resume_checkpoint, saved_position
 from phalanx.checkpoint.retention import looks_whole
-from phalanx.checkpoint.rollbacks import read_rollbacks, surviving_checkpoints
+from phalanx.checkpoint.rollbacks import read_rollbacks
 from phalanx.data.corpus import Corpus, open_corpus
 from phalanx.data.tokenizer import TOKENIZER_FILES
 from phalanx.errors import InputError
@@ -27,29 +26,29 @@ from phalanx.train.launch.resume_checks import refuse_changes_without_effect
 
 
 def newest_checkpoint(job: Job) -> Checkpoint | None:
-    """Returns the newest checkpoint whose manifest can be read, and refuses it if it holds another model."""
-    for checkpoint in surviving_checkpoints(job.run.run_dir):
-        with suppress(DamagedCheckpoint):
-            shape, rewired = checkpoint.metadata.shape, checkpoint.metadata.farskip_layers
-            if differences := shape_differences(shape, replace(job.shape, farskip_layers=rewired)):
-                key = "moe.limit" if all(each.startswith("experts.limit") for each in differences) else "model.source"
-                raise InputError(
-                    f"{job.run.origin}: {key} gives another model than {job.run.run_dir} has trained: "
-                    f"{'; '.join(differences)}. Restore it, or choose another run_dir."
-                )
-            if job.run.moe.distill and not rewired:
-                raise InputError(
-                    f"{job.run.origin}: run_dir: {job.run.run_dir} holds an ordinary run. Export it, name that folder "
-                    "as model.source, and give the conversion a run_dir of its own."
-                )
-            if rewired != job.shape.farskip_layers:
-                raise InputError(
-                    f"{job.run.origin}: moe.farskip rewires {job.shape.farskip_layers} layers, but {job.run.run_dir} "
-                    f"has trained with {rewired}. Set moe.farskip={farskip_fraction(rewired, job.shape)}, or "
-                    "choose another run_dir. To convert a run's model, export it and name that as model.source."
-                )
-            return checkpoint
-    return None
+    """Returns the checkpoint that the run will resume from, and refuses it if it holds another model."""
+    checkpoint = resume_checkpoint(job.run.run_dir)
+    if checkpoint is None:
+        return None
+    shape, rewired = checkpoint.metadata.shape, checkpoint.metadata.farskip_layers
+    if differences := shape_differences(shape, replace(job.shape, farskip_layers=rewired)):
+        key = "moe.limit" if all(each.startswith("experts.limit") for each in differences) else "model.source"
+        raise InputError(
+            f"{job.run.origin}: {key} gives another model than {job.run.run_dir} has trained: "
+            f"{'; '.join(differences)}. Restore it, or choose another run_dir."
+        )
+    if job.run.moe.distill and not rewired:
+        raise InputError(
+            f"{job.run.origin}: run_dir: {job.run.run_dir} holds an ordinary run. Export it, name that folder "
+            "as model.source, and give the conversion a run_dir of its own."
+        )
+    if rewired != job.shape.farskip_layers:
+        raise InputError(
+            f"{job.run.origin}: moe.farskip rewires {job.shape.farskip_layers} layers, but {job.run.run_dir} "
+            f"has trained with {rewired}. Set moe.farskip={farskip_fraction(rewired, job.shape)}, or "
+            "choose another run_dir. To convert a run's model, export it and name that as model.source."
+        )
+    return checkpoint
 
 
 def ends_the_run(checkpoint: Checkpoint, job: Job) -> bool:

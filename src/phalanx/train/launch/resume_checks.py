@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint
-from phalanx.checkpoint.history import TrainingHistory
+from phalanx.checkpoint.metadata import TrainingHistory
 from phalanx.checkpoint.resume import saved_position
 from phalanx.data.position import LEGACY_READING
 from phalanx.data.tokenizer import load_tokenizer

@@ -5,7 +5,7 @@ Decay follows the tokens seen, so a batch ramp or another layout does not bend i
 
 import math
 
-from phalanx.checkpoint.history import Curve
+from phalanx.checkpoint.metadata import Curve
 from phalanx.spec.config.run import OptimizerSettings
 from phalanx.spec.job import Job
 from phalanx.spec.timeline import Timeline
