@@ -42,8 +42,8 @@ def test_a_tensor_that_was_copied_wrongly_is_copied_again_before_the_state_may_c
         return staging
 
     monkeypatch.setattr(snapshots, "Staging", with_a_flipped_bit)
-    slots = tuple(anonymous_memory("slot") for _ in range(2))
-    agent_resources = SimpleNamespace(snapshot_fds=slots, start=SimpleNamespace(generation=1), fence=None)
+    buffers = tuple(anonymous_memory("snapshot") for _ in range(2))
+    agent_resources = SimpleNamespace(snapshot_fds=buffers, start=SimpleNamespace(generation=1), fence=None)
     tensor_shard, waits, reports = TensorShard("weight", (3,), (0,), torch.arange(3.0)), [], []
     manager = snapshots.SnapshotManager(
         [tensor_shard], agent_resources, 0, 1, lambda event, **fields: reports.append(fields["action"])

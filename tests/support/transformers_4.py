@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
+
+from phalanx.storage.lock import file_lock
 
 CACHE = Path(__file__).resolve().parents[2] / ".transformers_4_cache"
 PACKAGES = ("transformers==4.57.6", "huggingface_hub==0.36.2", "tokenizers==0.22.2")
@@ -29,7 +30,7 @@ def run_under_transformers_4(script, *words):
 def _installed():
     CACHE.mkdir(exist_ok=True)
     folder = CACHE / PACKAGES[0].partition("==")[2]
-    with FileLock(CACHE / "lock"), tempfile.TemporaryDirectory(dir=CACHE) as partial:
+    with file_lock(CACHE / "lock"), tempfile.TemporaryDirectory(dir=CACHE) as partial:
         if not folder.exists():
             options = ["--no-deps", "--no-compile", "--retries=1", f"--target={partial}/packages"]
             command = [sys.executable, "-m", "pip", "install", *options, *PACKAGES]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from xxhash import xxh3_128
 
 from phalanx.data.files import FileReader, holds_tokens, unreadable
@@ -15,6 +14,7 @@ from phalanx.data.tokenizer import Tokenizer
 from phalanx.data.tokens.staging import clear_debris
 from phalanx.errors import InputError
 from phalanx.storage.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.lock import file_lock
 
 _VERSION = 1
 
@@ -40,7 +40,7 @@ class Cache:
         for staging in self._folder.glob(f".{'[0-9a-f]' * 32}.*partial"):
             prefix = self._folder / staging.name.split(".")[1]
             # A lock that is held raises an OSError too.
-            with contextlib.suppress(OSError), FileLock(prefix.with_suffix(".lock"), timeout=0):
+            with contextlib.suppress(OSError), file_lock(prefix.with_suffix(".lock"), wait=False):
                 clear_debris(prefix)
                 staging.unlink(missing_ok=True)
 
@@ -102,7 +102,7 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self, path: Path) -> Iterator[None]:
-        with self._writing(), FileLock(path.with_suffix(".lock")):
+        with self._writing(), file_lock(path.with_suffix(".lock")):
             yield
 
     @contextlib.contextmanager

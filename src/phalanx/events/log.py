@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import re
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from phalanx.errors import InputError
+from phalanx.storage.files import write_atomically
 
 Record = dict[str, Any]
 
@@ -52,13 +52,9 @@ def json_safe(value: Any) -> Any:
 
 def fence_previous_writer(run_dir: Path) -> None:
     """Puts a copy in the log's place, so that a writer that wakes with the file still open writes to nowhere."""
-    copy = run_dir / f".{FILE_NAME}.copy"
-    try:
-        shutil.copyfile(run_dir / FILE_NAME, copy)
-        copy.replace(run_dir / FILE_NAME)
-    except OSError:  # No log yet, or no room. That writer still checks the leader lease before each record.
-        with suppress(OSError):
-            copy.unlink()
+    # There may be no log yet, or no room. That writer still checks the leader lease before each record.
+    with suppress(OSError), (run_dir / FILE_NAME).open("rb") as log:
+        write_atomically(run_dir / FILE_NAME, iter(lambda: log.read(1 << 20), b""))
 
 
 class EventLog:

@@ -9,6 +9,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from phalanx.storage.files import write_atomically
+
 FOLDER = "profiles"
 MOST_STEPS = 100
 POLL_SECONDS = 0.5
@@ -26,9 +28,8 @@ class ProfileRequest(BaseModel):
         return run_dir / FOLDER / f"{self.id}.request"
 
     def post(self, run_dir: Path) -> None:
-        """Writes the request. A file that is half written does not parse, and is looked at again."""
         self.path(run_dir).parent.mkdir(exist_ok=True)
-        self.path(run_dir).write_text(self.model_dump_json())
+        write_atomically(self.path(run_dir), [self.model_dump_json().encode()])
 
 
 class ProfileRequestWatcher:

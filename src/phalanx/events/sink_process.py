@@ -14,6 +14,7 @@ from pathlib import Path
 from phalanx.events.log import Record
 from phalanx.events.reader import LogReader, read_events
 from phalanx.events.sinks import LAST_SECONDS
+from phalanx.storage.files import write_atomically
 
 VERSION = 1
 POLL_SECONDS, RETRY_SECONDS = 1.0, 60.0
@@ -139,7 +140,7 @@ def follow(name: str, run_dir: Path, setting: str, finishing: threading.Event) -
                 step = record.get("step", step)
         if sink and records:
             sink.flush()
-            note.write_text(f"{VERSION} {log.offset} {step}\n")
+            write_atomically(note, [f"{VERSION} {log.offset} {step}\n".encode()])
         if end is not None and (log.offset >= end or not records):
             break
         if len(records) < RECORDS_AT_ONCE:

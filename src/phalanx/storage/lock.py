@@ -49,6 +49,25 @@ def claim_run_dir(run_dir: Path | str, shared: bool = False, fallbacks: Sequence
         yield RunLock(Path(run_dir), descriptor, shared, fallbacks)
 
 
+def is_claimed(run_dir: Path) -> bool | None:
+    """Returns whether a job holds the lock, or None if there is no lock file or the file system will not say."""
+    path = run_dir / LOCK
+    try:
+        # NFS gives an exclusive lock only on a file that is open for writing.
+        lock = os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    finally:
+        os.close(lock)
+    return False
+
+
 @contextmanager
 def lock_folder(folder: Path, key: str) -> Iterator[None]:
     """Creates and locks `folder`, or raises an InputError that tells the user to change the setting `key`."""

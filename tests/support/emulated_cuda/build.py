@@ -6,7 +6,7 @@ import subprocess
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from filelock import FileLock
+from phalanx.storage.lock import file_lock
 
 SOURCE = Path(__file__).with_name("native")
 CACHE = Path(__file__).parents[3] / "build" / "emulated_cuda"
@@ -27,7 +27,7 @@ def library_path():
     library = Path(os.environ.get("EMULATED_CUDA_CACHE", CACHE)).absolute() / f"{digest.hexdigest()[:16]}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
+        with file_lock(library.with_suffix(".lock")):
             if not library.exists():
                 partial = library.with_suffix(".partial")
                 subprocess.run([*command, "-o", partial], cwd=SOURCE, check=True)

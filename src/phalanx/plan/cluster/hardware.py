@@ -17,6 +17,7 @@ from phalanx.spec.config.messages import explain, key_of, nearest, shown
 from phalanx.spec.config.reader import parse_yaml, read_small_text
 from phalanx.spec.config.values import ANY_CASE, Count, CountOrZero, Positive, PositiveOrZero, Switch, as_number
 from phalanx.spec.model.attention import AttentionKernel
+from phalanx.storage.files import write_atomically
 
 FORMAT_VERSION = 1
 LOCAL_FILE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "phalanx" / "local-hardware.yaml"
@@ -161,14 +162,11 @@ def load_hardware(name_or_file: str | Path) -> Hardware:
 def write_hardware(hardware: Hardware, path: Path) -> None:
     stated = {key: value for key, value in asdict(hardware).items() if value not in (None, ())}
     text = yaml.safe_dump({"version": FORMAT_VERSION, **stated}, sort_keys=False, default_flow_style=None, width=120)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    heading = "# For one device: bytes, seconds, bytes a second one way, FLOP/s.\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(f"# For one device: bytes, seconds, bytes a second one way, FLOP/s.\n{text}", encoding="utf-8")
-        draft.replace(path)
+        write_atomically(path, [(heading + text).encode()])
     except OSError as error:
-        if draft.is_file():
-            draft.unlink()
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
 
 

@@ -1,17 +1,14 @@
 """Works out where a run stands: the object that `--json` prints, and that the text and the page are made from."""
 
-import fcntl
-import os
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from phalanx.events.log import Record, json_safe
-from phalanx.storage.lock import LOCK
+from phalanx.storage.lock import is_claimed
 from phalanx.tools.report.fields import integer, mapping, mappings, positive, text
 from phalanx.tools.report.history import Incident, RunHistory
 from phalanx.tools.report.steps import LOSS, RATE, STEP, TIME, TOKENS
@@ -85,7 +82,7 @@ def state_of(history: RunHistory) -> str:
     """Returns `running`, `finished`, `stopped`, `failed`, or `dead`: gone without a word."""
     if history.ending:
         return history.ending
-    alive = _is_claimed(history.run_dir)
+    alive = is_claimed(history.run_dir)
     if alive is None:
         limit = QUIET_SECONDS + 10 * (_seconds_a_step(history.recent_steps(RECENT_STEPS)) or 0)
         alive = time.time() - history.now < limit
@@ -120,22 +117,3 @@ def _seconds_a_step(recent: np.ndarray) -> float | None:
 def _median(values: Iterable[Any]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
-
-
-def _is_claimed(run_dir: Path) -> bool | None:
-    """Says whether a job holds the lock. It is None for a copied log, and on a file system that will not say."""
-    path = run_dir / LOCK
-    try:
-        # NFS gives an exclusive lock only on a file that is open for writing.
-        lock = os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | os.O_NONBLOCK)
-    except OSError:
-        return None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return None
-    finally:
-        os.close(lock)
-    return False

@@ -20,6 +20,7 @@ from phalanx.events.reader import read_events
 from phalanx.spec.config.resolved import RESOLVED
 from phalanx.spec.config.run import RunFile
 from phalanx.spec.job import Job, settings_of
+from phalanx.storage.files import write_atomically
 from phalanx.storage.lock import LOCK, RunLock, claim_run_dir
 from phalanx.train.launch.resume_checks import refuse_another_tokenizer
 
@@ -48,7 +49,7 @@ def claim(run: RunFile, shared: bool) -> Iterator[RunLock]:
 
 
 def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> list[str]:
-    """Keeps `RUN_DIR/tokenizer` for `export`, changing a file only by renaming a whole one over it.
+    """Keeps `RUN_DIR/tokenizer` for `export`, replacing each file atomically.
 
     Returns the files that a resume has changed, such as a chat template. One that would change the tokens is refused.
     """
@@ -67,7 +68,7 @@ def save_tokenizer(job: Job, tokenizer: Tokenizer | None, resuming: bool) -> lis
             changed = [file for file in TOKENIZER_FILES if _contents(fresh / file) != _contents(folder / file)]
             for file in changed:
                 if (fresh / file).exists():
-                    (fresh / file).replace(folder / file)
+                    write_atomically(folder / file, [(fresh / file).read_bytes()])
                 else:
                     (folder / file).unlink()
             return changed if resuming else []
@@ -83,14 +84,7 @@ def save_settings(job: Job, run_dir: Path | None = None) -> None:
     settings: dict[str, Any] = settings_of(job) | {"run_dir": str(run_dir)}
     settings["guard"]["on_incident"] = secret = job.run.guard.on_incident
     text = "# The settings of the run's latest start.\n" + yaml.safe_dump(settings, sort_keys=False)
-    partial = run_dir / f".{RESOLVED}.partial"
-    try:
-        partial.unlink(missing_ok=True)
-        partial.touch(0o600 if secret else 0o666)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(run_dir / RESOLVED)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(run_dir / RESOLVED, [text.encode()], mode=0o600 if secret else 0o666)
 
 
 def original_of(run_dir: Path, last_start: Record | None) -> Path | None:
