@@ -277,7 +277,7 @@ PLANNER_ONLY_FAMILIES = {
         "DeepseekV2ForCausalLM",
         {
             **_MLA,
-            "vocab_size": 32_000,
+            "vocab_size": 102_400,
             "hidden_size": 4096,
             "intermediate_size": 11_008,
             "num_hidden_layers": 32,
