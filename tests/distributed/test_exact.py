@@ -26,10 +26,8 @@ def hash_of(model, layout, **train):
     return digest.hexdigest()
 
 
-@pytest.mark.parametrize(
-    ("family", "precision", "stride"), [("llama", "fp32", 1), ("qwen2", "bf16", 3), ("qwen3_moe", "fp32", 2)]
-)
-def test_one_hash_on_1_2_3_4_and_6_ranks(tmp_path, family, precision, stride):
+@pytest.mark.parametrize(("family", "precision"), [("llama", "fp32"), ("qwen2", "bf16"), ("qwen3_moe", "fp32")])
+def test_one_hash_on_1_2_3_4_and_6_ranks(tmp_path, family, precision):
     model = write_config(tmp_path, family)
     layouts = [
         {"dp": 1},
@@ -38,7 +36,7 @@ def test_one_hash_on_1_2_3_4_and_6_ranks(tmp_path, family, precision, stride):
         {"dp": 3, "zero": 1},
         {"dp": 4, "zero": 3},
         {"dp": 6, "zero": 3, "replicas": 2},
-    ][::stride]
+    ]
     assert len({hash_of(model, layout, precision=precision) for layout in layouts}) == 1
 
 

@@ -33,13 +33,3 @@ def emulated(emulated_worker, tmp_path_factory):
         return result
 
     return call
-
-
-@pytest.fixture(scope="module")
-def no_device_faults(tmp_path_factory):
-    """For a module that starts commands in `environment()` itself. It fails at its end if the device found a fault."""
-    report = tmp_path_factory.mktemp("findings") / "commands.jsonl"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EMULATED_CUDA_REPORT", str(report))
-        yield
-    assert not faults(read_findings(report))

@@ -1,46 +1,25 @@
 """The choice of an attention kernel on the emulated device, with a stand-in for FlashAttention-3."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from support import emulated_cuda, flash_attn_3
-from support.command import TINY_MODEL, events, phalanx, write_tiny_run
-
-pytestmark = pytest.mark.usefixtures("no_device_faults")
+from support.attention_cases import phalanx_with_fa3, results_by_rank
+from support.command import TINY_MODEL, events, write_tiny_run
+from support.emulated_cuda import faults, read_findings
 
 ON_CUDA = ("train.device=cuda", "train.precision=bf16")
 
 
-def environment(*folders):
-    variables = emulated_cuda.environment(devices=2)
-    variables["PYTHONPATH"] = os.pathsep.join([variables["PYTHONPATH"], *map(str, folders)])
-    return variables
-
-
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    command = [sys.executable, "-m", "support.attention_cases", tmp_path_factory.mktemp("attention")]
-    ended = subprocess.run(
-        command, env=environment(Path(__file__).parents[1]), capture_output=True, text=True, timeout=240
-    )
-    assert ended.returncode == 0, ended.stderr
-    first, second = json.loads(ended.stdout.splitlines()[-1])
+def cases(emulated_worker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("attention")
+    device = {"EMULATED_CUDA_DEVICES": "2", "EMULATED_CUDA_REPORT": str(folder / "findings.jsonl")}
+    first, second = emulated_worker.call(device, results_by_rank, folder)
+    assert not faults(read_findings(folder / "findings.jsonl"))
     for name, found in first.items():
         for key in ("kernel", "refused"):
             assert found.get(key) == second[name].get(key), f"the ranks disagree on {name}"
     return first
-
-
-@pytest.fixture
-def with_fa3(tmp_path):
-    (tmp_path / "site").mkdir()
-    shutil.copy(flash_attn_3.__file__, tmp_path / "site" / "flash_attn_interface.py")
-    return environment(tmp_path / "site")
 
 
 def test_a_run_keeps_its_kernel_on_any_layout_without_a_trial(cases):
@@ -84,15 +63,16 @@ def test_doctor_times_each_kernel_in_the_modes_that_may_take_it(cases):
     assert repeats["fa3 True"] and not repeats["fa3 False"] and cases["doctor"]["notes"] == []
 
 
-def test_a_replay_takes_the_kernel_that_the_step_had(tmp_path, with_fa3):
+def test_a_replay_takes_the_kernel_that_the_step_had(emulated, tmp_path):
     run_file = write_tiny_run(tmp_path)
-    phalanx("train", run_file, *ON_CUDA, "train.steps=2", "train.numerics=exact", env=with_fa3)
+    emulated(phalanx_with_fa3, "train", run_file, *ON_CUDA, "train.steps=2", "train.numerics=exact", devices=2)
     assert [event["kernel"] for event in events(tmp_path / "run", "attention")] == ["fa3"]
 
-    assert "identical in every bit" in phalanx("replay", tmp_path / "run", "--step", 2, env=with_fa3).stdout
+    replayed = emulated(phalanx_with_fa3, "replay", tmp_path / "run", "--step", 2, devices=2)
+    assert "identical in every bit" in replayed.stdout
 
 
-def test_verify_fails_a_kernel_that_fp64_never_takes(tmp_path, with_fa3):
+def test_verify_fails_a_kernel_that_fp64_never_takes(emulated, tmp_path):
     run_file = write_tiny_run(tmp_path)
     (tmp_path / "model.json").write_text(json.dumps(TINY_MODEL | {"num_hidden_layers": 1, "head_dim": 32}))
     # The run chose its kernel before that went wrong.
@@ -102,7 +82,7 @@ def test_verify_fails_a_kernel_that_fp64_never_takes(tmp_path, with_fa3):
     (tmp_path / "run" / "attention.json").write_text(json.dumps(stored))
 
     words = ("verify", run_file, *ON_CUDA, "layout.dp=1", "data.seq_len=8192", "train.global_batch=4096", "--json")
-    answer = json.loads(phalanx(*words, status=1, env=with_fa3 | {"FA3_FAULT": "mask"}).stdout)
+    answer = json.loads(emulated(phalanx_with_fa3, *words, status=1, devices=2, variables={"FA3_FAULT": "mask"}).stdout)
 
     assert (answer["fp64"]["status"], answer["status"], answer["attention"]) == ("passed", "failed", "fa3")
     assert answer["twin"]["shrunk"]["seq_len"]["twin"] == 256

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from support import warm
 from support.command import events, phalanx, refusal, write_tiny_run
 from support.emulated_cuda import environment, faults, read_findings
 
@@ -37,7 +38,7 @@ def test_ranks_share_a_gpu_only_when_asked_and_every_group_is_made_in_determinis
 
     assert "--share-gpu" in refusal("train", run_file, *ON_GPU, env=one_gpu)
     phalanx("train", run_file, *ON_GPU, "--share-gpu", env=one_gpu)
-    phalanx("train", run_file, "train.steps=3", f"run_dir={tmp_path / 'on_cpu'}")
+    warm.phalanx("train", run_file, "train.steps=3", f"run_dir={tmp_path / 'on_cpu'}")
 
     (start,) = events(tmp_path / "run", "start")
     assert start["device"] == "cuda" and len(start["workers"]) == 2

@@ -1,24 +1,17 @@
 """Snapshots, checkpoints and offloaded tensors travel beside the computation, and nothing overtakes them."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from support.emulated_cuda import environment
 from support.models import write_config
-from support.side_stream_cases import CHANGES, OFFLOADS
+from support.ranks import run_ranks
+from support.side_stream_cases import CHANGES, OFFLOADS, run_cases
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(emulated_worker, tmp_path_factory):
     folder = tmp_path_factory.mktemp("side_streams")
     write_config(folder / "dense", "llama")
     write_config(folder / "experts", "glm4_moe")
-    command = [sys.executable, "-m", "support.side_stream_cases", folder]
-    variables, tests = environment(devices=2), Path(__file__).parents[1]
-    return json.loads(subprocess.check_output(command, env=variables, cwd=tests, timeout=240))
+    return emulated_worker.call({"EMULATED_CUDA_DEVICES": "2"}, run_ranks, 2, run_cases, folder, device="cuda")
 
 
 @pytest.mark.parametrize("change", [*CHANGES, "compared"])

@@ -3,13 +3,11 @@
 import shlex
 
 import pytest
-from support import emulated_cuda
-from support.command import events, phalanx, write_tiny_run
+from support import warm
+from support.command import events, write_tiny_run
 from support.emulated_cuda.stuck_device import ON_A_GPU, stick_rank_zero
 
 from phalanx.checkpoint.directory import list_checkpoints
-
-pytestmark = pytest.mark.usefixtures("no_device_faults")
 
 
 @pytest.mark.parametrize(
@@ -23,15 +21,15 @@ def test_a_stuck_gpu_is_named_and_a_spare_takes_its_nodes_place(emulated, tmp_pa
     assert (restart["workers"][0]["node"] != stuck["node"]) == bool(spares)
 
 
-def test_a_run_that_is_too_large_for_its_gpus_finishes_with_the_overrides_that_it_was_given(tmp_path):
+def test_a_run_that_is_too_large_for_its_gpus_finishes_with_the_overrides_that_it_was_given(emulated, tmp_path):
     ramp = "train.global_batch=[{from_tokens: 0, batch: 2}, {from_tokens: 512, batch: 256}]"
     words = ("train", write_tiny_run(tmp_path), *ON_A_GPU, "train.steps=5", "data.seq_len=64", ramp)
     words += ("train.micro_batch=128",)
-    environment = emulated_cuda.environment(devices=2, memory=24 * 2**20)
-    failed = phalanx(*words, status=1, env=environment)
+    small_gpus = {"devices": 2, "variables": {"EMULATED_CUDA_MEMORY": str(24 * 2**20)}}
+    failed = emulated(warm.phalanx, *words, status=1, **small_gpus)
     [incident] = events(tmp_path / "run", "incident")
     assert incident["kind"] == "device memory" and "node" not in incident
     assert len(events(tmp_path / "run", "start")) == 1
     assert failed.stderr.count("error: ") == 1 and "Traceback" not in failed.stderr
-    phalanx(*words, *shlex.split(failed.stderr.splitlines()[-1]), env=environment)
+    emulated(warm.phalanx, *words, *shlex.split(failed.stderr.splitlines()[-1]), **small_gpus)
     assert list_checkpoints(tmp_path / "run")[0].step == 5

@@ -1,18 +1,13 @@
-"""Cases of choosing and using an attention kernel, all on one pair of CUDA ranks, since ranks are slow to start.
+"""Cases of choosing and using an attention kernel, all on one pair of CUDA ranks, since ranks are slow to start."""
 
-`python -m support.attention_cases FOLDER` prints each rank's results as JSON.
-"""
-
-import json
 import os
 import sys
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from support import flash_attn_3
+from support import flash_attn_3, warm
 from support.engines import batch_of, make_job
 from support.models import write_config
 
@@ -94,5 +89,11 @@ def run_cases(folder, rank_context):
     return results | {"doctor": {"repeats": repeats, "notes": notes}}
 
 
-if __name__ == "__main__":
-    print(json.dumps(launch(2, "support.attention_cases:run_cases", Path(sys.argv[1]), device_type="cuda")))
+def results_by_rank(folder):
+    with warm.forked_servers():
+        return launch(2, "support.attention_cases:run_cases", folder, device_type="cuda")
+
+
+def phalanx_with_fa3(*words, status=0):
+    with patch.dict(sys.modules, flash_attn_interface=flash_attn_3):
+        return warm.phalanx(*words, status=status)

@@ -1,12 +1,6 @@
-"""The cases of tests/emulated/test_side_streams.py, which all run on one pair of ranks on the emulated device.
+"""The cases of tests/emulated/test_side_streams.py, which all run on one pair of ranks on the emulated device."""
 
-python -m support.side_stream_cases FOLDER
-"""
-
-import json
-import multiprocessing
 import os
-import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +14,6 @@ from support.emulated_cuda import faults, read_findings
 from support.emulated_cuda.findings import HOST_WAIT
 from support.engines import LR, batch_of, frozen, make_job, new_engine
 from support.metadata import metadata, snapshot_metadata
-from support.ranks import run_ranks
 
 from phalanx.checkpoint.async_save import AsyncCheckpointWriter
 from phalanx.checkpoint.directory import list_checkpoints
@@ -155,8 +148,3 @@ def weight_gradient_errors():
 def run_cases(rank, folder):
     os.environ["EMULATED_CUDA_REPORT"] = str(folder / f"findings-{rank}")
     return {"loss": weight_gradient_errors(), "copies": state_copies(folder), "offloads": offloads(folder)}
-
-
-if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["support.engines"])
-    print(json.dumps(run_ranks(2, run_cases, Path(sys.argv[1]), device="cuda")))

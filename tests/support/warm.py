@@ -18,6 +18,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import support.ranks  # noqa: F401
 import torch
@@ -100,10 +101,15 @@ def _reopen_streams(stdout, stderr, keep):
     sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
 
 
+def forked_servers():
+    """Within this, a fork server is itself forked from this process."""
+    stand_in = SimpleNamespace(Popen=_fork_server, DEVNULL=None, TimeoutExpired=subprocess.TimeoutExpired)
+    return patch.object(fork_server, "subprocess", stand_in)
+
+
 def _command(words):
-    fork_server.subprocess = SimpleNamespace(Popen=_fork_server, DEVNULL=None, TimeoutExpired=subprocess.TimeoutExpired)
     sys.argv = ["phalanx", *map(str, words)]
-    with torch.enable_grad():
+    with forked_servers(), torch.enable_grad():
         main()
 
 
