@@ -37,6 +37,7 @@ def doctor(
 ) -> None:
     """Test this node's arithmetic, memory and links, and measure it for `plan --hardware local`."""
     from phalanx.tools.doctor.check import examine_node
+    from phalanx.tools.doctor.hardware_files import write_hardware_files
     from phalanx.tools.doctor.peers import compare_with_peers, read_peers
 
     exit_on_sigterm()
@@ -57,30 +58,16 @@ def doctor(
         faults, notes = compare_with_peers(found.scan, scans)
         found.faults.extend(faults)
         found.notes.extend(notes)
-    files = [] if found.faults else _write(found, out)
+    files: list[str] = []
+    if not found.faults:
+        files, notes = write_hardware_files(found.hardware, out)
+        found.notes.extend(notes)
     if as_json:
         status = "failed" if found.faults else "passed"
         print_json({"version": 1, "status": status, "node": node, **asdict(found), "files": files})
     else:
         say("\n".join(_lines(found, files)))
     raise typer.Exit(1 if found.faults else 0)
-
-
-def _write(found: "NodeDiagnosis", out: Path | None) -> list[str]:
-    from phalanx.plan.cluster.hardware import LOCAL_FILE, write_hardware
-
-    files = []
-    if out:
-        write_hardware(found.hardware, out)
-        files.append(str(out))
-    try:
-        write_hardware(found.hardware, LOCAL_FILE)
-    except InputError as error:
-        if not out:
-            raise InputError(f"{error} Name one with --out, or set XDG_CACHE_HOME.") from None
-        found.notes.append(f"{LOCAL_FILE} cannot be written, so plan with --hardware {out} instead of local.")
-        return files
-    return [*files, str(LOCAL_FILE)]
 
 
 def _reading(name: str, value: float | None) -> str:

@@ -33,7 +33,7 @@ def drill(
     ] = None,
     as_json: AsJsonWithProgress = False,
 ) -> None:
-    """Rehearse the run under Llama 3's mix of faults, and compare its bits with an undisturbed twin's."""
+    """Rehearse the run under Llama 3's mix of faults, and compare its bits with an undisturbed run's."""
     from phalanx.tools.drill import wording
 
     tell = partial(say, aside=as_json)

@@ -40,9 +40,11 @@ def replay(task: ReplayTask, rank_context: RankContext) -> tuple[dict[int, dict[
     device, _ = join_ranks(rank_context, TIMEOUT, job.run.train)
     mesh, train = build_mesh(job.layout, device, TIMEOUT), job.run.train
     require_attention(job, device)
-    engine = engine_for(job, mesh, choose_precision(train, device), choose_compilation(train, device)[0])
+    compiled, _ = choose_compilation(train, device)
+    engine = engine_for(job, mesh, choose_precision(train, device), compiled)
     apply_stored_dispatch(engine)
-    stream, rollbacks = open_corpus(job, saved_position(job.run.run_dir)).train, read_rollbacks(job.run.run_dir)
+    stream = open_corpus(job, saved_position(job.run.run_dir)).train
+    rollbacks = read_rollbacks(job.run.run_dir)
     if origin:
         engine.load(partial(load, origin))
     progress = Progress.from_metadata(origin.step, origin.metadata, stream) if origin else begin_anew(engine, stream)
@@ -65,13 +67,13 @@ def replay(task: ReplayTask, rank_context: RankContext) -> tuple[dict[int, dict[
         figures[step.after.step] = {"loss": found.loss, "grad_norm": found.grad_norm, "checksum": found.checksum}
         if step.after.step == max(rates):
             break
-    unlike = gather_json(_unlike(engine, task.expected) if task.expected else [], device)
+    unlike = gather_json(_differing_tensors(engine, task.expected) if task.expected else [], device)
     torch.distributed.destroy_process_group()
     return figures, sorted({name for names in unlike for name in names})
 
 
-def _unlike(engine: Engine, checkpoint: Checkpoint) -> list[str]:
-    """Loads over the state, which is no longer needed, so that the comparison takes no memory."""
+def _differing_tensors(engine: Engine, checkpoint: Checkpoint) -> list[str]:
+    """Loads the checkpoint over the state, which is no longer needed, so that the comparison takes no memory."""
     tensor_shards = engine.state.tensor_shards()
     before = [int(sum_of_bits(tensor_shard.data)) for tensor_shard in tensor_shards]
     load(checkpoint, tensor_shards)

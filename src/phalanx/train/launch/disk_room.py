@@ -15,22 +15,23 @@ from phalanx.storage.folder import uncommitted_bytes
 
 
 def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
-    """Refuses a disk that cannot hold what the settings ask for. Returns a notice if it cannot hold the anchors too."""
+    """Refuses a disk that cannot hold what the settings ask for. Returns a notice if rollbacks need more."""
     run, disk = job.run, shutil.disk_usage(job.run.run_dir)
     if not disk.total:  # Some mounted buckets report no size.
         return None
     values = round(parameter_count(job.shape) * (1 + states_per_weight(run.optimizer, job.shape)))
     each = values * (8 if run.train.precision == "fp64" else 4)
     each = max(each, bytes_on_disk(newest) if newest else 0)
-    held = _held_for_good(job, newest)
-    rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in held and not is_spared(old)]
+    permanent = _steps_never_deleted(job, newest)
+    rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in permanent and not is_spared(old)]
     room = disk.free + sum(map(bytes_on_disk, rotating)) + uncommitted_bytes(run.run_dir / CHECKPOINTS)
 
     anneal = _anneal_saves_to_come(job, newest)
     # A new checkpoint is whole before an old one goes. The anneal's last is the one being written.
     needed = run.checkpoint.keep + max(1, anneal)
     most = len(rotating) + _saves_to_come(job, newest) + anneal
-    if (count := min(needed, most)) * each > room:
+    count = min(needed, most)
+    if count * each > room:
         for_anneal = f", and checkpoint.anneal_keep ({anneal} to come)" if anneal else ""
         raise InputError(
             f"{run.origin}: run_dir: the disk has {size(room)} for this run's checkpoints, and it needs "
@@ -46,8 +47,8 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
     return None
 
 
-def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
-    """The steps at which the run was resumed with changes, this start included."""
+def _steps_never_deleted(job: Job, newest: Checkpoint | None) -> set[int]:
+    """Returns the steps at which the run was resumed with changes, this start included."""
     if newest is None:
         return set()
     history, settings = newest.metadata.history_at(newest.step, job.run.run_dir), dotted(settings_of(job))
@@ -59,7 +60,8 @@ def _held_for_good(job: Job, newest: Checkpoint | None) -> set[int]:
 
 
 def _anneal_saves_to_come(job: Job, newest: Checkpoint | None) -> int:
-    if not (share := job.run.optimizer.anneal):
+    share = job.run.optimizer.anneal
+    if not share:
         return 0
     reached = job.timeline.reached(newest.step, newest.metadata.tokens) if newest else 0
     left = min(1, max(0, 1 - reached / job.timeline.total_tokens) / share)
@@ -71,4 +73,4 @@ def _saves_to_come(job: Job, newest: Checkpoint | None) -> int:
     steps = timeline.total_steps
     if newest:
         steps -= int(timeline.steps_reached(newest.step, newest.metadata.tokens))
-    return max(0, steps if every == "auto" else -(-steps // every))
+    return max(0, steps if every == "auto" else math.ceil(steps / every))

@@ -109,7 +109,8 @@ class _Node:
         outcome = Agent(
             self._worker_spec(job, devices), client, snapshot_store, self._live_server, self._stop, self._clock
         ).run()
-        if kind := outcome.out_of_memory:
+        kind = outcome.out_of_memory
+        if kind:
             # The other nodes must not wait for the planner's search before they hear that the job has ended.
             agreed = self._agreed_job()
             self._stack.close()

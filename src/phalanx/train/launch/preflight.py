@@ -67,6 +67,7 @@ def check_inputs(
     _refuse_to_overwrite(job)
     refuse_impossible_faults(job)
     refuse_unstated_init(job.run, job.model)
+    # Reading the ledgers refuses one that is damaged, or from a later release.
     read_rollbacks(job.run.run_dir)
     read_choices(job.run.run_dir)
     read_attention_choices(job.run.run_dir)

@@ -1,4 +1,4 @@
-"""Refuses a resume whose changes could not take effect. Those that can are listed by `train/resume.py`."""
+"""Refuses a resume whose changes could not take effect. The ranks apply and log those that can."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +23,7 @@ def refuse_changes_without_effect(job: Job, newest: Checkpoint) -> None:
 
 
 def finished_earlier(job: Job) -> bool:
-    """Whether the run once finished at this job's length. A script that chains phases asks for each at every start."""
+    """Says whether the run once finished at this job's length. A script that chains phases asks for each again."""
     length, same_length = job.run.train.model_dump(include={"steps", "tokens"}), False
     with suppress(LookupError, TypeError):  # The log may have been edited.
         for record in read_events(job.run.run_dir):
@@ -35,10 +35,13 @@ def finished_earlier(job: Job) -> bool:
 
 
 def refuse_another_tokenizer(job: Job, kept: Path, fresh: Path) -> None:
-    """Both are folders of tokenizer files. Merges, added tokens, normalisers and special tokens all count."""
+    """Compares two folders of tokenizer files. Merges, added tokens, normalisers and special tokens all count."""
     # The first release kept fewer files, so for its runs alone tokenizer.json and the end token may decide.
     saved = saved_position(job.run.run_dir)
-    for legacy in (False, True) if saved and saved.reading == LEGACY_READING else (False,):
+    readings = [False]
+    if saved and saved.reading == LEGACY_READING:
+        readings.append(True)
+    for legacy in readings:
         try:
             trained_with = load_tokenizer(kept, legacy)
         except InputError:
@@ -78,21 +81,22 @@ def _refuse_other_weights(job: Job, history: TrainingHistory, step: int) -> None
 
 
 def _digest_at(source: str | None) -> str | None:
-    """For a run from the first release, which kept no digest."""
+    """Reads the digest from the model's source, for a run from the first release, which kept none."""
     with suppress(InputError):
         return weights_digest(read_model(source)) if source else None
     return None
 
 
 def _refuse_an_end_in_the_past(job: Job, history: TrainingHistory, newest: Checkpoint) -> None:
-    train, tokens = job.run.train, newest.metadata.tokens
-    key, length, done = ("steps", train.steps, newest.step) if train.steps else ("tokens", train.tokens, tokens)
-    was_finished = any(
-        (limit := history.settings.get(f"train.{name}")) and reached >= limit
-        for name, reached in (("steps", newest.step), ("tokens", tokens))
-    )
-    if length and length < done and not was_finished:
-        raise InputError(
-            f"{job.run.origin}: train.{key} is {length:,}, which cannot take effect: {job.run.run_dir} has already "
-            f"trained {done:,} {key}. Raise it, or choose another run_dir."
-        )
+    done = {"steps": newest.step, "tokens": newest.metadata.tokens}
+    for key in done:
+        earlier_length = history.settings.get(f"train.{key}")
+        if earlier_length and done[key] >= earlier_length:
+            return  # The run had finished, and a shorter length only finds it finished again.
+    for key in done:
+        length = getattr(job.run.train, key)
+        if length and length < done[key]:
+            raise InputError(
+                f"{job.run.origin}: train.{key} is {length:,}, which cannot take effect: {job.run.run_dir} has already "
+                f"trained {done[key]:,} {key}. Raise it, or choose another run_dir."
+            )
