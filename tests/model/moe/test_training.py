@@ -65,7 +65,8 @@ def order_of_work(rank, job):
 
     def noting(word, call):
         def noted(*args, **options):
-            order.append(word * torch.is_grad_enabled() if word.islower() else word)
+            if torch.is_grad_enabled() or not word.islower():
+                order.append(word)
             result = call(*args, **options)
             if word.islower() and torch.is_grad_enabled():
                 (result[0] if word == "q" else result).register_hook(lambda _: order.append(word))

@@ -22,7 +22,7 @@ def ranks():
 def check(ranks, tmp_path, monkeypatch):
     def check(family, layout, fault=None, options=None, **sections):
         def launch_with_fault(count, entry, trial, **settings):
-            return launch(count, "verify.planted:enter", (fault, trial), **settings)
+            return launch(count, "tools.verify.planted:enter", (fault, trial), **settings)
 
         if fault:
             monkeypatch.setattr("phalanx.tools.verify.ranks.launch", launch_with_fault)

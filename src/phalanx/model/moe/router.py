@@ -37,9 +37,11 @@ def route(
     choice_scores = scores.detach() if bias is None else scores.detach() + bias
     chosen = _choose(choice_scores, experts) if order is None else order[_choose(choice_scores[:, order], experts)]
     weights = scores.gather(-1, chosen)
-    if experts.normalize:
-        # A lone weight is 1. Through a division its gradient would be pure rounding, which Adam magnifies.
-        weights = _normalise(weights) if experts.top_k > 1 else 0 * weights + 1
+    if experts.normalize and experts.top_k > 1:
+        weights = _normalise(weights)
+    elif experts.normalize:
+        # A lone weight is 1, with a zero gradient. A division would give it one of pure rounding, which Adam magnifies.
+        weights = 0 * weights + 1
     if experts.scale != 1:
         weights = weights * experts.scale
     probabilities = _normalise(scores) if experts.sigmoid else scores

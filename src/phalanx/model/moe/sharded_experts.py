@@ -30,6 +30,7 @@ class ShardedExperts(ExpertParallelExperts):
         self._ep_group, self._slots_here = token_dispatcher.ep_group, slots
         ranks = self._ep_group.ep.size
         self.slots = ExpertSlots.of([slots] * ranks, token_dispatcher.ep_group.device)
+        # For each weight, how many rows of one of its matrices each rank keeps.
         self._heights = {
             fused_parameter.name: [
                 len(even_split(fused_parameter.parts[0].parameter.shape[0], ranks, rank)) for rank in range(ranks)
@@ -42,10 +43,10 @@ class ShardedExperts(ExpertParallelExperts):
         ep_group, size = self._ep_group, node_ranks * self._slots_here
         first = ep_group.ep.index // node_ranks * size
         usable, counts = choices(layout, self.count, range(first, first + size))
-        self._usable, self._counts, self._firsts, experts = (
-            torch.from_numpy(each).to(ep_group.device) for each in (usable, counts, counts.cumsum() - counts, layout)
-        )
-        self._replicas = Permutation.of(experts, self.count)
+        self._usable = torch.from_numpy(usable).to(ep_group.device)
+        self._counts = torch.from_numpy(counts).to(ep_group.device)
+        self._firsts = torch.from_numpy(counts.cumsum() - counts).to(ep_group.device)
+        self._replicas = Permutation.of(torch.from_numpy(layout).to(ep_group.device), self.count)
 
     def slots_for(self, chosen: Tensor) -> Tensor:
         """An expert's tokens take its replicas in turn. Each rank begins at another, which spreads the remainders."""
@@ -68,7 +69,9 @@ class ShardedExperts(ExpertParallelExperts):
         return partial(grouped_linear, weight=whole, ends=ends, deferred=self.deferred_wgrad, deliver=deliver)
 
     def _gather(self, heights: list[int], payload: Payload) -> Payload:
-        columns, (sends, receives) = payload[0].shape[1], self._sizes(heights, len(payload[0]) // self.count)
+        """Returns the whole matrices of the experts in this rank's slots, from every rank's rows of them."""
+        columns = payload[0].shape[1]
+        sends, receives = self._sizes(heights, len(payload[0]) // self.count)
         leaving = self._replicas.spread(payload[0].view(self.count, -1)).view(-1, columns)
         slices = self._ep_group.all_to_all([leaving], sends, receives)[0].split(receives)
         matrices = [rows.view(-1, height, columns) for rows, height in zip(slices, heights, strict=True)]
