@@ -75,9 +75,9 @@ def order_of_work(rank, job):
         return noted
 
     Block._attend, Block._project = noting("a", Block._attend), noting("q", Block._project)
-    dispatcher.AsyncHandle._leave, dispatcher.AsyncHandle._arrive = (
-        noting("(", dispatcher.AsyncHandle._leave),
-        noting(")", dispatcher.AsyncHandle._arrive),
+    dispatcher.AsyncHandle._launch, dispatcher.AsyncHandle._finish = (
+        noting("(", dispatcher.AsyncHandle._launch),
+        noting(")", dispatcher.AsyncHandle._finish),
     )
     engine.gradients(batch_of(engine, 0))
     return "".join(order)

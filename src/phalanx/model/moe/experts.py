@@ -105,8 +105,8 @@ class ExpertParallelExperts(GroupedExperts):
         return dispatch_state, handle, handle.start(hidden, weights)
 
     def compute(self, dispatched: tuple[Any, ...]) -> PendingOutput:
-        dispatch_state, handle, placeholder = dispatched
-        rows, gates = handle.wait(placeholder)
+        dispatch_state, handle, dependency = dispatched
+        rows, gates = handle.wait(dependency)
         handle = dispatch_state.combine()
         return PendingOutput(handle.start(self(rows, gates, dispatch_state.route.counts)), handle)
 
