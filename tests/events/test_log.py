@@ -73,6 +73,15 @@ def test_a_growing_log_gives_each_record_once_wherever_it_is_cut(tmp_path):
         assert [record["event"] for record in [*seen, *reader.new_records()]] == ["start", "step", "done"]
 
 
+def test_chunks_of_any_size_hold_each_record_once(tmp_path):
+    whole = b'{"event": "start"}\n\n{"event": "step"}\r\n{"event": "done"}\n'
+    (tmp_path / "events.jsonl").write_bytes(whole + b'{"event": "to')
+    for size in range(1, len(whole) + 20):
+        chunks = LogReader(tmp_path).split(size)
+        assert [record["event"] for chunk in chunks for record in chunk.new_records()] == ["start", "step", "done"]
+        assert chunks[-1].offset == len(whole)
+
+
 def test_only_what_led_to_the_present_survives():
     story = [("start", 0), ("step", 1), ("eval", 1), ("step", 2), ("eval", 2), ("step", 3), ("rollback", 1)]
     story += [("step", 2), ("step", 3), ("step", 4), ("start", 3), ("step", 4), ("step", 5), ("step", 4)]

@@ -30,6 +30,7 @@ VERSION = 1
 MOST_WAITING = 100_000
 """Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
 _COPY_BYTES = 2**22
+_BACKSLASH = ord("\\")
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|\\udc(?P<byte>[89a-f].)")
 """An escaped backslash, a surrogate pair, or the lone surrogate that stands for a byte of a file's name."""
 _SURROGATE_OF = {0x10FF00 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
@@ -156,8 +157,8 @@ def parse_line(line: bytes, path: Path) -> Record | None:
     """Returns the line's record, or None if the line is blank, torn or garbled. `path` is for the error message."""
     line = line.removeprefix(codecs.BOM_UTF8)
     try:
-        # The standard library's parser takes nearly four times as long, and a log has millions of lines.
-        record = _parse_with_stray_bytes(line) if line.find(b"\\udc") >= 0 else from_json(line)
+        # The standard library's parser takes over three times as long, and a log has millions of lines.
+        record = _parse_with_escapes(line) if _BACKSLASH in line else from_json(line)
     except ValueError:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("event"), str):
@@ -171,7 +172,7 @@ def parse_line(line: bytes, path: Path) -> Record | None:
     return record
 
 
-def _parse_with_stray_bytes(line: bytes) -> Any:
+def _parse_with_escapes(line: bytes) -> Any:
     """Python spells a byte of a path that is not UTF-8 as a lone surrogate, which the parser refuses.
 
     So each passes through the parser as a private-use character.

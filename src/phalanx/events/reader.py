@@ -1,7 +1,9 @@
 """The one reader of the event log, which may be long, torn at its end, or still growing."""
 
+import math
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from phalanx.events.log import FILE_NAME, Record, parse_line
@@ -17,18 +19,31 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Record]:
 class LogReader:
     """A position in a run's log, from which each record is read once."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, offset: int = 0, end: float = math.inf) -> None:
+        """It reads the lines that begin from byte `offset` up to `end`."""
         self.path = run_dir / FILE_NAME
-        self.offset = 0
+        self.offset, self._end = offset, end
 
     def new_records(self) -> Iterator[Record]:
         """Yields the records after `offset`. It opens the file anew, since a new writer puts a copy in its place."""
         with self.path.open("rb") as lines:
             lines.seek(self.offset)
             for line in lines:
+                if self.offset >= self._end:
+                    return
                 record = parse_line(line, self.path)
                 if record is None and not line.endswith(b"\n"):
                     return  # The rest of this line may be there at the next call.
                 self.offset += len(line)
                 if record is not None:
                     yield record
+
+    def split(self, chunk_bytes: int) -> list["LogReader"]:
+        """Returns readers for successive chunks of the lines after `offset`, which can be read at the same time."""
+        edges = [self.offset]
+        with self.path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            while edges[-1] < size:
+                file.seek(min(edges[-1] + chunk_bytes, size) - 1)
+                edges.append(file.tell() + max(1, len(file.readline())))
+        return [LogReader(self.path.parent, begin, end) for begin, end in pairwise(edges)]

@@ -99,14 +99,14 @@ def test_wrong_times_do_not_spoil_the_ledger(tmp_path, wrong, error):
     assert status_of(watched)["quiet_seconds"] >= 29
 
 
-def test_steps_as_rows_agree_with_the_records_in_batches_of_any_size(tmp_path, monkeypatch):
+def test_steps_as_rows_agree_with_the_records_in_chunks_of_any_size(tmp_path, monkeypatch):
     records = list(made_up_records(2000, 5, ranks=128))
     records[700] |= {"loss": "high", "seconds": [1]}
     write_log(tmp_path, records)
     log = tmp_path / "events.jsonl"
     log.write_bytes(log.read_bytes().replace(b"\n", b"\r\n\r\n", 900))
     quick = RunHistory(tmp_path)
-    monkeypatch.setattr(steps, "RECORDS_AT_ONCE", 7)
+    monkeypatch.setattr(steps, "CHUNK_BYTES", 5000)
     losses = [record["loss"] for record in records if record["event"] == "step"]
     expected = [math.nan if loss == "high" else loss for loss in losses]
     np.testing.assert_array_equal(quick.steps()[0][:, steps.LOSS], expected)

@@ -123,7 +123,7 @@ class RunHistory:
         return self.goodput.now
 
     def _read(self) -> None:
-        for item in records_and_steps(self._log.new_records(), self._clock):
+        for item in records_and_steps(self._log, self._clock):
             record = self._add(item) if isinstance(item, dict) else self._add_steps(item)
             if self._listener:
                 self._listener.add(record)

@@ -1,13 +1,18 @@
 """Holds a log's steps as rows of numbers, since nearly all of a log is steps and a run may take millions."""
 
 import math
+import signal
 from collections.abc import Iterator
-from itertools import islice
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic_core import SchemaValidator, core_schema
 
 from phalanx.events.log import Record
+from phalanx.events.reader import LogReader
+from phalanx.runtime.process.fork_server import when_parent_dies
 from phalanx.tools.report.clock import ClockCorrector
 from phalanx.tools.report.fields import LATEST_TIME, timestamp
 
@@ -15,32 +20,73 @@ _PARTS = ("audit_seconds", "data_seconds", "snapshot_seconds")
 _KEYS = ("step", "time", "loss", "grad_norm", "tokens", "tokens_per_s", "seconds", *_PARTS, "skipped")
 STEP, TIME, LOSS, NORM, TOKENS, RATE, SECONDS, AUDIT, DATA, SNAPSHOT, SKIPPED = range(len(_KEYS))
 NO_STEPS = np.empty((0, len(_KEYS)))
-RECORDS_AT_ONCE = 2048
+CHUNK_BYTES = 2**20
+PROCESSES = 4
 SAMPLED = ("pace", "routing", "telemetry")
 """These events are frequent, and no part of the ledger. So they may be put off by some steps, for longer arrays."""
 
+_BLANK_ROW = (math.nan,) * len(_KEYS)
 _FLOAT_OR_NAN = core_schema.with_default_schema(core_schema.float_schema(), default=math.nan, on_error="default")
 _FLOATS = SchemaValidator(core_schema.list_schema(_FLOAT_OR_NAN))
 
 
-def records_and_steps(records: Iterator[Record], clock: ClockCorrector) -> Iterator[Record | np.ndarray]:
-    """Yields the records in order, with corrected times, and each stretch of steps as one array of rows.
+class _Chunk(NamedTuple):
+    rows: np.ndarray
+    """A row for each record, which is blank unless that is a step."""
+    others: dict[int, Record]
+    """The records that are no steps, by their row."""
+    offset: int
+    """How far the log has been read."""
+
+
+def records_and_steps(log: LogReader, clock: ClockCorrector) -> Iterator[Record | np.ndarray]:
+    """Yields the log's new records in order, with corrected times, and each stretch of steps as one array of rows.
 
     The times in an array never go back, and are NaN until there is one.
     """
-    while batch := list(islice(records, RECORDS_AT_ONCE)):
-        others = {index: record for index, record in enumerate(batch) if record["event"] != "step"}
-        rows = rows_of(batch)
-        rows[list(others)] = math.nan
-        _correct_times(rows, others, clock)
-        yield from _split(rows, others)
+    for chunk in _read_chunks(log.split(CHUNK_BYTES)):
+        log.offset = chunk.offset
+        _correct_times(chunk.rows, chunk.others, clock)
+        yield from _split(chunk.rows, chunk.others)
 
 
 def rows_of(steps: list[Record]) -> np.ndarray:
-    """Returns a row for each step. A figure that is missing, is no number, or cannot be right becomes NaN."""
-    missing = math.nan
-    cells = _FLOATS.validate_python([step.get(key, missing) for step in steps for key in _KEYS])
-    rows = np.fromiter(cells, float, len(cells)).reshape(-1, len(_KEYS))
+    """Returns a row for each step."""
+    return _as_rows([step.get(key, math.nan) for step in steps for key in _KEYS])
+
+
+def _read_chunks(readers: list[LogReader]) -> Iterator[_Chunk]:
+    """Parsing holds the GIL, so a long log is shared among processes."""
+    if len(readers) <= PROCESSES:  # Too little to be worth starting them.
+        yield from map(_read_chunk, readers)
+        return
+    pool = ProcessPoolExecutor(PROCESSES, get_context("fork"), initializer=_follow_parent)
+    try:
+        yield from pool.map(_read_chunk, readers)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    when_parent_dies(signal.SIGKILL)
+
+
+def _read_chunk(reader: LogReader) -> _Chunk:
+    cells: list[Any] = []
+    others = {}
+    for index, record in enumerate(reader.new_records()):
+        if record["event"] == "step":
+            cells += map(record.get, _KEYS, _BLANK_ROW)
+        else:
+            cells += _BLANK_ROW
+            others[index] = record
+    return _Chunk(_as_rows(cells), others, reader.offset)
+
+
+def _as_rows(cells: list[Any]) -> np.ndarray:
+    """A figure that is no number, or cannot be right, becomes NaN."""
+    rows = np.fromiter(_FLOATS.validate_python(cells), float, len(cells)).reshape(-1, len(_KEYS))
     least, most = np.zeros(len(_KEYS)), np.full(len(_KEYS), 1e30)
     least[LOSS] = -1e300
     most[[STEP, TIME, LOSS, NORM]] = 1e15, LATEST_TIME, 1e300, 1e300
@@ -57,7 +103,6 @@ def _correct_times(rows: np.ndarray, others: dict[int, Record], clock: ClockCorr
 
 
 def _split(rows: np.ndarray, others: dict[int, Record]) -> Iterator[Record | np.ndarray]:
-    """`rows` has a row for each record, and `others` the records that are no steps, by their row."""
     is_step = rows[:, STEP] >= 0
     steps = rows[is_step]
     steps[:, TIME] = np.fmax.accumulate(steps[:, TIME])
