@@ -41,8 +41,7 @@ def optimizer_step(engine: Engine, verdict: Verdict, lr: float) -> None:
     if verdict.apply_update:
         engine.apply(verdict.device_metrics, lr)
     else:
-        for shard in engine.shards:
-            shard.drop_grad()
+        engine.drop_gradients()
     if verdict.reset_optimizer_after:
         engine.state.reset_moments()
 
