@@ -1,6 +1,6 @@
 """The coordinator's CPU time and message sizes with thousands of simulated nodes. No socket or rank is involved.
 
-Each status and order passes through the JSON that the wire uses. Signing, threads and the network are not counted.
+Each heartbeat and reply passes through the JSON that the wire uses. Signing, threads and the network are not counted.
 """
 
 import argparse
@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 from rich import box
@@ -16,65 +15,57 @@ from rich.console import Console
 from rich.table import Table
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
-from phalanx.runtime.agent.state import AgentState
 from phalanx.runtime.coordinator.coordinator import Coordinator
 from phalanx.runtime.coordinator.event_buffer import LogEvent
-from phalanx.runtime.coordinator.membership import partner_place
+from phalanx.runtime.coordinator.rank_assignment import partner_node_rank
 from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig
 from phalanx.runtime.process.flight_recorder import LATEST_CALLS
-from phalanx.runtime.protocol import Failure, Heartbeat, HeartbeatReply, SnapshotShardId
+from phalanx.runtime.protocol import Heartbeat, HeartbeatReply, SnapshotShardId, Start
+from phalanx.tools.drill.simulated_node import SimulatedNode, SimulatedWorkers
 
 RANKS = 8
-STATUS, ORDER = TypeAdapter(Heartbeat), TypeAdapter(HeartbeatReply)
+HEARTBEAT, REPLY = TypeAdapter(Heartbeat), TypeAdapter(HeartbeatReply)
+SITE = "gradients in train/engine.py:100"
 STACK = '  File "phalanx/train/engine.py", line 100, in gradients\n    loss.backward()\n' * 12
 
 
-@dataclass
-class Node:
-    name: str
-    member: AgentState = field(default_factory=AgentState)
-    running: bool = False
-    overdue: bool = False
-    stuck: int | None = None
-    failures: list[Failure] = field(default_factory=list)
+class Node(SimulatedNode):
+    """A node whose heartbeats have the size of real ones."""
 
-    def status(self, now: float) -> Heartbeat:
-        member = self.member
-        self.running &= member.may_run(now)
-        idle = member.generation > 0 and not self.running
-        evidence = idle and member.judged < member.generation
-        places = (member.place, partner_place(member.place, member.nodes)) if idle else ()
-        parts = [(step, rank) for place in places for rank in _ranks(place) for step in (1000, 1001)]
-        return Heartbeat(
-            name=self.name,
-            incarnation="0" * 32,
-            sent=now,
-            address=(self.name, 29400),
-            overdue=self.overdue,
-            failures=self.failures if evidence else [],
-            flights=[self._flight(rank) for rank in _ranks(member.place)] if evidence else [],
-            held=[SnapshotShardId(member.generation, step, member.nodes * RANKS, rank) for step, rank in parts],
-            **member.fields(self.running),
-        )
+    def __init__(self, name: str) -> None:
+        super().__init__(name, (name, 29400), self._start_ranks, now=0.0)
+        self.nodes = 0
 
-    def obey(self, order: HeartbeatReply, now: float) -> None:
-        self.member.hear(order)
-        if order.start and self.member.begin(order.start, now):
-            self.running = True
+    def next_heartbeat(self, now: float) -> Heartbeat:
+        return self.heartbeat(now, [] if self.running else self._snapshot_shards())
 
-    def _flight(self, rank: int) -> FlightRecord:
-        everyone, last = (0, self.member.nodes * RANKS, 1), 5000 - (rank == self.stuck)
-        calls = tuple(
-            CollectiveCall(
-                "group 0", everyone, n, "all_reduce", "4096 x float32", "gradients in train/engine.py:100", n == 5000
+    def record_flights(self, stuck: int | None = None) -> None:
+        """Every rank waits in one collective, which the `stuck` rank has not reached."""
+        everyone, self.workers.flight_records = (0, self.nodes * RANKS, 1), []
+        for rank in _ranks(self.state.node_rank):
+            last = 4999 if rank == stuck else 5000
+            calls = tuple(
+                CollectiveCall("group 0", everyone, number, "all_reduce", "4096 x float32", SITE, number == 5000)
+                for number in range(last - LATEST_CALLS + 1, last + 1)
             )
-            for n in range(last - LATEST_CALLS + 1, last + 1)
-        )
-        return FlightRecord(rank, "training", False, STACK, {"group 0": last}, calls)
+            self.workers.flight_records.append(FlightRecord(rank, "training", False, STACK, {"group 0": last}, calls))
+
+    def _start_ranks(self, start: Start) -> SimulatedWorkers:
+        self.nodes, self.workers = start.nodes, SimulatedWorkers()
+        self.record_flights()
+        return self.workers
+
+    def _snapshot_shards(self) -> list[SnapshotShardId]:
+        if not self.nodes:
+            return []
+        own = self.state.node_rank
+        ranks = [*_ranks(own), *_ranks(partner_node_rank(own, self.nodes))]
+        generation, world_size = self.state.generation, self.nodes * RANKS
+        return [SnapshotShardId(generation, step, world_size, rank) for rank in ranks for step in (1000, 1001)]
 
 
-def _ranks(place: int) -> range:
-    return range(place * RANKS, (place + 1) * RANKS)
+def _ranks(node_rank: int) -> range:
+    return range(node_rank * RANKS, (node_rank + 1) * RANKS)
 
 
 class Job:
@@ -89,13 +80,13 @@ class Job:
         """Every node reports once, and the coordinator ticks."""
         self.now += 1
         for node in self.nodes:
-            sent = STATUS.dump_json(node.status(self.now))
-            with self._timed("status"):
-                self.coordinator.hear(STATUS.validate_json(sent), self.now)
-                answer = ORDER.dump_json(self.coordinator.order(node.name))
-            self.bytes["status"].append(len(sent))
-            self.bytes["order"].append(len(answer))
-            node.obey(ORDER.validate_json(answer), self.now)
+            sent = HEARTBEAT.dump_json(node.next_heartbeat(self.now))
+            with self._timed("heartbeat"):
+                self.coordinator.receive(HEARTBEAT.validate_json(sent), self.now)
+                answer = REPLY.dump_json(self.coordinator.reply(node.name))
+            self.bytes["heartbeat"].append(len(sent))
+            self.bytes["reply"].append(len(answer))
+            node.state.receive(REPLY.validate_json(answer), self.now)
         with self._timed("tick"):
             commands = self.coordinator.tick(self.now)
         self.incidents += [each.fields for each in commands if isinstance(each, LogEvent) and each.event == "incident"]
@@ -104,17 +95,17 @@ class Job:
         before = self.coordinator.number
         for _ in range(10):
             self.round()
-            if sum(node.running and node.member.generation > before for node in self.nodes) == nodes:
+            if sum(node.running and node.state.generation > before for node in self.nodes) == nodes:
                 return
         raise RuntimeError(f"{nodes} nodes did not start.")
 
     def lose_a_node(self) -> None:
-        self.coordinator.lose(self.nodes.pop(len(self.nodes) // 2).name, "closed its connection")
+        self.coordinator.lose_node(self.nodes.pop(len(self.nodes) // 2).name, "closed its connection")
 
     def row(self, label: str) -> list[str]:
-        statuses, ticks = self.seconds.pop("status"), self.seconds.pop("tick")
-        up, down = self.bytes.pop("status"), self.bytes.pop("order")
-        times = [f"{sum(statuses) + sum(ticks):.2f}", f"{sum(statuses) / len(statuses) * 1e6:,.0f}"]
+        heartbeats, ticks = self.seconds.pop("heartbeat"), self.seconds.pop("tick")
+        up, down = self.bytes.pop("heartbeat"), self.bytes.pop("reply")
+        times = [f"{sum(heartbeats) + sum(ticks):.2f}", f"{sum(heartbeats) / len(heartbeats) * 1e6:,.0f}"]
         sizes = [f"{max(up):,}", f"{max(down):,}", f"{(sum(up) + sum(down)) / 1e6:,.1f}"]
         return [label, str(len(ticks)), *times, f"{max(ticks) * 1e3:,.1f}", *sizes]
 
@@ -133,16 +124,14 @@ def measure(nodes: int) -> Iterator[list[str]]:
     job.row("")
     job.round()
     yield job.row("training")
-    job.nodes[3].stuck = culprit = _ranks(job.nodes[3].member.place)[5]
+    culprit = _ranks(job.nodes[3].state.node_rank)[5]
+    job.nodes[3].record_flights(stuck=culprit)
     for node in job.nodes:
-        node.overdue = True
+        node.workers.overdue = True
     job.round()
-    for node in job.nodes:
-        node.overdue = False
     job.regroup(nodes)
     if job.incidents[0].get("rank") != culprit:
         raise RuntimeError(f"The hang was not put down to rank {culprit}: {job.incidents}")
-    job.nodes[3].stuck = None
     yield job.row("hang")
     job.lose_a_node()
     job.regroup(nodes)
@@ -156,7 +145,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[2048], help=f"each has {RANKS} ranks")
     for nodes in parser.parse_args().nodes:
-        headings = "rounds", "CPU s", "µs a status", "longest tick, ms", "status, B", "order, B", "all messages, MB"
+        headings = (
+            "rounds",
+            "CPU s",
+            "µs a heartbeat",
+            "longest tick, ms",
+            "heartbeat, B",
+            "reply, B",
+            "all messages, MB",
+        )
         table = Table("", *headings, title=f"{nodes:,} simulated nodes; sizes are the largest", box=box.SIMPLE)
         for row in measure(nodes):
             table.add_row(*row)

@@ -5,9 +5,9 @@ import pytest
 from support.command import assert_all_end
 
 from phalanx.errors import InputError, RunError
-from phalanx.runtime.process.devices import look
+from phalanx.runtime.process.devices import query_devices
 from phalanx.runtime.process.fork_server import ForkServer
-from phalanx.runtime.process.launch import launch
+from phalanx.runtime.process.launch import RanksHung, launch
 from phalanx.runtime.process.threads import choose_threads
 
 
@@ -18,7 +18,9 @@ def test_one_server_serves_launches_of_any_size():
         assert values == [(rank, 240.0, 1) for rank in range(16)]
         assert reports == [(("step",), {"loss": 240.0})]
         assert launch(2, "support.entries:add_up", 5, threads=2, server=server) == [(0, 5.0, 2), (1, 5.0, 2)]
-        assert launch(1, "phalanx.runtime.process.devices:look", "auto", server=server) == [look("auto")]
+        assert launch(1, "phalanx.runtime.process.devices:query_devices", "auto", server=server) == [
+            query_devices("auto")
+        ]
         with pytest.raises(RunError, match="No module named 'absent'"):
             launch(2, "absent:entry", server=server)
 
@@ -41,6 +43,15 @@ def test_a_failure_is_blamed_on_its_own_rank_and_leaves_no_process(how, error, m
     assert (incident["cause"], incident["rank"], incident["evidence"]) == ("crash", 1, str(raised.value))
     assert len(started) == 3
     assert_all_end([pid for event in started for pid in event["pids"]])
+
+
+def test_a_hang_says_where_each_rank_is_and_blames_the_one_that_waits_for_nobody():
+    with pytest.raises(RanksHung) as raised:
+        launch(3, "support.entries:hang", 2, detect_hangs=True)
+    positions, diagnosis, *stack = str(raised.value).splitlines()
+    assert positions.startswith("no progress for 2 s: rank 0, 2 in all_reduce, from hang in support/entries.py:")
+    assert "entries.py" in positions.partition("; rank 1 at ")[2]
+    assert diagnosis.startswith("Rank 1 is stuck while testing") and "entries.py" in stack[-1] + stack[-2]
 
 
 def test_threads_follow_the_run_file_then_the_environment_then_the_ranks(monkeypatch):

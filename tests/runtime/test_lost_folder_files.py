@@ -16,7 +16,7 @@ from phalanx.errors import InputError, RunError
 from phalanx.events.display import Display
 from phalanx.runtime.process.devices import Devices
 from phalanx.runtime.process.signals import StopRequest
-from phalanx.runtime.rendezvous import client
+from phalanx.runtime.rendezvous import election
 from phalanx.runtime.rendezvous.client import RemoteCoordinatorClient
 from phalanx.runtime.rendezvous.lease import LeaderLease
 from phalanx.runtime.rendezvous.server import JobFingerprint
@@ -74,7 +74,7 @@ def test_nothing_more_is_written_there_and_the_files_go_to_the_rescue_folder(job
     with pytest.raises(RunError, match="lost its run_dir"), session:
         session.claim(job, StopRequest(), shared=True)
         lease = LeaderLease(run_dir, session.folder)
-        assert lease.take(lease.look(), ("host", 1))
+        assert lease.take(lease.read(), ("host", 1))
         with session.writing():
             write_rollbacks(run_dir, [skip])
             session.report("notice", text="before")
@@ -82,7 +82,7 @@ def test_nothing_more_is_written_there_and_the_files_go_to_the_rescue_folder(job
             left = contents(run_dir)
             session.report("notice", text="after")
             lease.mark_stranded("node")
-            assert lease.renew() and lease.advance(2) and lease.look() is None
+            assert lease.renew() and lease.advance(2) and lease.read() is None
             lease.release("failed")
     assert contents(run_dir) == left
     rescue = session.folder.rescue_folder()
@@ -98,7 +98,7 @@ def test_a_copy_at_any_path_never_speaks_to_the_originals_coordinator(tmp_path):
     holder = LeaderLease(original)
     port = Port(("127.0.0.1", 0), holder.secret)
     port.services["coordinator"] = calls.append
-    assert holder.take(holder.look(), port.address)
+    assert holder.take(holder.read(), port.address)
     shutil.copytree(original, tmp_path / "copy")
     own_port, started = Port(("127.0.0.1", 0), holder.secret), time.monotonic()
 
@@ -120,10 +120,10 @@ def test_a_copy_at_any_path_never_speaks_to_the_originals_coordinator(tmp_path):
 
 
 def test_a_node_does_not_wait_for_ever_for_a_coordinator_that_lives_out_of_its_reach(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "LEAST_WAIT_SECONDS", 0.0)
+    monkeypatch.setattr(election, "LEAST_WAIT_SECONDS", 0.0)
     holder = LeaderLease(tmp_path)
     with Port(("127.0.0.1", 0), b"another secret") as port:
-        assert holder.take(holder.look(), port.address)
+        assert holder.take(holder.read(), port.address)
         own_port = SimpleNamespace(address=("127.0.0.1", 1))
         node, news = (
             RemoteCoordinatorClient(

@@ -1,4 +1,4 @@
-"""Two nodes' vaults, over loopback."""
+"""Two nodes' snapshot stores, over loopback."""
 
 import socket
 import time
@@ -22,7 +22,7 @@ def nodes():
     second.serve(port, SECRET)
     first.partner = port.address
     yield first, second
-    first.raise_floor(99)
+    first.fence(99)
     port.socket.shutdown(socket.SHUT_RDWR)  # Wakes it, which spares half a second.
     port.shutdown()
     port.server_close()
@@ -41,17 +41,17 @@ def part(step):
 
 def take(snapshot_store, step):
     """As a rank does, keeping the step before."""
-    slot = buffer_to_overwrite(snapshot_store.own[0], (1, step - 1))
-    slot.unseal()
-    slot.body(SIZE)[:] = Random(step).randbytes(SIZE)
-    slot.seal(BufferLabel(part(step), SIZE - 1, 1, slot.checksum(SIZE)))
-    return slot
+    buffer = buffer_to_overwrite(snapshot_store.own[0], (1, step - 1))
+    buffer.unseal()
+    buffer.body(SIZE)[:] = Random(step).randbytes(SIZE)
+    buffer.seal(BufferLabel(part(step), SIZE - 1, 1, buffer.checksum(SIZE)))
+    return buffer
 
 
 def take_and_copy(snapshot_store, step):
-    slot = take(snapshot_store, step)
+    buffer = take(snapshot_store, step)
     snapshot_store.replicate(part(step), (1, step - 1))
-    eventually(lambda: slot.copied)
+    eventually(lambda: buffer.copied)
 
 
 def read(address, step, start=0, stop=SIZE):
@@ -73,7 +73,7 @@ def begin_copy(address, label, keep):
 
 
 def steps(snapshot_store):
-    return sorted(held.step for held in snapshot_store.held())
+    return sorted(held.step for held in snapshot_store.shard_ids())
 
 
 def test_the_partner_keeps_the_last_two_and_serves_any_range(nodes):
@@ -99,14 +99,14 @@ def test_a_copy_that_breaks_off_leaves_the_whole_one_and_can_be_sent_again(nodes
     assert steps(second) == [2, 3]
 
 
-def test_nothing_from_a_halted_generation_changes_a_slot(nodes):
+def test_nothing_from_a_halted_generation_changes_a_buffer(nodes):
     first, second = nodes
     take_and_copy(first, 1)
     take_and_copy(first, 2)
     label = take(first, 3).label()
     with begin_copy(first.partner, label, (1, 2)) as under_way, Channel.to(first.partner, SECRET) as late:
         eventually(lambda: steps(second) == [2])
-        second.raise_floor(1)
+        second.fence(1)
         late.send("copy")
         late.send(SnapshotCopy(label, None))
         for channel in (under_way, late):
@@ -117,9 +117,9 @@ def test_nothing_from_a_halted_generation_changes_a_slot(nodes):
 
 def test_a_damaged_part_is_not_offered(nodes):
     first, second = nodes
-    slot = take(first, 1)
-    slot.seal(replace(slot.label(), checksum=0))
+    buffer = take(first, 1)
+    buffer.seal(replace(buffer.label(), checksum=0))
     first.replicate(part(1), None)
-    eventually(lambda: slot.copied)
+    eventually(lambda: buffer.copied)
     assert steps(second) == [1]
     assert read(first.partner, 1) is None

@@ -8,7 +8,9 @@ import time
 import torch
 import torch.distributed as dist
 
+from phalanx.distributed.monitoring.flight_recorder import record_collectives
 from phalanx.errors import InputError, RunError
+from phalanx.runtime.process.flight_recorder import FlightRecorder
 
 
 def join(rank_context):
@@ -28,6 +30,18 @@ def add_up(scale, rank_context):
     if rank_context.rank == 0:
         rank_context.report("step", loss=total)
     return rank_context.rank, total.item(), torch.get_num_threads()
+
+
+def hang(timeout, rank_context):
+    """Rank 1 never reaches the collective in which the others wait."""
+    join(rank_context)
+    recorder = FlightRecorder(rank_context.recorder_fd)
+    record_collectives(recorder, torch.device("cpu"))
+    dist.barrier()
+    recorder.enter("testing", timeout)
+    if rank_context.rank == 1:
+        time.sleep(300)
+    dist.all_reduce(torch.zeros(1))
 
 
 def fail(how, rank_context):

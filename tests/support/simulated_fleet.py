@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from random import Random
 
-from support.simulated_node import Machine
+from support.simulated_machine import Machine
 from support.simulated_ranks import RANKS, Ranks
 
 from phalanx.runtime.coordinator.rendezvous_timer import ElasticConfig
@@ -37,7 +37,7 @@ class Setting:
 class Fleet:
     def __init__(self, setting, seed=0):
         self.setting, self.random, self.now = setting, Random(seed), 0.0
-        self.rules = ElasticConfig(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
+        self.config = ElasticConfig(setting.sizes, setting.spares, RANKS, setting.wait_seconds)
         self.lease, self.stranded, self.saved_step, self.log, self.outcomes = LeaseRecord(0, FREE), set(), 0, [], []
         self.machines, self.by_address, self.generations = {}, {}, {}
         self.bug_at = None
@@ -87,7 +87,7 @@ class Fleet:
 
     def reset_connection(self, machine):
         self.note_trouble(machine, 0)
-        machine.hang_up(machine.line)
+        machine.hang_up(machine.connection)
 
     # The network.
 
@@ -96,9 +96,11 @@ class Fleet:
 
     def send(self, sender, receiver, handle, *arguments):
         if sender.powered and self.connected(sender, receiver):
-            noise, draw = self.setting.noise * (sender is not receiver), self.random.random
-            for _ in range((draw() >= noise) + (draw() < noise)):
-                self._post(self.now + 2 * draw() * (draw() < noise), receiver, handle, arguments)
+            noise, draw = 0 if sender is receiver else self.setting.noise, self.random.random
+            arrives, repeated = draw() >= noise, draw() < noise
+            for _ in range(sum([arrives, repeated])):
+                delay, late = 2 * draw(), draw() < noise
+                self._post(self.now + delay if late else self.now, receiver, handle, arguments)
 
     def _post(self, when, receiver, handle, arguments):
         heapq.heappush(self._mail, (when, next(self._order), receiver, handle, arguments))
@@ -114,7 +116,7 @@ class Fleet:
             if machine.alive:
                 machine.turn()
             self._deliver()
-        for ranks in {self.generations[each.member.generation]: None for each in awake if each.running}:
+        for ranks in {self.generations[each.state.generation]: None for each in awake if each.running}:
             ranks.advance()
 
     def _deliver(self):
@@ -131,26 +133,24 @@ class Fleet:
         machine.troubled_until = max(machine.troubled_until, self.now + seconds + RECONNECT_SECONDS)
         self._troubled.add(machine)
 
-    def note_launch(self, number, coordinator):
+    def note_launch(self, number, server):
         assert number not in self.generations, f"generation {number} was launched twice"
-        near = [
-            each
-            for each in self.machines.values()
-            if each.line and each.line.coordinator_server is coordinator.coordinator_server
+        near = [each for each in self.machines.values() if each.connection and each.connection.server is server]
+        steady = [
+            each for each in near if each.troubled_until < self.now and each.state.fenced_generation == number - 1
         ]
-        steady = [each for each in near if each.troubled_until < self.now and each.member.floor == number - 1]
         best = max((step for (_, step), copies in _copies(steady).items() if copies), default=0)
-        self.generations[number] = Ranks(self, number, coordinator.coordinator_server, best)
+        self.generations[number] = Ranks(self, number, server, best)
 
     def note_workers(self, workers):
         """Ranks whose every node was frozen are excused: nothing can kill them, and the fence keeps them out."""
         ranks = self.generations[workers.start.generation]
-        assert ranks.all_workers.setdefault(workers.start.place, workers) is workers, "two nodes have one place"
+        assert ranks.all_workers.setdefault(workers.start.node_rank, workers) is workers, "two nodes have one node rank"
         killable = [each for each in self.machines.values() if each.frozen_until < self.now - LEASE_SECONDS]
-        alive = {self.generations[each.member.generation] for each in killable if each.running}
-        assert sum(each.whole for each in alive) <= 1, f"two live generations: {[each.number for each in alive]}"
+        alive = {self.generations[each.state.generation] for each in killable if each.running}
+        assert sum(each.complete for each in alive) <= 1, f"two live generations: {[each.number for each in alive]}"
         # Under one coordinator, not even a single rank outlives its generation.
-        assert len({each.coordinator_server for each in alive}) == len(alive), "two live generations of one coordinator"
+        assert len({each.server for each in alive}) == len(alive), "two live generations of one coordinator"
 
     def note_snapshot(self, generation, step):
         if _copies(self.machines.values()).get((generation, step), 0) > 1 and generation == self.lease.number:
@@ -159,7 +159,9 @@ class Fleet:
 
     def check_resume(self, ranks):
         """It is no older than what the coordinator's nodes hold, and one node's loss never costs a copied snapshot."""
-        best = max(ranks.best_step, self._safe_step * (len(self._troubled) <= 1 and ranks is self.ranks))
+        best = ranks.best_step
+        if len(self._troubled) <= 1 and ranks is self.ranks:
+            best = max(best, self._safe_step)
         assert ranks.step >= best, f"old state: generation {ranks.number} resumed from {ranks.step}, not {best}"
 
 
@@ -182,9 +184,10 @@ def next_start(fleet, seconds=60):
 
 
 def _copies(machines):
-    """For each (generation, step), on how many machines its rarest part is."""
+    """For each (generation, step), on how many machines its rarest shard is."""
     holders = defaultdict(lambda: defaultdict(set))
     for machine in machines:
-        for part in machine.memory.held() if machine.alive else ():
-            holders[part.generation, part.step, part.ranks][part.rank].add(machine)
-    return {key[:2]: min(len(parts[rank]) for rank in range(key[2])) for key, parts in holders.items()}
+        if machine.alive:
+            for shard in machine.memory.shard_ids():
+                holders[shard.generation, shard.step, shard.ranks][shard.rank].add(machine)
+    return {key[:2]: min(len(shards[rank]) for rank in range(key[2])) for key, shards in holders.items()}

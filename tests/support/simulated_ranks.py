@@ -1,9 +1,8 @@
-"""Ranks and snapshot memory for the simulated fleet, after train/loop.py, train/restore.py and fleet/vault.py."""
-
-from dataclasses import dataclass, field
+"""The ranks and the snapshot memory of the simulated fleet, which step, save, copy and restore as the real ones do."""
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
-from phalanx.runtime.protocol import Failure, SnapshotShardId, Start
+from phalanx.runtime.protocol import SnapshotShardId
+from phalanx.tools.drill.simulated_node import SimulatedWorkers
 
 RANKS = 2
 """On each node."""
@@ -11,61 +10,46 @@ HANG_SECONDS = 15.0
 
 
 def buffer_to_overwrite(pair, keep):
-    return int(pair[0] is not None and (pair[0].generation, pair[0].step) == keep)
+    return 1 if pair[0] and (pair[0].generation, pair[0].step) == keep else 0
 
 
-class Memory:
-    """A node's slots. Each holds a whole part, or None."""
+class SnapshotMemory:
+    """A node's snapshot buffers. Each holds a complete shard, or None."""
 
     def __init__(self):
         self.own, self.copies = ([[None, None] for _ in range(RANKS)] for _ in range(2))
 
-    def held(self):
-        return [part for pair in self.own + self.copies for part in pair if part]
+    def shard_ids(self):
+        return [shard for pair in self.own + self.copies for shard in pair if shard]
 
 
-@dataclass(eq=False)
-class Crew:
+class NodeRanks(SimulatedWorkers):
     """One generation's ranks on one node."""
 
-    machine: object
-    start: Start
-    moved: float
-    alive: bool = True
-    asked_to_stop: bool = False
-    stuck: int | None = None
-    in_a_kernel: bool = False
-    """It is the stuck rank's device that stands, and its host has gone on."""
-    result: str | None = None
-    failures: list = field(default_factory=list)
-    flights: list = field(default_factory=list)
-    chores: dict = field(default_factory=dict)
-    """For each rank with a snapshot under way, the rest of that work."""
+    def __init__(self, machine, start):
+        super().__init__()
+        self.machine, self.start, self.progressed_at = machine, start, machine.clock
+        self.ranks = range(start.node_rank * RANKS, (start.node_rank + 1) * RANKS)
+        self.stuck = None
+        self.in_a_kernel = False
+        """It is the stuck rank's device that stands, and its host has gone on."""
+        self.chores = {}
+        """For each rank with a snapshot under way, the rest of that work."""
 
-    @property
-    def ranks(self):
-        return range(self.start.place * RANKS, (self.start.place + 1) * RANKS)
+    def poll(self, now):
+        self.overdue = not self.running or now - self.progressed_at > HANG_SECONDS
+        return super().poll(now)
 
-    @property
-    def overdue(self):
-        return not self.alive or self.machine.clock - self.moved > HANG_SECONDS
+    def halt(self, now):
+        if self.running:
+            self.flight_records = [self._flight_record(rank) for rank in self.ranks]
+        super().halt(now)
 
-    def fail(self, rank, kind):
-        if self.alive:
-            self.failures.append(Failure(rank, f"Rank {rank}: {kind}.", kind))
-
-    def halt(self):
-        if self.alive:
-            self.alive, self.chores = False, {}
-            waiting = CollectiveCall(
-                "world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True
-            )
-            self.flights = [
-                FlightRecord(rank, "training", False, "stuck", {}, ())
-                if rank == self.stuck and not self.in_a_kernel
-                else FlightRecord(rank, "training", False, "waiting", {"world": 1}, (waiting,), rank == self.stuck)
-                for rank in self.ranks
-            ]
+    def _flight_record(self, rank):
+        if rank == self.stuck and not self.in_a_kernel:
+            return FlightRecord(rank, "training", False, "stuck", {}, ())
+        call = CollectiveCall("world", (0, self.start.nodes * RANKS, 1), 1, "all_reduce", "1 x float32", "step", True)
+        return FlightRecord(rank, "training", False, "waiting", {"world": 1}, (call,), rank == self.stuck)
 
     def take_snapshot(self, step, keep):
         for rank in self.ranks:
@@ -78,54 +62,59 @@ class Crew:
             if random.random() < 0.8 and next(chore, "done") == "done":
                 del self.chores[rank]
 
-    def _snapshot(self, part, keep):
-        machine, pair = self.machine, self.machine.memory.own[part.rank % RANKS]
-        pair[slot := buffer_to_overwrite(pair, keep)] = None
+    def _snapshot(self, shard, keep):
+        machine, pair = self.machine, self.machine.memory.own[shard.rank % RANKS]
+        pair[buffer := buffer_to_overwrite(pair, keep)] = None
         yield
-        pair[slot] = part
-        while machine.partner:
-            partner = machine.fleet.by_address[machine.partner]
+        pair[buffer] = shard
+        while machine.state.partner:
+            partner = machine.fleet.by_address[machine.state.partner]
             if self._accepts(partner):
-                pair = partner.memory.copies[part.rank % RANKS]
-                pair[slot := buffer_to_overwrite(pair, keep)] = None
+                pair = partner.memory.copies[shard.rank % RANKS]
+                pair[buffer := buffer_to_overwrite(pair, keep)] = None
                 yield
                 if self._accepts(partner):
-                    pair[slot] = part
+                    pair[buffer] = shard
                     return
             yield
 
     def _accepts(self, partner):
-        return self.machine.reaches(partner) and partner.member.floor < self.start.generation
+        return self.machine.reaches(partner) and partner.state.fenced_generation < self.start.generation
 
 
 class Ranks:
     """One generation's ranks on all its nodes, which move together or not at all."""
 
-    def __init__(self, fleet, number, coordinator_server, best_step):
-        self.fleet, self.number, self.coordinator_server, self.best_step = fleet, number, coordinator_server, best_step
+    def __init__(self, fleet, number, server, best_step):
+        self.fleet, self.number, self.server, self.best_step = fleet, number, server, best_step
         self.all_workers = {}
         self.step = self.keep = None
 
     @property
-    def whole(self):
+    def complete(self):
         all_workers = self.all_workers.values()
         return bool(all_workers) and all(
-            workers.alive and workers.start.nodes == len(all_workers) for workers in all_workers
+            workers.running and workers.start.nodes == len(all_workers) for workers in all_workers
         )
 
     def advance(self):
-        all_workers = [self.all_workers[place] for place in sorted(self.all_workers)]
-        if not self.whole:
+        all_workers = [self.all_workers[node_rank] for node_rank in sorted(self.all_workers)]
+        if not self.complete:
             self._miss_the_dead(all_workers)
         elif all(all_workers[0].machine.reaches(c.machine) and c.stuck is None and not c.failures for c in all_workers):
             for workers in all_workers:
-                workers.moved = workers.machine.clock
-            (self._restore if self.step is None else self._train)(all_workers)
+                workers.progressed_at = workers.machine.clock
+            if self.step is None:
+                self._restore(all_workers)
+            else:
+                self._train(all_workers)
 
     def _miss_the_dead(self, all_workers):
-        for workers in all_workers if self.fleet.setting.sees_dead_peers else ():
+        if not self.fleet.setting.sees_dead_peers:
+            return
+        for workers in all_workers:
             if not workers.failures and any(
-                not each.alive and workers.machine.hears_of(each.machine) for each in all_workers
+                not each.running and workers.machine.hears_of(each.machine) for each in all_workers
             ):
                 workers.fail(workers.ranks[0], "lost peer")
 
@@ -140,7 +129,7 @@ class Ranks:
         if start.snapshots:
             self.keep = start.snapshots[0].generation, start.snapshots[0].step
             if start.snapshots[0].step >= self.step:
-                if not all(map(self._recall, all_workers)):
+                if not all(map(self._load_snapshot, all_workers)):
                     return
                 self.step, source = start.snapshots[0].step, "memory"
         fleet.check_resume(self)
@@ -151,14 +140,14 @@ class Ranks:
         elif self.step > fleet.saved_step:
             self._snapshot(all_workers)
 
-    def _recall(self, workers):
+    def _load_snapshot(self, workers):
         resized = workers.start.snapshots[0].ranks != workers.start.nodes * RANKS
         snapshot = (self.all_workers[0] if resized else workers).start.snapshots[0]
         for rank in range(snapshot.ranks) if resized else workers.ranks:
             wanted = SnapshotShardId(snapshot.generation, snapshot.step, snapshot.ranks, rank)
             holders = [self.fleet.by_address[address] for address in snapshot.holders.get(rank, ())]
             assert holders, f"mixed state: nobody is named for {wanted}"
-            assert all(wanted in each.memory.held() for each in holders), f"mixed state: a holder lacks {wanted}"
+            assert all(wanted in each.memory.shard_ids() for each in holders), f"mixed state: a holder lacks {wanted}"
             if not any(map(workers.machine.reaches, holders)):
                 workers.fail(workers.ranks[0], "lost peer")
                 return False
@@ -171,7 +160,7 @@ class Ranks:
             return
         self.step += 1
         self._report("step")
-        if self.step == fleet.setting.steps or any(workers.asked_to_stop for workers in all_workers):
+        if self.step == fleet.setting.steps or any(workers.stop_requested for workers in all_workers):
             self._end(all_workers, finished=self.step == fleet.setting.steps)
             return
         if not any(workers.chores for workers in all_workers):
@@ -198,7 +187,7 @@ class Ranks:
         if self._save():
             self._report("done" if finished else "stopped")
             for workers in all_workers:
-                workers.alive, workers.chores, workers.result = False, {}, "finished" if finished else "stopped"
+                workers.finish("finished" if finished else "stopped")
 
     def _report(self, event, **fields):
-        self.all_workers[0].machine.events.append((event, {"step": self.step, **fields}))
+        self.all_workers[0].machine.state.log(event, {"step": self.step, **fields})

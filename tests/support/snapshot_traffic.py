@@ -91,9 +91,9 @@ def watch(work, name, line_seconds):
 def drive(megabits, size, name):
     snapshot_store = start_snapshot_store(0)
     snapshot_store.partner, contents = ADDRESSES[1], os.urandom(size)
-    for rank, (slot, _) in enumerate(snapshot_store.own):
-        slot.body(size)[:] = contents
-        slot.seal(BufferLabel(SnapshotShardId(1, 1, RANKS, rank), size - 1, 1, slot.checksum(size)))
+    for rank, (buffer, _) in enumerate(snapshot_store.own):
+        buffer.body(size)[:] = contents
+        buffer.seal(BufferLabel(SnapshotShardId(1, 1, RANKS, rank), size - 1, 1, buffer.checksum(size)))
 
     def copy(rank):
         snapshot_store.replicate(SnapshotShardId(1, 1, RANKS, rank), None)

@@ -23,6 +23,8 @@ class Scan:
     """Wrong answers."""
     trouble: str | None = None
     """Why there are no answers."""
+    hung: bool = False
+    """The trouble is that it ran out of time."""
 
 
 def wrong(scans: Mapping[str, Scan]) -> dict[str, str]:

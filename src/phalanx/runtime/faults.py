@@ -1,68 +1,98 @@
-"""Failure attribution."""
+"""Failure attribution: finds the root cause among the failures and flight records of a generation's ranks.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+One rank's failure makes the others fail or hang, and the rank that complains first is usually a victim.
+"""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from signal import SIGABRT
+from typing import Final, Literal
+
+from phalanx.health.flight_recorder import FlightRecord
 from phalanx.health.hangs import diagnose, find_mismatch
-from phalanx.runtime.protocol import OUT_OF_MEMORY, Failure, Heartbeat
+from phalanx.runtime.protocol import OUT_OF_MEMORY, Failure, FailureKind, FaultKind, Heartbeat
 
-PERSISTENT = "persistent"
-"""The kind of a corruption that the ranks have proven to be a device's."""
+FaultCause = Literal["crash", "hang", "node_lost", "corruption", "straggler", "storage"]
+
+PERSISTENT: Final = "persistent"
+"""The kind of a silent data corruption that the ranks have proven to be a device's."""
+
+_ROOT_CAUSES: tuple[FailureKind, ...] = ("unsound", "input", "run", *OUT_OF_MEMORY, "error")
+"""The kinds of failure that explain themselves, the most telling first."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    cause: str
-    """As the event log names it."""
-    kind: str
+    """Something that went wrong, and the rank and node that are to blame, where they are known."""
+
+    cause: FaultCause
+    kind: FaultKind
     evidence: str
     rank: int | None = None
     node: str | None = None
 
 
-def find_faults(members: Sequence[Heartbeat], lost: dict[str, str], ranks_per_node: int, hung: bool) -> list[Fault]:
-    """From the last word of each member, in order of place, and the reason for each that was lost."""
+def find_faults(members: Sequence[Heartbeat], lost: Mapping[str, str], ranks_per_node: int, hung: bool) -> list[Fault]:
+    """Returns what ended a generation, the root cause first.
 
-    def on_rank(cause: str, kind: str, evidence: str, rank: int | None) -> Fault:
-        return Fault(cause, kind, evidence, rank, None if rank is None else members[rank // ranks_per_node].name)
+    `members` has the last heartbeat of each node, by node rank. `lost` says why each node that has gone was given up.
+    """
 
-    faults = [
-        Fault("node_lost", "lost", f"Node {member.name} {lost[member.name]}.", place * ranks_per_node, member.name)
-        for place, member in enumerate(members)
+    def with_node(fault: Fault) -> Fault:
+        # A run that is out of memory has asked for too much, and any node would have refused.
+        if fault.rank is None or fault.kind in OUT_OF_MEMORY:
+            return fault
+        return replace(fault, node=members[fault.rank // ranks_per_node].name)
+
+    lost_nodes = [
+        Fault("node_lost", "lost", f"Node {member.name} {lost[member.name]}.", node_rank * ranks_per_node)
+        for node_rank, member in enumerate(members)
         if member.name in lost
     ]
     failures = [failure for member in members for failure in member.failures]
-    flights = [flight for member in members for flight in member.flights]
+    flight_records = [record for member in members for record in member.flight_records]
+    return [with_node(fault) for fault in blame_ranks(failures, flight_records, ranks_per_node, hung, lost_nodes)]
+
+
+def blame_ranks(
+    failures: Sequence[Failure],
+    flight_records: Sequence[FlightRecord],
+    ranks_per_node: int,
+    hung: bool,
+    lost_nodes: Sequence[Fault] = (),
+) -> list[Fault]:
+    """The one rule for blame, for a job of many nodes and for the ranks of a single launch alike."""
+    for failure in failures:
+        if failure.kind == "bad device":
+            return [Fault("corruption", PERSISTENT, failure.message, failure.rank), *lost_nodes]
+    if hung and not lost_nodes:
+        hang = diagnose(flight_records, ranks_per_node)
+        return [Fault("hang", hang.kind, hang.evidence, hang.rank)]
+
+    root_cause = _root_cause(failures)
     deaths = [failure for failure in failures if failure.kind == "death"]
-    if verdict := next((failure for failure in failures if failure.kind == "bad device"), None):
-        return [on_rank("corruption", PERSISTENT, verdict.message, verdict.rank), *faults]
-    if hung and not faults:
-        found = diagnose(flights, ranks_per_node)
-        return [on_rank("hang", found.kind, found.evidence, found.rank)]
-    cause = _first_cause(failures)
     # NCCL's watchdog aborts a rank whose peer has failed, so an abort counts only if no rank has an error of its own.
-    if cause and not _is_nccls(cause):
-        deaths = [death for death in deaths if "SIGABRT" not in death.message]
+    if root_cause and not root_cause.in_nccl:
+        deaths = [death for death in deaths if death.signal != SIGABRT]
     # Gloo answers a mismatched collective by aborting one of the ranks in it, and not always the one that is wrong.
-    if deaths and not faults and (mismatch := find_mismatch(flights)):
-        return [on_rank("crash", mismatch.kind, f"{deaths[0].message} {mismatch.evidence}", mismatch.rank)]
-    if faults := faults + [on_rank("crash", death.kind, death.message, death.rank) for death in deaths]:
-        return faults
-    if cause and cause.kind in OUT_OF_MEMORY:  # The run asked for too much, and any node would have refused.
-        return [Fault("crash", cause.kind, cause.message, cause.rank)]
-    if cause:
-        return [on_rank("crash", cause.kind, cause.message, cause.rank)]
+    if deaths and not lost_nodes:
+        mismatch = find_mismatch(flight_records)
+        if mismatch:
+            return [Fault("crash", mismatch.kind, f"{deaths[0].message} {mismatch.evidence}", mismatch.rank)]
+
+    if lost_nodes or deaths:
+        return [*lost_nodes, *map(_crash, deaths)]
+    if root_cause:
+        return [_crash(root_cause)]
     if failures:
         return [Fault("crash", "link", f"A link between ranks broke. {failures[0].message}")]
     return []
 
 
-def _first_cause(failures: Sequence[Failure]) -> Failure | None:
-    kinds = ("unsound", "input", "run", *OUT_OF_MEMORY, "error")
-    causes = [failure for failure in failures if failure.kind in kinds]
-    return min(causes, key=lambda failure: (kinds.index(failure.kind), _is_nccls(failure)), default=None)
+def _root_cause(failures: Sequence[Failure]) -> Failure | None:
+    causes = [failure for failure in failures if failure.kind in _ROOT_CAUSES]
+    return min(causes, key=lambda failure: (_ROOT_CAUSES.index(failure.kind), failure.in_nccl), default=None)
 
 
-def _is_nccls(failure: Failure) -> bool:
-    """Whether it is an error of communication, which may be the mere result of another rank's."""
-    return failure.kind == "error" and "DistBackendError" in failure.message and "Cuda failure" not in failure.message
+def _crash(failure: Failure) -> Fault:
+    return Fault("crash", failure.kind, failure.message, failure.rank)

@@ -1,51 +1,79 @@
-"""What agents and their coordinator tell each other.
+"""The messages between agents and their coordinator: heartbeats, and the replies to them.
 
 Each message states all that its sender is or wants, and none is a change to apply. So any of them may be lost,
 repeated or overtaken.
+
+A generation is one start of the job's ranks. Generations are numbered upwards, and one that is fenced may never run or
+write again.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from phalanx.health.flight_recorder import FlightRecord
 from phalanx.health.scans import Scan
 from phalanx.health.telemetry import TelemetrySummary
 
 Address = tuple[str, int]
+Event = tuple[str, dict[str, Any]]
+"""The name and the fields of a record for the event log."""
 
 LEASE_SECONDS = 8.0
-"""An agent kills its ranks this long after sending the last status that was answered."""
+"""An agent kills its ranks this long after sending the last heartbeat that was answered."""
 LOST_SECONDS = 10.0
 """A node that is silent for this long is lost. It is longer than the lease, so that node's ranks are dead by then."""
+
+OutOfMemoryKind = Literal["device memory", "host memory", "oom kill"]
+"""An allocation failed on the device or on the host, or the kernel killed the rank for lack of host memory."""
+OUT_OF_MEMORY: tuple[OutOfMemoryKind, ...] = get_args(OutOfMemoryKind)
+
+FailureKind = Literal[
+    "input",  # The rank raised InputError.
+    "run",  # It raised RunError.
+    "unsound",  # It raised CorruptState.
+    "error",  # It raised any other exception.
+    "death",  # A signal ended it, or it exited without a result.
+    "lost peer",  # It only misses another rank.
+    "bad device",  # The ranks have proven that it computes wrongly. Any of them may report that.
+    OutOfMemoryKind,
+]
+"""How one rank failed."""
+
+FaultKind = Literal[
+    FailureKind,
+    "frozen",  # This and the next four are the diagnoses of a hang.
+    "stuck",
+    "device",
+    "mismatch",
+    "link",
+    "lost",  # A node has gone.
+    "persistent",  # A device corrupts data again and again.
+    "scan",  # A node failed the scan of its devices.
+    "memory",  # A node's sensors report memory errors.
+    "inputs",  # A node lacks the job's data, tokenizer or model config.
+]
+"""What the coordinator concludes from all the nodes' reports. The event log has it as an incident's `kind`."""
+
+RankOutcome = Literal["finished", "stopped"]
+JobStatus = Literal["finished", "stopped", "failed", "refused"]
 
 
 @dataclass(frozen=True)
 class Failure:
+    """One rank's failure, as its own node sees it. It may be the mere result of another rank's."""
+
     rank: int
     message: str
-    kind: Literal[
-        "input",
-        "run",
-        "unsound",
-        "death",
-        "error",
-        "lost peer",
-        "bad device",
-        "device memory",
-        "host memory",
-        "oom kill",
-    ]
-    """Phalanx's own three errors; a signal or a bare exit; any other exception; the mere absence of another rank; the
-    ranks' verdict that `rank` computes wrongly, whichever of them tells of it; an allocation that failed; the
-    kernel's kill for lack of host memory."""
-
-
-OUT_OF_MEMORY = ("device memory", "host memory", "oom kill")
+    kind: FailureKind
+    signal: int | None = None
+    """The number of the signal that killed the rank, if one did."""
+    in_nccl: bool = False
+    """It is an error of NCCL's communication, which a healthy rank also gets when its peer fails."""
 
 
 @dataclass(frozen=True)
 class SnapshotShardId:
-    """One rank's part of a snapshot. Parts belong together only if generation and step both match."""
+    """Names one rank's shard of a snapshot. Shards belong together only if generation and step both match."""
 
     generation: int
     step: int
@@ -55,12 +83,13 @@ class SnapshotShardId:
 
 @dataclass(frozen=True)
 class CompleteSnapshot:
-    """A snapshot of which every part is in some node's memory."""
+    """A snapshot of which every shard is in some node's memory."""
 
     generation: int
     step: int
     ranks: int
     holders: dict[int, list[Address]]
+    """For each rank, the nodes that have its shard."""
 
 
 @dataclass(frozen=True)
@@ -70,13 +99,13 @@ class CoordinatorHistory:
     strikes: dict[str, list[float]] = field(default_factory=dict)
     """The ages of each node's recent failures, in seconds."""
     furthest_step: int = 0
-    without_progress: list[tuple[str, int | None]] = field(default_factory=list)
-    """The kind and the rank of each failure since `furthest_step` was reached."""
+    without_progress: list[tuple[FaultKind, int | None]] = field(default_factory=list)
+    """The kind and the rank of each fault since `furthest_step` was reached."""
     deprioritised: list[str] = field(default_factory=list)
-    flips: dict[str, int] = field(default_factory=dict)
+    transient_corruptions: dict[str, int] = field(default_factory=dict)
     """How many wrong results each node has had that did not repeat."""
-    swapped_place: int | None = None
-    """Where a slow node was last replaced."""
+    swapped_node_rank: int | None = None
+    """The node rank at which a slow node was last replaced."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +118,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Start:
+    """Tells one node to start its ranks of a generation."""
+
     generation: int
     nodes: int
-    place: int
+    node_rank: int
     store: Address
+    """Where the ranks' `TCPStore` listens."""
     snapshots: list[CompleteSnapshot]
-    """Best first."""
+    """The snapshots to restore from, the best first."""
     save_only: bool
     """These ranks only write a snapshot to disk, and may be on any number of nodes."""
     history: CoordinatorHistory
@@ -107,80 +139,93 @@ class Start:
 
 @dataclass(frozen=True)
 class JobOutcome:
-    status: Literal["finished", "stopped", "failed", "refused"]
+    """How the job ended for one node."""
+
+    status: JobStatus
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
     excluded: bool = False
-    """Only this node has failed."""
-    out_of_memory: str | None = None
-    """One of `OUT_OF_MEMORY`, if that ended the run."""
+    """Only this node has failed, and the job goes on without it."""
+    out_of_memory: OutOfMemoryKind | None = None
     nodes: int = 0
-    """On how many nodes it ran out of memory."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeartbeatReply:
-    coordinator: str
-    answers: float
-    """The `sent` of the status that this answers."""
-    floor: int
-    """No generation up to this one may run."""
-    judged: int
-    """No more evidence is wanted on generations up to this one."""
-    membership: int
-    start: Start | None = None
-    partner: Address | None = None
-    """Where this node's snapshots are copied."""
-    stop: bool = False
-    standing_by: bool = False
-    """A generation runs without this node."""
-    end: JobOutcome | None = None
-    pause: float = 0.1
-    """How soon to report again if nothing changes."""
-    barred: list[str] = field(default_factory=list)
-    """Told only to a node without ranks that lacks some of it. Agents carry it to the next coordinator."""
-    scan_after: int = 0
-    """This generation hung with no suspect, so the node must scan its devices before the next."""
+    """The number of nodes on which the run ran out of memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
+    """The whole state of one node, which its agent sends several times a second."""
+
     name: str
     incarnation: str
     """Tells an agent from an earlier one of the same name."""
     hardware: str = ""
-    """What a bar is held against, where a name may pass from one machine to another. Otherwise that is the name."""
+    """Identifies the machine, where a name may pass from one machine to another. Otherwise the name does."""
     sent: float
-    """By the sender's own clock."""
+    """The time of sending, by the sender's own clock."""
     address: Address
     store_port: int = 0
     warm: bool = True
+    """The node has imported PyTorch, scanned its devices and opened its inputs, so it can start ranks at once."""
     inputs: Inputs | None = None
     leaving: str | None = None
     """The signal that asked this node to stop."""
-    floor: int = 0
+
+    fenced_generation: int = 0
+    """The node promises never to run this generation or an earlier one."""
     generation: int = 0
-    """The last in which this node had ranks."""
-    place: int = 0
+    """The last generation in which this node had ranks. The fields that follow describe those ranks."""
+    node_rank: int = 0
     nodes: int = 0
     running: bool = False
     overdue: bool = False
+    """None of its ranks has made progress within its hang timeout."""
     frozen: bool = False
-    result: Literal["finished", "stopped"] | None = None
+    """A signal or a debugger has kept one of its ranks stopped for long."""
+    result: RankOutcome | None = None
     failures: list[Failure] = field(default_factory=list)
-    flights: list[FlightRecord] = field(default_factory=list)
+    flight_records: list[FlightRecord] = field(default_factory=list)
     unreachable: list[Address] = field(default_factory=list)
-    held: list[SnapshotShardId] = field(default_factory=list)
-    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    snapshot_shards: list[SnapshotShardId] = field(default_factory=list)
+
     coordinator: str | None = None
-    """The last that it heard from, which then had `membership` nodes."""
-    membership: int = 0
+    """The last coordinator that it heard from, which then knew `known_nodes` nodes."""
+    known_nodes: int = 0
     history: CoordinatorHistory | None = None
-    barred: list[str] = field(default_factory=list)
+    excluded_hardware: list[str] = field(default_factory=list)
+
     scan: Scan | None = None
     scanning: bool = False
-    """The next generation should wait for the result."""
+    """The next generation should wait for the scan's result."""
     scan_after: int = 0
-    """The last such order that it has heard."""
+    """The highest `scan_after` that it has had in a reply."""
     telemetry: TelemetrySummary | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeartbeatReply:
+    """All that the coordinator wants of one node."""
+
+    coordinator: str
+    heartbeat_sent: float
+    """The `sent` of the heartbeat that this answers. The node's lease runs from then."""
+    fenced_generation: int
+    """No generation up to this one may run."""
+    closed_generation: int
+    """No more evidence is wanted on generations up to this one."""
+    known_nodes: int
+    start: Start | None = None
+    partner: Address | None = None
+    """The node to which this node's snapshots are copied."""
+    stop: bool = False
+    """Its ranks are to save and stop."""
+    standing_by: bool = False
+    """A generation runs without this node."""
+    end: JobOutcome | None = None
+    interval: float = 0.1
+    """Seconds until the next heartbeat, if nothing changes."""
+    excluded_hardware: list[str] = field(default_factory=list)
+    """Sent only to a node without ranks that lacks some of it. Agents carry it to the next coordinator."""
+    scan_after: int = 0
+    """This generation hung with no suspect, so the node must scan its devices before the next."""

@@ -1,6 +1,7 @@
-"""Shared memory that outlives the ranks: the agent owns it, and it goes when the agent does.
+"""In-memory snapshots on the agent's side: the shared memory that holds them, and their copies on a partner node.
 
-A node's snapshots: two slots for each of its ranks, and two for each rank of the node that copies to it.
+The agent owns the memory, so it outlives the ranks and goes when the agent does. There are two buffers for each rank of
+this node, and two for each rank of the node that copies to it. `checkpoint/snapshots.py` is the ranks' side.
 """
 
 import mmap
@@ -19,6 +20,11 @@ from phalanx.runtime.protocol import Address, SnapshotShardId
 from phalanx.runtime.rendezvous.pacing import DutyCycle
 from phalanx.runtime.rendezvous.wire import Channel, Port
 
+RETRY_SECONDS = 0.5
+COMPLAIN_SECONDS = 30.0
+LINK_SHARE = 1 / 3
+"""The most of its link that a node's copies take together. A recovery's reads may take all, since the run waits."""
+
 _LABEL = struct.Struct("<7Q")
 _COPIED_AT = _LABEL.size
 _BODY_AT = mmap.ALLOCATIONGRANULARITY
@@ -27,6 +33,8 @@ _HASHED_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class BufferLabel:
+    """The header of a buffer whose contents are complete."""
+
     shard_id: SnapshotShardId
     data_bytes: int
     text_bytes: int
@@ -39,17 +47,17 @@ class BufferLabel:
 
 
 class SnapshotBuffer:
-    """Room for one rank's part of one snapshot. It has a label only while its contents are complete."""
+    """Room for one rank's shard of one snapshot. It has a label only while its contents are complete."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._body = memoryview(b"")
 
     def label(self) -> BufferLabel | None:
-        *held, data_bytes, text_bytes, checksum = _LABEL.unpack(
+        *shard_id, data_bytes, text_bytes, checksum = _LABEL.unpack(
             os.pread(self.fd, _LABEL.size, 0).ljust(_LABEL.size, b"\0")
         )
-        return BufferLabel(SnapshotShardId(*held), data_bytes, text_bytes, checksum) if text_bytes else None
+        return BufferLabel(SnapshotShardId(*shard_id), data_bytes, text_bytes, checksum) if text_bytes else None
 
     def unseal(self) -> None:
         os.pwrite(self.fd, bytes(_COPIED_AT + 1), 0)
@@ -58,7 +66,7 @@ class SnapshotBuffer:
         os.pwrite(self.fd, _LABEL.pack(*astuple(label.shard_id), label.data_bytes, label.text_bytes, label.checksum), 0)
 
     def body(self, size: int) -> memoryview:
-        """The first `size` bytes. The slot grows to hold them, and never shrinks under another reader."""
+        """Returns the first `size` bytes. The buffer grows to hold them, and never shrinks under another reader."""
         if len(self._body) < size:
             length = max(os.fstat(self.fd).st_size, _BODY_AT + size)
             os.ftruncate(self.fd, length)
@@ -72,6 +80,7 @@ class SnapshotBuffer:
         return digest.intdigest()
 
     def intact(self, wanted: SnapshotShardId) -> BufferLabel | None:
+        """Returns the label if the buffer holds this shard, and its checksum is right."""
         label = self.label()
         return label if label and label.shard_id == wanted and self.checksum(label.size) == label.checksum else None
 
@@ -84,38 +93,38 @@ class SnapshotBuffer:
 
 
 def buffer_to_overwrite(pair: Sequence[SnapshotBuffer], keep: tuple[int, int] | None) -> SnapshotBuffer:
-    """The slot of a pair to write next: never the one that has the (generation, step) known to be whole."""
+    """Returns the buffer of a pair to write next. It is never the one with the (generation, step) in `keep`."""
     first = pair[0].label()
     return pair[1] if first and (first.shard_id.generation, first.shard_id.step) == keep else pair[0]
 
 
-RETRY_SECONDS = 0.5
-COMPLAIN_SECONDS = 30.0
-LINK_SHARE = 1 / 3
-"""The most of its link that a node's copies take together. A recovery's reads may take all, since the run waits."""
-
-
 @dataclass(frozen=True)
 class SnapshotCopy:
+    """Announces a shard to the partner, and names the (generation, step) that the partner must not overwrite."""
+
     label: BufferLabel
     keep: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class SnapshotOffer:
+    """Answers a rank that asks for a shard."""
+
     label: BufferLabel | None
-    """None if the part is missing or damaged."""
+    """None if the shard is missing or damaged."""
 
 
 class SnapshotStore:
+    """All of a node's snapshot buffers. It copies its own to the partner, and serves any to a rank that restores."""
+
     def __init__(self, ranks: int) -> None:
         self.own = [_pair() for _ in range(ranks)]
         self.partner: Address | None = None
-        self.trouble: str | None = None
+        self.copy_error: str | None = None
         """Why a copy has been failing for long. No new snapshot is taken meanwhile."""
         self._copies: list[list[SnapshotBuffer]] = []
         self._secret = b""
-        self._floor = 0
+        self._fenced_generation = 0
         self._duty_cycle = DutyCycle(LINK_SHARE)
         self._lock = threading.Lock()
         self._filling: dict[int, Channel] = {}
@@ -125,43 +134,51 @@ class SnapshotStore:
         self._copies, self._secret = [_pair() for _ in self.own], secret
         port.services |= {"copy": self._accept_copy, "read": self._answer_reads}
 
-    def held(self) -> list[SnapshotShardId]:
-        return [label.shard_id for slot in self._slots() if (label := slot.label())]
+    def set_partner(self, partner: Address | None) -> None:
+        self.partner = partner
 
-    def raise_floor(self, floor: int) -> None:
-        """From now on nothing from a generation up to `floor` changes a slot, so that `held` stays true."""
+    def fds_by_local_rank(self) -> list[list[int]]:
+        return [[buffer.fd for buffer in pair] for pair in self.own]
+
+    def shard_ids(self) -> list[SnapshotShardId]:
+        labels = (buffer.label() for buffer in self._buffers())
+        return [label.shard_id for label in labels if label]
+
+    def fence(self, generation: int) -> None:
+        """From now on nothing from this generation or an earlier one changes a buffer, so `shard_ids` stays true."""
         with self._lock:
-            self._floor, self.trouble = floor, None
+            self._fenced_generation, self.copy_error = generation, None
             self._duty_cycle = DutyCycle(LINK_SHARE)  # A burst to a lost node would hold up the old one.
             for channel in self._filling.values():
                 channel.hang_up()
 
-    def replicate(self, held: SnapshotShardId, keep: tuple[int, int] | None) -> None:
+    def replicate(self, shard_id: SnapshotShardId, keep: tuple[int, int] | None) -> None:
         """Copies a rank's new snapshot to the partner in the background. The rank takes no other until that is done."""
-        pair = self.own[held.rank % len(self.own)]
-        for slot in pair:
-            if (label := slot.label()) and label.shard_id == held:
-                threading.Thread(target=self._send_copy, args=(slot, SnapshotCopy(label, keep)), daemon=True).start()
+        pair = self.own[shard_id.rank % len(self.own)]
+        for buffer in pair:
+            label = buffer.label()
+            if label and label.shard_id == shard_id:
+                threading.Thread(target=self._send_copy, args=(buffer, SnapshotCopy(label, keep)), daemon=True).start()
 
-    def _send_copy(self, slot: SnapshotBuffer, copy: SnapshotCopy) -> None:
+    def _send_copy(self, buffer: SnapshotBuffer, copy: SnapshotCopy) -> None:
         began, duty_cycle = time.monotonic(), self._duty_cycle
-        while copy.label.shard_id.generation > self._floor:
+        while copy.label.shard_id.generation > self._fenced_generation:
             try:
                 if partner := self.partner:
                     with Channel.to(partner, self._secret) as channel:
                         channel.send("copy")
                         channel.send(copy)
-                        channel.send_bulk(slot.body(copy.label.size), duty_cycle)
+                        channel.send_bulk(buffer.body(copy.label.size), duty_cycle)
                         channel.receive(bool)
             except OSError as error:
                 if time.monotonic() - began > COMPLAIN_SECONDS:
-                    self.trouble = self.trouble or f"Snapshots cannot be copied to the node at {partner}: {error}"
+                    self.copy_error = self.copy_error or f"Snapshots cannot be copied to the node at {partner}: {error}"
                 time.sleep(RETRY_SECONDS)
                 continue
             with self._lock:
-                if copy.label.shard_id.generation > self._floor:
-                    slot.mark_copied()
-            self.trouble = None
+                if copy.label.shard_id.generation > self._fenced_generation:
+                    buffer.mark_copied()
+            self.copy_error = None
             return
 
     def _accept_copy(self, channel: Channel) -> None:
@@ -169,33 +186,33 @@ class SnapshotStore:
         local_rank, generation = copy.label.shard_id.rank % len(self.own), copy.label.shard_id.generation
         with self._filling_locks[local_rank]:
             with self._lock:
-                if generation <= self._floor:
+                if generation <= self._fenced_generation:
                     return
-                slot = buffer_to_overwrite(self._copies[local_rank], copy.keep)
-                slot.unseal()
+                buffer = buffer_to_overwrite(self._copies[local_rank], copy.keep)
+                buffer.unseal()
                 self._filling[local_rank] = channel
             try:
-                channel.receive_bulk(slot.body(copy.label.size))
+                channel.receive_bulk(buffer.body(copy.label.size))
             finally:
                 with self._lock:
                     del self._filling[local_rank]
-            slot.seal(copy.label)
+            buffer.seal(copy.label)
         channel.send(True)
 
     def _answer_reads(self, channel: Channel) -> None:
         wanted = channel.receive(SnapshotShardId)
-        for slot in self._slots():
-            if label := slot.intact(wanted):
+        for buffer in self._buffers():
+            if label := buffer.intact(wanted):
                 channel.send(SnapshotOffer(label))
                 with suppress(OSError):
                     while True:
                         start, stop = channel.receive(list[int])
-                        channel.send_bulk(slot.body(label.size)[start:stop])
+                        channel.send_bulk(buffer.body(label.size)[start:stop])
                 return
         channel.send(SnapshotOffer(None))
 
-    def _slots(self) -> list[SnapshotBuffer]:
-        return [slot for pair in self.own + self._copies for slot in pair]
+    def _buffers(self) -> list[SnapshotBuffer]:
+        return [buffer for pair in self.own + self._copies for buffer in pair]
 
 
 def _pair() -> list[SnapshotBuffer]:

@@ -18,11 +18,12 @@ def refused(by_name, trained=()):
         statuses.append({"name": name, "address": (name, 1), "inputs": own, "generation": int(name in trained)})
         now = LOST_SECONDS + len(statuses)
         for fields in statuses:
-            coordinator.hear(
-                Heartbeat(incarnation="", sent=now, floor=1, warm=not fields["inputs"].refusal, **fields), now
+            coordinator.receive(
+                Heartbeat(incarnation="", sent=now, fenced_generation=1, warm=not fields["inputs"].refusal, **fields),
+                now,
             )
         coordinator.tick(now)
-    return {name for name in by_name if (end := coordinator.order(name).end) and end.status == "refused"}
+    return {name for name in by_name if (end := coordinator.reply(name).end) and end.status == "refused"}
 
 
 @pytest.mark.parametrize("odd", "abc")

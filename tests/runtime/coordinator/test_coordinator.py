@@ -8,7 +8,8 @@ from support.simulated_ranks import RANKS
 
 from phalanx.events.log import ENDED_THE_JOB
 from phalanx.runtime.coordinator.coordinator import Coordinator
-from phalanx.runtime.coordinator.rendezvous_timer import FIRST_ROLL_CALL_SECONDS, ElasticConfig
+from phalanx.runtime.coordinator.rendezvous_timer import FIRST_RENDEZVOUS_SECONDS, ElasticConfig
+from phalanx.runtime.coordinator.state import State
 from phalanx.runtime.protocol import LOST_SECONDS, Heartbeat, SnapshotShardId
 
 SEEDS = range(6)
@@ -46,18 +47,22 @@ def test_a_hang_is_put_down_to_the_stuck_rank():
 
 
 @pytest.mark.parametrize("powered", [True, False])
-@pytest.mark.parametrize("place", range(3))
-def test_a_spare_takes_any_lost_place_the_coordinators_too(place, powered):
+@pytest.mark.parametrize("node_rank", range(3))
+def test_a_spare_takes_any_lost_place_the_coordinators_too(node_rank, powered):
     fleet = training(3, spares=1, seed=1)
     before = fleet.members
     assert fleet.coordinator in before
     [spare] = set(fleet.machines.values()) - set(before)
-    before[place].die(powered)
+    before[node_rank].die(powered)
     start = next_start(fleet, seconds=4 if powered else LOST_SECONDS + 3)
-    assert fleet.members == [*before[:place], spare, *before[place + 1 :]]
+    assert fleet.members == [*before[:node_rank], spare, *before[node_rank + 1 :]]
     assert start["restored_from"] == "memory"
     [incident] = fleet.events("incident")
-    assert (incident["cause"], incident["node"], incident["rank"]) == ("node_lost", before[place].name, place * RANKS)
+    assert (incident["cause"], incident["node"], incident["rank"]) == (
+        "node_lost",
+        before[node_rank].name,
+        node_rank * RANKS,
+    )
     assert f"node {spare.name} took over" in incident["action"]
 
 
@@ -181,12 +186,12 @@ def test_a_signal_to_all_saves_and_stops_even_amid_a_crash(crashing, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("place", range(2))
-def test_a_signal_to_one_node_hands_its_place_to_a_spare(place, seed):
+@pytest.mark.parametrize("node_rank", range(2))
+def test_a_signal_to_one_node_hands_its_place_to_a_spare(node_rank, seed):
     fleet = training(2, spares=1, seed=seed, noise=0.2)
-    (leaving := fleet.members[place]).signal()
+    (leaving := fleet.members[node_rank]).signal()
     step = fleet.ranks.step
-    assert fleet.run(60, lambda: not leaving.alive and fleet.ranks.whole and (fleet.ranks.step or 0) > step + 10)
+    assert fleet.run(60, lambda: not leaving.alive and fleet.ranks.complete and (fleet.ranks.step or 0) > step + 10)
     assert fleet.outcomes == [] and fleet.saved_step >= step
 
 
@@ -194,37 +199,51 @@ def test_a_successor_does_not_save_again_what_is_on_disk():
     def launches(saved_step):
         coordinator = Coordinator(ElasticConfig((1,), 1, 1, 600, saved_step=saved_step), "a", 1, now=0)
         held = [SnapshotShardId(generation=1, step=5, ranks=1, rank=0)]
-        coordinator.hear(Heartbeat(name="a", incarnation="", sent=0, address=("a", 1), floor=1, held=held), 0)
-        coordinator.hear(Heartbeat(name="b", incarnation="", sent=0, address=("b", 1), floor=1, leaving="SIGTERM"), 0)
-        coordinator.hear(replace(coordinator.nodes["a"].status, sent=1), LOST_SECONDS)
+        coordinator.receive(
+            Heartbeat(name="a", incarnation="", sent=0, address=("a", 1), fenced_generation=1, snapshot_shards=held), 0
+        )
+        coordinator.receive(
+            Heartbeat(name="b", incarnation="", sent=0, address=("b", 1), fenced_generation=1, leaving="SIGTERM"), 0
+        )
+        coordinator.receive(replace(coordinator.nodes["a"].heartbeat, sent=1), LOST_SECONDS)
         coordinator.tick(LOST_SECONDS)
         return coordinator.number > 1
 
     assert launches(saved_step=4) and not launches(saved_step=5)
 
 
+def test_ranks_that_are_still_starting_are_asked_to_stop_when_the_folder_is_lost():
+    coordinator = Coordinator(ElasticConfig((1,), 0, 1, 600), "a", 0, now=0)
+    coordinator.receive(Heartbeat(name="a", incarnation="", sent=0, address=("a", 1)), 0)
+    coordinator.tick(0)
+    assert coordinator.state is State.STARTING and not coordinator.reply("a").stop
+    coordinator.lose_folder()
+    coordinator.tick(1)
+    assert coordinator.state is State.STOPPING and coordinator.reply("a").stop
+
+
 def test_a_signalled_spare_leaves_alone():
     fleet = training(1, spares=2)
     spare = next(each for each in fleet.machines.values() if each not in [*fleet.members, fleet.coordinator])
-    coordinator, now = fleet.coordinator.coordinator_server.coordinator, fleet.coordinator.clock
-    coordinator.hear(replace(coordinator.nodes[spare.name].status, leaving="SIGTERM", sent=1e9), now)
+    coordinator, now = fleet.coordinator.server.coordinator, fleet.coordinator.clock
+    coordinator.receive(replace(coordinator.nodes[spare.name].heartbeat, leaving="SIGTERM", sent=1e9), now)
     coordinator.tick(now)
-    assert "has left the job" in coordinator.order(spare.name).end.message
-    assert not coordinator.order(fleet.members[0].name).stop
+    assert "has left the job" in coordinator.reply(spare.name).end.message
+    assert not coordinator.reply(fleet.members[0].name).stop
 
 
 def test_a_signal_to_a_node_that_the_job_needs_or_to_a_rank_stops_it():
-    for signal in (lambda machine: machine.signal(), lambda machine: setattr(machine.workers, "asked_to_stop", True)):
+    for signal in (lambda machine: machine.signal(), lambda machine: setattr(machine.workers, "stop_requested", True)):
         fleet = training(2)
         signal(follower(fleet))
         assert fleet.run(20, lambda: fleet.outcomes)  # noqa: B023
         assert fleet.outcomes[0].status == "stopped" and fleet.saved_step == fleet.ranks.step
 
 
-@pytest.mark.parametrize("place", range(3))
-def test_a_job_that_waits_for_nodes_saves_first_and_goes_on_when_one_comes(place):
+@pytest.mark.parametrize("node_rank", range(3))
+def test_a_job_that_waits_for_nodes_saves_first_and_goes_on_when_one_comes(node_rank):
     fleet = training(3)
-    step, lost = fleet.ranks.step, fleet.members[place]
+    step, lost = fleet.ranks.step, fleet.members[node_rank]
     lost.die()
     assert fleet.run(30, lambda: fleet.saved_step > step - 10)
     fleet.run(5)
@@ -256,28 +275,28 @@ def test_the_first_start_waits_a_while_for_the_whole_job():
     fleet = Fleet(Setting((1, 2)))
     fleet.machines["n1"].die()
     start = next_start(fleet)
-    assert start["nodes"] == 1 and start["time"] >= FIRST_ROLL_CALL_SECONDS
+    assert start["nodes"] == 1 and start["time"] >= FIRST_RENDEZVOUS_SECONDS
 
 
 def test_a_second_node_of_one_name_is_refused_until_the_first_is_lost():
     coordinator = Coordinator(ElasticConfig((2,), 0, 1, 600), "a", 1, now=0)
     first, second = (Heartbeat(name="a", incarnation=each, sent=1, address=("a", 1)) for each in "12")
-    assert coordinator.hear(first, 0)
-    assert not coordinator.hear(second, 1)
+    assert coordinator.receive(first, 0)
+    assert not coordinator.receive(second, 1)
     coordinator.tick(LOST_SECONDS + 1)
-    assert coordinator.hear(second, LOST_SECONDS + 1)
+    assert coordinator.receive(second, LOST_SECONDS + 1)
 
 
-@pytest.mark.parametrize("place", range(3))
-def test_a_spare_replaces_the_node_of_a_stuck_device_at_once(place):
+@pytest.mark.parametrize("node_rank", range(3))
+def test_a_spare_replaces_the_node_of_a_stuck_device_at_once(node_rank):
     fleet = training(3, spares=1)
-    bad = fleet.members[place]
+    bad = fleet.members[node_rank]
     bad.workers.stuck, bad.workers.in_a_kernel = bad.workers.ranks[-1], True
     assert next_start(fleet)["restored_from"] == "memory"
     [incident] = fleet.events("incident")
-    assert (incident["kind"], incident["rank"], incident["node"]) == ("device", (place + 1) * RANKS - 1, bad.name)
+    assert (incident["kind"], incident["rank"], incident["node"]) == ("device", (node_rank + 1) * RANKS - 1, bad.name)
     assert bad not in fleet.members and len(fleet.members) == 3
-    assert not any(machine.member.scan_after for machine in fleet.machines.values())
+    assert not any(machine.state.scan_after for machine in fleet.machines.values())
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -287,7 +306,7 @@ def test_a_hang_with_no_suspect_has_the_members_scanned_before_they_run_again(se
     members[0].workers.stuck = -1  # The job stands, and every rank waits in the same call.
     assert fleet.run(60, lambda: fleet.ranks.number > hung)
     assert [(each["kind"], each.get("node")) for each in fleet.events("incident")] == [("link", None)]
-    assert {machine for machine in fleet.machines.values() if machine.member.scan_after == hung} == set(members)
+    assert {machine for machine in fleet.machines.values() if machine.state.scan_after == hung} == set(members)
 
 
 @pytest.mark.parametrize("kind", ["device memory", "host memory"])
@@ -300,4 +319,4 @@ def test_running_out_of_memory_blames_no_node_is_not_tried_again_and_loses_no_sn
     assert (outcome.status, outcome.out_of_memory, outcome.nodes) == ("failed", kind, 2)
     assert "node" not in incident and len(fleet.events("start")) == 1
     assert fleet.saved_step > step - 10
-    assert not any(each.member.history.strikes for each in fleet.machines.values() if each.member.history)
+    assert not any(each.state.history.strikes for each in fleet.machines.values() if each.state.history)

@@ -10,7 +10,7 @@ from phalanx.runtime.rendezvous.wire import Port
 
 @pytest.mark.parametrize(("nodes", "generations"), [(1, 1), (2, 1), (3, 1), (64, 1), (65, 1), (200, 4)])
 def test_every_pair_is_probed_and_no_node_probes_many(nodes, generations):
-    probed = [link_probe.places_to_probe(nodes // 3, nodes, 7 + number) for number in range(generations)]
+    probed = [link_probe.node_ranks_to_probe(nodes // 3, nodes, 7 + number) for number in range(generations)]
     assert set().union(*probed) == set(range(nodes)) - {nodes // 3}
     assert max(map(len, probed)) <= 2 * link_probe.NEIGHBOURS
 

@@ -14,7 +14,7 @@ SOUND = Scan("make", "bits", 100.0, on_cpu=False)
 FAN = TelemetryAnomaly("chip fan1", "thermal", "Fan 1 has slowed.")
 
 
-def condemn(fleet, machine):
+def fail_device(fleet, machine):
     for member in fleet.members:
         member.workers.fail(machine.workers.ranks[-1], "bad device")
 
@@ -22,7 +22,7 @@ def condemn(fleet, machine):
 def report(fleet, machine, cause, kind, **fields):
     """As rank 0 does. Returns the incident as it is logged."""
     fields = {"cause": cause, "kind": kind, "rank": machine.workers.ranks[-1], "evidence": "Odd.", **fields}
-    fleet.members[0].events.append(("incident", fields | {"action": "went on"}))
+    fleet.members[0].state.log("incident", fields | {"action": "went on"})
     fleet.run(0.5)
     return fleet.events("incident")[-1]
 
@@ -31,27 +31,27 @@ def straggle(fleet, machine, kind="device", seconds_left=1e4):
     return report(fleet, machine, "straggler", kind, slowdown=1.3, lost_share=0.2, seconds_left=seconds_left)
 
 
-@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("node_rank", range(3))
 @pytest.mark.parametrize(("sizes", "spares"), [((3,), 1), ((2, 3), 0)])
-def test_a_bad_device_costs_its_node_its_place_and_the_run_finishes(sizes, spares, place):
+def test_a_bad_device_costs_its_node_its_place_and_the_run_finishes(sizes, spares, node_rank):
     fleet = training(*sizes, spares=spares, seed=1, steps=80)
-    bad = fleet.members[place]
-    condemn(fleet, bad)
+    bad = fleet.members[node_rank]
+    fail_device(fleet, bad)
     start = next_start(fleet, seconds=15)
     assert bad not in fleet.members and start["nodes"] == 2 + spares
     assert start["restored_from"] == "memory"
     assert fleet.run(60, lambda: not any(machine.alive for machine in fleet.machines.values()))
     [incident] = fleet.events("incident")
-    assert (incident["cause"], incident["rank"], incident["node"]) == ("corruption", place * RANKS + 1, bad.name)
+    assert (incident["cause"], incident["rank"], incident["node"]) == ("corruption", node_rank * RANKS + 1, bad.name)
     assert incident["action"].startswith(f"barred node {bad.name}; ")
     assert len(fleet.events("start")) == 2 and fleet.outcomes[0].status == "finished"
     assert bad.end.status == "failed" and f"Node {bad.name} computes wrongly" in bad.end.message
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_bar_outlives_the_coordinator_and_the_barred_agent(seed):
+def test_an_exclusion_outlives_the_coordinator_and_the_excluded_agent(seed):
     fleet = training(1, 2, 3, spares=1, seed=seed)
-    condemn(fleet, bad := follower(fleet))
+    fail_device(fleet, bad := follower(fleet))
     next_start(fleet)
     assert not bad.alive
     fleet.coordinator.die()
@@ -65,16 +65,16 @@ def test_a_bar_outlives_the_coordinator_and_the_barred_agent(seed):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_with_no_other_node_the_job_ends_and_saves(nodes):
     fleet = training(nodes)
-    condemn(fleet, bad := fleet.members[-1])
+    fail_device(fleet, bad := fleet.members[-1])
     assert fleet.run(10, lambda: fleet.outcomes)
     assert fleet.outcomes[0].status == "failed" and f"without node {bad.name}" in fleet.outcomes[0].message
     assert [incident["action"] for incident in fleet.events("incident")] == [ENDED_THE_JOB]
     assert fleet.saved_step > 10 and len(fleet.events("start")) == 1
 
 
-def test_a_node_that_is_lost_long_after_a_bar_is_still_waited_for():
+def test_a_node_that_is_lost_long_after_an_exclusion_is_still_waited_for():
     fleet = training(3, spares=1)
-    condemn(fleet, follower(fleet))
+    fail_device(fleet, follower(fleet))
     next_start(fleet)
     (lost := follower(fleet)).die()
     assert not fleet.run(30, lambda: fleet.outcomes)
@@ -122,7 +122,8 @@ def test_a_straggler_is_swapped_only_when_that_pays_and_never_back():
 def test_one_spare_is_promised_once():
     fleet = training(3, spares=1)
     fields = {"cause": "straggler", "kind": "device", "lost_share": 0.2, "seconds_left": 1e4}
-    fleet.members[0].events += [("incident", fields | {"rank": rank}) for rank in (0, RANKS)]
+    for rank in (0, RANKS):
+        fleet.members[0].state.log("incident", fields | {"rank": rank})
     next_start(fleet)
     assert [incident["action"][:8] for incident in fleet.events("incident")] == ["replaced", "went on,"]
 
@@ -133,14 +134,14 @@ def test_one_spare_is_promised_once():
         ({"digest": "other"}, "corruption"),
         ({"faults": ["a product is wrong"]}, "corruption"),
         ({"flops": 50.0}, "straggler"),
-        ({"digest": "", "trouble": "hung for 30 s."}, "hang"),
+        ({"digest": "", "trouble": "hung for 30 s.", "hung": True}, "hang"),
         ({"digest": "other", "flops": 1.0, "make": "older"}, None),
         ({"flops": 40.0, "on_cpu": True}, None),
     ],
 )
 def test_a_node_that_fails_its_scan_is_not_admitted(changes, cause):
     fleet = training(2, spares=1, scans={"n0": replace(SOUND, **changes), "n1": SOUND, "n2": SOUND})
-    assert [(each["cause"], each["node"]) for each in fleet.events("incident")] == [(cause, "n0")] * bool(cause)
+    assert [(each["cause"], each["node"]) for each in fleet.events("incident")] == ([(cause, "n0")] if cause else [])
     assert (fleet.machines["n0"] in fleet.members) == (cause is None) and len(fleet.events("start")) == 1
 
 
@@ -158,7 +159,7 @@ def test_a_job_whose_only_nodes_fail_their_scan_says_so_at_once():
     assert "memory is wrong" in fleet.outcomes[0].message and not fleet.events("start")
 
 
-def test_a_symptom_is_told_once_and_explains_only_its_own_device():
+def test_an_anomaly_is_told_once_and_explains_only_its_own_device():
     fleet = training(2)
     ill, well = fleet.members
     ill.telemetry = summarise({}, [FAN])
@@ -197,7 +198,7 @@ def test_after_a_rollback_the_steps_count_as_new_and_unsaved():
     ranks, machine = fleet.ranks, fleet.members[0]
     assert fleet.saved_step == 100
     ranks.step = fleet.saved_step = fleet._safe_step = 0
-    machine.events.append(("rollback", {"step": 0}))
+    machine.state.log("rollback", {"step": 0})
     for _ in range(6):  # Five without a new step between them would end the run.
         fleet.run(2)
         machine.workers.fail(0, "death")
@@ -212,13 +213,13 @@ def test_after_a_rollback_the_steps_count_as_new_and_unsaved():
 
 @pytest.mark.parametrize("new_coordinator", [False, True])
 @pytest.mark.parametrize("same_hardware", [False, True])
-def test_a_replacement_pod_inherits_a_bar_only_with_the_hardware(same_hardware, new_coordinator):
+def test_a_replacement_pod_inherits_an_exclusion_only_with_the_hardware(same_hardware, new_coordinator):
     fleet = training(1, 2, 3, spares=1, seed=1)
     (bad := follower(fleet)).hardware = "GPU-a"
     fleet.run(1)
-    condemn(fleet, bad)
+    fail_device(fleet, bad)
     next_start(fleet)
-    assert bad.end.barred
+    assert bad.end.excluded
     (fleet.coordinator if new_coordinator else follower(fleet)).die()
     fleet.boot(bad.name)
     (pod := fleet.machines[bad.name]).hardware = "GPU-a" if same_hardware else "GPU-b"

@@ -1,14 +1,13 @@
 import signal
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
-from phalanx.runtime.coordinator.membership import line_up, needed_by, partner_place, parts_are_missing, whole_snapshots
+from phalanx.runtime.coordinator.rank_assignment import assign_node_ranks, partner_node_rank
 from phalanx.runtime.coordinator.restart_policy import MOST_ALIKE, MOST_WITHOUT_PROGRESS, STRIKE_SECONDS, RestartPolicy
+from phalanx.runtime.coordinator.snapshot_tracker import complete_snapshots, needed_by, shards_are_missing
 from phalanx.runtime.faults import Fault, find_faults
-from phalanx.runtime.process import worker_group
 from phalanx.runtime.protocol import CoordinatorHistory, Failure, Heartbeat, SnapshotShardId
 
 
@@ -36,7 +35,7 @@ def test_the_cause_is_preferred_to_the_complaints():
 def test_a_rank_that_gloo_aborts_is_not_blamed_for_another_ranks_mismatch():
     def member(rank, size):
         call = CollectiveCall("world", (0, 3, 1), 1, "all_reduce", f"{size} x float32", "step", True)
-        return node(f"n{rank}", flights=[FlightRecord(rank, "training", False, "", {"world": 1}, (call,))])
+        return node(f"n{rank}", flight_records=[FlightRecord(rank, "training", False, "", {"world": 1}, (call,))])
 
     members = [replace(member(0, 8), failures=[Failure(0, "Aborted.", "death")]), member(1, 8), member(2, 9)]
     [found] = find_faults(members, {}, 1, hung=False)
@@ -45,49 +44,49 @@ def test_a_rank_that_gloo_aborts_is_not_blamed_for_another_ranks_mismatch():
 
 @pytest.mark.parametrize(("kind", "tries"), [("input", 1), ("run", 1), ("error", 3), ("death", MOST_ALIKE)])
 def test_a_failure_that_repeats_without_progress_ends_the_run(kind, tries):
-    judge = RestartPolicy(CoordinatorHistory(), 0)
-    judge.note_step(7)
+    policy = RestartPolicy(CoordinatorHistory(), 0)
+    policy.note_step(7)
     verdicts = []
     for _ in range(tries):
-        judge.note_step(7)
-        verdicts.append(judge.note_faults(fault(kind), 0))
+        policy.note_step(7)
+        verdicts.append(policy.note_faults(fault(kind), 0))
     assert verdicts == [None] * (tries - 1) + [tries]
 
 
 def test_scattered_failures_are_borne_longer_and_lost_nodes_or_progress_for_ever():
-    judge = RestartPolicy(CoordinatorHistory(), 0)
+    policy = RestartPolicy(CoordinatorHistory(), 0)
     for step in range(1, 100):
-        judge.note_step(step)
-        assert judge.note_faults(fault("error"), 0) is None
-    judge.note_step(100)
-    assert not any(judge.note_faults(fault("lost"), 0) for _ in range(100))
-    verdicts = [judge.note_faults(fault("death", rank), 0) for rank in range(MOST_WITHOUT_PROGRESS)]
+        policy.note_step(step)
+        assert policy.note_faults(fault("error"), 0) is None
+    policy.note_step(100)
+    assert not any(policy.note_faults(fault("lost"), 0) for _ in range(100))
+    verdicts = [policy.note_faults(fault("death", rank), 0) for rank in range(MOST_WITHOUT_PROGRESS)]
     assert verdicts == [None] * (MOST_WITHOUT_PROGRESS - 1) + [MOST_WITHOUT_PROGRESS]
 
 
-def test_strikes_pass_to_a_judge_with_another_clock_and_expire():
-    judge = RestartPolicy(CoordinatorHistory(), 0)
+def test_strikes_pass_to_a_policy_with_another_clock_and_expire():
+    policy = RestartPolicy(CoordinatorHistory(), 0)
     for now in (0, 10, 20):
-        assert judge.suspects("ab", now) == set()
-        judge.note_faults(fault("lost"), now)
-    heir = RestartPolicy(judge.history(30), 5000)
+        assert policy.suspects("ab", now) == set()
+        policy.note_faults(fault("lost"), now)
+    heir = RestartPolicy(policy.history(30), 5000)
     assert heir.suspects("ab", 5000 + STRIKE_SECONDS - 31) == {"a"}
     assert heir.suspects("ab", 5000 + STRIKE_SECONDS - 29) == set()
 
 
 def test_where_all_nodes_fail_only_one_that_stands_out_is_suspected():
-    judge = RestartPolicy(CoordinatorHistory({"a": [1] * 4, "b": [1] * 3, "c": [1] * 7}), 0)
-    assert judge.suspects("abc", 0) == {"c"}
+    policy = RestartPolicy(CoordinatorHistory({"a": [1] * 4, "b": [1] * 3, "c": [1] * 7}), 0)
+    assert policy.suspects("abc", 0) == {"c"}
 
 
-def test_survivors_keep_their_places_and_suspects_run_only_if_needed():
+def test_survivors_keep_their_node_ranks_and_suspects_run_only_if_needed():
     nodes = [
         node("spare"),
-        *(node(name, generation=4, place=place) for name, place in zip("xyz", (3, 0, 2), strict=True)),
+        *(node(name, generation=4, node_rank=node_rank) for name, node_rank in zip("xyz", (3, 0, 2), strict=True)),
     ]
 
     def names(sizes, suspects=()):
-        return [each.name for each in line_up(sizes, nodes, suspects)]
+        return [each.name for each in assign_node_ranks(sizes, nodes, suspects)]
 
     assert names((2, 4)) == ["y", "spare", "z", "x"]
     assert names((2, 4), {"y"}) == ["z", "x"]
@@ -95,36 +94,45 @@ def test_survivors_keep_their_places_and_suspects_run_only_if_needed():
     assert names((5,)) == []
 
 
-def test_parts_of_other_steps_or_generations_never_make_a_whole():
+def test_shards_of_other_steps_or_generations_never_make_a_whole():
     nodes = [
-        node("a", held=[SnapshotShardId(1, 5, 2, 0), SnapshotShardId(1, 6, 2, 0), SnapshotShardId(2, 7, 2, 0)]),
-        node("b", held=[SnapshotShardId(1, 5, 2, 1), SnapshotShardId(2, 6, 2, 1), SnapshotShardId(1, 5, 2, 0)]),
+        node(
+            "a", snapshot_shards=[SnapshotShardId(1, 5, 2, 0), SnapshotShardId(1, 6, 2, 0), SnapshotShardId(2, 7, 2, 0)]
+        ),
+        node(
+            "b", snapshot_shards=[SnapshotShardId(1, 5, 2, 1), SnapshotShardId(2, 6, 2, 1), SnapshotShardId(1, 5, 2, 0)]
+        ),
     ]
-    [snapshot] = whole = whole_snapshots(nodes)
+    [snapshot] = whole = complete_snapshots(nodes)
     assert (snapshot.step, snapshot.holders) == (5, {0: [("a", 1), ("b", 1)], 1: [("b", 1)]})
-    assert parts_are_missing(nodes, whole, saved_step=0)
-    assert not parts_are_missing(nodes, whole, saved_step=6)
+    assert shards_are_missing(nodes, whole, saved_step=0)
+    assert not shards_are_missing(nodes, whole, saved_step=6)
 
 
 @pytest.mark.parametrize("nodes", [63, 64, 65])
 def test_the_holders_sent_to_all_nodes_together_grow_only_with_the_ranks(nodes):
-    [snapshot] = whole_snapshots(node(str(rank), held=[SnapshotShardId(1, 5, 64, rank)]) for rank in range(64))
-    assert sum(len(needed_by(snapshot, range(place, place + 1), nodes).holders) for place in range(nodes)) == 64
+    [snapshot] = complete_snapshots(
+        node(str(rank), snapshot_shards=[SnapshotShardId(1, 5, 64, rank)]) for rank in range(64)
+    )
+    assert (
+        sum(len(needed_by(snapshot, range(node_rank, node_rank + 1), nodes).holders) for node_rank in range(nodes))
+        == 64
+    )
 
 
 @pytest.mark.parametrize("nodes", range(2, 10))
 def test_each_node_keeps_the_copies_of_exactly_one_other(nodes):
-    partners = [partner_place(place, nodes) for place in range(nodes)]
+    partners = [partner_node_rank(node_rank, nodes) for node_rank in range(nodes)]
     assert sorted(partners) == list(range(nodes))
-    assert all(partner != place for place, partner in enumerate(partners))
+    assert all(partner != node_rank for node_rank, partner in enumerate(partners))
 
 
 def test_two_broken_nodes_in_a_row_are_both_left_out_and_not_taken_for_a_bug():
-    judge = RestartPolicy(CoordinatorHistory(), 0)
+    policy = RestartPolicy(CoordinatorHistory(), 0)
     for rank, node in ((0, "a"), (0, "a"), (8, "b"), (8, "b")):
-        assert judge.note_faults([Fault("crash", "error", "", rank, node)], 0) is None
-    assert judge.suspects("abc", 0) == {"a", "b"}
-    assert judge.note_faults([Fault("crash", "error", "", 16, "c")], 0) == 5
+        assert policy.note_faults([Fault("crash", "error", "", rank, node)], 0) is None
+    assert policy.suspects("abc", 0) == {"a", "b"}
+    assert policy.note_faults([Fault("crash", "error", "", 16, "c")], 0) == 5
 
 
 def test_what_nccl_does_to_a_healthy_rank_never_outranks_another_nodes_cuda_error():
@@ -133,33 +141,25 @@ def test_what_nccl_does_to_a_healthy_rank_never_outranks_another_nodes_cuda_erro
         return [each.node for each in find_faults(members, {}, 1, hung=False)]
 
     cuda = "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered", "error"
-    nccl = "torch.distributed.DistBackendError: NCCL error, ncclSystemError", "error"
-    abort, segfault = (("Rank 0 (pid 7) was killed by " + name, "death") for name in ("SIGABRT.", "SIGSEGV."))
+    nccl = "torch.distributed.DistBackendError: NCCL error, ncclSystemError", "error", None, True
+    abort, segfault = (("It was killed.", "death", number) for number in (signal.SIGABRT, signal.SIGSEGV))
     assert blamed(abort, cuda) == blamed(nccl, cuda) == blamed(nccl, abort) == ["n1"]
     assert blamed(abort, nccl, cuda, abort) == ["n2"]
     assert blamed(segfault, cuda) == ["n0"]
 
 
-@pytest.mark.parametrize(("kills", "kind", "blamed", "tries"), [(4, "death", "n0", 5), (5, "oom kill", None, 3)])
-def test_a_rank_that_the_kernel_killed_for_memory_is_not_charged_to_its_node(
-    tmp_path, monkeypatch, kills, kind, blamed, tries
-):
-    monkeypatch.setattr(worker_group, "VMSTAT", tmp_path / "vmstat")
-    worker_group.VMSTAT.write_text("pgfault 9\noom_kill 4\n")
-    ranks = worker_group.WorkerGroup(SimpleNamespace(collect_all=lambda: None, exit_codes={7: -signal.SIGKILL}), print)
-    ranks.pids[0] = 7
-    worker_group.VMSTAT.write_text(f"pgfault 99\noom_kill {kills}\n")
-    ranks.listen()
-    faults = find_faults([node("n0", failures=list(ranks.failures.values()))], {}, 1, hung=False)
+@pytest.mark.parametrize(("kind", "blamed", "tries"), [("death", "n0", 5), ("oom kill", None, 3)])
+def test_a_rank_that_the_kernel_killed_for_memory_is_not_charged_to_its_node(kind, blamed, tries):
+    faults = find_faults([node("n0", failures=[Failure(0, "Killed.", kind, signal.SIGKILL)])], {}, 1, hung=False)
     assert [(each.kind, each.node) for each in faults] == [(kind, blamed)]
-    judge = RestartPolicy(CoordinatorHistory(), 0)
-    assert [judge.note_faults(faults, 0) for _ in range(tries)] == [None] * (tries - 1) + [tries]
+    policy = RestartPolicy(CoordinatorHistory(), 0)
+    assert [policy.note_faults(faults, 0) for _ in range(tries)] == [None] * (tries - 1) + [tries]
 
 
 def test_running_out_of_memory_is_tried_again_only_after_a_long_time_without():
-    judge, out_of_memory = RestartPolicy(CoordinatorHistory(), 0), [Fault("crash", "device memory", "")]
+    policy, out_of_memory = RestartPolicy(CoordinatorHistory(), 0), [Fault("crash", "device memory", "")]
     for step in range(1, 1001):
-        judge.note_step(step)
-    assert judge.note_faults(out_of_memory, 0) is None
-    judge.note_step(1001)
-    assert judge.note_faults(out_of_memory, 0) == 1
+        policy.note_step(step)
+    assert policy.note_faults(out_of_memory, 0) is None
+    policy.note_step(1001)
+    assert policy.note_faults(out_of_memory, 0) == 1

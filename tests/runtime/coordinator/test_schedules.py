@@ -10,7 +10,9 @@ from support import simulated_ranks
 from support.simulated_fleet import Fleet, Setting
 
 from phalanx.runtime.agent import state
-from phalanx.runtime.coordinator import coordinator, generation, membership
+from phalanx.runtime.coordinator import coordinator, generation, snapshot_tracker
+from phalanx.runtime.coordinator.snapshot_tracker import complete_snapshots
+from phalanx.runtime.coordinator.state import TRANSITIONS, State
 from phalanx.runtime.protocol import LEASE_SECONDS
 
 SCHEDULES = int(os.environ.get("PHALANX_SCHEDULES", 80))
@@ -20,7 +22,7 @@ SECONDS = [0.5, 3, 7.5, 9, 10.5, 13, 25]
 """On both sides of the lease and of the time in which a node is lost."""
 
 
-def deal(fleet, random):
+def inject_fault(fleet, random):
     living = [machine for machine in fleet.machines.values() if machine.alive]
     if not living:
         return
@@ -77,7 +79,7 @@ def play(seed):
     for _ in range(FAULTS):
         if fleet.run(random.choice([0, 0.25, 0.5, 1, 3, 6, 12, 25]), finished):
             break
-        deal(fleet, random)
+        inject_fault(fleet, random)
         for name in fleet.machines:
             if random.random() < 0.6:
                 fleet.boot(name)
@@ -88,8 +90,15 @@ def play(seed):
     return fleet
 
 
-def test_any_schedule_keeps_the_invariants_and_the_run_finishes():
-    kinds, sources, resized = set(), set(), set()
+def test_any_schedule_keeps_the_invariants_and_the_run_finishes(monkeypatch):
+    kinds, sources, resized, taken = set(), set(), set(), set()
+    enter = coordinator.Coordinator._enter
+
+    def note_transition(self, state):
+        taken.add((self.state, state))
+        enter(self, state)
+
+    monkeypatch.setattr(coordinator.Coordinator, "_enter", note_transition)
     for seed in range(SCHEDULES):
         try:
             fleet = play(seed)
@@ -102,6 +111,8 @@ def test_any_schedule_keeps_the_invariants_and_the_run_finishes():
     assert kinds >= {"lost", "death", "error", "stuck"}
     assert sources == {"memory", "disk"}
     assert resized == {True, False}
+    untaken = {(before, after) for before in State for after in TRANSITIONS[before]} - taken
+    assert untaken <= {(State.STARTING, State.STOPPING)}  # That needs a lost folder, which test_coordinator.py has.
 
 
 def test_a_seed_gives_one_history():
@@ -111,23 +122,24 @@ def test_a_seed_gives_one_history():
 def any_generation_will_do(nodes):
     nodes = list(nodes)
     newest = max((node.generation for node in nodes), default=0)
-    return membership.whole_snapshots(
-        replace(node, held=[replace(part, generation=newest) for part in node.held]) for node in nodes
+    return complete_snapshots(
+        replace(node, snapshot_shards=[replace(shard, generation=newest) for shard in node.snapshot_shards])
+        for node in nodes
     )
 
 
 BUGS = {
     "no lease": (state, "LEASE_SECONDS", 1e9, "two live generations"),
     "no wait for the ranks to die": (coordinator, "LOST_SECONDS", 2.5, "two live generations"),
-    "parts matched by step alone": (coordinator, "whole_snapshots", any_generation_will_do, "mixed state"),
+    "shards matched by step alone": (snapshot_tracker, "complete_snapshots", any_generation_will_do, "mixed state"),
     "the older snapshot": (
-        coordinator,
-        "whole_snapshots",
-        lambda nodes: membership.whole_snapshots(nodes)[::-1],
+        snapshot_tracker,
+        "complete_snapshots",
+        lambda nodes: complete_snapshots(nodes)[::-1],
         "old",
     ),
     "the whole snapshot overwritten": (simulated_ranks, "buffer_to_overwrite", lambda pair, keep: 0, "old state"),
-    "no watch": (generation.Generation, "watch", lambda self: None, "never finished"),
+    "no watch": (generation.Generation, "check_members", lambda self: False, "never finished"),
 }
 
 

@@ -18,7 +18,7 @@ def test_of_processes_that_race_one_creates_it_and_one_takes_it(tmp_path):
         barrier.wait()
         lease, won = LeaderLease(tmp_path), []
         for _ in range(rounds):
-            seen = lease.look()
+            seen = lease.read()
             barrier.wait()
             won += [seen.number] * lease.take(seen, ("host", port))
             barrier.wait()
@@ -38,21 +38,21 @@ def test_of_processes_that_race_one_creates_it_and_one_takes_it(tmp_path):
 
 def test_a_holder_that_was_replaced_can_change_nothing(tmp_path):
     old, new = LeaderLease(tmp_path), LeaderLease(tmp_path)
-    assert old.take(old.look(), A) and old.advance(2) and old.renew()
+    assert old.take(old.read(), A) and old.advance(2) and old.renew()
     fence = old.path_for(2, A)
     assert fence.exists()
-    assert new.take(new.look(), B)
+    assert new.take(new.read(), B)
     assert not fence.exists()
     assert not old.advance(3)
     assert not old.renew()
     old.release("finished")
-    assert (new.look().number, new.look().address) == (3, B)
+    assert (new.read().number, new.read().address) == (3, B)
 
 
 def test_each_generation_ends_the_fence_of_the_one_before(tmp_path):
     holder, slow = LeaderLease(tmp_path), LeaderLease(tmp_path)
-    holder.take(holder.look(), A)
-    stale = slow.look()
+    holder.take(holder.read(), A)
+    stale = slow.read()
     assert holder.advance(2) and holder.advance(3)
     assert [holder.path_for(number, A).exists() for number in (2, 3)] == [False, True]
     assert not slow.take(stale, B)
@@ -61,9 +61,9 @@ def test_each_generation_ends_the_fence_of_the_one_before(tmp_path):
 @pytest.mark.parametrize(("word", "ended"), [(FREE, False), ("abandoned", False), ("finished", True)])
 def test_a_release_leaves_word(tmp_path, word, ended):
     lease = LeaderLease(tmp_path)
-    lease.take(lease.look(), A)
+    lease.take(lease.read(), A)
     lease.release(word)
-    seen = LeaderLease(tmp_path).look()
+    seen = LeaderLease(tmp_path).read()
     assert (seen.number, seen.holder, seen.address, seen.ended) == (1, word, None, ended)
 
 

@@ -67,7 +67,7 @@ def test_a_status_and_bulk_data_arrive_as_they_were_sent(port):
         sent=1 / 3,
         address=("::1", 2),
         failures=[Failure(0, "a\n\0b", "error")],
-        held=[SnapshotShardId(1, 2, 3, 0)],
+        snapshot_shards=[SnapshotShardId(1, 2, 3, 0)],
         events=[("step", {"step": 3, "loss": 0.1 + 0.2})],
         history=CoordinatorHistory({"a": [1.5]}, 3, [("link", None)]),
     )

@@ -152,7 +152,7 @@ def test_pods_are_nodes(given, variables, master):
 def test_several_tasks_on_a_node_are_ranks_unless_torchrun_started_them(given):
     for copied in ({}, {"RANK": "5", "WORLD_SIZE": "8"}):
         given(TASK_A_GPU | copied)
-        assert torchrun.read_world() == (3, 8, 1, 2)  # Dealt round the nodes, and numbered node by node.
+        assert torchrun.read_world() == (3, 8, 1, 2)  # Placed round-robin, and numbered node by node.
     given(TASK_A_GPU | OPERATOR | {"WORLD_SIZE": "8", "LOCAL_RANK": "2", "LOCAL_WORLD_SIZE": "4"})
     assert torchrun.read_world() == (2, 8, 2, 4)
     given(TASK_A_GPU | {"SLURM_TASKS_PER_NODE": "3(x2),1(x2)"})

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from functools import partial
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.machinery import PathFinder
 
 from .build import library_path
@@ -15,9 +15,6 @@ def install():
     if "torch" in sys.modules:
         raise RuntimeError("The emulated CUDA device must be installed before PyTorch is imported.")
     sys.meta_path.insert(0, _Finder())
-    # Phalanx looks for no GPU under a PyTorch whose version ends in "+cpu".
-    version = metadata.version
-    metadata.version = lambda name: version(name).replace("+cpu", "+emulated") if name == "torch" else version(name)
 
 
 class _Finder:

@@ -1,1 +1,1 @@
-"""The agent: one process a node, which outlives its ranks."""
+"""The agent is the one process on each node that outlives its ranks."""

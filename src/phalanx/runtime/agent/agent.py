@@ -1,6 +1,7 @@
 """The agent: one process a node, which holds no device and outlives every generation of its ranks.
 
-Time in which this process was awake.
+It sends heartbeats, starts and kills the ranks, and keeps their in-memory snapshots. `state.py` makes its decisions,
+and this file does its I/O.
 """
 
 import socket
@@ -14,15 +15,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from phalanx.errors import RunError
-from phalanx.runtime.agent.scans import Scanner, ScanSpec
+from phalanx.runtime.agent.scans import DeviceScanner, ScanSpec
 from phalanx.runtime.agent.state import AgentState
 from phalanx.runtime.agent.telemetry import TelemetryReader
-from phalanx.runtime.agent.workers import GenerationWorkers
 from phalanx.runtime.coordinator.link_probe import LinkProbe
 from phalanx.runtime.process.environment import agent_environment
 from phalanx.runtime.process.fork_server import POLL_SECONDS, ForkServer
 from phalanx.runtime.process.rank import AgentResources, RankContext
 from phalanx.runtime.process.signals import StopRequest
+from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import (
     Address,
     Failure,
@@ -36,46 +37,30 @@ from phalanx.runtime.protocol import (
 from phalanx.runtime.snapshots import SnapshotStore
 from phalanx.storage.claim import Claim
 
-LONGEST_BLINK = 1.0
-
-
-class AwakeClock:
-    """Skips any long gap between readings, so that a job that was suspended as a whole accuses nobody on waking."""
-
-    def __init__(self) -> None:
-        self._now, self._read_at = 0.0, time.monotonic()
-        self._lock = threading.Lock()
-
-    def __call__(self) -> float:
-        with self._lock:
-            now = time.monotonic()
-            self._now += min(now - self._read_at, LONGEST_BLINK)
-            self._read_at = now
-            return self._now
-
-
 DYING_SECONDS = 60.0
 """Ranks that outlast SIGKILL for this long are caught in a driver, and this node is of no more use."""
-SERVER_DEATHS = 3
-UNHEARD_LEAVE_SECONDS = 3.0
+MOST_SERVER_DEATHS = 3
+LONGEST_GAP_SECONDS = 1.0
 
 
 class CoordinatorClient(Protocol):
-    """The way to the coordinator, wherever it is."""
+    """The agent's way to the coordinator, which may be in this process or on another node."""
 
     address: Address
     secret: bytes
     environment: dict[str, str]
-    doorbells: list[Connection]
-    """Readable when there is news."""
+    """Variables with which this node's ranks can reach the others."""
+    connections: list[Connection]
+    """One of these is readable when there is something to collect."""
 
-    def post(self, status: Heartbeat) -> None:
-        """Never waits for the network."""
+    def post(self, heartbeat: Heartbeat) -> None:
+        """Sends a heartbeat, and never waits for the network."""
 
     def collect(self) -> list[HeartbeatReply | JobOutcome | None]:
-        """What has come, in order. None says that the coordinator has gone."""
+        """Returns what has come, in order. None says that the connection has closed."""
 
-    def fence(self, generation: int) -> Path | None: ...
+    def fence(self, generation: int) -> Path | None:
+        """Returns the file that exists only while this generation may write into the run, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,14 +69,16 @@ class WorkerSpec:
 
     name: str
     entry: str
+    """The "module:function" that each rank calls."""
     argument_for: Callable[[int], Any]
-    """Given the number of nodes."""
+    """Makes that function's argument, from the number of nodes."""
     inputs: Callable[[], Inputs | None]
-    """None while they are being opened."""
+    """Returns None while they are being opened."""
     ranks: int
     device_type: str
     threads: int
     snapshot_room: int
+    """Bytes of host memory for each snapshot of each rank."""
     frozen_seconds: float
     say: Callable[[str], None]
     scan: ScanSpec | None = None
@@ -101,28 +88,38 @@ class WorkerSpec:
 
 
 class Agent:
+    """Runs one node's part of a job until the job, or this node's share in it, has ended."""
+
     def __init__(
         self,
-        worker_spec: WorkerSpec,
-        link: CoordinatorClient,
+        spec: WorkerSpec,
+        client: CoordinatorClient,
         snapshot_store: SnapshotStore,
-        servers: Callable[[], ForkServer],
+        live_server: Callable[[], ForkServer],
         stop: StopRequest,
         clock: Callable[[], float],
     ) -> None:
-        """`servers` gives the fork server, and a new one if that has been closed."""
-        self._worker_spec, self._link, self._snapshot_store, self._servers = worker_spec, link, snapshot_store, servers
-        self._stop, self._clock = stop, clock
-        self._incarnation = uuid.uuid4().hex
-        self._member, self._scanner = AgentState(), Scanner(worker_spec.scan)
+        """`live_server` returns the fork server, and makes a new one if the last has died."""
+        self._spec = spec
+        self._client = client
+        self._snapshot_store = snapshot_store
+        self._live_server = live_server
+        self._stop = stop
+        self._clock = clock
+        self._server = live_server()
         self._workers = self._new_workers()
-        self._store = self._new_store()
+        self._state = AgentState(
+            spec.name, uuid.uuid4().hex, client.address, self._workers, self._start_workers, clock()
+        )
+        self._scanner = DeviceScanner(spec.scan)
+        self._store_socket = self._new_store_socket()
         self._probe: LinkProbe | None = None
-        self._events: list[tuple[str, dict[str, Any]]] = []
-        self._floor = self._server_deaths = 0
-        self._stopping = self._told_of_signal = self._idle = self._standing_by = False
-        self._heard_at = clock()
-        self._trouble: str | None = None
+        self._server_deaths = 0
+        self._applied_fence = 0
+        self._failures_noted = False
+        self._signal_noted = False
+        self._said_standing_by = False
+        self._logged_copy_error: str | None = None
 
     def run(self) -> JobOutcome:
         # A node that has lost one of its threads must leave, so that the others can go on without it.
@@ -131,177 +128,175 @@ class Agent:
         while True:
             if errors and errors[0]:
                 raise errors[0]
-            worker_group = self._workers.worker_group
-            wait(
-                [*worker_group.lines, *self._scanner.lines, worker_group.server.connection, *self._link.doorbells],
-                POLL_SECONDS,
-            )
+            wait({*self._workers.connections, *self._scanner.connections, *self._client.connections}, POLL_SECONDS)
             try:
-                if outcome := self._turn():
+                if outcome := self._exchange():
                     return outcome
             except RunError as error:
-                if worker_group.server.alive:
+                if self._server.alive:
                     raise
                 self._replace_server(error)
 
-    def _turn(self) -> JobOutcome | None:
-        self._mind_ranks()
-        self._link.post(self._status())
-        for news in self._link.collect():
-            if isinstance(news, JobOutcome):
-                return news
-            if news is None:
-                self._member.give_up()  # A coordinator takes a closed connection to mean that its ranks are dead.
-            elif self._member.hear(news):
-                self._heard_at = self._clock()
-                if news.end:
-                    return news.end
-                self._obey(news)
-        if self._stop() and not self._running() and self._clock() - self._heard_at > UNHEARD_LEAVE_SECONDS:
+    def _exchange(self) -> JobOutcome | None:
+        """Sends one heartbeat, and acts on the replies that have come."""
+        self._state.supervise(self._clock())
+        self._follow_state()
+        self._client.post(self._heartbeat())
+        for message in self._client.collect():
+            if isinstance(message, JobOutcome):
+                return message
+            if message is None:
+                # A coordinator takes a closed connection to mean that this node's ranks are dead.
+                self._state.fence_own_generation()
+                continue
+            if outcome := self._state.receive(message, self._clock()):
+                return outcome
+            self._follow_state()
+        if self._stop() and self._state.may_leave_unanswered(self._clock()):
             return JobOutcome("stopped")
         return None
 
-    def _mind_ranks(self) -> None:
-        now, workers = self._clock(), self._workers
-        if workers.watch(now):
-            self._member.give_up()
-        if not self._member.may_run(now) and workers.halted_at is None:
-            workers.halt(now)
-            self._scanner.note_failures(workers.failures, now)
-        if not self._running():
-            self._scanner.tend(workers.worker_group.server, self._standing_by, now)
-        if self._member.floor > self._floor:
-            self._floor = self._member.floor
-            self._snapshot_store.raise_floor(self._floor)
-            # Ranks of a generation that never began here may be queueing at the old one.
-            self._store.close()
-            self._store = self._new_store()
-        if self._running() and workers.halted_at is not None and now - workers.halted_at > DYING_SECONDS:
-            raise RunError(f"The ranks of node {self._worker_spec.name} do not die when killed. Reset its devices.")
-        if self._snapshot_store.trouble != self._trouble:
-            self._trouble = self._snapshot_store.trouble
-            if self._trouble:
-                fields = {"node": self._worker_spec.name, "evidence": self._trouble, "action": "went on trying"}
-                self._events.append(("incident", {"cause": "storage", **fields}))
-        if self._stop() and not self._told_of_signal:
-            self._told_of_signal = True
-            saving = "saving, then " * self._running()
-            self._worker_spec.say(f"{self._stop.signal_name}: {saving}stopping. Ctrl-C now kills at once.")
-            workers.ask_to_stop()
+    def _heartbeat(self) -> Heartbeat:
+        running, reader = self._workers.running, self._spec.telemetry_reader
+        listening = self._store_socket.fileno() >= 0
+        return self._state.heartbeat(
+            self._clock(),
+            hardware=self._spec.hardware,
+            store_port=self._store_socket.getsockname()[1] if listening else 0,
+            warm=self._warm(),
+            inputs=self._spec.inputs(),
+            leaving=self._stop.signal_name,
+            unreachable=self._probe.unreachable if self._probe else [],
+            snapshot_shards=[] if running else self._snapshot_store.shard_ids(),
+            scan=None if running else self._scanner.result,
+            scanning=self._scanner.in_doubt,
+            telemetry=reader.read(running, self._clock()) if reader else None,
+        )
 
-    def _obey(self, order: HeartbeatReply) -> None:
-        self._snapshot_store.partner, self._standing_by = order.partner, order.standing_by
-        self._scanner.note_hang(order.scan_after)
-        self._mind_ranks()
-        if order.start and not self._running() and self._member.begin(order.start, self._clock()):
-            self._begin(order.start)
-        if order.standing_by and self._warm() and not self._idle:
-            self._idle = True
-            self._worker_spec.say(f"Node {self._worker_spec.name} stands by, warm, while others train.")
-        if order.stop and not self._stopping:
-            self._stopping = True
-            self._workers.ask_to_stop()
+    def _follow_state(self) -> None:
+        """Brings the snapshots, the scans and the user's display into line with the protocol's state."""
+        now, halted_at = self._clock(), self._workers.halted_at
+        self._apply_fence()
+        self._tend_snapshots()
+        self._tend_scans(now)
+        if self._workers.running and halted_at is not None and now - halted_at > DYING_SECONDS:
+            raise RunError(f"The ranks of node {self._spec.name} do not die when killed. Reset its devices.")
+        if self._stop() and not self._signal_noted:
+            self._signal_noted = True
+            action = "saving, then stopping" if self._workers.running else "stopping"
+            self._spec.say(f"{self._stop.signal_name}: {action}. Ctrl-C now kills at once.")
+            self._workers.request_stop()
+        if self._state.standing_by and not self._said_standing_by and self._warm():
+            self._said_standing_by = True
+            self._spec.say(f"Node {self._spec.name} stands by, warm, while others train.")
 
-    def _begin(self, start: Start) -> None:
-        worker_spec, link = self._worker_spec, self._link
-        self._scanner.make_way()
-        self._workers.worker_group.close()
-        self._workers, self._events = self._new_workers(), []
-        self._stopping = self._idle = False
-        self._probe = LinkProbe(start.probe, link.secret, lambda: self._member.floor < start.generation)
+    def _apply_fence(self) -> None:
+        if self._state.fenced_generation > self._applied_fence:
+            self._applied_fence = self._state.fenced_generation
+            self._snapshot_store.fence(self._applied_fence)
+            # Ranks of a generation that never began here may be queueing at the old socket.
+            self._store_socket.close()
+            self._store_socket = self._new_store_socket()
+
+    def _tend_snapshots(self) -> None:
+        self._snapshot_store.set_partner(self._state.partner)
+        error = self._snapshot_store.copy_error
+        if error and error != self._logged_copy_error:
+            fields = {"cause": "storage", "node": self._spec.name, "evidence": error, "action": "went on trying"}
+            self._state.log("incident", fields)
+        self._logged_copy_error = error
+
+    def _tend_scans(self, now: float) -> None:
+        self._scanner.note_hang(self._state.scan_after)
+        if self._workers.halted and not self._failures_noted:
+            self._failures_noted = True
+            self._scanner.note_failures(self._workers.failures, now)
+        if not self._workers.running:
+            self._scanner.poll(self._server, self._state.standing_by, now)
+
+    def _start_workers(self, start: Start) -> WorkerGroup:
+        spec, client = self._spec, self._client
+        self._apply_fence()
+        self._scanner.cancel()
+        self._workers.close()
+        self._workers = self._new_workers()
+        self._failures_noted = self._said_standing_by = False
+        self._probe = LinkProbe(start.probe, client.secret, lambda: self._state.fenced_generation < start.generation)
         agent_resources = AgentResources(
             start=start,
-            fence=link.fence(start.generation),
-            address=link.address,
-            secret=link.secret,
-            snapshot_capacity=worker_spec.snapshot_room,
-            environment=link.environment | agent_environment(worker_spec.name),
+            fence=client.fence(start.generation),
+            address=client.address,
+            secret=client.secret,
+            snapshot_capacity=spec.snapshot_room,
+            environment=client.environment | agent_environment(spec.name),
         )
         first = RankContext(
-            rank=start.place * worker_spec.ranks,
-            world_size=start.nodes * worker_spec.ranks,
+            rank=start.node_rank * spec.ranks,
+            world_size=start.nodes * spec.ranks,
             local_rank=0,
-            local_world_size=worker_spec.ranks,
-            node=worker_spec.name,
-            device_type=worker_spec.device_type,
-            threads=worker_spec.threads,
+            local_world_size=spec.ranks,
+            node=spec.name,
+            device_type=spec.device_type,
+            threads=spec.threads,
             store_address=start.store,
             agent_resources=agent_resources,
-            claim=worker_spec.claim,
+            claim=spec.claim,
         )
-        self._workers.start(
-            worker_spec.entry,
-            worker_spec.argument_for(start.nodes),
-            first,
-            self._snapshot_store,
-            self._store,
-            self._clock(),
-        )
-        self._store.close()
+        argument, snapshot_fds = spec.argument_for(start.nodes), self._snapshot_store.fds_by_local_rank()
+        self._workers.start(spec.entry, argument, first, self._clock(), self._store_socket, snapshot_fds)
+        self._store_socket.close()
+        return self._workers
 
-    def _status(self) -> Heartbeat:
-        workers, running = self._workers, self._running()
-        events, self._events = self._events, []
-        evidence = not running and self._member.judged < self._member.generation
-        return Heartbeat(
-            name=self._worker_spec.name,
-            incarnation=self._incarnation,
-            hardware=self._worker_spec.hardware,
-            sent=self._clock(),
-            address=self._link.address,
-            store_port=self._store.getsockname()[1] if self._store.fileno() >= 0 else 0,
-            warm=self._warm(),
-            inputs=self._worker_spec.inputs(),
-            leaving=self._stop.signal_name,
-            overdue=workers.overdue,
-            frozen=workers.frozen,
-            result=workers.result,  # type: ignore[arg-type]
-            failures=workers.failures if evidence or running else [],
-            flights=workers.flights if evidence else [],
-            unreachable=self._probe.unreachable if self._probe else [],
-            held=[] if running else self._snapshot_store.held(),
-            events=events,
-            scan=None if running else self._scanner.result,
-            scanning=self._scanner.doubted,
-            telemetry=self._worker_spec.telemetry_reader.read(running, self._clock())
-            if self._worker_spec.telemetry_reader
-            else None,
-            **self._member.fields(running),
-        )
-
-    def _hear_rank(self, event: str, **fields: Any) -> None:
+    def _on_rank_report(self, event: str, **fields: Any) -> None:
         if event == "snapshot":
             self._snapshot_store.replicate(SnapshotShardId(**fields["held"]), fields["keep"] and tuple(fields["keep"]))
         else:
-            self._events.append((event, fields))
+            self._state.log(event, fields)
             self._server_deaths = 0
 
     def _replace_server(self, error: RunError) -> None:
-        """Its ranks died with it."""
+        """The fork server has died, and its ranks with it."""
         self._server_deaths += 1
-        if self._server_deaths >= SERVER_DEATHS:
+        if self._server_deaths >= MOST_SERVER_DEATHS:
             raise error
-        self._scanner.make_way()
-        self._workers.worker_group.close()
-        self._workers.worker_group.server.close()
-        self._workers = self._new_workers()
-        if self._member.generation > self._member.floor:
-            rank = self._member.place * self._worker_spec.ranks
-            self._workers.worker_group.failures[rank] = Failure(rank, str(error), "death")
-        self._member.give_up()
+        self._scanner.cancel()
+        self._workers.close()
+        self._server.close()
+        killed_by = self._server.killed_by
+        self._server = self._live_server()
+        self._workers, self._failures_noted = self._new_workers(), False
+        if self._state.generation > self._state.fenced_generation:
+            rank = self._state.node_rank * self._spec.ranks
+            self._workers.add_failure(Failure(rank, str(error), "death", killed_by))
+        self._state.replace_workers(self._workers)
 
     def _warm(self) -> bool:
-        inputs = self._worker_spec.inputs()
-        return self._workers.worker_group.server.warm and self._scanner.admitted and bool(inputs and inputs.contents)
+        inputs = self._spec.inputs()
+        return self._server.warm and self._scanner.admitted and bool(inputs and inputs.contents)
 
-    def _running(self) -> bool:
-        return bool(self._workers.worker_group.running())
+    def _new_workers(self) -> WorkerGroup:
+        return WorkerGroup(self._server, self._on_rank_report, self._spec.frozen_seconds)
 
-    def _new_workers(self) -> GenerationWorkers:
-        return GenerationWorkers(self._servers(), self._hear_rank, self._worker_spec.frozen_seconds)
-
-    def _new_store(self) -> socket.socket:
-        """Bound here and handed to rank 0, so that no other program can take the port in between."""
-        host = self._link.address[0]
+    def _new_store_socket(self) -> socket.socket:
+        """The `TCPStore`'s port is bound here and handed to rank 0, so that no other program can take it in between."""
+        host = self._client.address[0]
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+class AwakeClock:
+    """Counts the time in which this process was awake.
+
+    It skips any long gap between readings, so that a job that was suspended as a whole accuses nobody on waking.
+    """
+
+    def __init__(self) -> None:
+        self._now, self._read_at = 0.0, time.monotonic()
+        self._lock = threading.Lock()
+
+    def __call__(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._now += min(now - self._read_at, LONGEST_GAP_SECONDS)
+            self._read_at = now
+            return self._now

@@ -1,95 +1,124 @@
-"""Has this node's devices tested while it runs no ranks, each by a child of the fork server."""
+"""Runs the health check of this node's devices, a scan, whenever one is due and the node has no ranks."""
 
 import pkgutil
-import signal
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
+from signal import SIGKILL
 
 from phalanx.health.scans import Scan, of_node
 from phalanx.runtime.coordinator.restart_policy import STRIKE_SECONDS
-from phalanx.runtime.process.fork_server import ForkServer
-from phalanx.runtime.process.rank import RankResult, discard_report
+from phalanx.runtime.process.fork_server import ForkServer, describe_exit
+from phalanx.runtime.process.rank import RankContext
 from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import Failure
 
 SPARE_SECONDS = 600.0
-"""Between the scans of a node that stands by."""
+"""The time between the scans of a node that stands by."""
 
 
 @dataclass(frozen=True)
 class ScanSpec:
+    """How to scan this node's devices."""
+
     entry: str
-    """Is called with a device's type and index, and returns a `Scan`."""
+    """A "module:function" that is called with a device's type and index, and returns a `Scan`."""
     device_type: str
     devices: int
     limit_seconds: float
 
 
-class Scanner:
-    def __init__(self, routine: ScanSpec | None) -> None:
+class DeviceScanner:
+    """Scans at the start, after repeated crashes, after a hang with no suspect, and now and then on a spare."""
+
+    def __init__(self, spec: ScanSpec | None) -> None:
+        """Without a `spec` it never scans."""
         self.result: Scan | None = None
-        self.admitted = routine is None
-        self.doubted = False
-        """Its ranks keep crashing, or hung with no suspect, and the next ones should wait for a scan."""
-        self._routine = routine
-        self._worker_group: WorkerGroup | None = None
-        self._began = self._due = self._crashed = float("-inf")
+        self.admitted = spec is None
+        """The first scan is over."""
+        self.in_doubt = False
+        """The next ranks should wait for a scan."""
+        self._spec = spec
+        self._workers: WorkerGroup | None = None
+        self._began = self._due = self._last_crash = float("-inf")
         self._hung_generation = 0
 
     @property
-    def lines(self) -> list[Connection]:
-        return list(self._worker_group.lines) if self._worker_group else []
+    def connections(self) -> list[Connection]:
+        return self._workers.connections if self._workers else []
 
     def note_failures(self, failures: Sequence[Failure], now: float) -> None:
         """One crash is ordinary, and no device sends SIGKILL."""
-        if any(each.kind in ("error", "death") and "SIGKILL" not in each.message for each in failures):
-            self.doubted = self._routine is not None and now - self._crashed < STRIKE_SECONDS
-            self._crashed = now
+        if any(each.kind in ("error", "death") and each.signal != SIGKILL for each in failures):
+            self.in_doubt = self._spec is not None and now - self._last_crash < STRIKE_SECONDS
+            self._last_crash = now
 
     def note_hang(self, generation: int) -> None:
-        """Takes the coordinator's order to scan after that generation, which is repeated until it has been heard."""
+        """Takes the coordinator's request to scan after that generation. A repeated request changes nothing."""
         if generation > self._hung_generation:
-            self._hung_generation, self.doubted = generation, self._routine is not None
+            self._hung_generation = generation
+            self.in_doubt = self._spec is not None
 
-    def tend(self, server: ForkServer, standing_by: bool, now: float) -> None:
-        """Call only while no rank runs. Never waits for a scan."""
-        if not (routine := self._routine):
+    def poll(self, server: ForkServer, standing_by: bool, now: float) -> None:
+        """Starts a scan that is due, or looks whether one has ended. Call it only while no rank runs."""
+        if self._spec is None:
             return
-        if worker_group := self._worker_group:
-            worker_group.listen()
-            if len(worker_group.results) == routine.devices:
-                self._end(
-                    of_node({f"device {index}": worker_group.results[index] for index in sorted(worker_group.results)}),
-                    now,
-                )
-            elif failure := next(iter(worker_group.failures.values()), None):
-                how = failure.message.partition(") ")[2] if failure.kind == "death" else f"raised {failure.message}"
-                self._end(None if "SIGKILL" in how else Scan(trouble=f"on device {failure.rank} {how}"), now)
-            elif now - self._began > routine.limit_seconds:
-                self._end(Scan(trouble=f"hung for {routine.limit_seconds:g} s."), now)
-        elif server.warm and (not self.admitted or self.doubted or (standing_by and now >= self._due)):
-            self._worker_group, self._began = WorkerGroup(server, discard_report), now
-            for index in range(routine.devices):
-                self._worker_group.add(index, partial(_scan, routine, index), [])
+        if self._workers:
+            self._look_for_result(self._spec, self._workers, now)
+        elif server.warm and (not self.admitted or self.in_doubt or (standing_by and now >= self._due)):
+            self._begin(self._spec, server, now)
 
-    def make_way(self) -> None:
-        """For ranks, which never wait for a spare's scan. The node is scanned as soon as it next stands by."""
-        if self._worker_group:
-            self._worker_group.signal(signal.SIGKILL)
-            self._worker_group.close()
-        self._worker_group, self._due = None, float("-inf")
+    def cancel(self) -> None:
+        """Ranks never wait for a spare's scan. The node is scanned as soon as it next stands by."""
+        if self._workers:
+            self._workers.close()
+        self._workers, self._due = None, float("-inf")
+
+    def _begin(self, spec: ScanSpec, server: ForkServer, now: float) -> None:
+        first = RankContext(
+            rank=0,
+            world_size=spec.devices,
+            local_rank=0,
+            local_world_size=spec.devices,
+            node=socket.gethostname(),
+            device_type=spec.device_type,
+            threads=1,
+        )
+        self._workers, self._began = WorkerGroup(server), now
+        self._workers.start(f"{__name__}:scan_device", spec.entry, first, now)
+
+    def _look_for_result(self, spec: ScanSpec, workers: WorkerGroup, now: float) -> None:
+        failed = workers.poll(now)
+        scans = {f"device {index}": workers.results[index] for index in sorted(workers.results)}
+        raised = [scan for scan in scans.values() if scan.trouble]
+        if raised:
+            self._end(raised[0], now)
+        elif len(scans) == spec.devices:
+            self._end(of_node(scans), now)
+        elif failed:
+            workers.halt(now)
+            self._end(_scan_of_a_death(workers.failures[0]), now)
+        elif now - self._began > spec.limit_seconds:
+            self._end(Scan(trouble=f"hung for {spec.limit_seconds:g} s.", hung=True), now)
 
     def _end(self, result: Scan | None, now: float) -> None:
-        self.make_way()
+        self.cancel()
         self.result, self._due = result or self.result, now + SPARE_SECONDS
-        self.admitted, self.doubted = True, False
+        self.admitted, self.in_doubt = True, False
 
 
-def _scan(routine: ScanSpec, index: int, agent_fd: int) -> None:
-    agent = Connection(agent_fd)
+def scan_device(entry: str, rank_context: RankContext) -> Scan:
+    """Scans one device, in a process of its own."""
     try:
-        agent.send(RankResult(pkgutil.resolve_name(routine.entry)(routine.device_type, index)))
+        return pkgutil.resolve_name(entry)(rank_context.device_type, rank_context.rank)
     except Exception as error:
-        agent.send(Failure(index, f"{error!r:.300}.", "error"))
+        return Scan(trouble=f"on device {rank_context.rank} raised {error!r:.300}.")
+
+
+def _scan_of_a_death(failure: Failure) -> Scan | None:
+    """SIGKILL says nothing of the device, and so gives no result."""
+    if failure.signal == SIGKILL:
+        return None
+    how = describe_exit(-failure.signal) if failure.signal else "ended without a result"
+    return Scan(trouble=f"on device {failure.rank} {how}.")

@@ -1,4 +1,4 @@
-"""The agent's view of its sensors. They are read by a process of their own, since a call to a sick GPU can hang."""
+"""Reads the node's telemetry in a process of its own, since a call to a faulty GPU can hang."""
 
 import json
 import os
@@ -14,9 +14,11 @@ STALE_SECONDS = 120.0
 
 
 class TelemetryReader:
+    """The agent's end of the pipe from the process that reads the sensors."""
+
     def __init__(self, uuids: Sequence[str]) -> None:
         self.sample: sensors.Sample = {}
-        self._chart, self._unread = TelemetryHistory(), b""
+        self._history, self._unread = TelemetryHistory(), b""
         self._telemetry: TelemetrySummary | None = None
         self._read_at = 0.0
         self._process = subprocess.Popen(
@@ -31,12 +33,12 @@ class TelemetryReader:
         os.set_blocking(self._lines.fileno(), False)
 
     def read(self, busy: bool, now: float) -> TelemetrySummary | None:
-        """Never waits. None if the sensors have gone silent."""
+        """Returns the latest summary without waiting, or None if the sensors have gone silent."""
         *lines, self._unread = (self._unread + (self._lines.read() or b"")).split(b"\n")
         for line in lines:
             if line.startswith(b"{"):  # A driver may print too.
                 self.sample = sample = json.loads(line)
-                self._telemetry, self._read_at = summarise(sample, self._chart.note(sample, busy)), now
+                self._telemetry, self._read_at = summarise(sample, self._history.note(sample, busy)), now
         return self._telemetry if now - self._read_at < STALE_SECONDS else None
 
     def close(self) -> None:

@@ -1,11 +1,14 @@
-"""One set of ranks as the coordinator sees it: who is in it, what each is told, and how it is doing."""
+"""One generation of ranks as the coordinator sees it: who is in it, what each is told, and how it is doing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from phalanx.runtime.coordinator.link_probe import find_dead_link, places_to_probe
-from phalanx.runtime.coordinator.membership import Node, needed_by, partner_place
+from phalanx.runtime.coordinator.link_probe import find_dead_link, node_ranks_to_probe
+from phalanx.runtime.coordinator.membership import Node
+from phalanx.runtime.coordinator.rank_assignment import partner_node_rank
 from phalanx.runtime.coordinator.restart_policy import LIKE_A_DEAD_LINK
+from phalanx.runtime.coordinator.snapshot_tracker import needed_by
+from phalanx.runtime.coordinator.state import State
 from phalanx.runtime.faults import Fault, find_faults
 from phalanx.runtime.protocol import Address, Heartbeat, Start
 
@@ -13,88 +16,144 @@ ASSUMED_SWAP_SECONDS = 120.0
 
 
 class Generation:
-    def __init__(self, members: Sequence[Node], start: Start, ranks_per_node: int, probing: bool, now: float) -> None:
-        """`start` is the first member's, with every holder of its snapshots."""
-        self.members, self.number, self.save_only = members, start.generation, start.save_only
-        self.places = {member: place for place, member in enumerate(members)}
-        self.spare: Node | None = None
-        """Keeps the copies of a job that runs on one node."""
-        self.stepped = self.stopping = self.halting = False
-        self.purpose: str | None = None
-        """Why it is stopped, if that is to start again on other nodes."""
+    """One start of the job's ranks on a fixed list of nodes, its members. `node in generation` tests for a member."""
+
+    def __init__(
+        self,
+        members: Sequence[Node],
+        start: Start,
+        ranks_per_node: int,
+        probing: bool,
+        purpose: str | None,
+        now: float,
+    ) -> None:
+        """`members` is by node rank. `start` is the first member's, with every holder of its snapshots."""
+        self.members = members
+        self.number = start.generation
+        self.save_only = start.save_only
+        self.world_size = len(members) * ranks_per_node
+        self.stepped = False
+        self.stop_requested = False
+        self.purpose = purpose
+        """Why it saves and stops, if the job is to go on afterwards."""
+        self.last_event: str | None = None
+        """Rank 0's `done` or `stopped`, once it has come."""
         self.swap_seconds = ASSUMED_SWAP_SECONDS
-        self._launched = now
-        self.ended: str | None = None
-        """Rank 0's last event, `done` or `stopped`."""
-        self.severed: Fault | None = None
-        """The dead link for which it was halted."""
-        self._start, self._ranks_per_node, self._probing = start, ranks_per_node, probing
+        """What it would cost to save, and start again on other nodes."""
+        self._node_rank = {member: node_rank for node_rank, member in enumerate(members)}
+        self._start = start
+        self._ranks_per_node = ranks_per_node
+        self._probing = probing
+        self._launched_at = now
+        self._spare: Node | None = None
         self._hung = False
-        self._gave_up: list[str] = []
+        self._out_of_touch: list[str] = []
+        self._dead_link: Fault | None = None
 
-    def start_for(self, member: Node) -> Start | None:
-        if member.status.generation == self.number:
-            return None
-        place, each = self.places[member], self._ranks_per_node
-        ranks, world_size = range(place * each, (place + 1) * each), len(self.members) * each
-        snapshots = [needed_by(snapshot, ranks, world_size) for snapshot in self._start.snapshots]
-        if self.save_only and place == 0:
-            snapshots = self._start.snapshots
-        others = places_to_probe(place, len(self.members), self.number) if self._probing else []
-        probe = [self.members[other].status.address for other in others]
-        return replace(self._start, place=place, snapshots=snapshots, probe=probe)
+    def __contains__(self, node: Node | None) -> bool:
+        return node in self._node_rank
 
-    def partner_of(self, member: Node) -> Address | None:
-        nodes = len(self.members)
-        partner = self.members[partner_place(self.places[member], nodes)] if nodes > 1 else self.spare
-        return partner.status.address if partner else None
-
-    def note_step(self, now: float) -> None:
-        """A swap is a save and a start. This generation's start is measured, and a save is taken to last as long."""
-        if not self.stepped:
-            self.stepped, self.swap_seconds = True, 2 * (now - self._launched)
-
-    def watch(self) -> None:
-        """Begins to halt if the ranks have ended, failed or hung, or a member has gone."""
-        begun = [member.status for member in self.members if member.status.generation == self.number]
-        everyone = len(begun) == len(self.members)
-        halted = [each for each in begun if each.floor >= self.number]
-        self._gave_up = [each.name for each in halted if not (each.failures or each.result)]
-        ended = everyone and all(each.result for each in begun)
-        if ended or self._gave_up or any(each.failures for each in begun) or any(each.lost for each in self.members):
-            self.halting = True
-        elif any(each.frozen for each in begun) or (everyone and all(each.overdue for each in begun)):
-            # A hang reaches every rank in the end, while one that compiles or saves keeps the others waiting rightly.
-            self.halting = self._hung = True
-
-    def dead_link(self) -> Fault | None:
-        """Only until its first step, which shows that the ranks reach each other."""
-        if self.stepped or not self._probing:
-            return None
-        return find_dead_link([member.status for member in self.members if member.status.generation == self.number])
+    @property
+    def state(self) -> State:
+        """The coordinator's state for as long as it lets this generation run."""
+        if self.save_only:
+            return State.SAVING
+        if self.stop_requested:
+            return State.STOPPING
+        return State.TRAINING if self.stepped else State.STARTING
 
     @property
     def halted(self) -> bool:
-        return all(member.lost or member.is_past(self.number) for member in self.members)
+        """Whether none of its ranks lives, or ever will."""
+        return all(member.lost or member.has_fenced(self.number) for member in self.members)
 
     @property
     def stopped_unasked(self) -> bool:
-        """A rank was signalled and not its agent, which speaks for the whole job."""
-        asked = self.stopping or self.save_only or any(member.status.leaving for member in self.members)
-        return self.ended == "stopped" and not asked
+        """Whether a rank was signalled and not its agent. That speaks for the whole job."""
+        asked = self.stop_requested or self.save_only or any(member.heartbeat.leaving for member in self.members)
+        return self.last_event == "stopped" and not asked
+
+    def start_for(self, member: Node) -> Start | None:
+        """Returns None once the member has started its ranks."""
+        if member.heartbeat.generation == self.number:
+            return None
+        node_rank = self._node_rank[member]
+        if self.save_only and node_rank == 0:
+            snapshots = self._start.snapshots
+        else:
+            ranks = range(node_rank * self._ranks_per_node, (node_rank + 1) * self._ranks_per_node)
+            snapshots = [needed_by(snapshot, ranks, self.world_size) for snapshot in self._start.snapshots]
+        probed = node_ranks_to_probe(node_rank, len(self.members), self.number) if self._probing else []
+        probe = [self.members[other].heartbeat.address for other in probed]
+        return replace(self._start, node_rank=node_rank, snapshots=snapshots, probe=probe)
+
+    def partner_of(self, member: Node) -> Address | None:
+        """Returns the node that keeps copies of the member's snapshots."""
+        nodes = len(self.members)
+        partner = self.members[partner_node_rank(self._node_rank[member], nodes)] if nodes > 1 else self._spare
+        return partner.heartbeat.address if partner else None
+
+    def keep_a_spare(self, candidates: Iterable[Node]) -> None:
+        """A job that runs on one node copies its snapshots to a spare."""
+        if self._spare is None or self._spare.lost:
+            self._spare = next((node for node in candidates if node not in self), None)
+
+    def note_step(self, now: float) -> None:
+        if not self.stepped:
+            self.stepped = True
+            # A swap is a save and a start. This start has now been measured, and a save is taken to last as long.
+            self.swap_seconds = 2 * (now - self._launched_at)
+
+    def note_end(self, event: str) -> None:
+        self.last_event = event
+
+    def request_stop(self, purpose: str | None = None) -> None:
+        self.stop_requested = True
+        self.purpose = purpose or self.purpose
+
+    def check_members(self) -> bool:
+        """Returns whether it is over: its ranks have ended, failed or hung, or a member has gone."""
+        begun = self._begun()
+        all_begun = len(begun) == len(self.members)
+        self._out_of_touch = [
+            each.name for each in begun if each.fenced_generation >= self.number and not (each.failures or each.result)
+        ]
+        ended = all_begun and all(each.result for each in begun)
+        failed = any(each.failures for each in begun)
+        if ended or failed or self._out_of_touch or any(member.lost for member in self.members):
+            return True
+        # A hang reaches every rank in the end, while one that compiles or saves keeps the others waiting rightly.
+        self._hung = any(each.frozen for each in begun) or (all_begun and all(each.overdue for each in begun))
+        return self._hung
+
+    def dead_link(self) -> Fault | None:
+        """Returns what the members' probes have found. A first step shows that the ranks reach each other."""
+        if self.stepped or not self._probing:
+            return None
+        return find_dead_link(self._begun())
+
+    def give_up_on(self, dead_link: Fault) -> None:
+        """Notes why it is halted although no rank has failed."""
+        self._dead_link = dead_link
 
     def faults(self) -> list[Fault]:
-        lost = dict.fromkeys(self._gave_up, "lost touch with the coordinator")
+        """Returns what ended it, the root cause first."""
+        lost = dict.fromkeys(self._out_of_touch, "lost touch with the coordinator")
         lost |= {member.name: member.lost for member in self.members if member.lost}
         evidence = [self._evidence(member) for member in self.members]
         faults = find_faults(evidence, lost, self._ranks_per_node, self._hung)
         if not faults:
-            return [self.severed] if self.severed else []
-        if faults[0].kind in LIKE_A_DEAD_LINK and (link := self.dead_link()):
+            return [self._dead_link] if self._dead_link else []
+        link = self.dead_link() if faults[0].kind in LIKE_A_DEAD_LINK else None
+        if link:
             return [replace(link, cause=faults[0].cause, evidence=f"{link.evidence} {faults[0].evidence}")]
         return faults
 
+    def _begun(self) -> list[Heartbeat]:
+        return [member.heartbeat for member in self.members if member.heartbeat.generation == self.number]
+
     def _evidence(self, member: Node) -> Heartbeat:
         """A member that never began may still be telling of the generation before."""
-        status = member.status
-        return status if status.generation == self.number else replace(status, failures=[], flights=[])
+        if member.heartbeat.generation == self.number:
+            return member.heartbeat
+        return replace(member.heartbeat, failures=[], flight_records=[])

@@ -10,14 +10,15 @@ from phalanx.runtime.protocol import Address, Heartbeat
 from phalanx.runtime.rendezvous.wire import Channel
 
 NEIGHBOURS = 32
-"""On each side. A job of up to 65 nodes tries every pair, and a larger one other pairs in each generation."""
+"""A node calls this many on each side. So up to 65 nodes try every pair, and more try new pairs in each generation."""
 RETRY_SECONDS = 0.5
 
 
-def places_to_probe(place: int, nodes: int, generation: int) -> list[int]:
+def node_ranks_to_probe(node_rank: int, nodes: int, generation: int) -> list[int]:
+    """Returns the members that one node should call in this generation."""
     farthest = nodes // 2
     distances = [1 + (generation * NEIGHBOURS + each) % farthest for each in range(min(NEIGHBOURS, farthest))]
-    return sorted({(place + side * distance) % nodes for distance in distances for side in (1, -1)})
+    return sorted({(node_rank + side * distance) % nodes for distance in distances for side in (1, -1)})
 
 
 def find_dead_link(members: Sequence[Heartbeat]) -> Fault | None:
@@ -29,7 +30,7 @@ def find_dead_link(members: Sequence[Heartbeat]) -> Fault | None:
     ends = Counter(name for pair in pairs for name in pair)
     worst = max(ends, key=lambda name: (ends[name], name))
     other = min(name for pair in pairs if worst in pair for name in pair - {worst})
-    more = f" and {ends[worst] - 1} more" * (ends[worst] > 1)
+    more = f" and {ends[worst] - 1} more" if ends[worst] > 1 else ""
     return Fault("hang", "link", f"The link from node {worst} to node {other}{more} is dead.", node=worst)
 
 
@@ -39,7 +40,7 @@ class LinkProbe:
     def __init__(self, addresses: Sequence[Address], secret: bytes, wanted: Callable[[], bool]) -> None:
         self._failing = dict.fromkeys(addresses, False)
         for address in addresses:
-            threading.Thread(target=self._call, args=(address, secret, wanted), name="probe", daemon=True).start()
+            threading.Thread(target=self._call, args=(address, secret, wanted), name="link_probe", daemon=True).start()
 
     @property
     def unreachable(self) -> list[Address]:

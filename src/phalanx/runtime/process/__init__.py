@@ -1,1 +1,1 @@
-"""The processes of one node's ranks."""
+"""Starts, watches and kills the processes of one node's ranks."""

@@ -17,13 +17,15 @@ ACCELERATORS = ("cuda", "xpu")
 
 @dataclass(frozen=True)
 class Devices:
+    """The devices of one type on this node."""
+
     type: str
     count: int | None = None
     """None on a CPU, which takes any number of ranks. 0 if the type that was asked for is absent."""
     name: str | None = None
     memory_bytes: int | None = None
     uuids: tuple[str, ...] = ()
-    """As NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
+    """They are spelt as NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
     shared: bool = False
     """Whether the user lets several ranks run on one device."""
 
@@ -33,7 +35,7 @@ class Devices:
         return None if self.shared else self.count
 
     def identity(self) -> str:
-        """Devices that have no ids are taken for new ones at each start."""
+        """Names this machine's hardware. Devices that have no ids are taken for new ones at each start."""
         return min(self.uuids, default=uuid.uuid4().hex)
 
     def uuids_by_rank(self, ranks: int) -> tuple[str, ...]:
@@ -42,21 +44,25 @@ class Devices:
 
 def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
     """`wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does."""
-    version = metadata.version("torch")
-    check_pytorch_version(version)
-    if wanted == "cpu" or (wanted == "auto" and version.endswith("+cpu")):
+    check_pytorch_version(metadata.version("torch"))
+    if wanted == "cpu":
         return Devices("cpu")
-    return launch(1, f"{__name__}:look", wanted, threads=1, server=server)[0] if server else look(wanted)
+    if server is None:
+        return query_devices(wanted)
+    return launch(1, f"{__name__}:query_devices", wanted, threads=1, server=server)[0]
 
 
-def look(wanted: str, rank_context: RankContext | None = None) -> Devices:
-    torch = import_module("torch")  # Only ever in a rank's process.
+def query_devices(wanted: str, rank_context: RankContext | None = None) -> Devices:
+    """Asks PyTorch, which opens the device. So it is only ever called in a rank's process."""
+    torch = import_module("torch")
     for kind in ACCELERATORS if wanted == "auto" else [wanted]:
-        if (backend := getattr(torch, kind)).is_available():
+        backend = getattr(torch, kind)
+        if backend.is_available():
             first = backend.get_device_properties(0)
             count = backend.device_count()
-            nvidia = range(count if kind == "cuda" and not torch.version.hip else 0)
-            uuids = tuple(f"GPU-{backend.get_device_properties(index).uuid}" for index in nvidia)
+            uuids: tuple[str, ...] = ()
+            if kind == "cuda" and not torch.version.hip:
+                uuids = tuple(f"GPU-{backend.get_device_properties(index).uuid}" for index in range(count))
             return Devices(kind, count, first.name, first.total_memory, uuids, shares_gpus())
     return Devices("cpu") if wanted == "auto" else Devices(wanted, 0)
 

@@ -1,8 +1,7 @@
-"""What a rank's process must be told before it imports PyTorch."""
+"""The environment variables that a rank needs before it imports PyTorch. The user's own values always win."""
 
 import os
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -20,7 +19,7 @@ NO_WATCHDOG_ABORTS = {
 
 
 def rank_environment(one_node: bool) -> dict[str, str]:
-    """Defaults, which the user's own variables override."""
+    """Returns the variables for every rank, whoever launches it."""
     defaults = {"GLIBC_TUNABLES": KEEP_THE_HEAP} | _compile_cache(socket.gethostname())
     # Inductor's own launcher holds the GIL while a GPU's queue is full, and Triton's does not. In a hang every queue
     # fills up, and the thread that tells a stuck GPU from its victims must still run.
@@ -29,12 +28,12 @@ def rank_environment(one_node: bool) -> dict[str, str]:
     if not any(name in os.environ for name in ALLOCATOR_VARIABLES):
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if one_node:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return _unless_set(defaults)
 
 
 def agent_environment(node: str) -> dict[str, str]:
-    """Further defaults for the ranks of an agent, which knows its node's name and judges their failures itself."""
+    """Returns more for the ranks of an agent, which knows its node's name and handles their failures itself."""
     host = socket.gethostname()
     defaults = _compile_cache(host if node == host else f"{node}@{host}") | NO_WATCHDOG_ABORTS
     if "NCCL_ASYNC_ERROR_HANDLING" in os.environ:  # This older name has the lower priority in PyTorch.
@@ -45,9 +44,10 @@ def agent_environment(node: str) -> dict[str, str]:
 def _compile_cache(node: str) -> dict[str, str]:
     """Each node has a folder of its own. Clusters share the home folder, and Triton's cache is not safe on NFS."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "phalanx" / "compile" / f"node-{quote(node, safe='@')}"
     # Containers often have a home that cannot be written. PyTorch then keeps its cache in the temporary folder.
     with suppress(OSError):
-        (folder := cache / "phalanx" / "compile" / f"node-{quote(node, safe='@')}").mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
     return {}

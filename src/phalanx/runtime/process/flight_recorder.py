@@ -16,10 +16,10 @@ LATEST_CALLS = 16
 NAMES = 8192
 ISSUED, WAITING, FINISHED = 0, 1, 2
 
-_MOVES, _PULSE, _COMPILING, _WRITTEN, _DEVICE_COMPUTES, _DEVICE_NEXT, _LINK_ERROR = range(7)
+_PROGRESS, _ALIVE, _COMPILING, _WRITTEN, _DEVICE_COMPUTES, _DEVICE_NEXT, _LINK_ERROR = range(7)
 _PHASE = struct.Struct("<d24s")
 _CALL = struct.Struct("<B3xIIIqq")
-"""State; the names of the channel, the operation and the site; the call's number on its channel; its size."""
+"""A call's state, the names of its channel, operation and site, its number on the channel, and its size."""
 _PHASE_AT = 8 * 7
 _COUNTS_AT = _PHASE_AT + _PHASE.size
 _CALLS_AT = _COUNTS_AT + 8 * NAMES
@@ -29,7 +29,7 @@ _SIZE = _NAMES_AT + (1 << 20)
 
 
 class FlightRecorder:
-    """The rank writes and the agent reads, each through a `FlightRecorder` of its own on the same descriptor."""
+    """The rank writes and its launcher reads, each through a `FlightRecorder` of its own on the same descriptor."""
 
     def __init__(self, fd: int) -> None:
         os.ftruncate(fd, _SIZE)
@@ -51,17 +51,19 @@ class FlightRecorder:
         return ticket
 
     def mark(self, ticket: int, state: int) -> None:
+        """Notes that a call is now `ISSUED`, `WAITING` or `FINISHED`. That counts as progress."""
         if self._counters[_WRITTEN] - ticket <= CALLS:
             self._memory[_CALLS_AT + ticket % CALLS * _CALL.size] = state
-        self._counters[_MOVES] += 1
+        self._counters[_PROGRESS] += 1
 
     def enter(self, phase: str, seconds: float) -> None:
         """From now on the rank may stand still for `seconds`."""
         _PHASE.pack_into(self._memory, _PHASE_AT, seconds, phase.encode())
-        self._counters[_MOVES] += 1
+        self._counters[_PROGRESS] += 1
 
     @contextmanager
     def during(self, phase: str, seconds: float) -> Iterator[None]:
+        """Enters a phase for this block only."""
         before = self._phase()
         self.enter(phase, seconds)
         yield
@@ -69,13 +71,13 @@ class FlightRecorder:
 
     def set_compiling(self, compiling: bool) -> None:
         self._counters[_COMPILING] = compiling
-        self._counters[_MOVES] += 1
+        self._counters[_PROGRESS] += 1
 
     def note_progress(self) -> None:
-        self._counters[_MOVES] += 1
+        self._counters[_PROGRESS] += 1
 
     def note_device(self, computing: bool, next_ticket: int | None) -> None:
-        """Whether the device is busy with work of its own, and the call that it will reach or finish next."""
+        """Notes whether the device is busy with work of its own, and the call that it will reach or finish next."""
         self._counters[_DEVICE_COMPUTES] = computing
         self._counters[_DEVICE_NEXT] = -1 if next_ticket is None else next_ticket
 
@@ -86,15 +88,15 @@ class FlightRecorder:
         """Shows that the process still runs, and where."""
         text = stack.encode(errors="replace")[-(_NAMES_AT - _STACK_AT - 1) :] + b"\0"
         self._memory[_STACK_AT : _STACK_AT + len(text)] = text
-        self._counters[_PULSE] += 1
+        self._counters[_ALIVE] += 1
 
     @property
     def progress_count(self) -> int:
-        return self._counters[_MOVES]
+        return self._counters[_PROGRESS]
 
     @property
     def alive_count(self) -> int:
-        return self._counters[_PULSE]
+        return self._counters[_ALIVE]
 
     @property
     def link_error(self) -> bool:
@@ -102,9 +104,12 @@ class FlightRecorder:
 
     @property
     def timeout(self) -> float:
-        return max(self._phase()[1], COMPILING_SECONDS * self._counters[_COMPILING])
+        """How many seconds the rank may now go without progress."""
+        _, seconds = self._phase()
+        return max(seconds, COMPILING_SECONDS) if self._counters[_COMPILING] else seconds
 
     def read(self, rank: int, frozen: bool) -> FlightRecord:
+        """Returns the latest calls and those that are waited for. It takes no lock, as the rank may be frozen."""
         written = self._counters[_WRITTEN]
         tickets = range(max(0, written - CALLS + 1), written)
         rows = [_CALL.unpack_from(self._memory, _CALLS_AT + ticket % CALLS * _CALL.size) for ticket in tickets]
@@ -117,7 +122,8 @@ class FlightRecorder:
                 (name, *members), (verb, dtype) = names[channel], names[operation]
                 payload = dtype if size < 0 else f"{size} x {dtype}"
                 calls.append(CollectiveCall(name, tuple(members), number, verb, payload, names[site], state == WAITING))
-                unreached = calls[-1] if is_next else unreached
+                if is_next:
+                    unreached = calls[-1]
         issued = {name[0]: self._counts[index] for index, name in enumerate(names) if self._counts[index]}
         phase = "compiling" if self._counters[_COMPILING] else self._phase()[0]
         return FlightRecord(
@@ -130,7 +136,8 @@ class FlightRecorder:
 
     def _name(self, value: Hashable) -> int:
         """Once the table is full, new values share a last name that no reader shows."""
-        if (known := self._names.get(value)) is not None:
+        known = self._names.get(value)
+        if known is not None:
             return known
         line = json.dumps(value).encode() + b"\n"
         if len(self._names) == NAMES - 1 or self._names_end + len(line) >= _SIZE:

@@ -1,4 +1,4 @@
-"""The process that ranks fork from. It imports PyTorch once and never touches a device.
+"""The fork server, from which ranks are forked. It imports PyTorch once and never touches a device.
 
 `multiprocessing`'s fork server is one per process, cannot be ended while it imports, and outlives a killed parent for
 as long as a child of its own does. This one leads a process group, which it takes with it when the launcher goes.
@@ -56,6 +56,7 @@ class ForkServer:
         self.preload("torch")
 
     def preload(self, module: str) -> None:
+        """Has the server import a module, so that no rank has to."""
         with suppress(OSError):  # `fork` and `collect` report a dead server.
             self.connection.send(module)
         self._importing += 1
@@ -63,6 +64,12 @@ class ForkServer:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def killed_by(self) -> int | None:
+        """The signal that ended the server, if one has."""
+        code = self._process.poll()
+        return None if code is None else signal_of(code)
 
     @property
     def warm(self) -> bool:
@@ -80,7 +87,7 @@ class ForkServer:
                 return pid
 
     def wake(self) -> None:
-        """Suspended along with its ranks, it would never tell of their deaths."""
+        """Resumes a server that was suspended along with its ranks, and so could never tell of their deaths."""
         self._process.send_signal(signal.SIGCONT)
 
     def collect_all(self) -> None:
@@ -122,7 +129,12 @@ class ForkServer:
         self.close()
 
 
+def signal_of(exit_code: int) -> int | None:
+    return -exit_code if exit_code < 0 else None
+
+
 def describe_exit(code: int) -> str:
+    """Completes a sentence about a process that has ended."""
     if code >= 0:
         return f"exited with status {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
@@ -146,10 +158,13 @@ def _serve(control: Connection, launcher: int) -> NoReturn:
                 else:
                     children.append(_fork(control, request))
                     control.send((children[-1], None))
-            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in children:
-                    children.remove(ended[0])
-                    control.send((ended[0], os.waitstatus_to_exitcode(ended[1])))
+            while children:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid in children:
+                    children.remove(pid)
+                    control.send((pid, os.waitstatus_to_exitcode(status)))
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -164,7 +179,7 @@ def _serve(control: Connection, launcher: int) -> NoReturn:
 
 
 def _import(module: str) -> None:
-    """Collections would slow the import, and later make each rank copy every page that it filled."""
+    """Garbage collections would slow the import, and later make each rank copy every page that it filled."""
     gc.disable()
     with suppress(Exception):  # The rank that needs the module meets the same error, and reports it.
         import_module(module)
@@ -199,8 +214,8 @@ def _as_socket(connection: Connection) -> socket.socket:
 
 
 def when_parent_dies(number: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    """Has the kernel send this process the signal when its parent dies."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ _ANSWERS = {"": False, "0": False, "false": False, "no": False, "1": True, "true
 
 def shares_gpus() -> bool:
     value = os.environ.get(VARIABLE, "")
-    if (answer := _ANSWERS.get(value.strip().lower())) is None:
+    answer = _ANSWERS.get(value.strip().lower())
+    if answer is None:
         raise InputError(f"{VARIABLE} is {value!r}. Set it to 1 to let ranks share a GPU, or to 0.")
     return answer
 

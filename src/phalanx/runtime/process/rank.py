@@ -1,7 +1,4 @@
-"""The life of a forked rank, and the messages that it sends its launcher.
-
-What a rank is told about its place in the job.
-"""
+"""A rank's process: the context that tells it who it is, its main function, and the messages to its launcher."""
 
 import faulthandler
 import os
@@ -26,11 +23,12 @@ from phalanx.storage.fence import check_fence
 
 
 def never() -> bool:
+    """Stands in for `RankContext.stop_requested` where nobody can ask for a stop."""
     return False
 
 
 def discard_report(event: str, **fields: object) -> None:
-    """The report of a rank that nobody listens to."""
+    """Stands in for `RankContext.report` where nobody listens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +48,8 @@ class AgentResources:
 
 @dataclass(frozen=True, kw_only=True)
 class RankContext:
+    """What a launcher tells one rank: its numbers, its device, and how to reach the others and the event log."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -88,17 +88,23 @@ class RankContext:
 
 @dataclass(frozen=True)
 class RankReport:
+    """An event that a rank sends to its launcher."""
+
     event: str
     fields: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RankResult:
+    """What a rank's function has returned."""
+
     value: Any
 
 
-def run_rank(entry: str, argument: bytes, rank_context: RankContext, launcher_fd: int, *fds: int) -> None:
-    """`fds` are those of `rank_context.agent_resources`, if it has any, and then rank 0's socket for the store."""
+def run_rank(
+    entry: str, argument: bytes, rank_context: RankContext, launcher_fd: int, recorder_fd: int, *fds: int
+) -> None:
+    """Runs a forked rank to its end. `fds` are its snapshot buffers, and then rank 0's socket for the store."""
     launcher = Connection(launcher_fd)
     sending = threading.Lock()
 
@@ -114,19 +120,21 @@ def run_rank(entry: str, argument: bytes, rank_context: RankContext, launcher_fd
         stop = StopRequest()
         stop.listen()
         use_threads(rank_context.threads)
+        snapshot_fds, store_fd = fds, None
+        if rank_context.rank == 0 and rank_context.store_address:
+            snapshot_fds, store_fd = fds[:-1], fds[-1]
+        agent_resources = rank_context.agent_resources
+        if agent_resources:
+            os.environ.update(agent_resources.environment)
+            agent_resources = replace(agent_resources, snapshot_fds=snapshot_fds)
         rank_context = replace(
             rank_context,
-            store_listen_fd=fds[-1] if rank_context.rank == 0 else None,
+            store_listen_fd=store_fd,
+            recorder_fd=recorder_fd,
+            agent_resources=agent_resources,
             stop_requested=stop,
             report=report,
         )
-        if rank_context.agent_resources:
-            os.environ.update(rank_context.agent_resources.environment)
-            rank_context = replace(
-                rank_context,
-                recorder_fd=fds[0],
-                agent_resources=replace(rank_context.agent_resources, snapshot_fds=fds[1:3]),
-            )
         value = pkgutil.resolve_name(entry)(pickle.loads(argument), rank_context)
         _flush()
         send(RankResult(value))

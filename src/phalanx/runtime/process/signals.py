@@ -32,7 +32,7 @@ class StopRequest:
         for number in STOP_SIGNALS:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
-                signal.signal(number, self._hear)
+                signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def defer(self) -> None:
@@ -41,7 +41,7 @@ class StopRequest:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """While there is nothing to save: in this block, until `defer` is called, a signal raises `StoppedEarly`."""
+        """In this block a signal raises `StoppedEarly`, until `defer` says that there is something to save."""
         self._deferred = False
         try:
             if self.signal_name:
@@ -50,7 +50,7 @@ class StopRequest:
         finally:
             self._deferred = True
 
-    def _hear(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.signal_name is None:
             self.signal_name, self._since = signal.Signals(number).name, time.monotonic()
             if not self._deferred:
@@ -61,7 +61,7 @@ class StopRequest:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """A process started inside this block is born deaf to the stop signals, which wait until it listens."""
+    """A process started inside this block has the stop signals blocked, so they wait until it listens."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -70,5 +70,5 @@ def stop_signals_held() -> Iterator[None]:
 
 
 def exit_on_sigterm() -> None:
-    """By an exception, which clears away ranks and unfinished files as it passes."""
+    """Makes SIGTERM exit by an exception, which clears away ranks and unfinished files as it passes."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -5,7 +5,7 @@ import sys
 
 
 def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int:
-    """Threads a rank. On several CPU ranks `auto` is one, since sums, and so the bits, depend on the number."""
+    """Resolves `train.threads`. On several CPU ranks `auto` is one, since sums, and so the bits, depend on it."""
     if isinstance(wanted, int):
         return wanted
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -13,8 +13,7 @@ def choose_threads(wanted: int | str, device_type: str, local_ranks: int) -> int
         return int(asked)
     if device_type == "cpu" and local_ranks > 1:
         return 1
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // local_ranks)
+    return max(1, len(os.sched_getaffinity(0)) // local_ranks)
 
 
 def thread_environment(threads: int) -> dict[str, str]:

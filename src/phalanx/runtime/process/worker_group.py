@@ -1,105 +1,264 @@
-"""Forked ranks on this node, and what they have said."""
+"""The worker group: ranks of one node that are started together, watched for failures and hangs, and killed together.
+
+An agent has one for each generation and for each scan of its devices. `launch` runs one to its end.
+"""
 
 import math
 import os
-import re
+import pickle
+import signal
+import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from pathlib import Path
-from signal import SIGKILL
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from phalanx.runtime.process.fork_server import ForkServer, describe_exit
-from phalanx.runtime.process.rank import RankReport, RankResult
-from phalanx.runtime.protocol import Failure
+import psutil
 
-VMSTAT = Path("/proc/vmstat")
+from phalanx.health.flight_recorder import FlightRecord
+from phalanx.health.timeouts import joining_seconds
+from phalanx.runtime.faults import Fault, blame_ranks
+from phalanx.runtime.process.flight_recorder import FlightRecorder
+from phalanx.runtime.process.fork_server import POLL_SECONDS, REAP_SECONDS, ForkServer, describe_exit, signal_of
+from phalanx.runtime.process.host_memory import anonymous_memory, count_oom_kills
+from phalanx.runtime.process.rank import RankContext, RankReport, RankResult, discard_report, run_rank
+from phalanx.runtime.protocol import Failure, RankOutcome
+
+BLAME_SECONDS = 1.0
+"""How long a complaint of a lost peer waits for that peer's own failure."""
+SILENT_SECONDS = 2.0
+"""A rank that has given no sign of life for this long runs no Python at all."""
+LINK_ERROR = "NCCL reported an asynchronous error. Its watchdog has written the details to standard error."
+
+
+@dataclass
+class _Counter:
+    """A counter of a flight recorder, and when it was last seen to change."""
+
+    changed_at: float
+    value: int = 0
+
+    def age(self, value: int, now: float) -> float:
+        if value != self.value:
+            self.value, self.changed_at = value, now
+        return now - self.changed_at
+
+
+@dataclass(frozen=True)
+class _Worker:
+    pid: int
+    recorder: FlightRecorder
+    progress: _Counter
+    alive: _Counter
+
+    def seconds_without_progress(self, now: float) -> float:
+        return self.progress.age(self.recorder.progress_count, now)
+
+    def seconds_silent(self, now: float) -> float:
+        return self.alive.age(self.recorder.alive_count, now)
+
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
 
 class WorkerGroup:
-    def __init__(self, server: ForkServer, report: Callable[..., None]) -> None:
-        self.server = server
-        self.report = report
-        self.pids: dict[int, int] = {}
-        self.lines: dict[Connection, int] = {}
+    """Children of the fork server. Each has a pipe for its reports, and a flight recorder in shared memory."""
+
+    def __init__(
+        self, server: ForkServer, report: Callable[..., None] = discard_report, frozen_seconds: float = math.inf
+    ) -> None:
+        """`report` gets the ranks' events. A rank counts as frozen once it has been suspended for `frozen_seconds`."""
         self.results: dict[int, Any] = {}
-        self.failures: dict[int, Failure] = {}
+        """What each rank's function has returned."""
+        self.flight_records: list[FlightRecord] = []
+        """Where the unfinished ranks stood when they were halted."""
+        self.halted_at: float | None = None
+        self.overdue = False
+        """At the last poll, no running rank had made progress within the timeout that it set in its recorder."""
+        self.frozen = False
+        self._server = server
+        self._report = report
+        self._frozen_seconds = frozen_seconds
+        self._workers: dict[int, _Worker] = {}
+        self._pipes: dict[Connection, int] = {}
+        self._failures: dict[int, Failure] = {}
         self._killed: set[int] = set()
-        self._give_up_at = math.inf
-        self._oom_kills = _count_oom_kills()
+        self._closed = False
+        self._blame_deadline = math.inf
+        self._oom_kills_before = count_oom_kills()
 
-    def add(self, rank: int, work: Callable[..., None], fds: Sequence[int]) -> None:
-        ours, theirs = Pipe()
-        self.lines[ours] = rank
-        with theirs:
-            self.pids[rank] = self.server.fork(work, [theirs.fileno(), *fds])
+    def start(
+        self,
+        entry: str,
+        argument: Any,
+        first: RankContext,
+        now: float,
+        store: socket.socket | None = None,
+        snapshot_fds: Sequence[Sequence[int]] = (),
+    ) -> None:
+        """Forks this node's ranks, each of which calls `entry` ("module:function") with the argument and its context.
 
-    def listen(self) -> None:
-        """Takes in whatever has arrived, without waiting."""
-        self.server.collect_all()
-        # Read after the exits, so that a rank's last words are in hand when its exit is judged.
-        for line, rank in list(self.lines.items()):
-            self._read(line, rank)
-        for rank, pid in self.pids.items():
-            code = self.server.exit_codes[pid]
-            if code is not None and rank not in self.results and rank not in self._killed:
-                self.failures.setdefault(rank, self._death(rank, pid, code))
+        `first` is the context of local rank 0. `store` is handed to rank 0, and `snapshot_fds` is by local rank.
+        """
+        pickled = pickle.dumps(argument)
+        for local_rank in range(first.local_world_size):
+            context = replace(first, rank=first.rank + local_rank, local_rank=local_rank)
+            ours, theirs = Pipe()
+            self._pipes[ours] = context.rank
+            with theirs, open(anonymous_memory("recorder"), "rb") as memory:  # noqa: PTH123
+                recorder = FlightRecorder(memory.fileno())
+                recorder.enter("starting", joining_seconds(context.world_size))
+                fds = [theirs.fileno(), memory.fileno()]
+                if snapshot_fds:
+                    fds += snapshot_fds[local_rank]
+                if store and context.rank == 0:
+                    fds.append(store.fileno())
+                pid = self._server.fork(partial(run_rank, entry, pickled, context), fds)
+            self._workers[context.rank] = _Worker(pid, recorder, _Counter(now), _Counter(now))
 
-    def failure_to_blame(self, now: float, hang_timeout: float) -> Failure | None:
-        """A complaint of a lost peer waits `hang_timeout` seconds for that peer's own story."""
-        if not self.failures:
+    @property
+    def connections(self) -> list[Connection]:
+        """One of these is readable when `poll` has something to take in."""
+        return [*self._pipes, self._server.connection]
+
+    @property
+    def running(self) -> bool:
+        return bool(self._running())
+
+    @property
+    def halted(self) -> bool:
+        return self.halted_at is not None
+
+    @property
+    def failures(self) -> list[Failure]:
+        """It is empty until the ranks are halted, when the causes and not only the complaints are in."""
+        return list(self._failures.values()) if self.halted else []
+
+    @property
+    def result(self) -> RankOutcome | None:
+        """How training ended, once every rank has returned whether it finished."""
+        if not self._workers or len(self.results) < len(self._workers):
             return None
-        self._give_up_at = min(self._give_up_at, now + hang_timeout)
-        causes = (failure for failure in self.failures.values() if failure.kind != "lost peer")
-        return next(causes, next(iter(self.failures.values())) if now >= self._give_up_at else None)
+        return "finished" if all(self.results.values()) else "stopped"
 
-    def running(self) -> dict[int, int]:
-        return {rank: pid for rank, pid in self.pids.items() if self.server.exit_codes[pid] is None}
+    @property
+    def hang_timeout(self) -> float:
+        """The longest timeout that a rank has set in its recorder."""
+        return max(worker.recorder.timeout for worker in self._workers.values())
 
-    def signal(self, *numbers: int) -> None:
-        # Rank 0 goes last: it hosts the store, and the others would complain of its loss.
-        for number in numbers:
-            for pid in reversed(self.running().values()):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
+    def poll(self, now: float) -> bool:
+        """Takes in whatever has arrived, without waiting. Returns whether the group has failed and must be halted."""
+        self._receive()
+        self.overdue, self.frozen = True, False
+        for rank, worker in self._running().items():
+            if worker.recorder.link_error:
+                self.add_failure(Failure(rank, f"Rank {rank}: {LINK_ERROR}", "lost peer"))
+            if worker.seconds_without_progress(now) <= worker.recorder.timeout:
+                self.overdue = False
+            if worker.seconds_silent(now) > self._frozen_seconds and worker.is_suspended():
+                self.frozen = True
+        if not self._failures:
+            return False
+        self._blame_deadline = min(self._blame_deadline, now + BLAME_SECONDS)
+        return now >= self._blame_deadline or any(each.kind != "lost peer" for each in self._failures.values())
 
-    def disown(self) -> None:
-        """The deaths of ranks that are alive now will be our doing, and no failure."""
-        self.listen()
-        self._killed.update(self.lines.values())
+    def join(self, detect_hangs: bool) -> Fault | None:
+        """Waits until every rank has ended well. If one fails or all hang, kills them and returns the root cause."""
+        failed = hung = False
+        while not (failed or hung):
+            wait(self.connections, POLL_SECONDS)
+            failed = self.poll(time.monotonic())
+            if not (self._failures or self.running):
+                return None
+            hung = detect_hangs and self.overdue and not self._failures
+        self.halt(time.monotonic())
+        # A rank that was already dying is known as the cause only once it has been reaped.
+        deadline = time.monotonic() + REAP_SECONDS
+        while self.running and time.monotonic() < deadline:
+            wait(self.connections, POLL_SECONDS)
+            self._receive()
+        return blame_ranks(self.failures, self.flight_records, len(self._workers), hung)[0]
+
+    def add_failure(self, failure: Failure) -> None:
+        """Records a failure that was seen from outside, unless that rank has one already."""
+        self._failures.setdefault(failure.rank, failure)
+
+    def request_stop(self) -> None:
+        """Asks the ranks to save and stop."""
+        self._signal(signal.SIGTERM, signal.SIGCONT)
+
+    def halt(self, now: float) -> None:
+        """Reads the flight recorders while the ranks still stand where they were, then kills the ranks."""
+        if self.halted:
+            return
+        self.halted_at = now
+        self._receive()
+        self._killed.update(self._pipes.values())  # These are alive, so their deaths will be no failures.
+        running = self._running()
+        for rank, worker in self._workers.items():
+            if rank not in self.results:
+                silent = worker.recorder.alive_count > 0 and worker.seconds_silent(now) > SILENT_SECONDS
+                suspended = rank in running and worker.is_suspended()
+                record = worker.recorder.read(rank, frozen=suspended or (rank in running and silent))
+                self.flight_records.append(replace(record, suspended=suspended))
+        # They are stopped first, so that none sees another die and complains.
+        self._signal(signal.SIGSTOP, signal.SIGKILL)
+        self._server.wake()
 
     def close(self) -> None:
-        for line in self.lines:
-            line.close()
-        self.lines.clear()
+        """Kills any rank that is left, and reads nothing more."""
+        if self._closed:  # Nobody has followed its pids since, and they may be other processes' by now.
+            return
+        self._closed = True
+        self._signal(signal.SIGKILL)
+        for pipe in self._pipes:
+            pipe.close()
+        self._pipes.clear()
 
-    def _death(self, rank: int, pid: int, code: int) -> Failure:
-        if code == -SIGKILL and _count_oom_kills() > self._oom_kills:
-            return Failure(rank, f"Rank {rank} (pid {pid}) got SIGKILL for lack of host memory.", "oom kill")
-        return Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death")
+    def _running(self) -> dict[int, _Worker]:
+        return {rank: worker for rank, worker in self._workers.items() if self._server.exit_codes[worker.pid] is None}
 
-    def _read(self, line: Connection, rank: int) -> None:
-        while line.poll():
+    def _signal(self, *numbers: int) -> None:
+        # Rank 0 goes last: it hosts the store, and the others would complain of its loss.
+        for number in numbers:
+            for worker in reversed(self._running().values()):
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)
+
+    def _receive(self) -> None:
+        self._server.collect_all()
+        # The pipes are read after the exits, so that a rank's last message is in hand when its exit is looked at.
+        for pipe, rank in list(self._pipes.items()):
+            self._read(pipe, rank)
+        for rank, worker in self._workers.items():
+            code = self._server.exit_codes[worker.pid]
+            if code is not None and rank not in self.results and rank not in self._killed:
+                self.add_failure(self._death(rank, worker.pid, code))
+
+    def _read(self, pipe: Connection, rank: int) -> None:
+        while pipe.poll():
             try:
-                message = line.recv()
+                message = pipe.recv()
             except (EOFError, OSError):
-                del self.lines[line]
-                line.close()
+                del self._pipes[pipe]
+                pipe.close()
                 return
             match message:
                 case RankReport(event, fields):
-                    self.report(event, **fields)
+                    self._report(event, **fields)
                 case RankResult(value):
                     self.results[rank] = value
                 case Failure() if rank not in self._killed:
-                    self.failures[rank] = message
+                    self._failures[rank] = message
 
-
-def _count_oom_kills() -> int:
-    """How many processes the kernel has killed for memory on this host, at a control group's limit too."""
-    with suppress(OSError):
-        if found := re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE):
-            return int(found[1])
-    return 0
+    def _death(self, rank: int, pid: int, code: int) -> Failure:
+        number = signal_of(code)
+        if number == signal.SIGKILL and count_oom_kills() > self._oom_kills_before:
+            return Failure(rank, f"Rank {rank} (pid {pid}) got SIGKILL for lack of host memory.", "oom kill", number)
+        return Failure(rank, f"Rank {rank} (pid {pid}) {describe_exit(code)}.", "death", number)

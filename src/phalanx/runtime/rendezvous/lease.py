@@ -1,7 +1,8 @@
-"""The right to write into a run that has several nodes, kept as the name of one empty file in `RUN_DIR/.fleet`.
+"""The leader lease: the right to write into a run that has several nodes. It is also the fence between generations.
 
-The name holds a number and the coordinator's address. Taking over, and starting a generation, both rename the file to
-the next number. Only one such rename can succeed, none needs free space, and whoever holds an older name finds it gone.
+It is the name of one empty file in `RUN_DIR/.fleet`, which holds a number and the coordinator's address. Taking over,
+and starting a generation, both rename the file to the next number. Only one such rename can succeed, none needs free
+space, and whoever holds an older name finds it gone.
 """
 
 import os
@@ -13,25 +14,29 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from phalanx.errors import InputError
-from phalanx.runtime.protocol import Address
+from phalanx.runtime.protocol import Address, JobStatus
 from phalanx.storage.claim import AWAY_SECONDS, GONE, Claim, FolderLost
 from phalanx.storage.fence import refresh_names
 
 FOLDER = ".fleet"
 FREE = "free"
 ABANDONED = "abandoned"
-"""Given up by a coordinator that found itself cut off."""
+"""A leader that found itself cut off has given the lease up."""
 _PREFIX = "baton-v1"
 
 
 @dataclass(frozen=True)
 class LeaseRecord:
+    """The lease as one node has read it."""
+
     number: int
     holder: str
     """`HOST:PORT`, `free`, `abandoned`, or the status with which the job ended."""
     renewed: int = 0
+    """The file's modification time, which is only ever compared for equality."""
 
     @property
     def name(self) -> str:
@@ -42,15 +47,22 @@ class LeaseRecord:
         return self.address is None and self.holder not in (FREE, ABANDONED)
 
     @property
+    def outcome(self) -> JobStatus | None:
+        return cast(JobStatus, self.holder) if self.ended else None
+
+    @property
     def address(self) -> Address | None:
         host, colon, port = self.holder.rpartition(":")
         return (host, int(port)) if colon else None
 
 
 class LeaderLease:
+    """One node's access to the lease, to the job's secret, and to the marks of stranded nodes."""
+
     def __init__(self, run_dir: Path, claim: Claim | None = None) -> None:
         """Nothing is read or changed while `claim` is not in place. The job's secret becomes a part of that claim."""
-        self.folder, self.claim = run_dir / FOLDER, claim
+        self.folder = run_dir / FOLDER
+        self._claim = claim
         self._missing_since: float | None = None
         self._held: LeaseRecord | None = None
         self._lock = threading.Lock()
@@ -65,11 +77,11 @@ class LeaderLease:
             claim.contents[self.folder / "secret"] = self.secret
 
     def path_for(self, generation: int, coordinator: Address) -> Path:
-        """The file that exists for exactly as long as that generation may write."""
+        """Returns the file that exists for exactly as long as that generation may write."""
         return self.folder / LeaseRecord(generation, _holder(coordinator)).name
 
-    def look(self) -> LeaseRecord | None:
-        """None if it is being renamed just now, or if it or the run's folder has gone."""
+    def read(self) -> LeaseRecord | None:
+        """Returns None if it is being renamed just now, or if it or the run's folder has gone."""
         if not self._in_place():
             return None
         with suppress(OSError):
@@ -80,20 +92,22 @@ class LeaderLease:
         return None
 
     def take(self, seen: LeaseRecord, address: Address) -> bool:
+        """Returns False if the lease is no longer as it was `seen`, as when another node was first."""
         with self._lock:
             return self._in_place() and self._rename(seen, LeaseRecord(seen.number + 1, _holder(address)))
 
     def advance(self, number: int) -> bool:
-        """With the folder lost there is no earlier generation to shut out, and the next only saves elsewhere."""
-        lost = self._lost()
+        """Fences every generation before `number`. With the folder lost there are none, and it only saves elsewhere."""
+        lost = self.folder_lost()
         with self._lock:
             return self._held is not None and (lost or self._rename(self._held, LeaseRecord(number, self._held.holder)))
 
-    def release(self, word: str) -> None:
-        lost = self._lost()
+    def release(self, holder: str) -> None:
+        """`holder` is `FREE`, `ABANDONED` or the status with which the job ended."""
+        lost = self.folder_lost()
         with self._lock:
             if self._held and not lost:
-                self._rename(self._held, LeaseRecord(self._held.number, word))
+                self._rename(self._held, LeaseRecord(self._held.number, holder))
             self._held = None
 
     def renew(self) -> bool:
@@ -116,29 +130,36 @@ class LeaderLease:
                 (self.folder / "stranded" / incarnation).touch()
 
     def collect_stranded(self) -> list[str]:
+        """Returns the marks that have been made since the last call, and removes them."""
         found = []
         with suppress(OSError):
-            for path in (self.folder / "stranded").iterdir() if self._in_place() else ():
-                path.unlink()
-                found.append(path.name)
+            if self._in_place():
+                for path in (self.folder / "stranded").iterdir():
+                    path.unlink()
+                    found.append(path.name)
         return found
 
-    def _in_place(self) -> bool:
-        return self.claim is None or self.claim.in_place()
+    def join_job(self, job_id: str) -> None:
+        """This node's claim on the folder becomes that of the coordinator's job."""
+        if self._claim:
+            self._claim.job_id = job_id
 
-    def _lost(self) -> bool:
-        return self.claim is not None and self.claim.lost()
+    def folder_lost(self) -> bool:
+        return self._claim is not None and self._claim.lost()
+
+    def _in_place(self) -> bool:
+        return self._claim is None or self._claim.in_place()
 
     def _note_missing(self) -> None:
         """Another node has taken it only if it is there under another name. Otherwise someone has removed it."""
-        if seen := self.look() or self.look():
+        if seen := self.read() or self.read():  # One read may fall in the middle of a rename.
             if self._held and seen.name != self._held.name:
                 self._held = None
             return
         self._missing_since = self._missing_since or time.monotonic()
-        if self.claim and time.monotonic() - self._missing_since > AWAY_SECONDS:
+        if self._claim and time.monotonic() - self._missing_since > AWAY_SECONDS:
             with suppress(FolderLost):
-                self.claim.give_up()
+                self._claim.give_up()
 
     def _rename(self, old: LeaseRecord, new: LeaseRecord) -> bool:
         with suppress(OSError):  # NFS can report a failure for a rename that worked.
@@ -149,7 +170,7 @@ class LeaderLease:
     def _create(self) -> None:
         if self.folder.exists():
             return
-        fresh = Path(tempfile.mkdtemp(prefix=f"{FOLDER}-", dir=self.folder.parent))  # For its owner's eyes only.
+        fresh = Path(tempfile.mkdtemp(prefix=f"{FOLDER}-", dir=self.folder.parent))  # Only its owner can read it.
         try:
             (fresh / "secret").touch(mode=0o600)
             (fresh / "secret").write_bytes(secrets.token_bytes(32))

@@ -19,7 +19,7 @@ LONGEST_PAUSE_SECONDS = 2.0
 
 
 class BurstSize:
-    """How many bytes one connection delivers in `BURST_SECONDS`, as measured."""
+    """Measures how many bytes one connection delivers in `BURST_SECONDS`."""
 
     def __init__(self) -> None:
         self.bytes = SMALLEST_BURST_BYTES

@@ -1,6 +1,6 @@
-"""Connections between nodes. Every message is JSON, signed with a key made from the run's secret and two nonces.
+"""TCP connections between nodes, and the address and port at which this node listens for them.
 
-Where this node listens.
+Every message is JSON, signed with a key made from the run's secret and two nonces.
 """
 
 import hmac
@@ -29,20 +29,23 @@ from phalanx.runtime.rendezvous.pacing import BurstSize, DutyCycle
 T = TypeVar("T")
 
 GREETING = b"phalanx2"
-"""Carries the protocol's version."""
+"""It carries the protocol's version."""
 NONCE_BYTES = 16
 SIGNATURE_BYTES = 32
 HANDSHAKE_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
 BULK_BYTES = 1 << 22
 MOST_UNPROVEN = 256
-"""Callers in their handshake. Past this the oldest is dropped, so that strangers cannot use up the descriptors."""
+"""Past this many callers in their handshake the oldest is dropped, so that strangers cannot use up the descriptors."""
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Channel:
-    """Whatever goes wrong is an OSError. Nothing but a fixed number of bytes is read from an unproven peer."""
+    """One authenticated connection, on which whatever goes wrong is an OSError.
+
+    Nothing but a fixed number of bytes is read from a peer that has yet to prove that it knows the secret.
+    """
 
     def __init__(self, connection: socket.socket, secret: bytes, calling: bool) -> None:
         self.socket = connection
@@ -55,9 +58,10 @@ class Channel:
         if not theirs.startswith(GREETING):
             raise ConnectionRefusedError("the peer does not speak this protocol")
         self._key = hmac.digest(secret, ours + theirs if calling else theirs + ours, "sha256")
-        self._calling, self._counts = calling, {True: 0, False: 0}
-        connection.sendall(self._sign(b"", calling))
-        if not hmac.compare_digest(self._read(SIGNATURE_BYTES), self._sign(b"", not calling)):
+        self._calling = calling
+        self._sent = self._received = 0
+        connection.sendall(self._sign(b""))
+        if not hmac.compare_digest(self._read(SIGNATURE_BYTES), self._expected_signature(b"")):
             raise ConnectionRefusedError("the peer does not know the run's secret")
         connection.settimeout(SILENCE_SECONDS)
 
@@ -74,7 +78,7 @@ class Channel:
         # Through `json`, because pydantic's own refuses the stray bytes that a file's name may hold.
         body = json.dumps(_adapter(type(message)).dump_python(message)).encode()
         length = len(body).to_bytes(4, "big")
-        self.socket.sendall(length + self._sign(length, self._calling) + body + self._sign(body, self._calling))
+        self.socket.sendall(length + self._sign(length) + body + self._sign(body))
 
     def receive(self, kind: type[T]) -> T:
         length = int.from_bytes(self._read_signed(4), "big")
@@ -100,7 +104,8 @@ class Channel:
     def receive_bulk(self, into: memoryview) -> None:
         digest = xxhash.xxh3_128()
         while into:
-            if not 0 < (count := self.receive(int)) <= len(into):
+            count = self.receive(int)
+            if not 0 < count <= len(into):
                 raise ConnectionError(f"the peer announced {count} bytes, where {len(into)} were left to come")
             burst, into, began = into[:count], into[count:], time.monotonic()
             self._fill(burst)
@@ -110,7 +115,7 @@ class Channel:
             raise ConnectionError("the data was changed on its way")
 
     def hang_up(self) -> None:
-        """For another thread than the one that uses the channel, which wakes with an error and closes it."""
+        """Ends the connection from another thread. The one that uses it wakes with an error, and closes it."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -123,14 +128,21 @@ class Channel:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _sign(self, data: bytes, by_caller: bool) -> bytes:
+    def _sign(self, data: bytes) -> bytes:
+        self._sent += 1
+        return self._signature(data, self._calling, self._sent)
+
+    def _expected_signature(self, data: bytes) -> bytes:
+        self._received += 1
+        return self._signature(data, not self._calling, self._received)
+
+    def _signature(self, data: bytes, by_caller: bool, count: int) -> bytes:
         """The sender and the count are signed too, so that nothing can be replayed or sent back."""
-        self._counts[by_caller] += 1
-        return hmac.digest(self._key, bytes([by_caller]) + self._counts[by_caller].to_bytes(8, "big") + data, "sha256")
+        return hmac.digest(self._key, bytes([by_caller]) + count.to_bytes(8, "big") + data, "sha256")
 
     def _read_signed(self, count: int) -> bytes:
         data = self._read(count + SIGNATURE_BYTES)
-        if not hmac.compare_digest(data[count:], self._sign(data[:count], not self._calling)):
+        if not hmac.compare_digest(data[count:], self._expected_signature(data[:count])):
             raise ConnectionError("a message has a wrong signature")
         return data[:count]
 
@@ -138,13 +150,15 @@ class Channel:
         """Memory grows with what has arrived, and not with what was announced."""
         blocks = []
         for start in range(0, count, BULK_BYTES):
-            self._fill(memoryview(block := bytearray(min(BULK_BYTES, count - start))))
+            block = bytearray(min(BULK_BYTES, count - start))
+            self._fill(memoryview(block))
             blocks.append(block)
         return b"".join(blocks)
 
     def _fill(self, into: memoryview) -> None:
         while into:
-            if not (count := self.socket.recv_into(into)):
+            count = self.socket.recv_into(into)
+            if not count:
                 raise ConnectionResetError("the connection was closed by peer")
             into = into[count:]
 
@@ -165,7 +179,8 @@ class Port(socketserver.ThreadingTCPServer):
         self._unproven: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
         with suppress(OSError, ValueError):  # A coordinator holds a connection for each node.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         threading.Thread(target=self.serve_forever, name="port", daemon=True).start()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
@@ -178,7 +193,8 @@ class Port(socketserver.ThreadingTCPServer):
         with self._lock:
             self._unproven[request] = None
             if len(self._unproven) > MOST_UNPROVEN:
-                del self._unproven[oldest := next(iter(self._unproven))]
+                oldest = next(iter(self._unproven))
+                del self._unproven[oldest]
                 with suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
         try:
@@ -189,7 +205,7 @@ class Port(socketserver.ThreadingTCPServer):
 
 
 def own_address(hosts: Sequence[str], wait_seconds: float) -> str:
-    """The address from which this node reaches the first of `hosts` that is not itself by a loopback name.
+    """Returns the address from which this node reaches the first of `hosts` that is not itself by a loopback name.
 
     Many systems give a node's own name a loopback address, so that counts only if no host has another. A name may not
     resolve until its pod has started.
@@ -225,7 +241,7 @@ def open_port(address: str, preferred: int, secret: bytes) -> Port:
 
 
 def gloo_environment(address: str) -> dict[str, str]:
-    """Left alone, gloo would use whatever the host's name resolves to."""
+    """Points gloo at the interface with this address. Left alone, it would use whatever the host's name resolves to."""
     interfaces = psutil.net_if_addrs()
     found = [name for name, addresses in interfaces.items() if any(each.address == address for each in addresses)]
     chosen = os.environ.get("GLOO_SOCKET_IFNAME") or next(iter(found), None)

@@ -1,1 +1,1 @@
-"""Slurm and Kubernetes."""
+"""What Slurm, Kubernetes and torchrun say of a job, and the batch script for Slurm."""

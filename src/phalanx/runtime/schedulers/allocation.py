@@ -1,4 +1,4 @@
-"""What a scheduler's environment says of this node and its job."""
+"""What the environment of Slurm or Kubernetes says of this node and its job, and how the run file is fitted to that."""
 
 import os
 import re
@@ -13,6 +13,8 @@ from phalanx.spec.config.run import MOST_RANKS, ClusterSettings, RunFile
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
+    """The nodes that a scheduler has given to the job."""
+
     source: str
     """Who says so, for messages."""
     nodes: int
@@ -22,14 +24,15 @@ class Allocation:
     port: int = 0
     job: str | None = None
     fewest_nodes: int | None = None
-    """In an elastic job."""
+    """It is set only in an elastic job."""
     ranks_per_node: int | None = None
     unstarted_nodes: int = 0
-    """Held by the job, but without a `phalanx train`."""
+    """The job holds these too, but they run no `phalanx train`."""
 
 
 def read_allocation() -> Allocation | None:
-    if step := _ruling_step():
+    """Returns None if no scheduler has started this command."""
+    if step := _step_in_charge():
         hosts, job = step.hosts + step.launched_from, step.job if step.nodes > 1 else None
         return Allocation(source="Slurm", nodes=step.nodes, name=step.name, hosts=hosts, port=step.port, job=job)
     if _has_pod_variables():
@@ -41,13 +44,13 @@ def read_allocation() -> Allocation | None:
 
 
 def in_pod() -> bool:
-    """A pod that fails is replaced under its old name, perhaps on another machine."""
-    return _has_pod_variables() and not _ruling_step()
+    """Whether this is a Kubernetes pod. One that fails is replaced under its old name, perhaps on another machine."""
+    return _has_pod_variables() and not _step_in_charge()
 
 
 def step_of_ranks() -> SlurmStep | None:
-    """The Slurm step, if it has several tasks on a node. Each task is then one rank."""
-    step = None if under_torchrun() else _ruling_step()
+    """Returns the Slurm step, if it has several tasks on a node. Each task is then one rank."""
+    step = None if under_torchrun() else _step_in_charge()
     return step if step and step.tasks > step.nodes else None
 
 
@@ -74,11 +77,12 @@ def _node_counts(cluster: ClusterSettings, allocation: Allocation) -> dict[str, 
             f"the Slurm job has {allocation.unstarted_nodes + 1} nodes, and this command runs on only one. Start it "
             "with `srun --ntasks-per-node=1`, as `phalanx sbatch` does, or set cluster.nodes=1 to use this node alone."
         )
-    has = f"the job has {given} node{'s' * (given != 1)} by {allocation.source}"
+    noun = "node" if given == 1 else "nodes"
+    has = f"the job has {given} {noun} by {allocation.source}"
     if spares >= given:
         raise InputError(f"cluster.spares is {spares}, but {has}, which leaves none to train. Ask for more nodes.")
     if is_set and cluster.nodes + spares != given:
-        as_spares = f", set cluster.spares={given - cluster.nodes}" * (cluster.nodes <= given)
+        as_spares = f", set cluster.spares={given - cluster.nodes}" if cluster.nodes <= given else ""
         raise InputError(
             f"cluster.nodes is {cluster.nodes} and cluster.spares is {spares}, but {has}. "
             f"Ask for {cluster.nodes + spares}{as_spares}, or remove cluster.nodes to use what is there."
@@ -104,7 +108,7 @@ def _has_pod_variables() -> bool:
     return (has_rank_and_world_size() and not copied_from_slurm()) or "PET_NNODES" in os.environ
 
 
-def _ruling_step() -> SlurmStep | None:
+def _step_in_charge() -> SlurmStep | None:
     """Other launchers' variables come before Slurm's, unless a script has merely copied those from these."""
     step = read_step()
     return step if step and (not _has_pod_variables() or os.environ.get("WORLD_SIZE") == str(step.tasks)) else None
@@ -114,14 +118,21 @@ def _read_pods() -> Allocation:
     """PET_NNODES comes first, since later releases of the Training Operator count ranks in WORLD_SIZE."""
     source = "PET_NNODES" if "PET_NNODES" in os.environ else "WORLD_SIZE"
     elastic = re.fullmatch("([0-9]{1,9}):([0-9]{1,9})", os.environ[source])
-    fewest, nodes = map(int, elastic.groups()) if elastic else (whole_number(source),) * 2
+    if elastic:
+        fewest, nodes = int(elastic[1]), int(elastic[2])
+    else:
+        fewest = nodes = whole_number(source)
     if not 1 <= fewest <= nodes <= MOST_RANKS:
         raise InputError(f"{source} is {os.environ[source]}. It must count from 1 to {MOST_RANKS} nodes.")
     name = socket.gethostname()
-    if numbered := [name for name in ("PET_NODE_RANK", "RANK", "JOB_COMPLETION_INDEX") if name in os.environ]:
-        if (place := whole_number(numbered[0])) >= nodes:
-            raise InputError(f"{numbered[0]} is {place}. It numbers nodes from 0, and {source} says there are {nodes}.")
-        name += f"-{place}"  # Pods on the host's network share its name.
+    variable = next((each for each in ("PET_NODE_RANK", "RANK", "JOB_COMPLETION_INDEX") if each in os.environ), None)
+    if variable:
+        node_rank = whole_number(variable)
+        if node_rank >= nodes:
+            raise InputError(
+                f"{variable} is {node_rank}. It numbers nodes from 0, and {source} says there are {nodes}."
+            )
+        name += f"-{node_rank}"  # Pods on the host's network share its name.
     ranks = None
     if os.environ.get("PET_NPROC_PER_NODE", "auto").lower() not in ("auto", "gpu", "xpu", "cpu"):
         ranks = whole_number("PET_NPROC_PER_NODE")
@@ -144,7 +155,8 @@ def _master(source: str) -> tuple[str, int]:
     endpoints = [f"{variables.get(f'{p}MASTER_ADDR', '')}:{variables.get(f'{p}MASTER_PORT', 0)}" for p in ("PET_", "")]
     elastic = variables.get("PET_RDZV_ENDPOINT", "")
     for endpoint in (*endpoints, elastic, f"{elastic}:0"):
-        if (found := re.fullmatch(r"(\S+):([0-9]{1,5})", endpoint)) and int(found[2]) < 2**16:
+        found = re.fullmatch(r"(\S+):([0-9]{1,5})", endpoint)
+        if found and int(found[2]) < 2**16:
             return found[1], int(found[2])
     raise InputError(
         f"{source} says that the job has several nodes, so MASTER_ADDR and MASTER_PORT, or their PET_ forms, must name "

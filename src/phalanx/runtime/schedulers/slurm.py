@@ -30,16 +30,16 @@ class SlurmStep:
     nodes: int
     tasks: int
     hosts: list[str]
-    """The first few."""
+    """The names of the step's first few nodes."""
     launched_from: list[str]
     """The address of `srun`'s own node, if Slurm gives it."""
     port: int
     name: str
-    """This node's."""
+    """This node's name."""
 
 
 def whole_number(*names: str, default: int | None = None) -> int:
-    """The value of the first of these variables that is set."""
+    """Returns the value of the first of these variables that is set."""
     name = next((name for name in names if os.environ.get(name)), names[0])
     text = os.environ.get(name, "").strip()
     if not text and default is not None:
@@ -51,17 +51,18 @@ def whole_number(*names: str, default: int | None = None) -> int:
 
 
 def allocated_nodes() -> int | None:
-    """None outside a Slurm job."""
+    """Returns how many nodes the Slurm job has, or None outside one."""
     return whole_number("SLURM_JOB_NUM_NODES", "SLURM_NNODES", default=1) if os.environ.get("SLURM_JOB_ID") else None
 
 
 def read_step() -> SlurmStep | None:
-    """None unless `srun` has started this command."""
-    if (allocated := allocated_nodes()) is None or _in_lone_shell():
+    """Returns None unless `srun` has started this command."""
+    allocated = allocated_nodes()
+    if allocated is None or _in_lone_shell():
         return None
     nodes = max(1, whole_number("SLURM_STEP_NUM_NODES", default=allocated))
     tasks = whole_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=nodes)
-    place = whole_number("SLURM_NODEID", "SLURM_PROCID")
+    node_rank = whole_number("SLURM_NODEID", "SLURM_PROCID")
     listed = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
     job, step = whole_number("SLURM_JOB_ID"), whole_number("SLURM_STEP_ID", default=0)
     return SlurmStep(
@@ -71,12 +72,12 @@ def read_step() -> SlurmStep | None:
         hosts=list(islice(expand_hosts(listed), HOSTS_TRIED)),
         launched_from=os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "").split(),
         port=FIRST_PORT + (job + 997 * step) % PORTS,
-        name=os.environ.get("SLURMD_NODENAME") or f"{socket.gethostname()}-{place}",
+        name=os.environ.get("SLURMD_NODENAME") or f"{socket.gethostname()}-{node_rank}",
     )
 
 
 def expand_hosts(compressed: str) -> Iterator[str]:
-    """`gpu[01-03,07],r[1-2]n[1-2]` name by name, in Slurm's order."""
+    """Yields a list such as `gpu[01-03,07],r[1-2]n[1-2]` name by name, in Slurm's order."""
     if not re.fullmatch(rf"{_HOSTS}(?:,{_HOSTS})*", compressed):
         raise InputError(f"Slurm's list of nodes, {compressed[:80]!r}, must be like gpu[01-03,07]. Start with srun.")
     for hosts in re.findall(_HOSTS, compressed):
@@ -84,7 +85,7 @@ def expand_hosts(compressed: str) -> Iterator[str]:
 
 
 def rank_variables(step: SlurmStep) -> dict[str, str]:
-    """What torchrun would tell this task, were it one of its ranks."""
+    """Returns what torchrun would tell this task, were it one of its ranks."""
     counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
     per_node, left_over = divmod(step.tasks, step.nodes)
     if left_over or len(set(re.sub(r"\(x[0-9]+\)", "", counts).split(","))) > 1:
@@ -93,10 +94,10 @@ def rank_variables(step: SlurmStep) -> dict[str, str]:
             "Give srun --ntasks-per-node=1, and Phalanx starts a rank for each GPU."
         )
     local_rank = whole_number("SLURM_LOCALID")
-    # Not SLURM_PROCID itself: Slurm may deal tasks round the nodes, and layouts count on neighbours sharing one.
-    place = whole_number("SLURM_NODEID", default=whole_number("SLURM_PROCID") // per_node)
+    # Not SLURM_PROCID itself: Slurm may place tasks round-robin, and layouts count on neighbours sharing one.
+    node_rank = whole_number("SLURM_NODEID", default=whole_number("SLURM_PROCID") // per_node)
     return {
-        "RANK": str(place * per_node + local_rank),
+        "RANK": str(node_rank * per_node + local_rank),
         "WORLD_SIZE": str(step.tasks),
         "LOCAL_RANK": str(local_rank),
         "LOCAL_WORLD_SIZE": str(per_node),

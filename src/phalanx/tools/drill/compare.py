@@ -17,7 +17,7 @@ MOST_NAMED = 8
 
 
 def compare(run_dir: Path, twin_dir: Path, steps: int) -> dict[str, Any]:
-    """The loss and gradient norm of every step, and every tensor of the last one's checkpoint."""
+    """Compares the loss and gradient norm of every step, and every tensor of the last one's checkpoint."""
     ours, theirs = (_digests(Checkpoint.expected(folder, steps)) for folder in (run_dir, twin_dir))
     unlike = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
     mine, twins = _figures(run_dir, steps), _figures(twin_dir, steps)
@@ -48,6 +48,6 @@ def _digests(checkpoint: Checkpoint) -> dict[str, str]:
 def _digest(boxes: list[tuple[Path, Entry]]) -> str:
     whole = np.zeros(boxes[0][1].shape, f"u{DTYPE_BYTES[boxes[0][1].dtype]}")
     for file, entry in boxes:
-        place = tuple(slice(at, at + size) for at, size in zip(entry.offset, entry.size, strict=True))
-        whole[place] = np.fromfile(file, whole.dtype, math.prod(entry.size), offset=entry.start).reshape(entry.size)
+        box = tuple(slice(at, at + size) for at, size in zip(entry.offset, entry.size, strict=True))
+        whole[box] = np.fromfile(file, whole.dtype, math.prod(entry.size), offset=entry.start).reshape(entry.size)
     return checksum(whole.data)

@@ -12,13 +12,15 @@ from phalanx.spec.config.messages import nearest, shown
 from phalanx.spec.job import Job
 
 SNAPSHOT_SHARE = 0.018
-"""As `phalanx.checkpoint.snapshots`, which needs PyTorch, paces them."""
+"""The share of the time that snapshots may take. It repeats `phalanx.checkpoint.snapshots`, which needs PyTorch."""
 NODE_STORAGE_BANDWIDTH, AGENT_BANDWIDTH = 0.5e9, 1e9
 MOST = 1e7
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The figures that `--assume` can set. `costs_of` says what each one is, and gives its default."""
+
     step_seconds: float
     stall_seconds: float
     write_seconds: float
@@ -45,7 +47,7 @@ class Costs:
 def costs_of(
     job: Job, plan: Plan, nodes: int, between_faults: float, given: Sequence[str]
 ) -> tuple[Costs, dict[str, str]]:
-    """Also returns the source of each."""
+    """Returns the costs, and the source of each. `given` has the user's `name=value` words."""
     asked, sources = _read(given), {}
 
     def take(name: str, value: float, source: str) -> float:
@@ -79,7 +81,7 @@ def costs_of(
     take("regroup_seconds", 4.1 * nodes / 2048, "measured: the coordinator's CPU time, 4.1 s for 2,048 nodes")
     take("kill_seconds", 5, "assumed: until killed ranks have freed their devices")
     take("join_seconds", 30 if ranks > 2048 else 5, "published: MegaScale's NCCL set-up, 5 s to 2,048 GPUs, then 30 s")
-    take("trace_seconds", 60 * bool(run.train.compile), "assumed: tracing blocks again, with their kernels cached")
+    take("trace_seconds", 60 if run.train.compile else 0, "assumed: tracing blocks again, with their kernels cached")
     take("lasting_share", 1, "assumed: this share of hardware faults comes back until the node is repaired")
     take("repair_hours", 24, "assumed")
     take("cold_restart_seconds", 600, "disk-only, or a new job; published: 10 min (Gemini 2.5, and Meta's FT-HSDP)")
@@ -98,7 +100,8 @@ def _read(given: Sequence[str]) -> dict[str, float]:
     for word in given:
         name, _, text = word.partition("=")
         if name not in known:
-            fix = f"Did you mean {guess}?" if (guess := nearest(name, known)) else f"They are {', '.join(known)}."
+            guess = nearest(name, known)
+            fix = f"Did you mean {guess}?" if guess else f"They are {', '.join(known)}."
             raise InputError(f"--assume: {shown(name)} is not one of the costs. {fix}")
         least = {"step_seconds": 0.001, "driven_nodes": 2}.get(name, 0)
         most = 1 if name == "lasting_share" else MOST

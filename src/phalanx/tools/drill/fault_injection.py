@@ -1,4 +1,4 @@
-"""Takes one run to its end. It deals the faults that come from outside, and starts again the nodes that they end."""
+"""Sees one run to its end. It injects the faults that come from outside a rank, and restarts the nodes they end."""
 
 import json
 import math
@@ -23,6 +23,8 @@ STOPPED, REFUSED = 75, 2
 
 
 class ExternalFaultInjector:
+    """Follows the event log, and acts when a rank leaves the file that says that it has reached a fault's step."""
+
     def __init__(
         self, run_dir: Path, nodes: Nodes, script: Sequence[ScriptedFault], say: Callable[[str], None]
     ) -> None:
@@ -37,27 +39,30 @@ class ExternalFaultInjector:
         """Raises RunError if a node gives up, or if the log stands still for `hang_timeout` seconds."""
         for scripted in self._script:
             if scripted.kind == "storage":  # No folder can be renamed over a link, so the system refuses that save.
-                (place := self._place_of_save(scripted.step)).parent.mkdir(parents=True, exist_ok=True)
-                place.symlink_to("nowhere")
+                path = self._checkpoint_path(scripted.step)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to("nowhere")
         while not self._done:
             time.sleep(POLL_SECONDS)
             exits = self._nodes.exits()
-            for record in self._news():
-                self._hear(record)
-            self._take_cues()
-            for name, status in () if self._done else exits.items():
-                self._requeue(name, status)
+            for record in self._new_records():
+                self._note_record(record)
+            self._inject_due_faults()
+            if not self._done:
+                for name, status in exits.items():
+                    self._requeue(name, status)
             if time.monotonic() - self._heard_at > hang_timeout:
                 raise RunError(f"The run stood still after step {self._step}, for {hang_timeout:.0f} s.")
 
-    def _news(self) -> list[dict[str, Any]]:
+    def _new_records(self) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError):
             return list(self._log.new_records())
         return []
 
-    def _hear(self, record: dict[str, Any]) -> None:
+    def _note_record(self, record: dict[str, Any]) -> None:
         self._heard_at, event = time.monotonic(), record["event"]
-        self._done |= event == "done"
+        if event == "done":
+            self._done = True
         if event in ("start", "step"):
             self._step = record["step"]
         if event == "start":
@@ -65,27 +70,33 @@ class ExternalFaultInjector:
         elif event == "incident" and record["cause"] == "node_lost" and record.get("node") in self._silent:
             self._silent.remove(record["node"])
             self._nodes.signal_all_of(record["node"], signal.SIGCONT)  # It wakes, and believes itself a member.
-        elif record.get("cause") == "storage" and (place := self._place_of_save(record.get("step", 0))).is_symlink():
-            place.unlink()
+        elif record.get("cause") == "storage":
+            path = self._checkpoint_path(record.get("step", 0))
+            if path.is_symlink():
+                path.unlink()
 
-    def _take_cues(self) -> None:
-        for cue in self._run_dir.glob(f"{FIRED_FOLDER}/*"):
-            scripted = self._script[number := int(cue.name.partition("-")[0])]
-            if scripted.time is not None or not (device := cue.read_text()):
+    def _inject_due_faults(self) -> None:
+        for marker in self._run_dir.glob(f"{FIRED_FOLDER}/*"):
+            number = int(marker.name.partition("-")[0])
+            scripted = self._script[number]
+            if scripted.time is not None:
                 continue
-            fired = cue.stat().st_mtime
+            device = marker.read_text()
+            if not device:  # The rank has yet to fill the file.
+                continue
+            fired = marker.stat().st_mtime
             # The log says where the rank is, and may lag behind it.
             if scripted.kind != "preempt" and self._step < scripted.step - 1 and time.time() < fired + LOG_LAG_SECONDS:
                 continue
             scripted.time, scripted.node = fired, json.loads(device)[0]
-            self._strike(scripted)
+            self._inject(scripted)
             self._say(
                 f"Fault {number + 1} of {len(self._script)}, at step {scripted.step}: {KINDS[scripted.kind].words}."
             )
 
-    def _strike(self, scripted: ScriptedFault) -> None:
+    def _inject(self, scripted: ScriptedFault) -> None:
         assert scripted.node is not None
-        self._nodes.family(scripted.node)  # Any of them that is left at the end is a leak.
+        self._nodes.processes_of(scripted.node)  # Any of them that is left at the end is a leak.
         if scripted.kind == "freeze":
             self._nodes.signal_rank(scripted.node, self._pids.get(scripted.rank), signal.SIGSTOP)
         elif scripted.kind == "preempt":
@@ -98,11 +109,12 @@ class ExternalFaultInjector:
             self._nodes.signal_all_of(scripted.node, signal.SIGSTOP)
 
     def _requeue(self, name: str, status: int) -> None:
-        """As a scheduler would."""
+        """Starts a node again as a scheduler would, if a fault of the drill's has ended it."""
         preempted = [scripted for scripted in self._script if scripted.kind == "preempt" and scripted.node]
         if status == STOPPED and preempted:
             for scripted in preempted:
-                scripted.obeyed |= scripted.node == name
+                if scripted.node == name:
+                    scripted.obeyed = True
         elif name in self._killed:
             self._killed.remove(name)
         else:
@@ -113,5 +125,5 @@ class ExternalFaultInjector:
             raise RunError(f"Node {name} {describe_exit(status)}. {message.strip() if said else f'See {output}.'}")
         self._nodes.start(name)
 
-    def _place_of_save(self, step: int) -> Path:
+    def _checkpoint_path(self, step: int) -> Path:
         return Checkpoint.expected(self._run_dir, step).path

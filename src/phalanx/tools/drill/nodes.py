@@ -1,7 +1,4 @@
-"""The nodes of a drill: one `phalanx train` each, all on this machine, and none that outlives the drill.
-
-Where a drill works. It is never the run's own folder, and never one that holds anything.
-"""
+"""The nodes of a real drill: one `phalanx train` each, all on this machine, and none that outlives the drill."""
 
 import os
 import signal
@@ -10,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
-from os.path import lexists
 from pathlib import Path
 from typing import Self
 
@@ -24,22 +19,22 @@ from phalanx.runtime.process.fork_server import ForkServer, when_parent_dies
 from phalanx.spec.config.run import RunFile
 
 NODE_BYTES = 2**29
-"""An agent, and the process that its ranks fork from."""
-FAREWELL_SECONDS = 10.0
-OF_A_SCHEDULER = ("SLURM", "PET_", "TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+"""The memory that an agent and its fork server take."""
+EXIT_SECONDS = 10.0
+SCHEDULER_VARIABLES = ("SLURM", "PET_", "TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 Environments = dict[str, dict[str, str]]
 
 
 def environments(run: RunFile) -> Environments:
-    """By the node's name. Each is hidden from any scheduler, and has accelerators of its own."""
+    """Returns each node's variables, by name. Each is hidden from any scheduler, and has accelerators of its own."""
     cluster = run.cluster
     count = cluster.nodes + cluster.spares
     too_many = f"{run.origin}: cluster.nodes and cluster.spares make {count:,} nodes, and a drill starts them all here"
     fix = "Lower them and the layout, or add --simulate."
     if count * NODE_BYTES > host_memory_bytes():
         raise InputError(f"{too_many}, where memory holds {host_memory_bytes() // NODE_BYTES}. {fix}")
-    common = {name: value for name, value in os.environ.items() if not name.startswith(OF_A_SCHEDULER)}
+    common = {name: value for name, value in os.environ.items() if not name.startswith(SCHEDULER_VARIABLES)}
     names = [f"node{number}" for number in range(count)]
     if count == 1:
         return {names[0]: common}
@@ -56,6 +51,8 @@ def environments(run: RunFile) -> Environments:
 
 
 class Nodes:
+    """Starts and signals the nodes. As a context manager, it kills all that is left of them."""
+
     def __init__(self, words: Sequence[str], environments: Environments, output: Path) -> None:
         """`words` follow `phalanx train`. What a node prints goes to `output`, with its name added."""
         self._words, self._environments, self._output = words, environments, output
@@ -92,25 +89,26 @@ class Nodes:
         return {name: status for name, agent in self._agents.items() if (status := agent.poll()) is not None}
 
     def signal_agent(self, name: str, number: int) -> None:
-        _send(self.family(name)[:1], number)
+        _send(self.processes_of(name)[:1], number)
 
     def signal_rank(self, name: str, pid: int | None, number: int) -> None:
-        _send([each for each in self.family(name) if each.pid == pid], number)
+        _send([each for each in self.processes_of(name) if each.pid == pid], number)
 
     def signal_all_of(self, name: str, number: int) -> None:
-        _send(self.family(name), number)
+        _send(self.processes_of(name), number)
 
-    def family(self, name: str) -> list[psutil.Process]:
-        """The agent first."""
+    def processes_of(self, name: str) -> list[psutil.Process]:
+        """Returns the node's processes, the agent first, and remembers them in order to find leaks."""
         agent = self._agents[name]
         if agent.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                self._seen.update(children := agent.children(recursive=True))
+                children = agent.children(recursive=True)
+                self._seen.update(children)
                 return [agent, *children]
         return []
 
-    def dismiss(self) -> list[int]:
-        """For a run that is done. Returns the processes that did not end with their nodes."""
+    def shut_down(self) -> list[int]:
+        """Ends the nodes of a run that is done. Returns the processes that did not end with their nodes."""
         for name in self._agents:
             self.signal_all_of(name, signal.SIGCONT)
             self.signal_agent(name, signal.SIGTERM)  # One that is still starting has missed the end.
@@ -118,8 +116,9 @@ class Nodes:
         return [each.pid for each in self._await_the_rest()]
 
     def _await_the_rest(self) -> list[psutil.Process]:
-        for _ in range(round(FAREWELL_SECONDS / 0.05)):
-            if not (alive := list(filter(_lives, self._seen))):
+        for _ in range(round(EXIT_SECONDS / 0.05)):
+            alive = list(filter(_lives, self._seen))
+            if not alive:
                 break
             psutil.wait_procs(alive, 0.05)
         return alive
@@ -135,18 +134,3 @@ def _lives(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def new_folder(run: RunFile, asked: Path | None, word: str) -> Path:
-    own = run.run_dir.resolve()
-    beside = (own.parent / f"{own.name}-{word}-{number}" for number in count(1))
-    folder = (asked or next(each for each in beside if not lexists(each))).resolve()
-    try:
-        if asked and (folder.is_relative_to(own) or own.is_relative_to(folder)):
-            raise InputError(f"--out: {folder} overlaps run_dir, which a drill leaves alone. Name another folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise InputError(f"--out: {folder} is not empty. Name a new folder.")
-    except OSError as error:
-        raise InputError(f"--out: cannot make {folder} ({error.strerror}). Name a folder that you can write.") from None
-    return folder

@@ -21,16 +21,19 @@ from phalanx.storage.attention_choices import FILE_NAME as ATTENTION_CHOICES
 from phalanx.storage.dispatch_choices import FILE_NAME as DISPATCH_CHOICES
 from phalanx.tools.drill.compare import compare
 from phalanx.tools.drill.fault_injection import ExternalFaultInjector
-from phalanx.tools.drill.nodes import Nodes, environments, new_folder
+from phalanx.tools.drill.folder import new_folder
+from phalanx.tools.drill.nodes import Nodes, environments
 from phalanx.tools.drill.score import score
 from phalanx.tools.drill.script import KINDS, SAVE_EVERY, ScriptedFault, write_script
 from phalanx.tools.report.goodput import ledger_of
 
 VERSION = 1
-LEAST_PATIENCE = 300.0
+LEAST_HANG_SECONDS = 300.0
 
 
 class Rehearsal:
+    """Trains the run twice. The undisturbed run is called the twin, in the output too."""
+
     def __init__(
         self, run_file: Path, overrides: Sequence[str], faults: int, seed: int, say: Callable[[str], None]
     ) -> None:
@@ -38,7 +41,8 @@ class Rehearsal:
         self._environments, self._chance, self._seed, self._say = environments(run), Random(seed), seed, say
         left_out = _kinds_left_out(run)
         lengthened = any(word.lower().lstrip().startswith("train.steps") for word in overrides)
-        self._script, self._steps = write_script(faults, self._chance, left_out, (run.train.steps or 0) * lengthened)
+        least_steps = run.train.steps if lengthened else None
+        self._script, self._steps = write_script(faults, self._chance, left_out, least_steps or 0)
         changes = [f"train.steps={self._steps}", "train.tokens=null", f"checkpoint.every={SAVE_EVERY}"]
         changes += ["guard.on_incident=null", "log.wandb=null", "cluster.rendezvous=127.0.0.1:0"]
         changes.append(f"model.init={run.model.init}")  # The drill's runs are first starts, even if this is not.
@@ -46,6 +50,7 @@ class Rehearsal:
         self._notes = list(self._cautions(left_out))
 
     def perform(self, out: Path | None) -> dict[str, Any]:
+        """Returns the result, which it also writes as `drill.json`."""
         folder = new_folder(self._run, out, "drill")
         twin_dir, run_dir = folder / "twin", folder / "run"
         self._say(f"A drill of {counted(len(self._script), 'fault')} in {self._steps} steps, in {folder}")
@@ -61,8 +66,8 @@ class Rehearsal:
             raise RunError(f"The run fails without any fault. {error}") from None
         twin = list(read_events(twin_dir))
         usual = median(record["seconds"] for record in twin if record["event"] == "step")
-        self._aim(_sizes(twin)[0])
-        _pass_on(twin_dir, run_dir)
+        self._choose_victims(_sizes(twin)[0])
+        _copy_from_twin(twin_dir, run_dir)
         leaked, failure = [], None
         try:
             leaked = self._train(
@@ -73,7 +78,7 @@ class Rehearsal:
 
         records = list(read_events(run_dir))
         rows, unprovoked = score(self._script, records, usual)
-        bits = None if failure else compare(run_dir, twin_dir, self._steps) | self._promise(records)
+        bits = None if failure else compare(run_dir, twin_dir, self._steps) | self._bitwise_promise(records)
         problems = [failure] if failure else list(_problems(rows, bits or {}, leaked))
         ledger = ledger_of(records)
         result = {
@@ -108,10 +113,10 @@ class Rehearsal:
             for name in self._environments:
                 nodes.start(name)
             ExternalFaultInjector(run_dir, nodes, script, self._say).run(hang_timeout)
-            return nodes.dismiss()
+            return nodes.shut_down()
 
-    def _aim(self, ranks: int) -> None:
-        """Only at ranks that the job has at its smallest."""
+    def _choose_victims(self, ranks: int) -> None:
+        """Chooses only among the ranks that the job has at its smallest."""
         cluster = self._run.cluster
         for scripted in self._script:
             scripted.rank = self._chance.randrange(ranks * (cluster.min_nodes or cluster.nodes) // cluster.nodes)
@@ -119,9 +124,9 @@ class Rehearsal:
     def _hang_timeout(self, twin: list[Record]) -> float:
         longest = max(later["time"] - earlier["time"] for earlier, later in pairwise(twin))
         fixed = self._run.guard.hang_seconds
-        return LEAST_PATIENCE + 20 * longest + (0 if fixed == "auto" else fixed)
+        return LEAST_HANG_SECONDS + 20 * longest + (0 if fixed == "auto" else fixed)
 
-    def _promise(self, records: list[Record]) -> dict[str, Any]:
+    def _bitwise_promise(self, records: list[Record]) -> dict[str, Any]:
         numerics, why = self._run.train.numerics, None
         if numerics == "fast":
             why = "train.numerics: fast promises no bits"
@@ -131,9 +136,14 @@ class Rehearsal:
 
     def _cautions(self, left_out: dict[str, str]) -> Iterator[str]:
         run, every = self._run, self._run.guard.audit_every
-        also = ", no guard.on_incident" * bool(run.guard.on_incident) + ", no log.wandb" * bool(run.log.wandb)
-        also += ", none of its own faults" * bool(run.faults)
-        yield f"It takes your settings, but with train.steps={self._steps}, checkpoint.every={SAVE_EVERY}{also}."
+        changes = [f"train.steps={self._steps}", f"checkpoint.every={SAVE_EVERY}"]
+        if run.guard.on_incident:
+            changes.append("no guard.on_incident")
+        if run.log.wandb:
+            changes.append("no log.wandb")
+        if run.faults:
+            changes.append("none of its own faults")
+        yield f"It takes your settings, but with {', '.join(changes)}."
         for why in dict.fromkeys(left_out.values()):
             yield f"It deals no {' or '.join(KINDS[kind].words for kind in left_out if left_out[kind] == why)}: {why}."
         if "bitflip" not in left_out and every != 1:
@@ -146,7 +156,7 @@ class Rehearsal:
 
 
 def _kinds_left_out(run: RunFile) -> dict[str, str]:
-    """With the reason for each."""
+    """Returns the kinds of fault that make no sense for this run, with the reason for each."""
     why: dict[str, str] = {}
     if run.cluster.nodes + run.cluster.spares == 1:
         why |= dict.fromkeys(("node_lost", "node_silent"), "the job has one node (try cluster.spares=1)")
@@ -167,11 +177,12 @@ def _ranks(run: RunFile) -> int:
 
 
 def _sizes(records: list[Record]) -> list[int]:
+    """Returns the number of ranks at each start."""
     return [len(record["workers"]) for record in records if record["event"] == "start"]
 
 
-def _pass_on(twin_dir: Path, run_dir: Path) -> None:
-    """The tokenised text, and the dispatchers and attention kernels that the twin chose by timing them."""
+def _copy_from_twin(twin_dir: Path, run_dir: Path) -> None:
+    """Reuses the tokenised text, and the dispatchers and attention kernels that the twin chose by timing them."""
     run_dir.mkdir()
     if (twin_dir / "data").exists():
         (run_dir / "data").symlink_to(Path("..", twin_dir.name, "data"))

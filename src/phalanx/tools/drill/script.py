@@ -1,8 +1,9 @@
-"""Which fault comes at which step, and the entry under `faults:` that deals it or gives the drill its cue.
+"""A drill's script: which fault comes at which step, and the entry under `faults:` that brings it about.
 
-Llama 3's 419 unplanned interruptions in 54 days (arXiv 2407.21783, Table 5), and the fault that stands for each.
+The mix is that of Llama 3's 419 unplanned interruptions in 54 days (arXiv 2407.21783, Table 5).
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ DAYS = 54.0
 
 
 class Kind(NamedTuple):
+    """A kind of fault that a drill can inject."""
+
     words: str
     incident: str
     """The `cause` under which the run should report it."""
@@ -34,6 +37,8 @@ KINDS = {
 
 
 class Cause(NamedTuple):
+    """A row of Llama 3's table, and the kind of fault that stands for it."""
+
     name: str
     times: int
     kind: str
@@ -64,7 +69,7 @@ INTERRUPTIONS = sum(cause.times for cause in CAUSES)
 
 
 def draw(count: int, chance: Random, without: Collection[str] = ()) -> list[Cause]:
-    """One of each kind first, and then each cause as near to its share as can be. 419 give the table itself."""
+    """Draws one of each kind first, and then each cause as near to its share as can be. 419 give the table itself."""
     causes = [cause for cause in CAUSES if cause.kind not in without]
     drawn = Counter([next(c for c in causes if c.kind == kind) for kind in KINDS if kind not in without][:count])
     for _ in range(count - drawn.total()):
@@ -82,13 +87,15 @@ LEAST_SLOWDOWN, MOST_SLOWDOWN = 3.0, 100.0
 
 @dataclass
 class ScriptedFault:
+    """One fault of the script. Its victim and its time are filled in as the drill goes on."""
+
     cause: Cause
     step: int
     steps: int = 1
     rank: int = 0
     node: str | None = None
     time: float | None = None
-    """None until it is dealt."""
+    """None until it is injected."""
     obeyed: bool = False
     """A preempted node has left with the status that says so."""
 
@@ -97,7 +104,7 @@ class ScriptedFault:
         return self.cause.kind
 
     def entry(self, step_seconds: float) -> dict[str, Any]:
-        """A rank waits at its cue for what comes from outside: for good, or where it must go on, for a moment."""
+        """Returns its entry under `faults:`. For a fault from outside, the rank hangs or slows down to wait for it."""
         if self.kind in ("slow", "preempt", "storage"):
             factor = min(max(SLOW_STEP_SECONDS / step_seconds, LEAST_SLOWDOWN), MOST_SLOWDOWN)
             factor = 1 if self.kind == "storage" else round(factor, 1)
@@ -109,7 +116,7 @@ class ScriptedFault:
 def write_script(
     count: int, chance: Random, without: Collection[str], least_steps: int
 ) -> tuple[list[ScriptedFault], int]:
-    """Also returns the run's length."""
+    """Returns the faults in order, and the number of steps that the run needs for them."""
     causes = draw(count, chance, without)
     order, slow = [c for c in causes if c.kind != "slow"], [c for c in causes if c.kind == "slow"]
     for cause in slow[1:]:
@@ -123,13 +130,12 @@ def write_script(
 
 def _spaced(order: list[Cause], gap: int) -> tuple[list[ScriptedFault], int]:
     script: list[ScriptedFault] = []
-    free = 1
-    """The first step that no fault has a use for."""
+    free = 1  # The first step that no fault has a use for.
     for cause in order:
         if cause.kind == "slow":
             scripted = ScriptedFault(cause, free + 1, SLOW_STEPS if script else FIRST_SLOW_STEPS)
         elif cause.kind == "storage":  # A save's failure is sure to be reported only by the time of the next.
-            scripted = ScriptedFault(cause, -(-(free + gap - 1) // SAVE_EVERY) * SAVE_EVERY, SAVE_EVERY)
+            scripted = ScriptedFault(cause, math.ceil((free + gap - 1) / SAVE_EVERY) * SAVE_EVERY, SAVE_EVERY)
         else:
             scripted = ScriptedFault(cause, free + gap - 1)
         script.append(scripted)

@@ -5,28 +5,41 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.runtime.protocol import Event
 from phalanx.spec.job import Job
 from phalanx.tools.drill.costs import Costs
 
-Event = tuple[str, dict[str, Any]]
 SINGLE_STEPS = 10
-"""So many have a record each, at either end of a stretch. The ledger learns the usual step from them."""
+"""This many steps at either end of a stretch have a record each. The goodput ledger learns the usual step from them."""
 
 
 @dataclass(frozen=True)
 class Intervals:
-    """Every so many steps. 0 is never."""
+    """How many steps apart the periodic work is. 0 is never."""
 
     audit: int
     snapshot: int
     save: int
     log_save: int
-    """A multiple of `save`. The saves between are logged as one."""
+    """It is a multiple of `save`. The saves between are logged as one."""
+
+
+@dataclass(frozen=True)
+class _Seconds:
+    work: float
+    audits: float
+    snapshots: float
+
+    @property
+    def total(self) -> float:
+        return sum((self.work, self.audits, self.snapshots))
 
 
 class SimulatedRun:
+    """Says which step the ranks have reached at any time, and writes the events that they would have sent."""
+
     def __init__(self, job: Job, costs: Costs, intervals: Intervals, share: float, step: int, now: float) -> None:
-        """They go on from `step`, on `share` of the job's nodes."""
+        """The ranks go on from `step`, on `share` of the job's nodes."""
         self.first = self.step = step
         self.began, self._origin = now, now + costs.trace_seconds
         self._job, self._costs, self._intervals = job, costs, intervals
@@ -37,9 +50,9 @@ class SimulatedRun:
         self._origin += seconds
 
     def end_of(self, step: int) -> float:
-        """Before the save that may follow it."""
+        """Returns when this step ends, before the save that may follow it."""
         saves = _multiples(self._intervals.save, self.first, step - 1)
-        return self._origin + sum(self._parts(self.first, step)) + saves * self._costs.stall_seconds
+        return self._origin + self._time_between(self.first, step).total + saves * self._costs.stall_seconds
 
     def step_at(self, now: float) -> int:
         most = self.first + max(0, int((now - self._origin) / self.step_seconds)) + 1
@@ -49,13 +62,13 @@ class SimulatedRun:
         return (self.step // self._intervals.save + 1) * self._intervals.save
 
     def saved_at(self, now: float) -> int | None:
-        """The newest of their checkpoints that is whole."""
+        """Returns the step of the newest checkpoint that these ranks have completed."""
         step = self.step_at(now - self._costs.stall_seconds - self._costs.write_seconds)
         step = min(step, self.step)
         return step - step % self._intervals.save if _multiples(self._intervals.save, self.first, step) else None
 
     def snapshot_at(self, now: float) -> int | None:
-        """The newest that is whole on the partner nodes too. The first is of the state that they restored."""
+        """Returns the step of the newest snapshot that the partners have too. The first is of the restored state."""
         copied, every = now - self._costs.copy_seconds, self._intervals.snapshot
         if not every or copied < self.began:
             return None
@@ -71,8 +84,8 @@ class SimulatedRun:
         cuts |= {*range(before - before % intervals.log_save, last, intervals.log_save)}
         cuts |= {*range(saved - saved % intervals.save, last, intervals.save)}
         if intervals.snapshot:
-            held = self.snapshot_at(now) or self.first
-            cuts |= {*range(held - held % intervals.snapshot, last, intervals.snapshot)}
+            copied = self.snapshot_at(now) or self.first
+            cuts |= {*range(copied - copied % intervals.snapshot, last, intervals.snapshot)}
         for step in sorted(cut for cut in cuts if before < cut <= last):
             yield "step", self._record(before, step)
             if step % intervals.save == 0 and (step >= saved or step % intervals.log_save == 0):
@@ -82,25 +95,48 @@ class SimulatedRun:
             before = step
 
     def checkpoint(self, step: int, time: float, saves: int = 1) -> dict[str, Any]:
-        costs = self._costs
-        fields = {"time": time, "step": step, "path": "simulated", "seconds": costs.write_seconds}
-        return fields | {"stall_seconds": saves * costs.stall_seconds} | ({"saves": saves} if saves > 1 else {})
+        fields = {
+            "time": time,
+            "step": step,
+            "path": "simulated",
+            "seconds": self._costs.write_seconds,
+            "stall_seconds": saves * self._costs.stall_seconds,
+        }
+        if saves > 1:
+            fields["saves"] = saves
+        return fields
 
-    def _parts(self, after: int, step: int) -> tuple[float, float, float]:
-        audits, snapshots = (
-            _multiples(every, after, step) for every in (self._intervals.audit, self._intervals.snapshot)
+    def _time_between(self, after: int, step: int) -> _Seconds:
+        return _Seconds(
+            work=(step - after) * self.step_seconds,
+            audits=_multiples(self._intervals.audit, after, step) * self.step_seconds,
+            snapshots=_multiples(self._intervals.snapshot, after, step) * self._costs.snapshot_seconds,
         )
-        return (step - after) * self.step_seconds, audits * self.step_seconds, snapshots * self._costs.snapshot_seconds
 
     def _record(self, after: int, step: int) -> dict[str, Any]:
-        work, audits, snapshots = self._parts(after, step)
-        seconds = work + audits + snapshots + self._costs.trace_seconds * (after == self.first)
-        tokens, timeline = self._job.timeline.tokens_after(step), self._job.timeline
-        rate = (tokens - timeline.tokens_after(after)) / seconds
-        fields = {"time": self.end_of(step), "step": step, "loss": None, "lr": None, "tokens": tokens}
-        parts = {"steps": (step - after) * (step - after > 1), "audit_seconds": audits, "snapshot_seconds": snapshots}
-        return fields | {"tokens_per_s": rate, "seconds": seconds} | {key: part for key, part in parts.items() if part}
+        spent, timeline = self._time_between(after, step), self._job.timeline
+        seconds = spent.work + spent.audits + spent.snapshots
+        if after == self.first:
+            seconds += self._costs.trace_seconds
+        tokens = timeline.tokens_after(step)
+        fields = {
+            "time": self.end_of(step),
+            "step": step,
+            "loss": None,
+            "lr": None,
+            "tokens": tokens,
+            "tokens_per_s": (tokens - timeline.tokens_after(after)) / seconds,
+            "seconds": seconds,
+        }
+        if step - after > 1:
+            fields["steps"] = step - after
+        if spent.audits:
+            fields["audit_seconds"] = spent.audits
+        if spent.snapshots:
+            fields["snapshot_seconds"] = spent.snapshots
+        return fields
 
 
 def _multiples(every: int, after: int, step: int) -> int:
+    """Counts the multiples of `every` above `after`, up to `step`."""
     return max(0, step // every - after // every) if every else 0

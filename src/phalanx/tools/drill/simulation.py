@@ -22,7 +22,7 @@ from phalanx.spec.config.load import load_run
 from phalanx.spec.job import jobs_by_nodes, settings_of
 from phalanx.tools.drill import script
 from phalanx.tools.drill.costs import Costs, costs_of, takes_snapshots
-from phalanx.tools.drill.nodes import new_folder
+from phalanx.tools.drill.folder import new_folder
 from phalanx.tools.drill.score import losses
 from phalanx.tools.drill.simulated_cluster import SimulatedCluster
 from phalanx.tools.drill.simulated_run import Intervals
@@ -44,6 +44,7 @@ def simulate(
     hardware: str | None,
     assumed: Sequence[str],
 ) -> dict[str, Any]:
+    """Simulates `days` of the run under `count` faults. Returns the result, which it also writes as `drill.json`."""
     days = script.DAYS if days is None else days
     if not 0.01 <= days <= MOST_DAYS:
         raise InputError(f"--days is {days:g}. Give a number from 0.01 to {MOST_DAYS:,}.")
@@ -71,21 +72,23 @@ def simulate(
         return Intervals(audit, snapshot, save, save * merged)
 
     fits, audit = takes_snapshots(job, plan), settings_of(job)["guard"]["audit_every"]
-    ours = SimulatedCluster(
-        jobs, costs, intervals(costs.interval_seconds, audit, costs.steps_between_snapshots() * fits), Random(seed)
-    )
+    snapshot = costs.steps_between_snapshots() if fits else 0
+    ours = SimulatedCluster(jobs, costs, intervals(costs.interval_seconds, audit, snapshot), Random(seed))
     cold = SimulatedCluster(jobs, _cold(costs), intervals(costs.cold_interval_seconds), Random(seed), cold=True)
     for cluster in (ours, cold):
         cluster.run(seconds, faults)
     _write_log(folder, ours.records, time.time() - seconds)
 
-    undealt, figures = count - len(ours.dealt), _figures(ours)
+    missed, figures = count - len(ours.injected), _figures(ours)
     notes = ["Goodput leaves out the idle spares, evaluation and planned interruptions."]
-    notes += ["The run takes no snapshots, so every restart is from disk."] * (not fits)
+    if not fits:
+        notes.append("The run takes no snapshots, so every restart is from disk.")
     if ours.jobs_ended:
-        notes += [f"The job had to be submitted again {counted(ours.jobs_ended, 'time')}. See the log for why."]
-    notes += ["The planner does not expect this layout to fit in memory."] * (plan.verdict == "oom")
-    notes += [f"{undealt} of the faults fell due while the job was down, and it ended first."] * bool(undealt)
+        notes.append(f"The job had to be submitted again {counted(ours.jobs_ended, 'time')}. See the log for why.")
+    if plan.verdict == "oom":
+        notes.append("The planner does not expect this layout to fit in memory.")
+    if missed:
+        notes.append(f"{missed} of the faults fell due while the job was down, and it ended first.")
     problems = [] if figures["goodput"] else ["The run kept none of its steps."]
     result = {
         "version": VERSION,
@@ -117,12 +120,14 @@ def _cold(costs: Costs) -> Costs:
 def _figures(cluster: SimulatedCluster) -> dict[str, Any]:
     ledger = ledger_of(cluster.records)
     figures = {"goodput": ledger.goodput, "elapsed_seconds": ledger.elapsed, "lost_seconds": ledger.lost}
-    return figures | {"faults_dealt": len(cluster.dealt), "restarts": len(ledger.restarts)}
+    return figures | {"faults_dealt": len(cluster.injected), "restarts": len(ledger.restarts)}
 
 
 def _by_kind(cluster: SimulatedCluster) -> dict[str, dict[str, float]]:
     costs = defaultdict(list)
-    for (_, kind), lost in zip(cluster.dealt, losses(cluster.records, [at for at, _ in cluster.dealt]), strict=True):
+    for (_, kind), lost in zip(
+        cluster.injected, losses(cluster.records, [at for at, _ in cluster.injected]), strict=True
+    ):
         costs[kind].append(sum(seconds for cause, seconds in lost.items() if cause != "audits"))
     return {
         kind: {"count": len(costs[kind]), "cost_seconds": mean(costs[kind])} for kind in script.KINDS if kind in costs

@@ -1,4 +1,4 @@
-"""A drill's result, for a person."""
+"""Puts a drill's result into words and tables, for the terminal."""
 
 from collections.abc import Iterator, Sequence
 from statistics import mean
@@ -26,9 +26,8 @@ def of_rehearsal(result: dict[str, Any]) -> Iterator[str]:
         yield f"Bits: identical to the twin's, in all {bits['tensors']} tensors and {bits['steps']} steps."
     elif bits:
         where = f"from step {bits['first_unlike_step']}" if bits["first_unlike_step"] else "in the last checkpoint"
-        yield f"Bits: DIFFERENT from the twin's, {where}" + (
-            "." if bits["promised"] else f": {bits['why_not_promised']}."
-        )
+        excuse = "" if bits["promised"] else f": {bits['why_not_promised']}"
+        yield f"Bits: DIFFERENT from the twin's, {where}{excuse}."
     yield from _ending(result)
 
 
@@ -71,11 +70,17 @@ def _row(fault: dict[str, Any]) -> tuple[str, ...]:
         str(fault["step"]),
         KINDS[fault["kind"]].words,
         f"rank {fault['rank']}" if fault["rank"] is not None else fault["node"] or "",
-        "yes" if fault["detected"] else "NO" if fault["dealt"] else "not dealt",
+        _noticed(fault),
         {True: "rightly", False: "WRONGLY", None: ""}[fault["blamed_rightly"]],
         f"{fault['cost_seconds']:.1f} s",
         fault["incident"]["action"] if fault["incident"] else "",
     )
+
+
+def _noticed(fault: dict[str, Any]) -> str:
+    if fault["detected"]:
+        return "yes"
+    return "NO" if fault["dealt"] else "not dealt"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
