@@ -26,8 +26,8 @@ class SimulatedWorkers:
     flight_records: list[FlightRecord] = field(default_factory=list)
 
     def fail(self, rank: int, kind: FailureKind, message: str | None = None) -> None:
-        if self.running:
-            self.failures.append(Failure(rank, message or f"Rank {rank}: {kind}.", kind))
+        if self.running:  # The list is made anew, since a heartbeat that has been sent still refers to the old one.
+            self.failures = [*self.failures, Failure(rank, message or f"Rank {rank}: {kind}.", kind)]
 
     def finish(self, result: RankOutcome) -> None:
         self.running, self.result = False, result
