@@ -20,6 +20,7 @@ from phalanx.errors import InputError
 from phalanx.runtime.protocol import Address, JobStatus
 from phalanx.storage.claim import AWAY_SECONDS, GONE, Claim, FolderLost
 from phalanx.storage.fence import refresh_names
+from phalanx.storage.files import write_atomically
 
 FOLDER = ".fleet"
 FREE = "free"
@@ -172,8 +173,7 @@ class LeaderLease:
             return
         fresh = Path(tempfile.mkdtemp(prefix=f"{FOLDER}-", dir=self.folder.parent))  # Only its owner can read it.
         try:
-            (fresh / "secret").touch(mode=0o600)
-            (fresh / "secret").write_bytes(secrets.token_bytes(32))
+            write_atomically(fresh / "secret", [secrets.token_bytes(32)], mode=0o600)
             (fresh / LeaseRecord(0, FREE).name).touch()
             (fresh / "stranded").mkdir()
             with suppress(OSError):  # Another node was first.
