@@ -85,7 +85,7 @@ def run_cases(folder, rank_context):
 
     with patch.object(doctor, "GPU_SIZES", ((13,), (16,), 2)):
         tasks, notes = doctor.attention_tasks("bf16", device)
-    repeats = {f"{key[4]} {key[5]}": all(map(torch.equal, call(), call())) for key, _, call in tasks}
+    repeats = {f"{case.kernel} {case.deterministic}": all(map(torch.equal, call(), call())) for case, _, call in tasks}
     return results | {"doctor": {"repeats": repeats, "notes": notes}}
 
 

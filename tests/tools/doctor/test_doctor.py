@@ -13,11 +13,10 @@ from phalanx.errors import InputError
 from phalanx.health.scans import Scan
 from phalanx.plan.cluster.hardware import load_hardware
 from phalanx.runtime.process.devices import Devices
-from phalanx.tools.doctor import known_answers
 from phalanx.tools.doctor.check import diagnose
 from phalanx.tools.doctor.peers import compare_with_peers, read_peers
-from phalanx.tools.doctor.readings import DoctorReadings, sustained
-from phalanx.tools.doctor.scan import scan
+from phalanx.tools.doctor.readings import DoctorReadings, MatmulCase, sustained
+from phalanx.tools.doctor.scan import check_matmul, check_memory, scan
 
 CPU = torch.device("cpu")
 
@@ -72,9 +71,9 @@ class OneWrongValue(TorchFunctionMode):
 @pytest.mark.parametrize(
     ("operation", "check", "argument"),
     [
-        ("matmul", known_answers.check_matmul, torch.bfloat16),
-        ("matmul", known_answers.check_matmul, torch.float32),
-        ("clone", known_answers.check_memory, 1000),
+        ("matmul", check_matmul, torch.bfloat16),
+        ("matmul", check_matmul, torch.float32),
+        ("clone", check_memory, 1000),
     ],
 )
 def test_one_wrong_value_is_found(operation, check, argument):
@@ -95,8 +94,8 @@ def test_a_wrong_value_that_no_known_answer_covers_is_outvoted_by_two_peers():
 
 def test_a_slow_or_faulty_rank_is_named_and_the_slowest_sets_the_rates():
     def readings(speed, *faults):
-        matmuls = {("matmul", precision, 8, 8, 8): speed * 1e9 for precision in ("fp32", "bf16")}
-        return DoctorReadings(matmuls | {("memory",): 1e9, ("operators",): 1e5}, list(faults))
+        matmuls = {MatmulCase(precision, 8, 8, 8): speed * 1e9 for precision in ("fp32", "bf16")}
+        return DoctorReadings(matmuls | {"memory": 1e9, "operators": 1e5}, list(faults))
 
     found = diagnose(Devices("cpu"), [readings(1), readings(0.5), readings(1, "memory is wrong")])
     assert found.faults == ["rank 2: memory is wrong"] and found.hardware.fp32_flops == 0.5e9

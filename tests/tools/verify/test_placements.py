@@ -15,7 +15,7 @@ from phalanx.distributed.mesh import Axis
 from phalanx.spec.layout import layout, sharding
 from phalanx.spec.layout.sharding import FusedParameter, TpReplication
 from phalanx.tools.verify import placements
-from phalanx.tools.verify.placements import check_placements, context_positions, slot_samples
+from phalanx.tools.verify.placements import check_placements, context_positions, micro_batch_samples
 from phalanx.train.batch import read_batch
 
 LAYOUT = {"dp": 4, "replicas": 2, "cp": 2, "tp": 4, "pp": 2, "ep": 4}
@@ -37,11 +37,13 @@ def test_it_reasons_about_the_batch_that_the_engine_reads(job):
     length = job.run.data.seq_len
     numbered = np.arange(19 * (length + 1)).reshape(19, -1)
     for dp, cp in product(range(4), range(2)):
-        axes = {"cp": Axis(2, cp), "tp": Axis(4), "place": SimpleNamespace(dp=dp)}
+        axes = {"cp": Axis(2, cp), "tp": Axis(4), "coordinates": SimpleNamespace(dp=dp)}
         mesh = SimpleNamespace(layout=job.layout, device=torch.device("cpu"), **axes)
         batch = read_batch(lambda rows: Samples(numbered[list(rows)], None), 19, job, mesh)
         positions = [at for span in context_positions(job.layout, length, cp) for at in span]
-        expected = [numbered[list(slot)][:, positions].flatten().tolist() for slot in slot_samples(job, 19, dp)]
+        expected = [
+            numbered[list(samples)][:, positions].flatten().tolist() for samples in micro_batch_samples(job, 19, dp)
+        ]
         assert [each.tokens[each.padding_mask].tolist() for each in batch.micro_batches] == expected
 
 
@@ -57,21 +59,21 @@ def each_fused_parameter(change):
 
 def named(name, **changes):
     return each_fused_parameter(
-        lambda fused_parameter, place: (
+        lambda fused_parameter, coordinates: (
             replace(fused_parameter, **changes) if fused_parameter.name == name else fused_parameter
         )
     )
 
 
-def restacked(fused_parameter, place):
+def restacked(fused_parameter, coordinates):
     return (
         replace(fused_parameter, parts=fused_parameter.parts[::-1])
-        if fused_parameter.name == "kv" and place.tp == 1
+        if fused_parameter.name == "kv" and coordinates.tp == 1
         else fused_parameter
     )
 
 
-def one_slot(fused_parameter, place):
+def one_slot(fused_parameter, coordinates):
     return (
         replace(fused_parameter, tp_replication=replace(fused_parameter.tp_replication, version=0))
         if fused_parameter.name == "kv"
@@ -118,7 +120,7 @@ BROKEN = {
         "dp",
     ),
     "too few micro-batches": (
-        (placements, "micro_batch_rounds", lambda rounds, *args: rounds - 1),
+        (placements, "gradient_accumulation_steps", lambda count, *args: count - 1),
         "batch",
         "sample 16 is on no rank",
         "dp",

@@ -12,7 +12,7 @@ from phalanx.spec.layout.rules import layout_problem
 from phalanx.spec.model.parameters import parameter_count
 from phalanx.tools.verify.placements import check_placements
 from phalanx.tools.verify.remainders import remainders
-from phalanx.tools.verify.sizing import fit
+from phalanx.tools.verify.sizing import job_to_run
 from phalanx.tools.verify.twin import shrunk, twin_of, with_little_data
 
 AXES = ("dp", "replicas", "tp", "pp", "cp", "ep", "dense_shards", "stages_per_rank")
@@ -133,7 +133,7 @@ def test_the_remainders_are_those_worked_out_by_hand(tmp_path):
 def test_a_job_shrinks_no_more_than_it_must(tmp_path):
     def changes(layout, config, **sections):
         job = make_job(write_config(tmp_path, "mistral", **config), layout, **sections)
-        return shrunk(job, fit(job, 16, 0, real_size=False)[0])
+        return shrunk(job, job_to_run(job, 16, 0, real_size=False)[0])
 
     assert changes({"tp": 3}, {}) == {}
     assert changes({"tp": 3}, {}, train={"global_batch": 2**20}).keys() == {"global_batch"}
@@ -144,4 +144,4 @@ def test_a_job_shrinks_no_more_than_it_must(tmp_path):
 def test_the_real_size_is_refused_where_it_cannot_fit(tmp_path):
     job = make_job(write_config(tmp_path, "llama", hidden_size=6 * 10**5, intermediate_size=10**7))
     with pytest.raises(InputError, match="--real-size does not fit"):
-        fit(job, None, 0, real_size=True)
+        job_to_run(job, None, 0, real_size=True)

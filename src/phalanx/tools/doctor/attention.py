@@ -1,4 +1,4 @@
-"""Attention as training runs it: each kernel that passes training's own trial, in each mode of `train.numerics`."""
+"""Lists the attention to time: each kernel that passes training's own trial, in each mode of `train.numerics`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,15 +17,16 @@ from phalanx.model.attention_trial import (
     try_kernels,
     why_unusable,
 )
+from phalanx.plan.cluster.hardware import Precision
 from phalanx.spec.model.attention import KERNELS, AttentionKernel
-from phalanx.tools.doctor.readings import Task
+from phalanx.tools.doctor.readings import AttentionCase, Task
 
 CPU_SIZES, GPU_SIZES = ((64, 256, 1024), (32, 64), 4), ((2048, 8192), (64, 128), 16)
 """Sequence lengths, sizes of a head, and the number of heads."""
 
 
-def attention_tasks(precision: str, device: torch.device) -> tuple[list[Task], list[str]]:
-    """What to time, and a note for each kernel that failed its trial."""
+def attention_tasks(precision: Precision, device: torch.device) -> tuple[list[Task], list[str]]:
+    """Returns what to time, and a note for each kernel that failed its trial."""
     lengths, head_dims, heads = CPU_SIZES if device.type == "cpu" else GPU_SIZES
     tasks: list[Task] = []
     notes: dict[AttentionKernel, str] = {}
@@ -33,7 +34,9 @@ def attention_tasks(precision: str, device: torch.device) -> tuple[list[Task], l
         sizes = AttentionSizes(lengths[-1] // length, length, heads, heads, head_dim, head_dim, DTYPES[precision])
         inputs, flops = random_inputs(sizes, device), 6 * sizes.rows * heads * length**2 * head_dim
         if device.type == "cpu":  # One kernel serves both modes, and the planner accounts for its tiles.
-            tasks.append((("attention", precision, length, head_dim), flops, passes_of(None, inputs, compiled=False)))
+            tasks.append(
+                Task(AttentionCase(precision, length, head_dim), flops, passes_of(None, inputs, compiled=False))
+            )
             continue
         for deterministic in (True, False):
             with _mode(deterministic):
@@ -46,8 +49,8 @@ def attention_tasks(precision: str, device: torch.device) -> tuple[list[Task], l
                     notes.setdefault(kernel, f"Attention on {kernel} is left out where {outcome.problem}.")
                     continue
                 passes = passes_of(plain_visibility(kernel, inputs[0]), inputs, compiled=False)
-                key = ("attention", precision, length, head_dim, kernel, deterministic)
-                tasks.append((key, flops, partial(_in_mode, passes, deterministic)))
+                case = AttentionCase(precision, length, head_dim, kernel, deterministic)
+                tasks.append(Task(case, flops, partial(_in_mode, passes, deterministic)))
     return tasks, list(notes.values())
 
 

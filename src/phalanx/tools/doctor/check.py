@@ -1,4 +1,4 @@
-"""Starts the ranks, and turns their readings into a verdict and a `Hardware`."""
+"""Starts the ranks of `phalanx doctor`, and turns their readings into faults, notes and a `Hardware`."""
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from phalanx.runtime.agent.telemetry import TelemetryReader
 from phalanx.runtime.process.devices import Devices, find_devices
 from phalanx.runtime.process.fork_server import ForkServer
 from phalanx.runtime.process.launch import launch
-from phalanx.tools.doctor.readings import DoctorReadings, Key
+from phalanx.tools.doctor.readings import AttentionCase, Case, DoctorReadings, MatmulCase
 
 WORKER = "phalanx.tools.doctor.worker"
 MOST_CPU_RANKS = 8
@@ -23,6 +23,8 @@ SLOW = 0.8
 
 @dataclass(frozen=True)
 class NodeDiagnosis:
+    """A node's measured hardware, with its faults and notes. The node has passed if there are no faults."""
+
     device: str
     ranks: int
     hardware: Hardware
@@ -43,23 +45,21 @@ def examine_node(device: str, ranks: int | None, seconds: float) -> NodeDiagnosi
             by_rank = launch(ranks, f"{WORKER}:examine", seconds, device_type=devices.type, threads=1, server=server)
             telemetry = telemetry_reader.read(busy=True, now=0)
     found = diagnose(devices, by_rank)
-    for symptom in telemetry.anomalies if telemetry else ():
-        if symptom.severe:
-            found.faults.append(symptom.text.rstrip("."))
-        else:
-            found.notes.append(symptom.text)
-    return replace(found, telemetry=telemetry_reader.sample)
+    anomalies = telemetry.anomalies if telemetry else []
+    faults = [*found.faults, *(anomaly.text.rstrip(".") for anomaly in anomalies if anomaly.severe)]
+    notes = [*found.notes, *(anomaly.text for anomaly in anomalies if not anomaly.severe)]
+    return replace(found, faults=faults, notes=notes, telemetry=telemetry_reader.sample)
 
 
 def diagnose(devices: Devices, by_rank: list[DoctorReadings]) -> NodeDiagnosis:
-    shared = [key for key in by_rank[0].rates if all(key in readings.rates for readings in by_rank)]
-    rates = {key: min(readings.rates[key] for readings in by_rank) for key in shared}  # The slowest sets the pace.
+    shared = [case for case in by_rank[0].rates if all(case in readings.rates for readings in by_rank)]
+    rates = {case: min(readings.rates[case] for readings in by_rank) for case in shared}  # The slowest sets the pace.
     faults = [f"rank {rank}: {fault}" for rank, readings in enumerate(by_rank) for fault in readings.faults]
     scan = of_node({f"rank {rank}": readings.scan for rank, readings in enumerate(by_rank)})
     faults += scan.faults
-    matmuls = [key for key in shared if key[0] == "matmul"]
-    usual = {key: median(readings.rates[key] for readings in by_rank) for key in matmuls}
-    speeds = [median(readings.rates[key] / usual[key] for key in matmuls) for readings in by_rank]
+    matmuls = [case for case in shared if isinstance(case, MatmulCase)]
+    medians = {case: median(readings.rates[case] for readings in by_rank) for case in matmuls}
+    speeds = [median(readings.rates[case] / medians[case] for case in matmuls) for readings in by_rank]
     notes = [
         f"Rank {rank} multiplies at {speed:.0%} of the median rank's speed, and the others will wait for it."
         for rank, speed in enumerate(speeds)
@@ -74,18 +74,16 @@ def diagnose(devices: Devices, by_rank: list[DoctorReadings]) -> NodeDiagnosis:
     return NodeDiagnosis(devices.name or devices.type, len(by_rank), _measured(guess, rates), faults, notes, scan)
 
 
-def _measured(guess: Hardware, exact_rates: dict[Key, float]) -> Hardware:
-    rates = {key: _rounded(rate) for key, rate in exact_rates.items()}
-    matmuls = tuple(MatmulRate(*key[1:], rate) for key, rate in rates.items() if key[0] == "matmul")  # type: ignore[arg-type,call-arg]
+def _measured(guess: Hardware, exact_rates: dict[Case, float]) -> Hardware:
+    rates = {case: _rounded(rate) for case, rate in exact_rates.items()}
+    matmuls = tuple(MatmulRate(**case._asdict(), flops=rates[case]) for case in rates if isinstance(case, MatmulCase))
     attention = tuple(
-        AttentionRate(*key[1:4], rate, *key[4:])  # type: ignore[arg-type,call-arg]
-        for key, rate in rates.items()
-        if key[0] == "attention"
+        AttentionRate(**case._asdict(), flops=rates[case]) for case in rates if isinstance(case, AttentionCase)
     )
     best = {rate.precision: rate.flops for rate in sorted(matmuls, key=lambda rate: rate.flops)}
     link = guess.node_link
-    if ("latency",) in rates:
-        link = Link(rates["bandwidth",], _rounded(1 / exact_rates["latency",]))
+    if "latency" in rates:
+        link = Link(rates["bandwidth"], _rounded(1 / exact_rates["latency"]))
     return replace(
         guess,
         name="local",
@@ -96,8 +94,8 @@ def _measured(guess: Hardware, exact_rates: dict[Key, float]) -> Hardware:
         fp64_flops=best.get("fp64"),
         matmuls=matmuls,
         attention=attention,
-        memory_bandwidth=rates["memory",],
-        op_seconds=_rounded(1 / exact_rates["operators",]),
+        memory_bandwidth=rates["memory"],
+        op_seconds=_rounded(1 / exact_rates["operators"]),
         node_link=link,
     )
 

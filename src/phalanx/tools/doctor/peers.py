@@ -12,13 +12,15 @@ HERE = "this node"
 
 
 class _Saved(BaseModel):
+    """The part of a peer's JSON that is needed here."""
+
     version: Literal[1]
     node: str
     scan: Scan
 
 
 def read_peers(files: list[Path], own_name: str) -> dict[str, Scan]:
-    """By node, so that each has one vote. This node's own earlier result has none."""
+    """Returns the scans by node, so that each has one vote. This node's own earlier result has none."""
     peers = {}
     for file in files:
         try:
@@ -43,4 +45,5 @@ def compare_with_peers(own: Scan, peers: dict[str, Scan]) -> tuple[list[str], li
     if len(everyone) < FEWEST_PEERS:
         notes.append(f"It takes {FEWEST_PEERS - 1} such peers to judge a node.")
     notes += [f"{name} is suspect: {why}." for name, why in outliers.items()]
-    return [f"against its peers: {fault}"] if fault and not own.faults else [], notes
+    faults = [f"against its peers: {fault}"] if fault and not own.faults else []
+    return faults, notes

@@ -1,21 +1,56 @@
-"""What the launcher asks of each rank, and what comes back. Neither side of it needs PyTorch."""
+"""What each rank of `phalanx doctor` times, and what it sends back to the launcher. Nothing here imports PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import harmonic_mean, median
+from typing import Literal, NamedTuple
 
 from phalanx.health.scans import Scan
+from phalanx.plan.cluster.hardware import Precision
+from phalanx.spec.model.attention import AttentionKernel
 
-Key = tuple[str | int, ...]
-"""What was timed and its sizes, such as ("matmul", "bf16", rows, inner, columns) or ("latency",)."""
-Task = tuple[Key, float, Callable[[], object]]
-"""What is timed, the work in one call, and the call."""
+
+class MatmulCase(NamedTuple):
+    """A product of `rows x inner` by `inner x columns`, with its two gradients."""
+
+    precision: Precision
+    rows: int
+    inner: int
+    columns: int
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.rows * self.inner * self.columns
+
+
+class AttentionCase(NamedTuple):
+    """Causal attention, forward and backward."""
+
+    precision: Precision
+    seq_len: int
+    head_dim: int
+    kernel: AttentionKernel = "sdpa"
+    deterministic: bool = False
+
+
+Case = MatmulCase | AttentionCase | Literal["memory", "operators", "latency", "bandwidth"]
+
+
+class Task(NamedTuple):
+    """Something to time."""
+
+    case: Case
+    amount: float
+    """The work in one call: FLOPs, bytes, operators or messages."""
+    call: Callable[[], object]
 
 
 @dataclass
 class DoctorReadings:
-    rates: dict[Key, float] = field(default_factory=dict)
-    """Work a second: FLOPs, bytes, operators or messages."""
+    """All that one rank measured and found."""
+
+    rates: dict[Case, float] = field(default_factory=dict)
+    """For each case, the amount of its work that was done in a second."""
     faults: list[str] = field(default_factory=list)
     scan: Scan = field(default_factory=Scan)
     notes: list[str] = field(default_factory=list)

@@ -1,4 +1,7 @@
-"""What one rank of `phalanx doctor` does. All ranks work at once, as they do in training."""
+"""One rank of `phalanx doctor`: it times kernels and links, and checks known answers.
+
+All ranks work at once, as they do in training.
+"""
 
 import time
 from collections import defaultdict
@@ -14,63 +17,66 @@ from phalanx.distributed import collectives
 from phalanx.distributed.device import join_ranks
 from phalanx.distributed.fsdp import DTYPES
 from phalanx.distributed.mesh import all_ranks
+from phalanx.plan.cluster.hardware import Precision
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.run import TrainSettings
-from phalanx.tools.doctor import known_answers
 from phalanx.tools.doctor.attention import attention_tasks
-from phalanx.tools.doctor.readings import DoctorReadings, Key, Task, sustained
-from phalanx.tools.doctor.scan import scan
+from phalanx.tools.doctor.readings import Case, DoctorReadings, MatmulCase, Task, sustained
+from phalanx.tools.doctor.scan import check_collectives, check_matmul, check_memory, scan
 from phalanx.train.autotune.device import has_fast_bf16
 
-PATIENCE = timedelta(seconds=120)
+COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 FEWEST_PASSES, MOST_PASSES, PASS_SECONDS = 3, 30, 2
 """Everything is timed in each pass."""
 SLICES = 60
-"""About how many timings share a pass."""
+"""A pass is divided among about this many timings."""
 CPU_ROWS, CPU_WIDTHS = (32, 128, 512, 2048), ((64, 128), (128, 384), (256, 768), (512, 1536), (1024, 2048))
 GPU_ROWS, GPU_WIDTHS = (512, 2048, 8192), ((1024, 1024), (2048, 6144), (4096, 4096), (4096, 14336), (8192, 28672))
 CPU_LARGE_WORDS, GPU_LARGE_WORDS = 2**23, 2**27
 CPU_MESSAGE_BYTES, GPU_MESSAGE_BYTES = 2**23, 2**28
-CHAIN = 100
+CHAIN_OPS = 100
 
 
 def examine(seconds: float, rank_context: RankContext) -> DoctorReadings:
-    device, _ = join_ranks(rank_context, PATIENCE, TrainSettings(compile=False))
+    device, _ = join_ranks(rank_context, COLLECTIVE_TIMEOUT, TrainSettings(compile=False))
     group = all_ranks()
     torch.manual_seed(rank_context.rank)
     passes = min(max(FEWEST_PASSES, int(seconds / PASS_SECONDS)), MOST_PASSES)
-    clock = _Clock(device, seconds / passes / SLICES)
+    timer = _Timer(device, seconds / passes / SLICES)
     faults: list[str] = []
     attention, notes = attention_tasks(_precisions(device)[0], device)
     for _ in range(passes):
         dist.barrier()
         for precision in _precisions(device):
-            _time_matmuls(clock, precision)
-            faults += known_answers.check_matmul(DTYPES[precision], device)
-            clock.time(*_operators(device))  # One figure carries all the host's work, so it is timed most often.
+            _time_matmuls(timer, precision)
+            faults += check_matmul(DTYPES[precision], device)
+            timer.time(_operators(device))  # One figure carries all the host's work, so it is timed most often.
         for task in (*attention, _elementwise(device), _operators(device)):
-            clock.time(*task)
-        faults += known_answers.check_memory(_large(device), device)
+            timer.time(task)
+        faults += check_memory(_large_words(device), device)
         if group.size() > 1:
-            _time_links(clock, group)
-            faults += known_answers.check_collectives(2**18, device, group)
+            _time_links(timer, group)
+            faults += check_collectives(2**18, device, group)
     dist.barrier()
     dist.destroy_process_group()
-    rates = {key: sustained(each) for key, each in clock.rates.items()}
+    rates = {case: sustained(each) for case, each in timer.rates.items()}
     return DoctorReadings(rates, list(dict.fromkeys(faults)), scan(device.type, rank_context.local_rank), notes)
 
 
-class _Clock:
+class _Timer:
+    """Times tasks, and keeps every rate that it has measured."""
+
     def __init__(self, device: torch.device, slice_seconds: float) -> None:
         self.device, self.slice_seconds = device, slice_seconds
-        self.rates: dict[Key, list[float]] = defaultdict(list)
+        self.rates: dict[Case, list[float]] = defaultdict(list)
 
-    def time(self, key: Key, work: float, call: Callable[[], object], calls: int | None = None) -> float:
+    def time(self, task: Task, calls: int | None = None) -> float:
         """Makes `calls` calls, or enough to fill a slice, after one that warms up. Returns the rate."""
-        once = self._seconds(call, 1)
+        once = self._seconds(task.call, 1)
         calls = calls or max(1, int(self.slice_seconds / once))
-        self.rates[key].append(work * calls / self._seconds(call, calls))
-        return self.rates[key][-1]
+        rate = task.amount * calls / self._seconds(task.call, calls)
+        self.rates[task.case].append(rate)
+        return rate
 
     def _seconds(self, call: Callable[[], object], calls: int) -> float:
         wait = torch.get_device_module(self.device).synchronize
@@ -82,7 +88,7 @@ class _Clock:
         return time.perf_counter() - started
 
 
-def _precisions(device: torch.device) -> list[str]:
+def _precisions(device: torch.device) -> list[Precision]:
     """The one that training uses by default comes first."""
     if not has_fast_bf16(device):
         return ["fp32", "bf16", "fp64"]
@@ -90,32 +96,34 @@ def _precisions(device: torch.device) -> list[str]:
     return ["bf16", "fp32"] if lacks_fp64 else ["bf16", "fp32", "fp64"]
 
 
-def _time_matmuls(clock: _Clock, precision: str) -> None:
-    """From small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
-    rows, widths = (CPU_ROWS, CPU_WIDTHS) if clock.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
-    every = 1 if precision == _precisions(clock.device)[0] else 2
+def _time_matmuls(timer: _Timer, precision: Precision) -> None:
+    """Goes from small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
+    all_rows, widths = (CPU_ROWS, CPU_WIDTHS) if timer.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
+    every = 1 if precision == _precisions(timer.device)[0] else 2
+    shapes = product(all_rows[::every], widths[::every])
+    cases = [MatmulCase(precision, rows, inner, columns) for rows, (inner, columns) in shapes]
     most_flops = float("inf")
-    for flops, *shape in sorted((6 * m * k * n, m, k, n) for m, (k, n) in product(rows[::every], widths[::every])):
-        if flops <= most_flops:
-            rate = clock.time(("matmul", precision, *shape), flops, _matmul(shape, DTYPES[precision], clock.device))
-            most_flops = 4 * clock.slice_seconds * rate
+    for case in sorted(cases, key=lambda case: case.flops):
+        if case.flops <= most_flops:
+            rate = timer.time(_matmul(case, timer.device))
+            most_flops = 4 * timer.slice_seconds * rate
 
 
-def _matmul(shape: list[int], dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
-    rows, inner, columns = shape
-    sizes = ((rows, inner), (columns, inner), (rows, columns))
+def _matmul(case: MatmulCase, device: torch.device) -> Task:
+    dtype = DTYPES[case.precision]
+    sizes = ((case.rows, case.inner), (case.columns, case.inner), (case.rows, case.columns))
     inputs, weight, grad = (torch.empty(size, dtype=dtype, device=device).uniform_(-1, 1) for size in sizes)
-    return lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs)
+    return Task(case, case.flops, lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs))
 
 
-def _large(device: torch.device) -> int:
-    """Four-byte words in a tensor that no cache holds."""
+def _large_words(device: torch.device) -> int:
+    """The number of four-byte words in a tensor that no cache holds."""
     return CPU_LARGE_WORDS if device.type == "cpu" else GPU_LARGE_WORDS
 
 
 def _elementwise(device: torch.device) -> Task:
-    left, right, total = torch.ones(3, _large(device), device=device)
-    return ("memory",), 3 * total.nbytes, lambda: torch.add(left, right, out=total)
+    left, right, total = torch.ones(3, _large_words(device), device=device)
+    return Task("memory", 3 * total.nbytes, lambda: torch.add(left, right, out=total))
 
 
 def _operators(device: torch.device) -> Task:
@@ -123,37 +131,41 @@ def _operators(device: torch.device) -> Task:
 
     def chain() -> None:
         value = start
-        for _ in range(CHAIN):
+        for _ in range(CHAIN_OPS):
             value = value * factor
         value.sum().backward()
 
-    return ("operators",), 2 * CHAIN, chain
+    return Task("operators", 2 * CHAIN_OPS, chain)
 
 
-def _time_links(clock: _Clock, group: dist.ProcessGroup) -> None:
-    """Around a ring. The number of calls is fixed, since every rank must make the same."""
-    after, before = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
-    large = CPU_MESSAGE_BYTES if clock.device.type == "cpu" else GPU_MESSAGE_BYTES
-    for name, size, work, calls in (("latency", 8, 1, 100), ("bandwidth", large, large, 10)):
-        sent, received = torch.zeros(2, size, dtype=torch.uint8, device=clock.device)
+def _time_links(timer: _Timer, group: dist.ProcessGroup) -> None:
+    """Sends messages around a ring. The number of calls is fixed, since every rank must make the same."""
+    on_cpu = timer.device.type == "cpu"
+    next_rank, previous_rank = (group.rank() + 1) % group.size(), (group.rank() - 1) % group.size()
 
-        def swap(sent: torch.Tensor = sent, received: torch.Tensor = received) -> None:
-            collectives.exchange([(after, sent)], [(before, received)], group)
+    def exchange_of(size: int) -> Callable[[], None]:
+        sent, received = torch.zeros(2, size, dtype=torch.uint8, device=timer.device)
+        return lambda: collectives.exchange([(next_rank, sent)], [(previous_rank, received)], group)
 
-        dist.barrier()
-        if name == "latency" and clock.device.type == "cpu":
-            clock.rates[name,].append(1 / _seconds_amid_compute(swap, calls))
-        else:
-            clock.time((name,), work, swap, calls)
+    tiny = Task("latency", 1, exchange_of(8))
+    dist.barrier()
+    if on_cpu:
+        timer.rates["latency"].append(1 / _seconds_amid_compute(tiny.call, calls=100))
+    else:
+        timer.time(tiny, calls=100)
+    size = CPU_MESSAGE_BYTES if on_cpu else GPU_MESSAGE_BYTES
+    large = Task("bandwidth", size, exchange_of(size))
+    dist.barrier()
+    timer.time(large, calls=10)
 
 
-def _seconds_amid_compute(swap: Callable[[], None], calls: int) -> float:
+def _seconds_amid_compute(exchange: Callable[[], object], calls: int) -> float:
     """Gloo's thread must win a core from the arithmetic, which can take many times a message on an idle machine."""
     square, seconds = torch.ones(256, 256), 0.0
     for _ in range(calls):
         for _ in range(5):
             square @ square
         started = time.perf_counter()
-        swap()
+        exchange()
         seconds += time.perf_counter() - started
     return seconds / calls

@@ -1,10 +1,11 @@
-"""The whole check: the placements at full scale, then the engine against one device."""
+"""Runs the whole check: first the placements at full scale, and then the engine against one device."""
 
 import math
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from phalanx.errors import InputError, RunError
@@ -20,30 +21,35 @@ from phalanx.tools.verify.diagnose import diagnose
 from phalanx.tools.verify.placements import check_placements
 from phalanx.tools.verify.ranks import Ranks
 from phalanx.tools.verify.remainders import remainders, step_batches
-from phalanx.tools.verify.sizing import fit, one_device_rows
+from phalanx.tools.verify.sizing import job_to_run, one_device_rows
 from phalanx.tools.verify.trial import LEARNING_RATE, Finding, Trial, TrialReadings
 from phalanx.tools.verify.twin import shrunk
 
-PATIENCE = 120
-LONG_PATIENCE = 1800
+TIMEOUT_SECONDS = 120
+LONG_TIMEOUT_SECONDS = 1800
+"""This is for checks that compile, or that run the real size."""
 
 
 @dataclass(frozen=True)
 class VerifyOptions:
+    """The options of `phalanx verify`."""
+
     as_configured: bool = False
     real_size: bool = False
     max_ranks: int | None = None
     timeout: float | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class VerifyResult:
+    """What a check ran and what it found. The job has passed if there are no findings."""
+
     job: Job
     findings: list[Finding] = field(default_factory=list)
     axis: str | None = None
     diagnosis: str | None = None
     ran: Job | None = None
-    """The job itself or its twin. None if the placements are wrong already."""
+    """The job itself or its twin. It is None if the placements are wrong already."""
     device: str | None = None
     differences: list[str] = field(default_factory=list)
     """How the check departed from the run file, apart from sizes."""
@@ -55,101 +61,123 @@ class VerifyResult:
 
     @property
     def kept(self) -> list[str]:
-        """The job's remainders that were met."""
+        """The job's remainders that the job which ran has too."""
         met = remainders(self.ran or self.job)
         return [case for case in remainders(self.job) if case in met]
 
 
 def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[str], None]) -> VerifyResult:
+    """`say` gets a line as each stage of the check begins."""
     devices = ranks.devices(run.train.device)
     refuse_sharing_without_a_gpu(devices)
     job = _resolve(run, devices)
-    small, _ = fit(job, options.max_ranks, devices.count or 0, options.real_size)
+    small, _ = job_to_run(job, options.max_ranks, devices.count or 0, options.real_size)
     say(f"Layout: {job.layout.describe()} on {counted(job.layout.ranks, 'rank')}.")
     for notice in job.notices:
         say(f"warning: {notice}")
     if findings := check_placements(job):
         return VerifyResult(job, findings, findings[0].axis, f"{findings[0]}.")
     say("Placements: gradient integrity and state consistency hold at full scale.")
-    device = devices.type if devices.shared or (devices.count or 0) >= small.layout.ranks else "cpu"
-    short = f" (this machine has {counted(devices.count or 0, f'{devices.type} device')})" * (device != devices.type)
 
-    def check(as_configured: bool) -> VerifyResult:
-        same_kernels = as_configured and device != "cpu"
-        ran, reason = fit(job, options.max_ranks, devices.count or 0, options.real_size, same_kernels)
-        verdict = VerifyResult(job, ran=ran, device=device)
-        if reason:
-            say(f"Using a twin, because {reason}.")
-            sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(job, ran).items())
-            say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
-            say(f"  Kept: every axis and layout setting{''.join(f'; {case}' for case in verdict.kept)}.")
-        where = counted(ran.layout.ranks, f"{device} rank")
-        say(f"Running {'the twin' if reason else 'the real size'} on {where}{short}.")
-        checked = _hastened(ran if as_configured else _with_train(ran, precision="fp64", compile=False))
-        patience = options.timeout or (LONG_PATIENCE if as_configured or options.real_size else PATIENCE)
-        with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
-            trial = Trial(_with_train(checked, attention="auto"), tuple(step_batches(ran)), Path(folder), patience)
-            _against_one_device(verdict, replace(trial, real=job if same_kernels else None), ranks, say)
-        return verdict
-
-    verdict = check(options.as_configured)
+    has_enough_devices = devices.shared or (devices.count or 0) >= small.layout.ranks
+    engine_check = _EngineCheck(job, options, devices, devices.type if has_enough_devices else "cpu", ranks, say)
+    result = engine_check.run(options.as_configured)
     trains_otherwise = run.train.precision != "fp64" or run.train.compile
-    if device == "cpu" or options.as_configured or verdict.findings or not trains_otherwise:
-        return verdict
+    if engine_check.device == "cpu" or options.as_configured or result.findings or not trains_otherwise:
+        return result
     say("The layout is right in fp64, which takes no fused kernel. Now with the kernels that training takes.")
-    return replace(check(as_configured=True), in_fp64=verdict)
+    return replace(engine_check.run(as_configured=True), in_fp64=result)
 
 
-def _against_one_device(verdict: VerifyResult, trial: Trial, ranks: Ranks, say: Callable[[str], None]) -> None:
-    job, device = trial.job, verdict.device or "cpu"
-    plain = _with_train(job, precision="fp64", compile=False, numerics="repeatable")
-    one_device = replace(_on(plain, Layout()), micro_batch=one_device_rows(job))
-    running = "one device"
-    try:
-        reference = ranks.run(replace(trial, job=one_device, is_reference=True, real=None), device)[0]
-        running = "the layout"
-        by_rank = ranks.run(trial, device)
-    except RunError as error:
-        verdict.findings = [Finding("run", running, str(error))]
-        verdict.diagnosis = str(verdict.findings[0])
-        return
-    if trial.real:
-        verdict.attention = by_rank[0].attention
-        job, trial = _with_train(job, attention=verdict.attention), replace(trial, real=None)
-    verdict.differences = _differences(verdict.job, by_rank[0])
-    verdict.comparison = compare(job, reference, by_rank)
-    verdict.findings = verdict.comparison.findings
-    if verdict.comparison.may_be_rerouting and not trial.fixed_routing:
-        say("Rounding may have sent tokens to other experts. Checking again with every token's experts fixed.")
-        verdict.comparison = None
-        _against_one_device(verdict, replace(trial, job=job, fixed_routing=True), ranks, say)
-        verdict.differences.append("the same experts for every token")
-        return
+@dataclass(frozen=True)
+class _EngineCheck:
+    """Trains a job or its twin on one device and on its layout, and compares the two."""
 
-    def fails(layout: Layout) -> bool:
-        say(f"Looking for the axis: {layout.describe()}")
-        simpler = _on(job, layout)
-        with suppress(RunError):
-            return bool(compare(simpler, reference, ranks.run(replace(trial, job=simpler), device)).findings)
-        return True
+    job: Job
+    options: VerifyOptions
+    devices: Devices
+    device: str
+    """The type of device that the ranks take."""
+    ranks: Ranks
+    say: Callable[[str], None]
 
-    if verdict.findings:
-        verdict.axis, verdict.diagnosis = diagnose(job, verdict.findings, fails)
+    def run(self, as_configured: bool) -> VerifyResult:
+        """Unless `as_configured`, the job runs in fp64 and without compilation."""
+        job, options = self.job, self.options
+        same_kernels = as_configured and self.device != "cpu"
+        ran, reason = job_to_run(job, options.max_ranks, self.devices.count or 0, options.real_size, same_kernels)
+        started = VerifyResult(job, ran=ran, device=self.device)
+        self._announce(ran, reason, started.kept)
+        checked = ran if as_configured else _with_train(ran, precision="fp64", compile=False)
+        checked = _with_train(_with_short_adagc_warmup(checked), attention="auto")
+        timeout = options.timeout or (LONG_TIMEOUT_SECONDS if as_configured or options.real_size else TIMEOUT_SECONDS)
+        with tempfile.TemporaryDirectory(prefix="phalanx-verify-") as folder:
+            trial = Trial(checked, tuple(step_batches(ran)), Path(folder), timeout, real=job if same_kernels else None)
+            return self._against_one_device(started, trial)
+
+    def _announce(self, ran: Job, twin_reason: str | None, kept: list[str]) -> None:
+        if twin_reason:
+            self.say(f"Using a twin, because {twin_reason}.")
+            sizes = ", ".join(f"{name} {real} -> {now}" for name, (real, now) in shrunk(self.job, ran).items())
+            self.say(f"  Shrunk: {sizes or 'nothing, as it is no larger than its twin'}.")
+            self.say(f"  Kept: {'; '.join(['every axis and layout setting', *kept])}.")
+        where = counted(ran.layout.ranks, f"{self.device} rank")
+        if self.device != self.devices.type:
+            where += f" (this machine has {counted(self.devices.count or 0, f'{self.devices.type} device')})"
+        self.say(f"Running {'the twin' if twin_reason else 'the real size'} on {where}.")
+
+    def _against_one_device(self, result: VerifyResult, trial: Trial) -> VerifyResult:
+        """Returns `result` with the trial's outcome."""
+        plain = _with_train(trial.job, precision="fp64", compile=False, numerics="repeatable")
+        one_device = replace(_with_layout(plain, Layout()), micro_batch=one_device_rows(trial.job))
+        running = "one device"
+        try:
+            (reference,) = self.ranks.run(replace(trial, job=one_device, is_reference=True, real=None), self.device)
+            running = "the layout"
+            by_rank = self.ranks.run(trial, self.device)
+        except RunError as error:
+            failure = Finding("run", running, str(error))
+            return replace(result, findings=[failure], diagnosis=str(failure))
+        if trial.real:  # Any further trial takes the attention kernel that this one chose.
+            result = replace(result, attention=by_rank[0].attention)
+            trial = replace(trial, job=_with_train(trial.job, attention=result.attention), real=None)
+        result = replace(result, differences=_differences(self.job, by_rank[0]))
+
+        comparison = compare(trial.job, reference, by_rank)
+        if comparison.may_be_rerouting and not trial.fixed_routing:
+            self.say("Rounding may have sent tokens to other experts. Checking again with every token's experts fixed.")
+            result = self._against_one_device(result, replace(trial, fixed_routing=True))
+            return replace(result, differences=[*result.differences, "the same experts for every token"])
+        result = replace(result, comparison=comparison, findings=comparison.findings)
+        if not comparison.findings:
+            return result
+        axis, diagnosis = diagnose(trial.job, comparison.findings, partial(self._fails_on, trial, reference))
+        return replace(result, axis=axis, diagnosis=diagnosis)
+
+    def _fails_on(self, trial: Trial, reference: TrialReadings, layout: Layout) -> bool:
+        self.say(f"Looking for the axis: {layout.describe()}")
+        simpler = _with_layout(trial.job, layout)
+        try:
+            by_rank = self.ranks.run(replace(trial, job=simpler), self.device)
+        except RunError:
+            return True
+        return bool(compare(simpler, reference, by_rank).findings)
 
 
 def _resolve(run: RunFile, devices: Devices) -> Job:
     """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
     if run.auto_layout:
         hardware = local_hardware(devices.type, devices.count, devices.name, devices.memory_bytes)
-        per_node = devices.most_ranks or None if run.cluster.ranks_per_node == "auto" else None
-        return settle_job(run, per_node and run.cluster.nodes * per_node, per_node, hardware)
+        if devices.most_ranks and run.cluster.ranks_per_node == "auto":
+            return settle_job(run, run.cluster.nodes * devices.most_ranks, devices.most_ranks, hardware)
+        return settle_job(run, None, None, hardware)
     if devices.most_ranks and run.layout.dp is None and run.cluster.ranks_per_node == "auto":
         with suppress(InputError):
             return resolve_job(run, run.cluster.nodes * devices.most_ranks, devices.most_ranks)
     return resolve_job(run)
 
 
-def _on(job: Job, layout: Layout) -> Job:
+def _with_layout(job: Job, layout: Layout) -> Job:
     return replace(job, layout=layout, node_ranks=math.gcd(job.node_ranks, layout.ep))
 
 
@@ -157,7 +185,7 @@ def _with_train(job: Job, **settings: object) -> Job:
     return replace(job, run=job.run.model_copy(update={"train": job.run.train.model_copy(update=settings)}))
 
 
-def _hastened(job: Job) -> Job:
+def _with_short_adagc_warmup(job: Job) -> Job:
     """The check would otherwise end before AdaGC clips any tensor on its own."""
     settings = job.run.optimizer
     settings = settings.model_copy(update={"adagc": settings.adagc.model_copy(update={"warmup_steps": 1})})
@@ -178,10 +206,9 @@ def _differences(job: Job, ran: TrialReadings) -> list[str]:
         differences.append("a random placement of the experts after each step")
     if run.optimizer.clip == "adagc":
         differences.append("one step of AdaGC's warm-up")
-    return [
-        *differences,
-        "random tokens" + (" in random documents" if run.data.document_mask else ""),
-        "random weights, with norms and biases moved off 1 and 0",
-        *(["skewed routing with idle experts in the last step"] if job.shape.experts else []),
-        f"a learning rate of {LEARNING_RATE:g}",
-    ]
+    differences.append("random tokens in random documents" if run.data.document_mask else "random tokens")
+    differences.append("random weights, with norms and biases moved off 1 and 0")
+    if job.shape.experts:
+        differences.append("skewed routing with idle experts in the last step")
+    differences.append(f"a learning rate of {LEARNING_RATE:g}")
+    return differences

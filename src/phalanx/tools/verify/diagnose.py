@@ -1,4 +1,4 @@
-"""From what is wrong to the axis that is likely to blame."""
+"""Finds the parallel axis that is likely to blame for a mismatch, by running each axis alone."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,11 +15,12 @@ ACCUMULATION = "accumulation"
 
 
 def diagnose(job: Job, findings: list[Finding], fails: Callable[[Layout], bool]) -> tuple[str | None, str]:
-    """The axis, and a few sentences on the first finding. `fails` runs the job again on another layout."""
+    """Returns the axis, and a few sentences on the first finding. `fails` runs the job again on another layout."""
     first = findings[0]
     alike = [finding for finding in findings if (finding.step, finding.check) == (first.step, first.check)]
     pattern, suspects = _pattern(job, alike)
-    if differing := next((finding for finding in alike if finding.axis), None):
+    differing = next((finding for finding in alike if finding.axis), None)
+    if differing:
         first, axis, evidence = differing, differing.axis, f"Copies differ along {differing.axis} and no other axis."
     else:
         axis, evidence = _isolate(job, fails, first, suspects)
@@ -30,12 +31,13 @@ def diagnose(job: Job, findings: list[Finding], fails: Callable[[Layout], bool])
 
 def _isolate(job: Job, fails: Callable[[Layout], bool], first: Finding, suspects: list[str]) -> tuple[str | None, str]:
     for axis, layout in _one_at_a_time(job.layout):
-        if _same(layout, job.layout) or fails(layout):
-            if axis == ACCUMULATION:
-                if first.check not in ("gradient", "loss"):
-                    return None, "One rank fails too, so no axis is to blame."
-                return axis, "One rank fails too, so look at how micro-batches add up, the numerics and compilation."
+        if layout.describe() != job.layout.describe() and not fails(layout):
+            continue
+        if axis != ACCUMULATION:
             return axis, f"It fails with {axis} alone ({layout.describe()}), and not without."
+        if first.check in ("gradient", "loss"):
+            return axis, "One rank fails too, so look at how micro-batches add up, the numerics and compilation."
+        return None, "One rank fails too, so no axis is to blame."
     used = [axis for axis in AXES if getattr(job.layout, axis) > 1]
     by_ratio = [axis for axis in used if _cause(job, first, axis)]
     by_pattern = [axis for axis in suspects if axis in used]
@@ -46,7 +48,7 @@ def _isolate(job: Job, fails: Callable[[Layout], bool], first: Finding, suspects
 
 
 def _one_at_a_time(layout: Layout) -> Iterator[tuple[str, Layout]]:
-    """Replicas and experts need data ranks to lie over, so those come first."""
+    """Yields layouts that each keep one setting. Replicas and experts lie over data ranks, so dp is tried before."""
     plain = Layout(zero=layout.zero)
     alone = {
         "recompute": replace(plain, recompute=layout.recompute),
@@ -62,11 +64,8 @@ def _one_at_a_time(layout: Layout) -> Iterator[tuple[str, Layout]]:
     yield from ((axis, only) for axis, only in alone.items() if getattr(layout, axis) != getattr(plain, axis))
 
 
-def _same(one: Layout, other: Layout) -> bool:
-    return one.describe() == other.describe()
-
-
 def _cause(job: Job, finding: Finding, axis: str | None) -> str:
+    """A clause on the usual mistakes along this axis that would give the finding's factor, or else nothing."""
     if finding.axis and finding.check == "gradient":
         return f": not summed over {axis}"
     if finding.ratio is None:
@@ -76,15 +75,16 @@ def _cause(job: Job, finding: Finding, axis: str | None) -> str:
         degree = getattr(layout, axis)
         causes += [(degree, f"summed over {axis} twice"), (1 / degree, f"averaged over {axis} instead of summed")]
     if axis in ("pp", ACCUMULATION):
-        for rounds in (gradient_accumulation_steps(layout, batch, job.micro_batch) for batch in job.timeline.batches):
-            causes += [(1 / rounds, f"divided again by the {rounds} micro-batches")]
-            causes += [(rounds, f"counted once for each of the {rounds} micro-batches")]
+        for batch in job.timeline.batches:
+            count = gradient_accumulation_steps(layout, batch, job.micro_batch)
+            causes.append((1 / count, f"divided again by the {count} micro-batches"))
+            causes.append((count, f"counted once for each of the {count} micro-batches"))
     fitting = [text for ratio, text in causes if ratio != 1 and math.isclose(finding.ratio, ratio, rel_tol=0.03)]
     return f": {', or '.join(dict.fromkeys(fitting))}" if fitting else ""
 
 
 def _pattern(job: Job, findings: list[Finding]) -> tuple[str, list[str]]:
-    """What the wrong tensors have in common, and the axes that treat just those tensors apart."""
+    """Says what the wrong tensors have in common, and the axes that treat just those tensors apart."""
     table = list(parameter_table(job.shape))
     names = {each.name for each in table}
     wrong = {finding.tensor.replace("*", "0") for finding in findings} & names

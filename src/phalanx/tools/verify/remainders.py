@@ -1,6 +1,7 @@
-"""The awkward cases that a layout meets in a model and a batch. A twin must meet them too."""
+"""Lists a job's remainders: the awkward cases, such as sizes that its layout does not divide. A twin keeps them."""
 
 import math
+from itertools import product
 
 from phalanx.spec.job import Job
 from phalanx.spec.layout.layout import Layout
@@ -48,27 +49,26 @@ def node_remainders(job: Job, ep: int, node_ranks: int) -> dict[str, bool]:
 
 
 def batch_remainders(layout: Layout, batch: int, micro_batch: int) -> dict[str, bool]:
-    rounds = -(-batch // (layout.dp * micro_batch))
+    needed = -(-batch // (layout.dp * micro_batch))
     return {
         "the batch does not divide by dp x micro-batch": batch % (layout.dp * micro_batch) > 0,
         "a micro-batch is part full": batch % micro_batch > 0,
-        "the schedule adds empty micro-batches": gradient_accumulation_steps(layout, batch, micro_batch) > rounds,
+        "the schedule adds empty micro-batches": gradient_accumulation_steps(layout, batch, micro_batch) > needed,
     }
 
 
 def uneven_shards(job: Job) -> set[str]:
+    """The remainders of ZeRO's sharding."""
     layout = job.layout
     # Splits hand their extra rows to the first ranks, so the two ends hold every size.
-    places = [layout.coordinates(rank) for rank in {0, layout.tp - 1, layout.ep - 1}]
-    return {
-        UNEVEN_EXPERT_ROWS if unit.kind == "experts" else UNEVEN_ROWS
-        for place in places
-        for stage in range(layout.stages)
-        for unit in stage_units(job.shape, layout, place, stage, job.run.data.seq_len)
-        if any(
-            fused_parameter.shape[0] % unit.shard_coordinates(place).shards for fused_parameter in unit.fused_parameters
-        )
-    }
+    ends = [layout.coordinates(rank) for rank in {0, layout.tp - 1, layout.ep - 1}]
+    found = set()
+    for coordinates, stage in product(ends, range(layout.stages)):
+        for unit in stage_units(job.shape, layout, coordinates, stage, job.run.data.seq_len):
+            shards = unit.shard_coordinates(coordinates).shards
+            if any(parameter.shape[0] % shards for parameter in unit.fused_parameters):
+                found.add(UNEVEN_EXPERT_ROWS if unit.kind == "experts" else UNEVEN_ROWS)
+    return found
 
 
 def sequence_multiple(layout: Layout) -> int:
@@ -81,4 +81,4 @@ def step_batches(job: Job) -> list[int]:
     batches = job.timeline.batches
     kinds = {tuple(batch_remainders(job.layout, batch, job.micro_batch).values()): batch for batch in batches[::-1]}
     chosen = sorted({*kinds.values(), batches[-1]})
-    return chosen if len(chosen) > 1 else 2 * chosen
+    return chosen if len(chosen) > 1 else [chosen[0], chosen[0]]

@@ -1,4 +1,4 @@
-"""How much of a job this machine can check in about a minute."""
+"""Decides how much of a job this machine can check in about a minute: all of it, less of its data, or a twin."""
 
 import shutil
 import tempfile
@@ -13,21 +13,21 @@ from phalanx.spec.optimizer_state import states_per_weight
 from phalanx.tools.verify.remainders import step_batches
 from phalanx.tools.verify.twin import small_layout, twin_of, with_little_data
 
-USUAL_RANKS = 16
+DEFAULT_MOST_RANKS = 16
 MOST_PARAMETERS = 50_000_000
-"""Each is written, read and compared four times a step, which takes longer than a small batch's arithmetic."""
+"""Each parameter is written, read and compared four times a step, which outlasts a small batch's arithmetic."""
 MOST_FLOPS = 5e11
 LAYER_CALL_FLOPS = 2e8
 """The arithmetic that takes as long as one rank's calls and messages for one layer and micro-batch."""
 RANK_BYTES = 2**28
-TENSOR_SHARD_BYTES = 2**31
+MOST_ACTIVATION_BYTES = 2**31
 """The activations that one device may hold at a time."""
 
 
-def fit(
+def job_to_run(
     job: Job, most_ranks: int | None, accelerators: int, real_size: bool, same_kernels: bool = False
 ) -> tuple[Job, str | None]:
-    """The job to run and, if that is not the real one, the reason."""
+    """Returns the job to run and, if that is not the real one, the reason."""
     fewest = small_layout(job, 1).ranks
     needed = job.layout.ranks if real_size else fewest
     if most_ranks is not None and most_ranks < needed:
@@ -37,31 +37,35 @@ def fit(
         if reason := _too_big(job):
             raise InputError(f"{job.run.origin}: --real-size does not fit here: {reason}. Leave it out to use a twin.")
         return job, None
-    if most_ranks is None:
-        most_ranks = (
-            accelerators if accelerators >= fewest else min(USUAL_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
-        )
+    if most_ranks is None and accelerators >= fewest:
+        most_ranks = accelerators
+    elif most_ranks is None:
+        most_ranks = min(DEFAULT_MOST_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
     if job.layout.ranks > max(most_ranks, fewest):
         return twin_of(job, most_ranks, same_kernels), f"the job has {job.layout.ranks:,} ranks"
-    if (reason := _too_slow(job) or _too_big(job)) is None:
+    reason = _too_slow(job) or _too_big(job)
+    if reason is None:
         return job, None
-    brief = with_little_data(job, same_kernels)
-    return twin_of(job, most_ranks, same_kernels) if _too_slow(brief) or _too_big(brief) else brief, reason
+    real_model = with_little_data(job, same_kernels)
+    if _too_slow(real_model) or _too_big(real_model):
+        return twin_of(job, most_ranks, same_kernels), reason
+    return real_model, reason
 
 
 def one_device_rows(job: Job) -> int:
-    """The whole batch, or as much of it as memory allows."""
-    return max(1, min(job.timeline.batches[-1], TENSOR_SHARD_BYTES // _sequence_bytes(job)))
+    """The reference's micro-batch: the whole batch, or as much of it as memory allows."""
+    return max(1, min(job.timeline.batches[-1], MOST_ACTIVATION_BYTES // _sequence_bytes(job)))
 
 
 def _too_slow(job: Job) -> str | None:
     shape, layout, seq_len = job.shape, job.layout, job.run.data.seq_len
-    if (parameters := parameter_count(shape)) > MOST_PARAMETERS:
+    parameters = parameter_count(shape)
+    if parameters > MOST_PARAMETERS:
         return f"the model has {parameters:,} parameters"
     multiplies = shape.vocab * shape.hidden + sum(layer_multiplies(shape, at, seq_len) for at in range(shape.layers))
     batches = step_batches(job)
-    rounds = sum(gradient_accumulation_steps(layout, batch, job.micro_batch) for batch in batches)
-    calls = rounds * shape.layers * layout.stage_ranks
+    num_micro_batches = sum(gradient_accumulation_steps(layout, batch, job.micro_batch) for batch in batches)
+    calls = num_micro_batches * shape.layers * layout.stage_ranks
     if 6 * multiplies * seq_len * sum(batches) + LAYER_CALL_FLOPS * calls > MOST_FLOPS:
         return f"steps of {batches[-1] * seq_len:,} tokens would take too long"
     return None
@@ -70,15 +74,16 @@ def _too_slow(job: Job) -> str | None:
 def _too_big(job: Job) -> str | None:
     layout, state = job.layout, 8 * parameter_count(job.shape)
     tensors = 2 + states_per_weight(job.run.optimizer, job.shape)  # with the weights and their gradients
-    if (disk := tensors * state * len(step_batches(job))) > shutil.disk_usage(tempfile.gettempdir()).free:
+    disk = tensors * state * len(step_batches(job))
+    if disk > shutil.disk_usage(tempfile.gettempdir()).free:
         return f"one device's results take {disk / 2**30:,.1f} GiB, more than {tempfile.gettempdir()} has free"
     # On every data and context rank: gathered weights and whole gradients, besides the shards of those tensors.
     states = state * layout.dp * layout.cp * (3 + tensors / layout.dense_shards)
-    in_flight = (
-        job.micro_batch * layout.dp * gradient_accumulation_steps(layout, job.timeline.batches[-1], job.micro_batch)
-    )
-    rows = max(one_device_rows(job), in_flight if layout.pp > 1 else job.micro_batch * layout.dp)
-    if (memory := states + rows * _sequence_bytes(job) + layout.ranks * RANK_BYTES) > 0.75 * host_memory_bytes():
+    in_flight = job.micro_batch * layout.dp
+    if layout.pp > 1:
+        in_flight *= gradient_accumulation_steps(layout, job.timeline.batches[-1], job.micro_batch)
+    memory = states + max(one_device_rows(job), in_flight) * _sequence_bytes(job) + layout.ranks * RANK_BYTES
+    if memory > 0.75 * host_memory_bytes():
         return f"it takes about {memory / 2**30:,.1f} GiB of memory in fp64"
     return None
 

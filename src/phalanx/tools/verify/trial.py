@@ -1,7 +1,4 @@
-"""What the ranks are asked to do, and the few numbers that they send back.
-
-What a check has to say.
-"""
+"""The records of a check: what the ranks are asked to do, the numbers that they send back, and what is found wrong."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +6,9 @@ from typing import Literal
 
 from phalanx.spec.job import Job
 from phalanx.spec.model.attention import AttentionKernel
+
+LEARNING_RATE = 1e-3
+"""This replaces the run's rate, which a warm-up may make too small to see."""
 
 
 @dataclass(frozen=True)
@@ -20,30 +20,30 @@ class Finding:
     tensor: str
     problem: str
     axis: str | None = None
-    """Set where the evidence itself points at one."""
+    """The axis to blame, where the evidence itself points at one."""
     step: int | None = None
     error: float | None = None
+    """The norm of the difference, as a share of the tensor's norm."""
     ratio: float | None = None
-    """Set where the values are right but for this factor."""
+    """The factor by which the values are off, where they are right but for that."""
 
     def __str__(self) -> str:
         what = self.tensor if self.check in (self.tensor, "run") else f"{self.check} of {self.tensor}"
-        return f"{what}{f' at step {self.step}' if self.step else ''}: {self.problem}"
-
-
-LEARNING_RATE = 1e-3
-"""In place of the run's, which a warm-up may make too small to see."""
+        when = f" at step {self.step}" if self.step else ""
+        return f"{what}{when}: {self.problem}"
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A few training steps of a job, either on one device as the reference or on a layout that is compared with it."""
+
     job: Job
     batches: tuple[int, ...]
-    """Sequences in each step."""
+    """The number of sequences in each step."""
     folder: Path
-    """Where one device writes its tensors, and a layout's ranks read them."""
+    """The folder where the reference writes its tensors, and a layout's ranks read them."""
     patience: float
-    """Seconds that a rank may spend on one part of a step."""
+    """The seconds that a rank may spend on one part of a step."""
     is_reference: bool = False
     real: Job | None = None
     """If given, attention runs on the kernel that this job would train with."""
@@ -53,7 +53,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Reading:
-    """One rank's piece of a tensor, set against the same box of one device's."""
+    """One rank's shard of a tensor, compared with the same box of the reference's tensor."""
 
     step: int
     name: str
@@ -61,22 +61,26 @@ class Reading:
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     primary: bool
+    """Whether this copy of the box is the one that counts."""
     digest: str
-    missed: float
+    """A hash of the shard's bytes, by which its copies are compared bitwise."""
+    squared_error: float
     """The sum of the squared differences."""
-    product: float
-    """The dot product with one device's values."""
-    expected: float
-    """The sum of the squares of one device's values."""
-    rows: tuple[int, int]
-    """The first and the last row of the whole tensor in which this piece misses."""
+    dot_product: float
+    """The dot product with the reference's values."""
+    reference_squares: float
+    """The sum of the squares of the reference's values."""
+    wrong_rows: tuple[int, int]
+    """The first and the last row of the whole tensor in which this shard differs."""
 
 
 @dataclass
 class TrialReadings:
+    """What one rank sends back from a trial."""
+
     precision: str
     compiled: bool
     tensor_shards: list[Reading] = field(default_factory=list)
     shapes: dict[tuple[int, str], tuple[int, ...]] = field(default_factory=dict)
-    """From one device only: what it wrote, by step and name."""
+    """The shape of each tensor that the reference wrote, by step and name. Other ranks leave it empty."""
     attention: Literal["auto", AttentionKernel] = "auto"

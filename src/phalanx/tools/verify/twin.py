@@ -1,4 +1,4 @@
-"""A small job with the axes and the remainders of a large one."""
+"""Builds a job's twin: a small job with the same parallel axes, the same kinds of layer and the same remainders."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -54,7 +54,7 @@ _SIZES = {
 
 
 def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
-    """It takes more than `most_ranks` only where fewer cannot keep every axis.
+    """The twin takes more than `most_ranks` only where fewer cannot keep every axis.
 
     With `same_kernels` it keeps the sizes by which a GPU's kernels are chosen, even where that loses a remainder.
     """
@@ -63,7 +63,7 @@ def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
     if same_kernels:
         shape = _with_same_kernels(shape, job, layout)
     twin = _with_little_data(job, layout, shape, same_kernels)
-    while _hands_on_late_terms(job) and not _hands_on_late_terms(twin) and not twin.shape.farskips(0):
+    while _sends_two_streams(job) and not _sends_two_streams(twin) and not twin.shape.farskips(0):
         twin = _with_little_data(
             job, layout, replace(shape, farskip_layers=twin.shape.farskip_layers + 1), same_kernels
         )
@@ -76,24 +76,14 @@ def with_little_data(job: Job, same_kernels: bool = False) -> Job:
 
 
 def shrunk(job: Job, twin: Job) -> dict[str, tuple[object, object]]:
-    """The sizes that differ: the real one, then the twin's."""
+    """The sizes that differ, each as the real one and then the twin's."""
 
-    def sizes(job: Job) -> dict[str, object]:
-        batches, experts = job.timeline.batches, job.shape.experts
-        return {
-            **{name: attrgetter(path)(job) for name, path in _SIZES.items()},
-            "global_batch": list(batches) if len(batches) > 1 else batches[0],
-            **({"experts": experts.count, "top_k": experts.top_k, "expert_width": experts.width} if experts else {}),
-            **({key: getattr(experts, key) for key in ("shared_width", "groups", "top_groups")} if experts else {}),
-            **(vars(job.shape.latent) if job.shape.latent else {}),
-            **({"node_ranks": job.node_ranks} if node_remainders(job, job.layout.ep, job.node_ranks) else {}),
-        }
-
-    small = sizes(twin)
-    return {name: (real, small[name]) for name, real in sizes(job).items() if real != small[name]}
+    small = _sizes(twin)
+    return {name: (real, small[name]) for name, real in _sizes(job).items() if real != small[name]}
 
 
 def small_layout(job: Job, most_ranks: int) -> Layout:
+    """The layout within `most_ranks`, or else the smallest, that changes the fewest and least important degrees."""
     real = job.layout
     if real.ranks <= most_ranks:
         return real
@@ -106,15 +96,31 @@ def small_layout(job: Job, most_ranks: int) -> Layout:
             variety += min(layout.ep // (_small_node_ranks(job, layout.ep) or 1), 3)
         return max(layout.ranks, most_ranks), sum(changed), changed, -variety, layout.ranks
 
-    return min(_alike(job), key=cost)
+    return min(_similar_layouts(job), key=cost)
 
 
-def _alike(job: Job) -> Iterator[Layout]:
+def _sizes(job: Job) -> dict[str, object]:
+    batches, experts = job.timeline.batches, job.shape.experts
+    sizes = {name: attrgetter(path)(job) for name, path in _SIZES.items()}
+    sizes["global_batch"] = list(batches) if len(batches) > 1 else batches[0]
+    if experts:
+        sizes.update(experts=experts.count, top_k=experts.top_k, expert_width=experts.width)
+        sizes.update(shared_width=experts.shared_width, groups=experts.groups, top_groups=experts.top_groups)
+    if job.shape.latent:
+        sizes.update(vars(job.shape.latent))
+    if node_remainders(job, job.layout.ep, job.node_ranks):
+        sizes["node_ranks"] = job.node_ranks
+    return sizes
+
+
+def _similar_layouts(job: Job) -> Iterator[Layout]:
+    """The layouts with the same axes in use, and with the same kinds of tensor sharded."""
+
     def sharded(layout: Layout) -> tuple[bool, bool]:
         return layout.dense_shards > 1, job.shape.experts is not None and layout.expert_shards > 1
 
     real = job.layout
-    chunks = real.chunks and min(real.chunks, MOST_CHUNKS)
+    chunks = min(real.chunks, MOST_CHUNKS) if real.chunks else None
     choices = [
         [*(degree for degree in degrees if degree < getattr(real, axis)), getattr(real, axis)]
         for axis, degrees in SMALL_DEGREES.items()
@@ -136,17 +142,20 @@ def _small_node_ranks(job: Job, ep: int) -> int | None:
     return next((size for size in sizes if ep % size == 0 and node_remainders(job, ep, size) == met), None)
 
 
-def _hands_on_late_terms(job: Job) -> bool:
+def _sends_two_streams(job: Job) -> bool:
     """Whether FarSkip sends two streams from one stage to the next."""
     return 2 in residual_streams(job.shape, job.layout.stages, job.run.data.seq_len)
 
 
-def _first(least: int, fits: Callable[[int], bool]) -> int:
+def _smallest(least: int, fits: Callable[[int], bool]) -> int:
     return next(filter(fits, count(least)))
 
 
-def _leaves_alike(size: int, parts: int, small_parts: int) -> Callable[[int], bool]:
-    """Whether a number leaves what `size` leaves among `parts`: as much if the parts are as many, or else some."""
+def _same_remainder(size: int, parts: int, small_parts: int) -> Callable[[int], bool]:
+    """A test for the numbers that leave the remainder of `size / parts` when divided by `small_parts`.
+
+    Where the divisors differ, any remainder is kept as a remainder of 1.
+    """
     left = size % parts if parts == small_parts else min(size % parts, 1)
     return lambda small: small % small_parts == left
 
@@ -156,23 +165,26 @@ def _small_shape(job: Job, layout: Layout) -> ModelShape:
     uneven = uneven_shards(job)
     shards = math.lcm(layout.dense_shards, layout.expert_shards if shape.experts else 1)
     # Every unit has a tensor whose rows are a multiple of the hidden size.
-    hidden = _first(HIDDEN, lambda size: math.gcd(size, shards) == 1 if uneven else size % shards == 0)
+    hidden = _smallest(HIDDEN, lambda size: math.gcd(size, shards) == 1 if uneven else size % shards == 0)
 
     def split_by_tp(size: int, least: int) -> int:
-        alike = _leaves_alike(size, real.tp, layout.tp)
-        return _first(max(least, layout.tp), lambda n: alike(n) and (bool(uneven) or n // layout.tp % shards == 0))
+        alike = _same_remainder(size, real.tp, layout.tp)
+        return _smallest(max(least, layout.tp), lambda n: alike(n) and (bool(uneven) or n // layout.tp % shards == 0))
 
     heads, kv_heads = _small_heads(shape, real.tp, layout.tp)
     vocab = split_by_tp(shape.vocab, VOCAB)
-    layers = _model_layers(shape, real, layout)
-    experts = shape.experts and replace(
-        _small_experts(shape.experts, real, layout, UNEVEN_EXPERT_ROWS in uneven),
-        layers=tuple(at for at, layer in enumerate(layers) if shape.has_experts(layer)),
-        shared_width=shape.experts.shared_width and split_by_tp(shape.experts.shared_width, MLP_WIDTH),
-    )
-    if experts and experts.limit and experts.limit.order:
-        order = ((*range(1, experts.count), 0),) * len(experts.layers)
-        experts = replace(experts, limit=replace(experts.limit, order=order))
+    layers = _real_layers(shape, real, layout)
+    experts = None
+    if shape.experts:
+        shared_width = shape.experts.shared_width
+        experts = replace(
+            _small_experts(shape.experts, real, layout, UNEVEN_EXPERT_ROWS in uneven),
+            layers=tuple(at for at, layer in enumerate(layers) if shape.has_experts(layer)),
+            shared_width=split_by_tp(shared_width, MLP_WIDTH) if shared_width else 0,
+        )
+        if experts.limit and experts.limit.order:
+            rotated = (*range(1, experts.count), 0)
+            experts = replace(experts, limit=replace(experts.limit, order=(rotated,) * len(experts.layers)))
     return replace(
         _with_small_heads(shape),
         vocab=vocab,
@@ -197,7 +209,7 @@ def _with_same_kernels(small: ModelShape, job: Job, layout: Layout) -> ModelShap
         is_taken = real % KERNEL_WIDTH_MULTIPLE == 0
         if (size % KERNEL_WIDTH_MULTIPLE == 0) == is_taken:
             return size
-        return _first(size, lambda n: n % math.lcm(KERNEL_WIDTH_MULTIPLE, step) == 0) if is_taken else size + 1
+        return _smallest(size, lambda n: n % math.lcm(KERNEL_WIDTH_MULTIPLE, step) == 0) if is_taken else size + 1
 
     real, experts, latent = job.shape, small.experts, small.latent
     hidden = alike(small.hidden, real.hidden, 1 if uneven_shards(job) else layout.dense_shards)
@@ -217,7 +229,8 @@ def _with_same_kernels(small: ModelShape, job: Job, layout: Layout) -> ModelShap
 
 
 def _with_small_heads(shape: ModelShape) -> ModelShape:
-    if (real := shape.latent) is None:
+    real = shape.latent
+    if real is None:
         head_dim = min(shape.head_dim, HEAD_DIM)
         return replace(shape, head_dim=head_dim, rope=replace(shape.rope, share=max(shape.rope.share, 2 / head_dim)))
     rope_dim = min(real.rope_dim, ROPE_DIM)
@@ -232,7 +245,7 @@ def _with_small_heads(shape: ModelShape) -> ModelShape:
 
 def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
     def finer_points(heads: int, kv_heads: int, tp: int) -> tuple[bool, ...]:
-        """Kept where this tp allows: several KV heads, copied unevenly, or more than one of them on a rank."""
+        """These are kept where tp allows: several KV heads, replicated unevenly, or several heads on a rank."""
         return kv_heads > 1, kv_heads < tp and tp % kv_heads > 0, kv_heads > tp, heads > tp
 
     met = head_remainders(shape.heads, shape.kv_heads, real_tp)
@@ -242,31 +255,38 @@ def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
         for kv_heads, group in product(range(1, 2 * tp + 1), range(1, 2 * tp + 2))
         if kv_heads * group >= tp and head_remainders(kv_heads * group, kv_heads, tp) == met
     ]
-    return min(choices, key=lambda two: (sum(map(bool.__ne__, finer_points(two[0], two[1], tp), finer)), two))
+
+    def lost_points(choice: tuple[int, int]) -> int:
+        heads, kv_heads = choice
+        return sum(small != real for small, real in zip(finer_points(heads, kv_heads, tp), finer, strict=True))
+
+    return min(sorted(choices), key=lost_points)
 
 
-def _model_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:
+def _real_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:
     """For each of the twin's layers, the real layer that it takes after. Every kind of layer is among them."""
 
     def kind(layer: int) -> tuple[bool, ...]:
-        is_owed = shape.farskips(layer - 1) and shape.has_experts(layer - 1)
-        return shape.has_experts(layer), layer in shape.windowed_layers, shape.farskips(layer), is_owed
+        awaits_combine = shape.farskips(layer - 1) and shape.has_experts(layer - 1)
+        return shape.has_experts(layer), layer in shape.windowed_layers, shape.farskips(layer), awaits_combine
 
     kinds = {kind(layer): layer for layer in range(shape.layers)}
-    least = max(len(kinds), layout.pp, layout.stages - (2 if shape.layers < real.stages else 0), min(shape.layers, 2))
-    spare = _first(least, _leaves_alike(shape.layers, real.stages, layout.stages)) - len(kinds)
+    # Where the real embedding and head have stages without layers, the twin's may too.
+    stages_with_layers = layout.stages - 2 if shape.layers < real.stages else layout.stages
+    least = max(len(kinds), layout.pp, stages_with_layers, min(shape.layers, 2))
+    spare = _smallest(least, _same_remainder(shape.layers, real.stages, layout.stages)) - len(kinds)
     return sorted([*kinds.values(), *(at * shape.layers // spare for at in range(spare))])
 
 
 def _small_experts(experts: MoeShape, real: Layout, layout: Layout, uneven_rows: bool) -> MoeShape:
-    alike, ep = _leaves_alike(experts.count, real.ep, layout.ep), layout.ep
+    alike, ep = _same_remainder(experts.count, real.ep, layout.ep), layout.ep
     least = max(min(experts.count // real.ep, 2) * ep, min(experts.count, 4))
     groups = 1
     if experts.top_groups < experts.groups or experts.limit:
         # With no factor in common, a multiple of the groups can leave any remainder among the ranks.
-        groups = _first(2, lambda n: math.gcd(n, ep * layout.expert_shards) == 1)
+        groups = _smallest(2, lambda n: math.gcd(n, ep * layout.expert_shards) == 1)
         least = max(least, 3 * groups)  # A group is judged by its best two, so it has a third.
-    number = _first(
+    number = _smallest(
         least, lambda n: n % groups == 0 and alike(n) and (not uneven_rows or n // ep % layout.expert_shards > 0)
     )
     small = replace(experts, count=number, top_k=min(experts.top_k, 2), width=min(experts.width, max(MLP_WIDTH, ep)))
@@ -277,9 +297,9 @@ def _small_experts(experts: MoeShape, real: Layout, layout: Layout, uneven_rows:
 
 def _with_little_data(job: Job, layout: Layout, shape: ModelShape, same_kernels: bool) -> Job:
     run, real_len, multiple = job.run, job.run.data.seq_len, sequence_multiple(layout)
-    alike = _leaves_alike(real_len, sequence_multiple(job.layout), multiple)
+    alike = _same_remainder(real_len, sequence_multiple(job.layout), multiple)
     least = KERNEL_POSITIONS * layout.cp if same_kernels else SEQ_LEN
-    seq_len = _first(min(max(least, 2 * multiple), real_len), alike)
+    seq_len = _smallest(min(max(least, 2 * multiple), real_len), alike)
     if shape.window is not None:
         shape = replace(shape, window=min(shape.window, -(-seq_len // 3)) if shape.window < real_len else seq_len)
     micro_batch = min(job.micro_batch, 2)
@@ -296,9 +316,14 @@ def _with_little_data(job: Job, layout: Layout, shape: ModelShape, same_kernels:
 
 def _small_batch(job: Job, batch: int, layout: Layout, micro_batch: int) -> int:
     met = batch_remainders(job.layout, batch, job.micro_batch)
-    each_round = layout.dp * micro_batch
+    across_dp = layout.dp * micro_batch
     # Enough for a pipeline to reach its steady state, and for accumulation to have a middle.
-    rounds = min(-(-batch // (job.layout.dp * job.micro_batch)), max(layout.stages + layout.pp, 3))
-    sizes = range(1, (rounds + 4 * layout.pp) * each_round + 1)
+    num_micro_batches = min(-(-batch // (job.layout.dp * job.micro_batch)), max(layout.stages + layout.pp, 3))
+    sizes = range(1, (num_micro_batches + 4 * layout.pp) * across_dp + 1)
     alike = (size for size in sizes if batch_remainders(layout, size, micro_batch) == met)
-    return min(alike, key=lambda size: (size < micro_batch, abs(-(-size // each_round) - rounds), -size))
+
+    def preference(size: int) -> tuple[bool, int, int]:
+        """Best is at least one whole micro-batch, then the wanted number of them, and then the larger batch."""
+        return size < micro_batch, abs(-(-size // across_dp) - num_micro_batches), -size
+
+    return min(alike, key=preference)

@@ -1,4 +1,4 @@
-"""What one rank of `phalanx verify` does: steps of the real engine, written down or set against what was written."""
+"""One rank of `phalanx verify`: it takes steps of the real engine, and writes its tensors or compares them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -28,12 +28,13 @@ from phalanx.train.autotune.attention import select_attention, with_attention
 from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.batch import Batch, read_batch
 from phalanx.train.distill import engine_for
-from phalanx.train.engine import Engine
+from phalanx.train.engine import DeviceMetrics, Engine
 
 DOCUMENTS_A_SAMPLE = 3
 NUDGE = 0.2
+"""Norms and biases are moved off their starting values by up to this."""
 SKEW = 4.0
-"""More than any two experts' scores differ by."""
+"""This router bias is more than any two experts' scores differ by."""
 
 
 def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
@@ -68,36 +69,19 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
         is_skewed = trial.fixed_routing or step == len(trial.batches)
         with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():
             device_metrics = engine.gradients(_random_batch(engine, sequences, step))
-        figures = {"loss": device_metrics.loss, "gradient norm": device_metrics.grad_norm}
-        if "kl" in device_metrics.extra:
-            figures["KL"] = device_metrics.extra["kl"]
-        if job.run.optimizer.z_loss:
-            figures["z-loss"] = device_metrics.z_loss
-        if job.shape.experts:
-            figures |= {"expert load": device_metrics.layer_load, "balance loss": device_metrics.balance_loss}
-        gradients = [
-            replace(tensor_shard, name=f"gradient/{tensor_shard.name}")
-            for tensor_shard in engine.gradient_tensor_shards()
-        ]
+        gradients = [replace(shard, name=f"gradient/{shard.name}") for shard in engine.gradient_tensor_shards()]
         # Once read, gradients give way to one device's. Adam turns the last bits of a gradient near zero into a whole
         # step, and that noise would hide a wrong update and spoil the next step.
-        meet(step, "gradients", [*_figures(figures), *gradients], adopt=True)
+        meet(step, "gradients", [*_figures(job, device_metrics), *gradients], adopt=True)
         engine.apply(device_metrics, LEARNING_RATE)
         engine.placement.shuffle(np.random.default_rng([job.run.seed, 2, step]))
-        meet(
-            step,
-            "state",
-            [
-                tensor_shard
-                for tensor_shard in engine.state.tensor_shards()
-                if tensor_shard.name not in engine.state.placement
-            ],
-        )
+        state = [shard for shard in engine.state.tensor_shards() if shard.name not in engine.state.placement]
+        meet(step, "state", state)
         if step == 1:  # Between steps, so that whatever it leaves behind shows in the next.
             batch = _random_batch(engine, sequences, 0)
             loss = engine.infer(batch.micro_batches, "loss", 1 / batch.tokens)
             engine.release()
-            meet(step, "validation", _figures({"validation loss": loss}))
+            meet(step, "validation", [_as_shard("validation loss", loss)])
     dist.barrier()
     dist.destroy_process_group()
     return readings
@@ -109,9 +93,8 @@ def _randomise(job: Job, seed: int, tensor_shards: list[TensorShard]) -> None:
     neutral = {each.name: at for at, each in enumerate(stored_table(job.shape)) if each.init != "normal"}
     for tensor_shard in tensor_shards:
         if tensor_shard.name in neutral:
-            noise = np.random.default_rng([seed, 0, neutral[tensor_shard.name]]).uniform(
-                -NUDGE, NUDGE, tensor_shard.shape
-            )
+            generator = np.random.default_rng([seed, 0, neutral[tensor_shard.name]])
+            noise = generator.uniform(-NUDGE, NUDGE, tensor_shard.shape)
             tensor_shard.data.add_(torch.from_numpy(noise[tensor_shard.box]).to(tensor_shard.data))
 
 
@@ -145,19 +128,29 @@ def _random_batch(engine: Engine, sequences: int, number: int) -> Batch:
     return read_batch(read, sequences, job, engine.mesh)
 
 
-def _figures(figures: dict[str, Tensor]) -> list[TensorShard]:
+def _figures(job: Job, device_metrics: DeviceMetrics) -> list[TensorShard]:
+    figures = {"loss": device_metrics.loss, "gradient norm": device_metrics.grad_norm}
+    if "kl" in device_metrics.extra:
+        figures["KL"] = device_metrics.extra["kl"]
+    if job.run.optimizer.z_loss:
+        figures["z-loss"] = device_metrics.z_loss
+    if job.shape.experts:
+        figures |= {"expert load": device_metrics.layer_load, "balance loss": device_metrics.balance_loss}
+    return [_as_shard(name, figure) for name, figure in figures.items()]
+
+
+def _as_shard(name: str, figure: Tensor) -> TensorShard:
     """Every rank has the whole of a figure, so all but the first hold copies."""
-    return [
-        TensorShard(name, (each.numel(),), (0,), each.view(-1), dist.get_rank() == 0) for name, each in figures.items()
-    ]
+    return TensorShard(name, (figure.numel(),), (0,), figure.view(-1), primary=dist.get_rank() == 0)
 
 
 def _read(step: int, tensor_shard: TensorShard, expected: Tensor) -> Reading:
     actual = tensor_shard.data.cpu().contiguous()
     digest = xxhash.xxh3_128_hexdigest(actual.view(torch.uint8).numpy().data)
     actual, expected = actual.double().view(len(actual), -1), expected.double().reshape(len(actual), -1)
-    missed = (actual - expected).square_().sum(1)
-    rows = (~(missed < 1e-12 * missed.max())).nonzero() + tensor_shard.offset[0]
+    row_errors = (actual - expected).square_().sum(1)
+    # The comparison is negated so that a row with a NaN counts as wrong.
+    rows = (~(row_errors < 1e-12 * row_errors.max())).nonzero() + tensor_shard.offset[0]
     return Reading(
         step,
         tensor_shard.name,
@@ -165,8 +158,8 @@ def _read(step: int, tensor_shard: TensorShard, expected: Tensor) -> Reading:
         tuple(tensor_shard.data.shape),
         tensor_shard.primary,
         digest,
-        missed=float(missed.sum()),
-        product=float(actual.flatten() @ expected.flatten()),
-        expected=float(expected.flatten() @ expected.flatten()),
-        rows=(int(rows[0]), int(rows[-1])),
+        squared_error=float(row_errors.sum()),
+        dot_product=float(actual.flatten() @ expected.flatten()),
+        reference_squares=float(expected.flatten() @ expected.flatten()),
+        wrong_rows=(int(rows[0]), int(rows[-1])),
     )
