@@ -114,7 +114,7 @@ BROKEN = {
         "dp",
     ),
     "replicas not summed": (
-        (layout, "_share", lambda share, *args: replace(share, copy=0, copies=1)),
+        (layout, "_shard_coordinates", lambda share, *args: replace(share, copy=0, copies=1)),
         "dense",
         "8 ranks produce each gradient, but rank 0 sums over 4",
         "dp",
