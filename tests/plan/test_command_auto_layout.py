@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.command import TINY_MODEL, events, write_tiny_run
@@ -63,11 +64,13 @@ def test_on_other_ranks_exact_numerics_change_only_the_data_axis(settle):
     assert "bits will differ" in settle(3, [], "train.numerics=exact").notices[0]
 
 
-def test_only_a_run_that_will_not_fit_is_warned(tmp_path):
+def test_only_a_run_that_will_not_fit_is_warned(tmp_path, monkeypatch):
     run_file = write_tiny_run(tmp_path)
     assert not settle_job(load_run(run_file), None, None, CPU).notices
     # One embedding of 4 TiB, which no machine starts to fill.
     (tmp_path / "model.json").write_text(json.dumps(TINY_MODEL | {"vocab_size": 2**24, "hidden_size": 2**16}))
+    # On a real disk its checkpoints would be refused first.
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(total=2**60, free=2**60))
     with running("train", run_file) as job:
         job.wait_until(lambda: "predicted not to fit" in job.output())
     assert not events(tmp_path / "run", "start")
