@@ -44,7 +44,8 @@ def test_what_doctor_measures_serves_the_planner(tmp_path):
 
     run_file = write_tiny_run(tmp_path)
     plans = [phalanx("plan", run_file, "--hardware", name, "--json", env=env).stdout for name in ("local", out)]
-    assert plans[0] == plans[1] and json.loads(plans[0])["hardware"] == "local"
+    # The lines to paste name the hardware as it was asked for.
+    assert plans[0] == plans[1].replace(f'\\"{out}\\"', "local") and json.loads(plans[0])["hardware"] == "local"
 
 
 def test_a_folder_is_refused_before_measuring(tmp_path):
