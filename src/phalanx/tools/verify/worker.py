@@ -51,7 +51,7 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
     _randomise(job, job.run.seed, engine.state.weights())
     readings = TrialReadings(engine.precision.name, compiled, attention=job.run.train.attention)
 
-    def meet(step: int, part: str, tensor_shards: list[TensorShard], adopt: bool = False) -> None:
+    def write_or_compare(step: int, part: str, tensor_shards: list[TensorShard], adopt: bool = False) -> None:
         file = str(trial.folder / f"{step}-{part}.safetensors")
         if trial.is_reference:
             save_file({tensor_shard.name: tensor_shard.data.cpu() for tensor_shard in tensor_shards}, file)
@@ -72,16 +72,16 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
         gradients = [replace(shard, name=f"gradient/{shard.name}") for shard in engine.gradient_tensor_shards()]
         # Once read, gradients give way to one device's. Adam turns the last bits of a gradient near zero into a whole
         # step, and that noise would hide a wrong update and spoil the next step.
-        meet(step, "gradients", [*_figures(job, device_metrics), *gradients], adopt=True)
+        write_or_compare(step, "gradients", [*_figures(job, device_metrics), *gradients], adopt=True)
         engine.apply(device_metrics, LEARNING_RATE)
         engine.placement.shuffle(np.random.default_rng([job.run.seed, 2, step]))
         state = [shard for shard in engine.state.tensor_shards() if shard.name not in engine.state.placement]
-        meet(step, "state", state)
+        write_or_compare(step, "state", state)
         if step == 1:  # Between steps, so that whatever it leaves behind shows in the next.
             batch = _random_batch(engine, sequences, 0)
             loss = engine.infer(batch.micro_batches, "loss", 1 / batch.tokens)
             engine.release()
-            meet(step, "validation", [_as_shard("validation loss", loss)])
+            write_or_compare(step, "validation", [_as_shard("validation loss", loss)])
     dist.barrier()
     dist.destroy_process_group()
     return readings
