@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read."""
+"""The errors that a user is meant to read. A command prints their messages with no traceback."""
 
 
 class InputError(Exception):
@@ -10,7 +10,7 @@ class RunError(Exception):
 
 
 class TooFewNodes(RunError):
-    """The run is sound, and could go on with other nodes."""
+    """Too few nodes are left. Nothing is wrong with the run, which could go on with other nodes."""
 
 
 class CorruptState(RunError):

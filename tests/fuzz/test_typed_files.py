@@ -44,13 +44,14 @@ def test_what_is_left_empty_or_switched_off_takes_its_default(tmp_path, unset):
     ("name", "text", "message"),
     [
         ("run.yaml", RUN + "log: {wandb: true}", "log.wandb must name a project"),
-        ("run.yaml", f"```yaml\n{RUN}```", "code fence"),
+        ("run.yaml", f"```yaml\n{RUN}```", "line 1 is not valid YAML .*character '`'"),
+        ("config.json", f"```json\n{json.dumps(DEEPSEEK)}\n```", "line 1 is not valid JSON .*near '```json"),
         ("config.json", json.dumps(DEEPSEEK | {"moe_intermediate_size": None}), "moe_intermediate_size must be"),
         ("config.json", json.dumps(DEEPSEEK).replace("1.0", "1e300"), "rope_scaling.mscale must be"),
         ("a.json", '[\n  {"text": "a"}\n]', "line 1: .*converts a list"),
         ("a.jsonl", '{"text": "a"}\r{"text": "b"}\r', r"line 1: .*\}\\r\{"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_message_names_the_cause(tmp_path, name, text, message):
     def prepare(path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -117,6 +118,7 @@ def test_the_hub_is_asked_once_and_the_cache_serves_from_then_on(tmp_path):
         ("lab/model", FIRST, "tokenizer.json"): tokenizer,
         ("lab/model", FIRST, "chat_template.jinja"): b"x",
         ("lab/planned", FIRST, "config.json"): config,
+        ("lab/planned", FIRST, "tokenizer.json"): tokenizer,
         ("lab/words", SECOND, "tokenizer.json"): tokenizer,
         ("ownerless", SECOND, "tokenizer.json"): tokenizer,
     }
@@ -132,6 +134,7 @@ def test_the_hub_is_asked_once_and_the_cache_serves_from_then_on(tmp_path):
         hub.requests.clear()
         assert [ask("files lab/model"), ask("tokenizer lab/model"), ask("tokenizer ownerless")] == [files, "256", "256"]
         assert hub.requests == []
+        assert not list(tmp_path.glob("cache/hub/*/.no_exist"))
 
         hub.shutdown()
         hub.server_close()
@@ -188,6 +191,7 @@ def test_weights_are_judged_before_they_are_downloaded(tmp_path):
         assert "is quantised (it has tensors of I8)" in ask("weights lab/silent")
         assert "holds weights. Set model.init=pretrained" in ask("start lab/silent")
         assert [ask("start lab/shape"), ask("config lab/unasked")] == ["None", "2"]
+        shutil.rmtree(tmp_path / "cache/assets/phalanx/lab--unasked")  # As if another tool had filled the cache.
         assert not any("safetensors" in path for path in hub.requests)
         assert "lack model.embed_tokens.weight" in ask("weights lab/converted")
 

@@ -48,7 +48,7 @@ def test_the_manuals_example_loads_and_lists_every_key(load):
 def test_a_file_as_people_save_it_reads_like_the_clean_one(load):
     clean = load("train.tokens=2000000000", "optimizer.lr=0.0003", "data.document_mask=true", "data.tokenizer=bytes")
     messy = (
-        "\ufeff---\n\nModel:\n  Source: model.json  \n\xa0\xa0init:\xa0RANDOM\n\nlayout:\n  # tp: 2\n"
+        "\ufeff---\n\nModel:\n  Source: model.json  \n  init: RANDOM\n\nlayout:\n  # tp:\xa02\n"
         "data: {train: [corpus.txt], document_mask: Yes, tokenizer: Bytes, seq_len: 0256}\n"
         "train: {tokens: 2e9, global_batch: '16'}\noptimizer:\n  <<: {lr: 3E-4}\n"
     )
@@ -145,6 +145,9 @@ BAD_FILES = {
     "second time on line 7": BASE + "  Steps: 20\n",
     "indented under": BASE + "layout.tp: 2\n",
     "Did you mean model.source?": BASE.replace("source", "sorce"),
+    "line 9 has a no-break space": BASE + "optimizer:\n  spam:\n  \xa0\xa0warmup_steps: 5\n",
+    "line 7 has a no-break space": BASE + "seed:\xa03\n",
+    "(line 7). Save it as UTF-8": BASE.encode() + b"# caf\xe9\n",
     "not tabs": BASE.replace("  ", "\t"),
     "Save it as UTF-8": BASE.encode("utf-16"),
     "has the tag": BASE + "seed: !!python/object/apply:os.getpid []\n",

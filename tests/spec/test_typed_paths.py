@@ -69,4 +69,6 @@ def test_a_command_that_no_shell_started_expands_its_paths(tmp_path):
     environment = os.environ | {"HOME": str(tmp_path / "home"), "HERE": str(tmp_path), "TOKENIZER": "bytes"}
     phalanx("prepare", "$HERE/*.txt", "--tokenizer=$TOKENIZER", "--out=$HERE/tokens", cwd=tmp_path, env=environment)
     phalanx("init", "~/mine", cwd=tmp_path, env=environment)
+    for model in ("~/mine/model.json", "$HERE/home/mine/run.yaml"):
+        phalanx("plan", model, "--hardware", "h100-sxm", "--json", cwd=tmp_path, env=environment)
     assert (tmp_path / "tokens.bin").exists() and (tmp_path / "home/mine/run.yaml").exists()

@@ -20,7 +20,13 @@ AsJsonWithProgress = Annotated[bool, typer.Option("--json", help="Print one JSON
 ShareGpu = Annotated[
     bool, typer.Option("--share-gpu", help="Let several ranks run on one GPU, to try a layout on a workstation.")
 ]
-_PATHS_AS_TEXT = {"out": "--out", "inputs": "INPUT", "tokenizer": "--tokenizer", "hardware": "--hardware"}
+_PATHS_AS_TEXT = {
+    "out": "--out",
+    "inputs": "INPUT",
+    "tokenizer": "--tokenizer",
+    "hardware": "--hardware",
+    "model": "MODEL",
+}
 """Parameters that may also be a glob, a prefix or a name, and what messages call them."""
 
 

@@ -1,11 +1,10 @@
-"""A run file made definite: the model read, every axis sized, the micro-batch chosen.
+"""Resolves a run file into a `Job`: it reads the model, sizes every parallel axis and chooses the micro-batch.
 
-The same job on fewer nodes. Only the data axis gives way, so the batch, the micro-batch and the data order stay.
+It also derives the same job on fewer nodes, for elastic training.
 """
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from phalanx.spec.layout.rules import gradient_accumulation_steps, layout_proble
 from phalanx.spec.model.farskip import farskip_notices, with_farskip
 from phalanx.spec.model.routing_limit import limit_notices, with_routing_limit
 from phalanx.spec.model.shape import ModelShape
+from phalanx.spec.notices import dispatch_notices, network_notices, padding_notices, setting_notices
 from phalanx.spec.timeline import Timeline
 
 MICRO_BATCH_TOKENS = 4096
@@ -27,6 +27,8 @@ EXACT_MICRO_BATCH = 4
 
 @dataclass(frozen=True)
 class Job:
+    """A run with nothing left to choose. Every rank, and the planner, works from the same one."""
+
     run: RunFile
     model: ModelSource
     layout: Layout
@@ -59,7 +61,10 @@ class Job:
 def resolve_job(
     run: RunFile, ranks: int | None = None, ranks_per_node: int | None = None, model: ModelSource | None = None
 ) -> Job:
-    """`ranks` is what the launcher has: its GPUs, or torchrun's world. With None, the run file decides."""
+    """Checks the run against its model and the ranks at hand.
+
+    `ranks` is what the launcher has: its GPUs, or torchrun's world. With None, the run file decides.
+    """
     if run.auto_layout:
         raise ValueError("layout: auto must be settled first, by phalanx.plan.search.auto_layout.settle_job")
     _refuse_impossible_audits(run)
@@ -75,21 +80,50 @@ def resolve_job(
     _refuse_impossible_slots(run, model.shape, layout.ep)
     timeline = Timeline(run.train, run.data.seq_len)
     ranks_per_node = ranks_per_node or layout.ranks // run.cluster.nodes
-    job = Job(run, model, layout, _micro_batch(run, layout, timeline), timeline)
-    job = replace(
-        job, node_ranks=math.gcd(layout.ep, ranks_per_node if run.moe.node_ranks == "auto" else run.moe.node_ranks)
+    micro_batch = _micro_batch(run, layout, timeline)
+    node_ranks = math.gcd(layout.ep, ranks_per_node if run.moe.node_ranks == "auto" else run.moe.node_ranks)
+    notices = (
+        *padding_notices(layout, timeline.batches, micro_batch),
+        *network_notices(layout, ranks_per_node),
+        *model.notices(),
+        *farskip_notices(run, model.shape, model.farskip_layers),
+        *dispatch_notices(run.moe, layout, node_ranks),
+        *limit_notices(model.shape),
+        *setting_notices(run, layout, model.max_positions),
     )
-    return replace(job, notices=tuple(_notices(job, ranks_per_node)))
+    return Job(run, model, layout, micro_batch, timeline, notices, node_ranks)
+
+
+def jobs_by_nodes(job: Job) -> dict[int, Job]:
+    """Derives the job for each count of nodes, from `min_nodes` to `nodes`, on which its layout works.
+
+    Only the data axis shrinks, so the batch, the micro-batch and the data order stay.
+    """
+    cluster, layout = job.run.cluster, job.layout
+    jobs = {cluster.nodes: job}
+    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes):
+        dp, left_over = divmod(layout.dp * nodes, cluster.nodes)
+        smaller = replace(layout, dp=dp, replicas=math.gcd(layout.replicas, dp))
+        if not left_over and layout_problem(job.shape, smaller) is None:
+            jobs[nodes] = replace(job, layout=smaller)
+    if len(jobs) == 1 and cluster.min_nodes not in (None, cluster.nodes):
+        raise InputError(
+            f"{job.run.origin}: cluster.min_nodes is {cluster.min_nodes}, but a job shrinks only along layout.dp, and "
+            f"{layout.describe()} fits no count of nodes from there to {cluster.nodes - 1}. "
+            "Remove cluster.min_nodes, use cluster.spares, or give layout.dp more of the ranks."
+        )
+    return jobs
 
 
 def settings_of(job: Job) -> dict[str, Any]:
-    """The run file as the job took it: overrides applied, defaults filled in, paths absolute. It loads as one."""
+    """Writes out the run file as the job took it, with overrides, defaults and absolute paths. It loads as one."""
     settings = job.run.model_dump(mode="json")
     settings["layout"] = json.loads(json.dumps(asdict(job.layout)))
     settings["train"]["micro_batch"] = job.micro_batch
     settings["moe"]["farskip"] = job.run.moe.farskip or job.shape.farskip_layers / job.shape.layers
     settings["moe"]["node_ranks"] = job.node_ranks if job.layout.ep > 1 else job.run.moe.node_ranks
-    settings["guard"]["audit_every"] *= job.run.guard.checksums and job.run.train.numerics != "fast"
+    if _why_no_audits(job.run):
+        settings["guard"]["audit_every"] = 0
     return settings
 
 
@@ -100,18 +134,25 @@ def read_run_model(run: RunFile, planning: bool = False) -> ModelSource:
         raise InputError(f"{run.origin}: model.source: {error}") from None
 
 
+def _why_no_audits(run: RunFile) -> str | None:
+    """Names the setting under which a recomputed step could not be compared bitwise with the first pass."""
+    if run.train.numerics == "fast":
+        return "train.numerics: fast"
+    return None if run.guard.checksums else "guard.checksums: false"
+
+
 def _refuse_impossible_audits(run: RunFile) -> None:
-    guard = run.guard
-    blind = "train.numerics: fast" if run.train.numerics == "fast" else "guard.checksums: false" * (not guard.checksums)
-    if blind and guard.audit_every and "audit_every" in guard.model_fields_set:
+    guard, setting = run.guard, _why_no_audits(run)
+    if setting and guard.audit_every and "audit_every" in guard.model_fields_set:
         raise InputError(
-            f"{run.origin}: guard.audit_every needs bits to compare, and there are none under {blind}. "
+            f"{run.origin}: guard.audit_every needs bits to compare, and there are none under {setting}. "
             "Set guard.audit_every=0."
         )
 
 
 def _refuse_impossible_slots(run: RunFile, shape: ModelShape, ep: int) -> None:
-    if not (shape.experts and (slots := run.moe.slots_among(ep, shape.experts))):
+    slots = run.moe.slots_among(ep, shape.experts)
+    if not shape.experts or not slots:
         return
     if run.moe.slots not in ("auto", slots):
         raise InputError(
@@ -122,7 +163,8 @@ def _refuse_impossible_slots(run: RunFile, shape: ModelShape, ep: int) -> None:
         raise InputError(
             f"{run.origin}: moe.slots ({slots}) is over twice the model's {shape.experts.count} experts. Lower it."
         )
-    if ep > (rows := min(shape.hidden, shape.experts.width)):
+    rows = min(shape.hidden, shape.experts.width)
+    if ep > rows:
         raise InputError(
             f"{run.origin}: moe.placement=balanced cannot cut an expert's {rows} rows among layout.ep={ep} ranks. "
             "Lower layout.ep, or set moe.placement=fixed."
@@ -130,12 +172,14 @@ def _refuse_impossible_slots(run: RunFile, shape: ModelShape, ep: int) -> None:
 
 
 def _ranks(run: RunFile, ranks: int | None, per_node: int | None) -> tuple[int | None, int | None]:
-    """The ranks in all and on each node, where the launcher or the run file fixes them."""
+    """Returns the ranks in all and on each node, where the launcher or the run file fixes them."""
     nodes, asked = run.cluster.nodes, run.cluster.ranks_per_node
     if ranks is None:
-        if asked != "auto" and nodes * asked > MOST_RANKS:
+        if asked == "auto":
+            return None, per_node
+        if nodes * asked > MOST_RANKS:
             raise InputError(f"{run.origin}: cluster.nodes x cluster.ranks_per_node must be at most {MOST_RANKS}.")
-        return (None, per_node) if asked == "auto" else (nodes * asked, asked)
+        return nodes * asked, asked
     per_node = per_node or max(1, ranks // nodes)
     if nodes > 1 and ranks != nodes * per_node:
         raise InputError(
@@ -181,6 +225,7 @@ def _layout(run: RunFile, shape: ModelShape, ranks: int | None) -> Layout:
 
 
 def _micro_batch(run: RunFile, layout: Layout, timeline: Timeline) -> int:
+    """Takes `train.micro_batch`, or else the largest size within the budget of tokens that adds no padding."""
     batches, seq_len = timeline.batches, run.data.seq_len
     if run.train.micro_batch is not None:
         if run.train.micro_batch > batches[-1]:
@@ -200,57 +245,3 @@ def _micro_batch(run: RunFile, layout: Layout, timeline: Timeline) -> int:
 
     most = min(MICRO_BATCH_TOKENS // seq_len, batches[0])
     return next(filter(needs_no_more_padding, range(most, 1, -1)), 1)
-
-
-def _notices(job: Job, ranks_per_node: int) -> Iterator[str]:
-    layout, seq_len = job.layout, job.run.data.seq_len
-
-    def slots(batch: int) -> int:
-        return gradient_accumulation_steps(layout, batch, job.micro_batch) * job.micro_batch * layout.dp
-
-    batch = max(job.timeline.batches, key=lambda batch: slots(batch) / batch)
-    if slots(batch) > batch:
-        yield (
-            f"A batch of {batch} sequences is padded to {slots(batch)} to fill the layout's micro-batches of "
-            f"{job.micro_batch}, which wastes {1 - batch / slots(batch):.0%} of the work. The result is the same."
-        )
-    for axis, span in (("tp", layout.tp), ("cp", layout.cp * layout.tp), ("ep", layout.ep)):
-        if getattr(layout, axis) > 1 and layout.ranks > ranks_per_node and ranks_per_node % span:
-            yield (
-                f"Groups of layout.{axis}={getattr(layout, axis)} cross between nodes of {ranks_per_node} ranks, "
-                "so their traffic takes the slower network."
-            )
-    yield from job.model.notices()
-    yield from farskip_notices(job.run, job.shape, job.model.farskip_layers)
-    moe = job.run.moe
-    if layout.ep == 1 and (moe.dispatch not in ("auto", "plain") or moe.placement != "fixed"):
-        yield "moe.dispatch and moe.placement have no effect while layout.ep is 1."
-    elif moe.dispatch in ("two-hop", "rail") and job.node_ranks == layout.ep:
-        yield f"Each ep group lies within one node, so moe.dispatch={moe.dispatch} works as dedup. See moe.node_ranks."
-    if layout.ep > 1 and moe.placement == "affinity" and moe.dispatch == "plain":
-        yield "moe.placement=affinity saves few rows under moe.dispatch=plain. Use dedup, two-hop or rail."
-    yield from limit_notices(job.shape)
-    if layout.pp == 1 and (layout.chunks or 1) > 1:
-        yield f"layout.chunks={layout.chunks} has no effect while layout.pp is 1."
-    if layout.offload != job.run.layout.offload:
-        yield "Offloading the parameters takes the gradients and the optimizer to the host as well."
-    if seq_len > job.model.max_positions:
-        yield f"data.seq_len ({seq_len}) is beyond the model's max_position_embeddings ({job.model.max_positions})."
-
-
-def jobs_by_nodes(job: Job) -> dict[int, Job]:
-    """For each node count from `min_nodes` to `nodes` on which the layout works."""
-    cluster, layout = job.run.cluster, job.layout
-    jobs = {cluster.nodes: job}
-    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes):
-        dp, left_over = divmod(layout.dp * nodes, cluster.nodes)
-        smaller = replace(layout, dp=dp, replicas=math.gcd(layout.replicas, dp))
-        if not left_over and layout_problem(job.shape, smaller) is None:
-            jobs[nodes] = replace(job, layout=smaller)
-    if len(jobs) == 1 and cluster.min_nodes not in (None, cluster.nodes):
-        raise InputError(
-            f"{job.run.origin}: cluster.min_nodes is {cluster.min_nodes}, but a job shrinks only along layout.dp, and "
-            f"{layout.describe()} fits no count of nodes from there to {cluster.nodes - 1}. "
-            "Remove cluster.min_nodes, use cluster.spares, or give layout.dp more of the ranks."
-        )
-    return jobs

@@ -1,4 +1,4 @@
-"""How steps, batches and tokens relate over a run."""
+"""Relates steps, global batch sizes and tokens over a run, with or without a batch-size ramp-up."""
 
 from bisect import bisect_right
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from phalanx.spec.config.run import RampStage, TrainSettings
 
 
-class _Stretch(NamedTuple):
+class _Phase(NamedTuple):
     """Steps of one batch size, which begin once `step` steps and `tokens` tokens are done."""
 
     step: int
@@ -15,20 +15,23 @@ class _Stretch(NamedTuple):
 
 
 class Timeline:
-    """A step's batch is that of the last ramp stage reached before the step begins. A run ends on a whole step."""
+    """A run's length and the global batch of each of its steps.
+
+    A step's batch is that of the last ramp stage reached before the step begins. A run ends on a whole step.
+    """
 
     def __init__(self, train: TrainSettings, seq_len: int) -> None:
         self.seq_len = seq_len
         self._train = train
         batch = train.global_batch
         self._ramp = (RampStage(from_tokens=0, batch=batch),) if isinstance(batch, int) else batch
-        self._stretches = [_Stretch(0, 0, self._ramp[0].batch)]
+        self._phases = [_Phase(0, 0, self._ramp[0].batch)]
         for stage in self._ramp[1:]:
             step = self._steps_to_reach(stage.from_tokens)
-            start = _Stretch(step, self.tokens_after(step), stage.batch)
-            if self._stretches[-1].step == step:  # one step jumped over the whole of the stage before
-                self._stretches.pop()
-            self._stretches.append(start)
+            start = _Phase(step, self.tokens_after(step), stage.batch)
+            if self._phases[-1].step == step:  # One step jumped over the whole of the stage before.
+                self._phases.pop()
+            self._phases.append(start)
         if train.steps is not None:
             self.total_steps = train.steps
         elif train.tokens is not None:
@@ -40,14 +43,14 @@ class Timeline:
     @property
     def batches(self) -> tuple[int, ...]:
         """The sizes of the batches that the run takes, smallest first."""
-        return tuple(sorted({stretch.batch for stretch in self._stretches if stretch.step < self.total_steps}))
+        return tuple(sorted({phase.batch for phase in self._phases if phase.step < self.total_steps}))
 
     def batch_at(self, tokens_seen: int) -> int:
-        """Sequences in the step that begins after `tokens_seen` tokens."""
+        """Counts the sequences in the step that begins after `tokens_seen` tokens."""
         return self._ramp[bisect_right(self._ramp, tokens_seen, key=lambda stage: stage.from_tokens) - 1].batch
 
     def finished(self, step: int, tokens_seen: int) -> bool:
-        """Takes both counts, because after a resume with another batch size neither follows from the other."""
+        """Whether the run is over. After a resume with another batch size, neither count follows from the other."""
         return step >= self.total_steps if self._train.tokens is None else tokens_seen >= self._train.tokens
 
     def reached(self, step: int, tokens_seen: int) -> int:
@@ -60,13 +63,13 @@ class Timeline:
         """How far along `total_steps` a run is. With a length in tokens that follows the tokens, whatever the batch."""
         if self._train.tokens is None:
             return step
-        stretch = self._stretches[bisect_right(self._stretches, tokens_seen, key=lambda stretch: stretch.tokens) - 1]
-        return stretch.step + (tokens_seen - stretch.tokens) / (stretch.batch * self.seq_len)
+        phase = self._phases[bisect_right(self._phases, tokens_seen, key=lambda phase: phase.tokens) - 1]
+        return phase.step + (tokens_seen - phase.tokens) / (phase.batch * self.seq_len)
 
     def tokens_after(self, step: int) -> int:
-        stretch = self._stretches[bisect_right(self._stretches, step, key=lambda stretch: stretch.step) - 1]
-        return stretch.tokens + (step - stretch.step) * stretch.batch * self.seq_len
+        phase = self._phases[bisect_right(self._phases, step, key=lambda phase: phase.step) - 1]
+        return phase.tokens + (step - phase.step) * phase.batch * self.seq_len
 
     def _steps_to_reach(self, tokens: int) -> int:
-        stretch = self._stretches[bisect_right(self._stretches, tokens, key=lambda stretch: stretch.tokens) - 1]
-        return stretch.step + -(-(tokens - stretch.tokens) // (stretch.batch * self.seq_len))
+        phase = self._phases[bisect_right(self._phases, tokens, key=lambda phase: phase.tokens) - 1]
+        return phase.step + -(-(tokens - phase.tokens) // (phase.batch * self.seq_len))

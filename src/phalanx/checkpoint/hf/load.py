@@ -33,7 +33,7 @@ def load_pretrained(model: ModelSource, tensor_shards: Iterable[TensorShard]) ->
                     stored = weights.parameters[tensor_shard.name]
                     tensor_shard.data.copy_(_read_box(tensors, stored, tensor_shard))
                     read += tensor_shard.data.nbytes
-                    if tied := weights.twins.get(tensor_shard.name):
+                    if tied := weights.duplicates.get(tensor_shard.name):
                         _check_tied_copy(stored, tied, tensor_shard)
 
 

@@ -1,4 +1,4 @@
-"""How one start's settings differ from another's."""
+"""Compares the settings of two starts of a run, and says which changes affect what it learns."""
 
 import json
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ _LONGEST_VALUE = 200
 
 
 class Change(NamedTuple):
+    """A setting that differs between two starts, and a phrase that says how."""
+
     key: str
     what: str
 
@@ -32,6 +34,7 @@ class Change(NamedTuple):
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flattens nested settings into one dict by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         # The limit on routing is one value, since it may be unset as a whole.
@@ -43,7 +46,7 @@ def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[Change]:
-    """Both are by dotted key. A key that only one has comes from another release, and is no change."""
+    """Compares settings by dotted key. A key that only one side has comes from another release, and is no change."""
     return [
         Change(key, f"was {_shown(before[key])} and is {_shown(value)}")
         for key, value in now.items()
@@ -56,5 +59,7 @@ def affects_training(key: str) -> bool:
 
 
 def _shown(value: Any) -> str:
-    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "unset"
+    text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

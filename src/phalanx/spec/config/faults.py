@@ -1,4 +1,4 @@
-"""Checks that each of the run file's `faults` has somewhere to land."""
+"""Checks that each of the run file's injected `faults` names a rank, a layer and a bit that exist."""
 
 from pathlib import Path
 
@@ -10,21 +10,22 @@ from phalanx.spec.job import Job
 from phalanx.spec.layout.stages import stage_layers
 
 DATA_FAULTS = ("bad_batch", "bad_gradient")
-"""These belong to a place in the data stream. They come again when it is read again, and a rollback skips them."""
+"""These belong to a position in the data stream. They come again when it is read again, and a rollback skips them."""
 FIRED_FOLDER = ".faults"
-"""The folder in a run's where a rank notes each of the other faults as it fires."""
+"""The folder, within the run's, where a rank notes each of the other faults as it fires."""
 
 
 def fired_marker(job: Job, number: int) -> Path:
-    """The file that the run's fault of this number leaves as it fires."""
+    """Returns the file that the run's fault of this number leaves as it fires."""
     digest = xxhash.xxh3_64_hexdigest(job.run.faults[number].model_dump_json().encode())
     return job.run.run_dir / FIRED_FOLDER / f"{number}-{digest}"
 
 
 def refuse_impossible_faults(job: Job) -> None:
-    """One that has fired does not stand in the way of resuming on another layout."""
+    """Refuses a fault that cannot fire. One that has fired does not stand in the way of resuming on another layout."""
     for number, fault in enumerate(job.run.faults):
-        if (problem := _problem(fault, job)) and not fired_marker(job, number).exists():
+        problem = _problem(fault, job)
+        if problem and not fired_marker(job, number).exists():
             raise InputError(f"{job.run.origin}: faults[{number}]: {problem}.")
 
 
@@ -40,7 +41,9 @@ def _problem(fault: FaultSettings, job: Job) -> str | None:
         return f"rank {rank} does not run layer {fault.layer}. Choose one of {layers}"
     if (fault.kind == "bad_gradient" or fault.where == "activation_gradient") and not layers:
         return f"rank {rank} runs no layer. Choose another"
-    bits = {"fp64": 64, "bf16": 32 if fault.where == "weight" else 16}.get(job.run.train.precision, 32)
+    bits = {"fp64": 64, "bf16": 16}.get(job.run.train.precision, 32)
+    if fault.where == "weight":
+        bits = max(bits, 32)  # Under bf16 the master weights are fp32.
     if fault.bit is not None and fault.bit >= bits:
         return f"these values have no bit {fault.bit}. Choose one below {bits}"
     return None

@@ -36,7 +36,9 @@ _NESTED: dict[str, type[Settings]] = {
     "moe.rail.anchors": RailAnchor,
     "faults": FaultSettings,
 }
+# These take their defaults when nothing is written under them.
 _HEADINGS = ("optimizer.adagc", "optimizer.spam", "moe.rail", "moe.rail.anchors")
+# `none`, `off` or `false` unsets these.
 _OPTIONAL = ("data.tokenizer", "data.separator", "data.token_dtype", "moe.limit", "guard.on_incident", "log.wandb")
 _KEYS = [*RunFile.model_fields, *(f"{name}.{key}" for name, model in _SECTIONS.items() for key in model.model_fields)]
 _OTHER_LENGTH = {"steps": "tokens", "tokens": "steps"}
@@ -50,10 +52,11 @@ _ELSEWHERE_CALLED = {
     "tensor_parallel": "layout.tp",
     "pipeline_parallel": "layout.pp",
 }
+_KEYS_BY_NAME = _ELSEWHERE_CALLED | {key.rpartition(".")[2]: key for key in reversed(_KEYS)}
 
 
 def load_run(source: RunSource, overrides: Sequence[str] = ()) -> RunFile:
-    """Paths in the result are absolute. Nothing that they point to has been opened yet.
+    """Reads and validates a run. Its paths come back absolute, and nothing that they point to has been opened yet.
 
     `source` is a run file, or a dict of its settings, which counts as `run.yaml` in the working directory.
     """
@@ -73,7 +76,8 @@ def load_run(source: RunSource, overrides: Sequence[str] = ()) -> RunFile:
         _drop_unset(tree)
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
-    if auto_layout := as_word(tree.get("layout")) == "auto":
+    auto_layout = as_word(tree.get("layout")) == "auto"
+    if auto_layout:
         del tree["layout"]
     for name in _SECTIONS:
         if tree.get(name) is None:
@@ -103,26 +107,27 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
         if not equals or not all(keys) or len(keys) > MOST_DEPTH:
             raise InputError(f"the override {shown(override)} must be key=value, such as train.steps=100.")
         try:
-            patch: Any = text if text.startswith("*") else parse_yaml(text)  # a glob, not an alias
+            patch: Any = text if text.startswith("*") else parse_yaml(text)  # A star begins a glob, not an alias.
         except InputError as error:
             raise InputError(f"in the override {SECRET if dotted == SECRET else shown(override)}, {error}") from None
         for key in reversed(keys):
             patch = {key: patch}
         anchor_paths(patch, starts)
-        place = tree
+        section = tree
         for key in sections:
-            if place.get(key) is None:
-                place[key] = {}
-            if not isinstance(place[key], dict):
+            if section.get(key) is None:
+                section[key] = {}
+            if not isinstance(section[key], dict):
                 raise InputError(
-                    f"the override {shown(override)} reaches inside {shown(key)}, which is {shown(place[key])}. "
+                    f"the override {shown(override)} reaches inside {shown(key)}, which is {shown(section[key])}. "
                     "Override that whole value instead."
                 )
-            place, patch = place[key], patch[key]
-        place[last] = patch[last]
-        other = _OTHER_LENGTH.get(last) if sections == ["train"] and place[last] is not None else None
-        if other and f"train.{other}" not in done:
-            place.pop(other, None)
+            section, patch = section[key], patch[key]
+        section[last] = patch[last]
+        # A length that is given here replaces the file's, whether that is in steps or in tokens.
+        other = _OTHER_LENGTH.get(last)
+        if sections == ["train"] and other and section[last] is not None and f"train.{other}" not in done:
+            section.pop(other, None)
         done.add(dotted)
     return done
 
@@ -130,7 +135,8 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
 def _drop_unset(tree: dict[str, Any], prefix: str = "") -> None:
     """A heading with nothing under it takes its defaults, and `wandb: off` does not name a project."""
     for key, value in list(tree.items()):
-        dotted, word = prefix + key, as_word(value) if isinstance(value, str) else ""
+        dotted = prefix + key
+        word = as_word(value) if isinstance(value, str) else ""
         if isinstance(value, dict):
             _drop_unset(value, f"{dotted}.")
         elif (value is None and dotted in _HEADINGS) or (dotted in _OPTIONAL and is_off(word)):
@@ -143,33 +149,25 @@ def _first_mistake(errors: list[ErrorDetails], overridden: set[str]) -> str:
     # A misspelt key comes first: it is the reason why the right one is missing.
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     key = key_of(error)
-    message = _unknown_key(key, error["input"]) if error["type"] == "extra_forbidden" else explain(error)
+    message = _unknown_key(key) if error["type"] == "extra_forbidden" else explain(error)
     plain = key.partition("[")[0]
     from_override = any(given == plain or given.startswith(f"{plain}.") for given in overridden)
     return f"in an override, {message}" if from_override and plain not in _SECTIONS else message
 
 
-def _unknown_key(key: str, value: Any) -> str:
+def _unknown_key(key: str) -> str:
     section, _, leaf = key.rpartition(".")
-    if nested := _NESTED.get(re.sub(r"\[\d+\]", "", section)):
-        known = list(nested.model_fields)
-        guess = nearest(leaf, known)
+    nested = _NESTED.get(re.sub(r"\[\d+\]", "", section))
+    siblings = list((nested or _SECTIONS.get(section, RunFile)).model_fields)
+    if nested:
+        candidates = {name: name for name in siblings}
     else:
-        known = list(_SECTIONS.get(section, RunFile).model_fields)
-        guess = _nearest_key(section, leaf, known, holds_keys=isinstance(value, dict))
+        # A name that several sections have is taken for the one in the section where it was written.
+        candidates = _KEYS_BY_NAME | {name: f"{section}.{name}".lstrip(".") for name in siblings}
+    name = nearest(leaf, candidates)
+    guess = candidates[name] if name else None
     if guess == key:
         return f"{key} is written as one key. In a file, put `{leaf}:` on its own line, indented under `{section}:`."
-    fix = f"Did you mean {guess}?" if guess else f"The keys there are {', '.join(known)}."
-    return f"{key if re.fullmatch(r'[!-~]{1,80}', key) else shown(key)} is not a known key. {fix}"
-
-
-def _nearest_key(section: str, leaf: str, siblings: list[str], holds_keys: bool) -> str | None:
-    """A near miss in the same section, or else the same or a like name anywhere."""
-    if holds_keys and not section and (guess := nearest(leaf, _SECTIONS)):
-        return guess
-    own = {name: f"{section}.{name}".lstrip(".") for name in siblings}
-    anywhere = {**_ELSEWHERE_CALLED, **{key.rpartition(".")[2]: key for key in reversed(_KEYS)}, **own}
-    for names, cutoff in ((anywhere, 1.0), (own, 0.75), (anywhere, 0.75), (own, 0.5), (anywhere, 0.6)):
-        if guess := nearest(leaf, names, cutoff):
-            return names[guess]
-    return None
+    fix = f"Did you mean {guess}?" if guess else f"The keys there are {', '.join(siblings)}."
+    printable = key if re.fullmatch(r"[!-~]{1,80}", key) else shown(key)
+    return f"{printable} is not a known key. {fix}"

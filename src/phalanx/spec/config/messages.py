@@ -22,27 +22,30 @@ _NEEDS = {
 
 
 def shown(value: object) -> str:
-    """A user's value, cut short and with control characters escaped."""
+    """Quotes a user's value for a message, cut short and with control characters escaped."""
     return "empty" if value is None else _brief.repr(value)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Finds the known word that is spelt most like `word`, if any is near enough."""
     return next(iter(get_close_matches(word[:200], list(known), 1, cutoff)), None)
 
 
 def key_of(error: ErrorDetails) -> str:
+    """Spells the location of an error as a user would: `data.train[0].weight`."""
     parts = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]]
     return "".join(part for part in parts if part not in (".<one>", ".<list>")).removeprefix(".")
 
 
 def explain(error: ErrorDetails) -> str:
+    """Writes the sentence for one error."""
     key = key_of(error)
     if error["type"] == "missing":
         return f"{key} is missing. Add it."
     if error["type"] == "extra_forbidden":
         return f"{shown(key)} is not a known key."
     need = _NEEDS.get(error["type"], error["msg"].removeprefix("Value error, ").replace("Input should", "must"))
-    if not need.startswith("must"):  # a rule across keys, which names them itself
+    if not need.startswith("must"):  # A rule across keys names them itself.
         return f"{need}."
     if key == SECRET:
         return f"{key} {need}. Put the whole command or URL in quotes."

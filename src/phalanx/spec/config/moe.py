@@ -1,4 +1,4 @@
-"""The run file's `moe` section."""
+"""The run file's `moe` section, for mixture-of-experts models."""
 
 from typing import Annotated, Literal
 
@@ -25,7 +25,7 @@ def _a_share(value: float) -> float:
 
 
 DispatcherName = Literal["plain", "dedup", "two-hop", "rail"]
-"""Simplest first."""
+"""The token dispatchers, from the simplest."""
 Dispatch = Annotated[Literal["auto", DispatcherName], ANY_CASE]
 PlacementName = Annotated[Literal["fixed", "affinity", "balanced"], ANY_CASE]
 LayerShare = Annotated[PositiveOrZero, AfterValidator(_a_share)]
@@ -33,7 +33,7 @@ RailPath = Literal["native", "rail", "waves", "joint"]
 
 
 class RailAnchor(Settings):
-    """A pattern of traffic, and the path that was measured to suit it."""
+    """A pattern of traffic, and the path of the `rail` dispatcher that was measured to suit it."""
 
     payload_bytes: Positive
     rail_skew: PositiveOrZero
@@ -42,6 +42,8 @@ class RailAnchor(Settings):
 
 
 class RailSettings(Settings):
+    """`moe.rail`: how the `rail` dispatcher chooses its path between nodes."""
+
     path: Annotated[Literal["auto", RailPath], ANY_CASE] = "auto"
     anchors: tuple[RailAnchor, ...] = ()
     payload_ratio: Positive = 2.0
@@ -49,7 +51,10 @@ class RailSettings(Settings):
 
 
 class LimitSettings(Settings):
-    """A token takes its experts from `per_token` of `groups` equal groups. This changes what the model computes."""
+    """`moe.limit`: group-limited routing, which changes what the model computes.
+
+    A token takes its experts from `per_token` of `groups` equal groups.
+    """
 
     kind: Annotated[Literal["prune", "t-route"], ANY_CASE]
     groups: Count
@@ -58,16 +63,18 @@ class LimitSettings(Settings):
 
 
 class MoeSettings(Settings):
+    """`moe`: token dispatch, expert placement, load balancing and FarSkip."""
+
     dispatch: Dispatch = "auto"
     placement: PlacementName = "fixed"
     slots: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
-    """Whole experts on each rank under `balanced`."""
+    """How many whole experts each rank has under `balanced`."""
     place_every: Count = 100
-    """Updates between placements under `affinity`."""
+    """How many updates pass between placements under `affinity`."""
     limit: LimitSettings | None = None
     farskip: LayerShare = 0.0
     distill: Switch = False
-    """Learn from the same pretrained weights in their ordinary wiring, and not from the next token."""
+    """Whether to learn from the same pretrained weights in their ordinary wiring, and not from the next token."""
     balance: Annotated[Literal["global", "previous-step"], ANY_CASE] = "global"
     bias_rate: Annotated[float, real(below=1)] = 1e-3
     node_ranks: Annotated[Literal["auto"] | int, whole(1, auto=True)] = "auto"
@@ -76,7 +83,9 @@ class MoeSettings(Settings):
     log_every: Count = 10
 
     def slots_among(self, ep: int, experts: MoeShape | None) -> int:
-        """Whole experts that a rank gathers for each call. 0 where it keeps whole ones instead."""
+        """Counts the whole experts that a rank gathers for each call. It is 0 unless the placement is `balanced`."""
         if self.placement != "balanced" or ep == 1 or experts is None:
             return 0
-        return -(-2 * experts.count // ep) if self.slots == "auto" else max(self.slots, -(-experts.count // ep))
+        if self.slots == "auto":
+            return -(-2 * experts.count // ep)
+        return max(self.slots, -(-experts.count // ep))

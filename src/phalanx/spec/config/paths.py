@@ -1,6 +1,7 @@
-"""A path as someone typed it, in a run file or on a command line that no shell has read.
+"""Resolves paths as someone typed them, in a run file or on a command line that no shell has read.
 
-Makes the paths in a run file absolute, while it is still known where each was written.
+It fills in variables and `~`, refuses URLs, and makes a run file's paths absolute while it is still known where each
+was written.
 """
 
 import glob
@@ -22,6 +23,7 @@ _SHELL_ONLY = re.compile(r"\$(?:\{[^}]*\}|\(\w+\))")
 """These are surely meant as variables, `$(NAME)` being Kubernetes' form. Any other dollar sign stays text."""
 # One slash is enough, because pathlib has often dropped the other already.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
+_PATH_KEYS = ("run_dir", "model.source", "cluster.hardware", "data.train", "data.validation", "data.tokenizer")
 
 
 def expand_path(text: str, what: str, starts: Sequence[Path] = (Path(),)) -> str:
@@ -54,21 +56,24 @@ def expand_path(text: str, what: str, starts: Sequence[Path] = (Path(),)) -> str
 
 
 def exists(path: str) -> bool:
-    """Whether it names a file, a token-file prefix or a glob that matches."""
+    """Whether `path` names a file, a token-file prefix or a glob that matches."""
     return any(os.path.lexists(path + end) for end in ("", ".idx", ".bin")) or any(glob.iglob(path))  # noqa: PTH207
 
 
-_PATH_KEYS = ("run_dir", "model.source", "cluster.hardware", "data.train", "data.validation", "data.tokenizer")
-
-
 def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
-    """A path begins at the first of `starts` where it exists, or else at the first. Values of a wrong type stay."""
+    """Makes the paths in a run file's `tree` absolute, in place.
+
+    A path begins at the first of `starts` where it exists, or else at the first. Values of a wrong type stay as they
+    are, for validation to report.
+    """
 
     def path(value: Any) -> Any:
         if not isinstance(value, str) or not value.strip() or "\0" in value:
             return value
-        places = [_join(start, value) for start in starts]
-        return next(filter(exists, places), places[0]) if len(places) > 1 else places[0]
+        candidates = [_join(start, value) for start in starts]
+        if len(candidates) == 1:
+            return candidates[0]
+        return next(filter(exists, candidates), candidates[0])
 
     def path_or_name(value: Any, is_name: Callable[[str, Path], bool] = is_hub_name) -> Any:
         return value if isinstance(value, str) and all(is_name(value, start) for start in starts) else path(value)

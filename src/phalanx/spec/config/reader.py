@@ -1,6 +1,4 @@
-"""Reads the small files that people write by hand.
-
-YAML as dicts, lists, None and text.
+"""Reads the small files that people write by hand, and parses YAML into dicts, lists, None and text.
 
 Each setting converts its own text. YAML's guesses would read `3e-4` as text, `010` as 8 and a node named `no` as false.
 """
@@ -16,28 +14,50 @@ from phalanx.spec.config.messages import shown
 
 MOST_BYTES = 2 * 2**20
 MOST_DEPTH = 32
+MOST_VALUES = 200_000
+_NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"^(?:[^#\n]*[:-])? *\xa0", re.MULTILINE)
 
 
 def read_small_text(path: Path, what: str) -> str:
+    """Reads UTF-8 text, with or without a byte-order mark. `what` is the kind of file, for messages."""
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise InputError(f"{path} is over {MOST_BYTES // 2**20} MiB, too large for {what}. Check the path.")
-        if (text := content.decode("utf-8-sig")).lstrip().startswith("```"):
-            raise InputError(f"{path} begins with a Markdown code fence. Remove the lines that start with ```.")
-        return text
     except OSError as error:
         raise InputError(f"{path} cannot be read as {what}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text, as {what} must be. Save it as UTF-8.") from None
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is over {MOST_BYTES // 2**20} MiB, too large for {what}. Check the path.")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} is not UTF-8 text, as {what} must be (line {line}). Save it as UTF-8.") from None
 
 
-MOST_VALUES = 200_000
+def parse_yaml(text: str) -> Any:
+    """Parses one YAML document. Keys come back in lower case, and every scalar but null as text."""
+    # To YAML a no-break space is a letter, so a key that is indented with one would land in another section.
+    if found := _NO_BREAK_SPACE_AS_SYNTAX.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(
+            f"line {line} has a no-break space (U+00A0), as text pasted from a web page does. Use ordinary spaces."
+        )
+    try:
+        reader = _Reader(text)
+        node = reader.get_single_node()
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        fix = "Use spaces, not tabs" if "\\t" in str(error.problem) else "Check indentation, brackets and quotes"
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{where} is not valid YAML ({problem[:200]}). {fix}.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two come from escapes such as "\UFFFFFFFF".
+        raise InputError(f"it is not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
+    reader.values = 0
+    return None if node is None else reader.plain(node)
 
 
 class _Reader(yaml.SafeLoader):
-    """Counts depth and values twice: as written, and again with every alias spelt out."""
+    """A YAML loader that limits depth and size twice: as written, and again with every alias spelt out."""
 
     depth = 0
     values = 0
@@ -57,6 +77,7 @@ class _Reader(yaml.SafeLoader):
             raise InputError(f"it holds more than {MOST_VALUES:,} values, counting aliases. Shorten it.")
 
     def plain(self, node: yaml.Node, depth: int = 1) -> Any:
+        """Converts a node to dicts, lists, None and text, and applies merge keys."""
         self.count(depth)
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise InputError(f"line {node.start_mark.line + 1} has the tag {shown(node.tag)}. Write a plain value.")
@@ -69,30 +90,14 @@ class _Reader(yaml.SafeLoader):
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"line {line} has a list or a mapping as a key. Write a plain name.")
-            if (key := key_node.value.strip().lower()) in own:
+            key = key_node.value.strip().lower()
+            if key in own:
                 raise InputError(f"{shown(key)} is set a second time on line {line}. Keep one.")
             own[key] = self.plain(child, depth + 1)
         merged = own.pop("<<", [])
-        for base in merged if isinstance(merged, list) else [merged]:
+        bases = merged if isinstance(merged, list) else [merged]
+        for base in bases:
             if not isinstance(base, dict):
                 raise InputError(f"the << near line {node.start_mark.line + 1} must merge a mapping.")
             own = {**base, **own}
         return own
-
-
-def parse_yaml(text: str) -> Any:
-    """Keys come back in lower case."""
-    # Text pasted from a web page has no-break spaces. Where they indent or follow a colon, they mean spaces.
-    text = re.sub(r"(?m)(?:^|:)[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)
-    try:
-        reader = _Reader(text)
-        node = reader.get_single_node()
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        fix = "Use spaces, not tabs" if "\\t" in str(error.problem) else "Check indentation, brackets and quotes"
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise InputError(f"{line} is not valid YAML ({problem[:200]}). {fix}.") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two come from escapes such as "\UFFFFFFFF"
-        raise InputError(f"it is not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
-    reader.values = 0
-    return None if node is None else reader.plain(node)

@@ -9,24 +9,23 @@ from phalanx.spec.config.reader import parse_yaml, read_small_text
 from phalanx.spec.config.run import RunFile
 
 RESOLVED = "resolved.yaml"
-"""In a run's folder, the settings of its latest start."""
 
 
 def recorded_section(run_dir: Path, section: str) -> dict[str, Any]:
-    """Empty if the run has not started, or its settings cannot be read."""
+    """Reads one section. It is empty if the run has not started, or if its settings cannot be read."""
     with suppress(InputError, LookupError, TypeError, ValueError):
         return dict(parse_yaml(read_small_text(run_dir / RESOLVED, "a run file"))[section])
     return {}
 
 
 def recorded_init(run: RunFile) -> str | None:
-    """The `model.init` of the run's latest start, if that had the same `model.source`."""
+    """Returns the `model.init` of the run's latest start, if that had the same `model.source`."""
     recorded = recorded_section(run.run_dir, "model")
     return recorded.get("init") if recorded.get("source") == run.model.source else None
 
 
 def with_recorded_init(run: RunFile) -> RunFile:
-    """A run that began from pretrained weights need not say so again."""
+    """Fills in `model.init`, since a run that began from pretrained weights need not say so again."""
     if "init" in run.model.model_fields_set or recorded_init(run) != "pretrained":
         return run
     return run.model_copy(update={"model": run.model.model_copy(update={"init": "pretrained"})})

@@ -66,6 +66,8 @@ TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int
 
 
 class ModelSettings(Settings):
+    """`model`: where the model's config comes from, and whether training starts from its weights."""
+
     source: Name
     init: Annotated[Literal["random", "pretrained"], ANY_CASE] = "random"
     """A first start must give it if `source` holds weights."""
@@ -97,6 +99,8 @@ DataSources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources), Af
 
 
 class DataSettings(Settings):
+    """`data`: the training and validation data, the tokenizer and the sequence length."""
+
     train: DataSources
     validation: (
         Annotated[Annotated[DataSources, Tag("<list>")] | Annotated[Share, Tag("<one>")], Discriminator(_form)] | None
@@ -125,6 +129,8 @@ class DataSettings(Settings):
 
 
 class RampStage(Settings):
+    """One stage of a batch-size ramp-up: the global batch from `from_tokens` on."""
+
     from_tokens: AmountOrZero
     batch: Size
 
@@ -141,6 +147,8 @@ Ramp = Annotated[tuple[RampStage, ...], AfterValidator(_check_ramp)]
 
 
 class TrainSettings(Settings):
+    """`train`: the run's length, its batch sizes, precision, compilation and evaluation."""
+
     steps: Amount | None = None
     tokens: Amount | None = None
     global_batch: Annotated[Annotated[Size, Tag("<one>")] | Annotated[Ramp, Tag("<list>")], Discriminator(_form)] = 16
@@ -169,7 +177,7 @@ class TrainSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _kernel_keeps_the_promise(self) -> Self:
+    def _kernel_is_deterministic(self) -> Self:
         if self.attention == "cudnn" and self.numerics != "fast":
             raise ValueError(
                 "train.attention: cudnn does not repeat its bits. Set train.numerics=fast, or train.attention=auto"
@@ -178,6 +186,8 @@ class TrainSettings(Settings):
 
 
 class AdaGCSettings(Settings):
+    """`optimizer.adagc`: adaptive gradient clipping, with a threshold for each tensor."""
+
     ratio: Positive = 1.04
     """How far a tensor's norm may exceed its running mean."""
     beta: Beta = 0.99
@@ -185,13 +195,15 @@ class AdaGCSettings(Settings):
 
     @field_validator("ratio")
     @classmethod
-    def _lets_thresholds_hold(cls, value: float) -> float:
+    def _ratio_is_at_least_one(cls, value: float) -> float:
         if value < 1:
             raise ValueError("must be at least 1, or every gradient would shrink to nothing")
         return value
 
 
 class SpamSettings(Settings):
+    """`optimizer.spam`: spike-aware Adam, which resets its moments every `period` steps."""
+
     period: Count = 500
     warmup_steps: CountOrZero = 150
     threshold: Positive = 5000.0
@@ -209,6 +221,8 @@ class SpamSettings(Settings):
 
 
 class OptimizerSettings(Settings):
+    """`optimizer`: the optimizer, its learning-rate schedule, gradient clipping and the z-loss."""
+
     name: Annotated[Literal["adamw", "spam"], ANY_CASE] = "adamw"
     lr: PositiveOrZero = 3e-4
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -238,7 +252,7 @@ class OptimizerSettings(Settings):
         return info.data.get("lr", 0) / 10 if value is None else value
 
     @model_validator(mode="after")
-    def _decays(self) -> Self:
+    def _min_lr_is_not_above_lr(self) -> Self:
         if self.min_lr > self.lr and self.schedule != "constant":
             raise ValueError(
                 f"optimizer.min_lr ({self.min_lr:g}) is above optimizer.lr ({self.lr:g}). "
@@ -248,6 +262,8 @@ class OptimizerSettings(Settings):
 
 
 class LayoutSettings(Settings):
+    """`layout`: data, tensor, pipeline, context and expert parallelism, activation checkpointing and offloading."""
+
     dp: Degree | None = None
     """None takes the ranks that the other axes leave."""
     zero: Annotated[int, whole(0, 3)] = 3
@@ -280,17 +296,19 @@ class LayoutSettings(Settings):
 
 
 def _fingerprint(secret: str) -> str:
-    """Enough to tell whether two nodes, or two starts, have the same secret."""
+    """Hides a secret behind a digest, which still tells whether two nodes, or two starts, have the same one."""
     return f"(hidden {hashlib.sha256(os.fsencode(secret)).hexdigest()[:8]})"
 
 
 class GuardSettings(Settings):
+    """`guard`: the detection of hangs, silent data corruption, loss spikes and stragglers."""
+
     hang_seconds: Annotated[Literal["auto"] | float, real(positive=True, below=1e9, auto=True)] = "auto"
     data_wait_seconds: Annotated[float, real(positive=True, below=1e9)] = 120.0
     on_incident: Annotated[Name, PlainSerializer(_fingerprint)] | None = Field(default=None, repr=False)
     """A shell command or a webhook's URL. It often holds a token, so dumped settings have only a fingerprint."""
     checksums: Switch = True
-    """Without them no step is recomputed, since nothing could be compared."""
+    """Without checksums no step is recomputed, since nothing could be compared."""
     audit_every: CountOrZero = 200
     spikes: Annotated[Literal["auto", "skip", "report"], ANY_CASE] = "auto"
     rollback_steps: Count = 100
@@ -302,14 +320,18 @@ class GuardSettings(Settings):
 
 
 class CheckpointSettings(Settings):
+    """`checkpoint`: how often to save, how many checkpoints to keep, and in-memory snapshots."""
+
     every: Annotated[Literal["auto"] | int, whole(1, auto=True, suffixes=True)] = "auto"
     keep: Count = 3
     snapshots: Switch = True
     anneal_keep: Count = 5
-    """Checkpoints spread evenly over the anneal, which retention spares."""
+    """How many checkpoints are spread evenly over the anneal. Retention spares them."""
 
 
 class ClusterSettings(Settings):
+    """`cluster`: the nodes, their spares, and where they meet."""
+
     nodes: Degree = 1
     ranks_per_node: Annotated[Literal["auto"] | int, whole(1, MOST_RANKS, auto=True)] = "auto"
     spares: CountOrZero = 0
@@ -328,12 +350,15 @@ class ClusterSettings(Settings):
     @field_validator("rendezvous")
     @classmethod
     def _host_and_port(cls, value: str | None) -> str | None:
-        if value and not ((match := re.fullmatch(r"\S+:([0-9]{1,5})", value)) and int(match[1]) < 2**16):
+        if not value:
+            return value
+        match = re.fullmatch(r"\S+:([0-9]{1,5})", value)
+        if not match or int(match[1]) >= 2**16:
             raise ValueError("must be a host and a port, such as node0:29400")
         return value
 
     @model_validator(mode="after")
-    def _shrinks(self) -> Self:
+    def _min_nodes_is_not_above_nodes(self) -> Self:
         # Left unset, `nodes` may yet come from a scheduler.
         if "nodes" in self.model_fields_set and (self.min_nodes or 0) > self.nodes:
             raise ValueError(f"cluster.min_nodes ({self.min_nodes}) is above cluster.nodes ({self.nodes}). Lower it")
@@ -341,6 +366,8 @@ class ClusterSettings(Settings):
 
 
 class PowerSettings(Settings):
+    """`power`: power smoothing, which limits how fast the job's draw rises and falls."""
+
     max_ramp: Positive | None = None
     """Watts a second, for the whole job."""
     stop_seconds: PositiveOrZero = 20.0
@@ -356,6 +383,8 @@ class PowerSettings(Settings):
 
 
 class LogSettings(Settings):
+    """`log`: where metrics go besides the event log."""
+
     tensorboard: Switch = False
     wandb: Name | None = None
     """A project, or `entity/project`."""
@@ -373,6 +402,8 @@ class LogSettings(Settings):
 
 
 class FaultSettings(Settings):
+    """One entry of `faults`: a fault to inject, in order to test the guards."""
+
     kind: Annotated[Literal["bitflip", "slow", "hang", "crash", "bad_gradient", "bad_batch"], ANY_CASE]
     step: Count
     rank: CountOrZero | None = None
@@ -405,6 +436,8 @@ class FaultSettings(Settings):
 
 
 class RunFile(Settings):
+    """All the settings of a run, with a field for each section of its file."""
+
     run_dir: Annotated[Path, BeforeValidator(_name)] = Path("runs/run")
     seed: CountOrZero = 0
     model: ModelSettings
@@ -434,6 +467,7 @@ class RunFile(Settings):
         return self._auto_layout
 
     def with_layout(self, layout: LayoutSettings, micro_batch: int | None) -> Self:
+        """Returns a copy with this layout and micro-batch, in which `layout: auto` is settled."""
         run = self.model_copy(
             update={"layout": layout, "train": self.train.model_copy(update={"micro_batch": micro_batch})}
         )

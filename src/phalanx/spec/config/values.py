@@ -13,6 +13,8 @@ _POWERS = {"k": 3, "m": 6, "b": 9, "t": 12}
 
 
 class Settings(BaseModel):
+    """A section of settings. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
@@ -21,7 +23,7 @@ def as_word(value: Any) -> Any:
 
 
 def as_number(value: Any) -> Decimal | None:
-    """Decimal, so that `2e9` and a 19-digit seed are both exact. True is not 1: its text is not a number."""
+    """Reads a finite number as a Decimal, so that `2e9` and a 19-digit seed are both exact. True is not a number."""
     if not isinstance(value, str | int | float):
         return None
     try:
@@ -32,8 +34,9 @@ def as_number(value: Any) -> Decimal | None:
 
 
 def as_amount(value: Any) -> Decimal | None:
-    """A number, or one that is written as 15T, 1.5B, 300M, 50k or 2,000,000."""
-    if isinstance(word := as_word(value), str):
+    """Reads a number, which may also be written as 15T, 1.5B, 300M, 50k or 2,000,000."""
+    word = as_word(value)
+    if isinstance(word, str):
         if word[-1:] in _POWERS:
             return as_number(f"{word[:-1].strip()}e{_POWERS[word[-1]]}")
         if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", word):
@@ -42,8 +45,9 @@ def as_amount(value: Any) -> Decimal | None:
 
 
 def as_share(value: Any) -> Decimal | None:
-    """A number, or a percentage."""
-    if isinstance(word := as_word(value), str) and word.endswith("%"):
+    """Reads a number or a percentage."""
+    word = as_word(value)
+    if isinstance(word, str) and word.endswith("%"):
         return as_number(f"{word[:-1].strip()}e-2")
     return as_number(value)
 
@@ -55,12 +59,15 @@ def is_off(value: Any) -> bool:
 
 
 def names_files(value: Any) -> bool:
-    """For a setting that takes paths, a share, or a word that turns it off."""
+    """Whether a setting that takes paths, a share, or a word that turns it off has been given paths."""
     return as_share(value) is None and not is_off(value) and as_word(str(value)) not in TRUTHS
 
 
 def whole(least: int, most: int = LARGEST_WHOLE, *, auto: bool = False, suffixes: bool = False) -> BeforeValidator:
-    """`suffixes` is for amounts of tokens and steps. In a size, 4k may mean 4,000 or 4,096."""
+    """Makes a validator of whole numbers.
+
+    `suffixes` is for amounts of tokens and steps. In a size, 4k may mean 4,000 or 4,096.
+    """
 
     def check(value: Any) -> int | str:
         if auto and as_word(value) == "auto":
@@ -78,20 +85,27 @@ def whole(least: int, most: int = LARGEST_WHOLE, *, auto: bool = False, suffixes
 def real(
     *, positive: bool = False, below: float = math.inf, auto: bool = False, percent: bool = False
 ) -> BeforeValidator:
+    """Makes a validator of finite numbers that are not negative."""
+
     def check(value: Any) -> float | str:
         if auto and as_word(value) == "auto":
             return "auto"
         exact = as_share(value) if percent else as_number(value)
         number = math.nan if exact is None else float(exact)
-        if (number > 0 if positive else number >= 0) and number < below:
+        large_enough = number > 0 if positive else number >= 0
+        if large_enough and number < below:
             return number
-        span = ("above 0" if positive else "of at least 0") + (f" and below {below:g}" if below < math.inf else "")
+        span = "above 0" if positive else "of at least 0"
+        if below < math.inf:
+            span += f" and below {below:g}"
         raise ValueError(f"must be {'auto or ' if auto else ''}a finite number {span}")
 
     return BeforeValidator(check)
 
 
 def switch(*, auto: bool = False) -> BeforeValidator:
+    """Makes a validator of true and false, in any of their spellings."""
+
     def check(value: Any) -> bool | str:
         word = as_word(str(value))
         if auto and word == "auto":

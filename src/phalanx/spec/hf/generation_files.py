@@ -1,4 +1,4 @@
-"""The files of a model and a tokenizer that only generation reads, and that an export passes on."""
+"""Reads the generation config and the chat templates, which training does not use and an export passes on."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from phalanx.spec.hf.source import parse_config
 
 
 def source_folder(source: str) -> Path:
-    """The folder of a `model.source` or a `data.tokenizer`. From the hub, it has the files for generation."""
+    """Finds the folder of a `model.source` or a `data.tokenizer`. From the hub, it has the files for generation."""
     if is_tokenizer_name(source):
         return hub_folder(source, [GENERATION_CONFIG])
     if not Path(source).exists():
@@ -36,6 +36,6 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
 
 
 def read_chat_templates(folder: Path) -> dict[str, str]:
-    """The templates beyond the default one, by name."""
+    """Reads the templates beyond the default one, by name."""
     files = sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))
     return {file.stem: read_small_text(file, "a chat template") for file in files}

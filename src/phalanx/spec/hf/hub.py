@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub's cache. The hub is asked only for what the cache knows nothing about.
+"""Gets files through the Hugging Face hub's cache. The hub is asked only for what the cache knows nothing about.
 
 A name is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
 """
@@ -8,9 +8,11 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
+
+from pydantic import BaseModel
 
 from phalanx.errors import InputError, RunError
 
@@ -23,10 +25,10 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 _REVISION = r"(@\w[\w.+-]*(/\w[\w.+-]*)*)?"
 
 
-@dataclass(frozen=True)
-class Listing:
-    """What the hub says of one revision, without sending any of its files."""
+class Listing(BaseModel, frozen=True):
+    """What the hub says of one commit, without sending any of its files. It is saved, since a commit never changes."""
 
+    version: Literal[1] = 1
     files: frozenset[str]
     dtypes: frozenset[str]
     """The types of the tensors in its safetensors files. Empty where the hub, or a mirror, does not say."""
@@ -40,44 +42,48 @@ def is_hub_name(source: str, start: Path = Path()) -> bool:
 
 
 def is_tokenizer_name(source: str, start: Path = Path()) -> bool:
-    """Some tokenizers in wide use, such as `gpt2`, are older than owners."""
+    """Whether `source` is a hub name. Some tokenizers in wide use, such as `gpt2`, have no owner in theirs."""
     ownerless = re.fullmatch(r"\w[\w-]{0,95}" + _REVISION, source, re.ASCII) and not os.path.lexists(start / source)
     return bool(ownerless) or is_hub_name(source, start)
 
 
 def hub_folder(name: str, files: Sequence[str], extras: Sequence[str] = ()) -> Path:
-    """The cache's folder for `name`, with those of `files` that exist.
+    """Returns the cache's folder for `name`, having fetched those of `files` that exist.
 
-    If anything is fetched, `extras` and the small files that an export passes on come along.
-    So the ranks, and every restart, read the revision that the run began with, and need no network.
+    If anything is fetched, `extras` and the small files that an export passes on come along. So the ranks, and every
+    restart, read the revision that the run began with, and need no network.
     """
-    if unknown := [file for file in files if is_cached(name, file) is None]:
+    unknown = [file for file in files if is_cached(name, file) is None]
+    if unknown:
         folder = _cached_folder(name, files)
-        present = list_files(name, unknown[0], folder).files
-        templates = sorted(file for file in present if re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja", file))
-        extras = [*templates, GENERATION_CONFIG, *extras]
+        listing = list_files(name, unknown[0], folder)
+        templates = sorted(file for file in listing.files if re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja", file))
         # The extras go first, because another process takes the others as proof that all are there.
-        for file in (file for file in (*extras, *unknown) if file in present):
-            with _explained(name, file):
-                folder = _download(name, file, folder)
-        if folder and present:
-            remember_absent(folder, {*extras, *unknown} - present)
-    if (folder := _cached_folder(name, files)) is None:
+        for file in (*templates, GENERATION_CONFIG, *extras, *unknown):
+            if file in listing.files and not is_cached(name, file):
+                with _explained(name, file):
+                    folder = _download(name, file, folder)
+        if folder:
+            _save_listing(name, folder, listing)
+    folder = _cached_folder(name, files)
+    if folder is None:
         raise _wrong_name(name, files[0], "the hub does not have that file")
     return folder
 
 
 def is_cached(name: str, file: str) -> bool | None:
-    """False if the cache knows that the hub has no such file, and None if it knows nothing about it."""
+    """Whether the cache has the file: False if the hub is known not to have it, and None if nothing is known."""
     found = _look_up(name, file)
     return None if found is None else isinstance(found, str)
 
 
 def list_files(name: str, wanted: str, folder: Path | None) -> Listing:
-    """Asks the hub about the revision in the cache's `folder`, or else the name's own. `wanted` is for messages."""
+    """Lists the commit in the cache's `folder`, or else the name's own revision. `wanted` is for messages."""
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
+    if saved := _saved_listing(name, folder):
+        return saved
     repository, revision = _split(name, folder)
     url = f"{constants.ENDPOINT}/api/models/{repository}"
     if revision:
@@ -91,20 +97,39 @@ def list_files(name: str, wanted: str, folder: Path | None) -> Listing:
         hf_raise_for_status(reply)
         model = reply.json()
         files = frozenset(entry["rfilename"] for entry in model.get("siblings") or ())
-        return Listing(files, frozenset((model.get("safetensors") or {}).get("parameters") or ()))
+        dtypes = frozenset((model.get("safetensors") or {}).get("parameters") or ())
+        listing = Listing(files=files, dtypes=dtypes)
+    if folder:
+        _save_listing(name, folder, listing)
+    return listing
 
 
-def remember_absent(folder: Path, files: set[str]) -> None:
-    """The cache's own way to record that files do not exist. Not every mirror's answer makes the client do so."""
-    absent = folder.parents[1] / ".no_exist" / folder.name
-    with suppress(OSError):
-        absent.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            (absent / file).touch()
+def _listing_path(name: str, folder: Path) -> Path:
+    """The hub's library keeps a folder for other libraries' files, `HF_HOME/assets`."""
+    from huggingface_hub import cached_assets_path
+
+    repository, commit = _split(name, folder)
+    return cached_assets_path("phalanx", repository, "listings") / f"{commit}.json"
+
+
+def _saved_listing(name: str, folder: Path | None) -> Listing | None:
+    if folder is None:
+        return None
+    try:
+        return Listing.model_validate_json(_listing_path(name, folder).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _save_listing(name: str, folder: Path, listing: Listing) -> None:
+    """Saves it so that a node with no network knows which files do not exist. Without it, the hub is asked again."""
+    if listing.files and _saved_listing(name, folder) is None:
+        with suppress(OSError, ValueError):
+            _listing_path(name, folder).write_text(listing.model_dump_json(), encoding="utf-8")
 
 
 def _split(name: str, folder: Path | None = None) -> tuple[str, str | None]:
-    """The repository and the revision. A folder of the cache is named for its commit."""
+    """Returns the repository and the revision. A folder of the cache is named for its commit."""
     repository, _, revision = name.partition("@")
     return repository, folder.name if folder else revision or None
 
@@ -125,7 +150,7 @@ def _cached_folder(name: str, files: Sequence[str]) -> Path | None:
 
 
 def _download(name: str, file: str, folder: Path | None) -> Path:
-    """The library does most retrying, but none for a 503 in place of a file's contents, and less before release 1."""
+    """Retries a busy hub. The library does not for a 503 in place of a file's contents, nor much before release 1."""
     from huggingface_hub import hf_hub_download
 
     repository, revision = _split(name, folder)
@@ -141,7 +166,7 @@ def _download(name: str, file: str, folder: Path | None) -> Path:
 
 
 def _cause(error: Exception) -> BaseException:
-    """The library reports any failure to ask about a file as a file that is missing from the cache."""
+    """Unwraps an error, since the library reports any failure to ask about a file as a miss in the cache."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error

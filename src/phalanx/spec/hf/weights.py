@@ -1,7 +1,4 @@
-"""Where each parameter lies in a Hugging Face model's safetensors files, checked from their headers alone.
-
-Recognises a model's pretrained weights under any path, without reading them whole.
-"""
+"""Finds each parameter in a Hugging Face model's safetensors files, and checks them from their headers alone."""
 
 import json
 import re
@@ -13,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from xxhash import xxh3_64
 
 from phalanx.errors import InputError
-from phalanx.spec.hf.hub import is_cached, list_files, remember_absent
+from phalanx.spec.hf.hub import is_cached, list_files
 from phalanx.spec.hf.source import ModelSource
 from phalanx.spec.model.parameters import Parameter, stored_table
 from phalanx.spec.model.shape import ModelShape
@@ -21,7 +18,7 @@ from phalanx.spec.model.shape import ModelShape
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
-_USUAL_FILES = (SINGLE_FILE, SHARD_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_DIGEST_WINDOWS, _DIGEST_WINDOW_BYTES = 16, 4096
 _ANY_WEIGHTS = re.compile(r"[^/]*\.(safetensors(\.index\.json)?|gguf)|pytorch_model[^/]*\.bin.*|consolidated.*\.pth")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
@@ -31,7 +28,7 @@ _MIXTRAL_MATRICES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A parameter is the tensor `key` of `file`; or, where experts are stacked, its rows from `row` in `expert`."""
+    """Where a parameter is stored: as the tensor `key` of `file` or, in stacked experts, from `row` of `expert`."""
 
     file: Path
     key: str
@@ -41,9 +38,11 @@ class StoredWeight:
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """A model's folder, and where each parameter is stored in it."""
+
     folder: Path
     parameters: dict[str, StoredWeight]
-    twins: dict[str, StoredWeight] = field(default_factory=dict)
+    duplicates: dict[str, StoredWeight] = field(default_factory=dict)
     """Second copies of parameters, such as a tied output matrix. They must hold the same values."""
 
 
@@ -58,13 +57,7 @@ def find_weights(model: ModelSource) -> WeightFiles:
     """Finds the weights, downloading them if need be, and checks that they are exactly the model's parameters."""
     folder, files = _weight_files(model)
     headers = _read_headers(files)
-    # Old releases of `transformers` saved the rotary angles, which every release computes afresh.
-    unused = {key for key in headers if not key.endswith("rotary_emb.inv_freq")}
-    predicting = tuple(f"layers.{layer}." for layer in model.prediction_layers)
-    # Without shared experts, `transformers` still saves their empty matrices.
-    unused = {
-        key for key in unused if all(headers[key].shape) and not key.removeprefix("model.").startswith(predicting)
-    }
+    unused = {key for key, header in headers.items() if not _is_ignored(key, header, model)}
     weights = WeightFiles(folder, {})
     for parameter in stored_table(model.shape):
         found = []
@@ -80,7 +73,7 @@ def find_weights(model: ModelSource) -> WeightFiles:
             )
         weights.parameters[parameter.name] = found[0]
         if len(found) > 1:
-            weights.twins[parameter.name] = found[1]
+            weights.duplicates[parameter.name] = found[1]
     if unused:
         key = min(unused)
         raise InputError(
@@ -95,23 +88,48 @@ def holds_weights(model: ModelSource) -> bool:
     folder = model.folder()
     if any(_ANY_WEIGHTS.fullmatch(path.name) for path in folder.glob("*")):
         return True
-    if not model.on_hub or all(is_cached(model.location, file) is False for file in _USUAL_FILES):
+    if not model.on_hub:
         return False
-    if any(map(_ANY_WEIGHTS.fullmatch, list_files(model.location, "list of files", folder).files)):
-        return True
-    remember_absent(folder, set(_USUAL_FILES))
-    return False
+    return any(map(_ANY_WEIGHTS.fullmatch, list_files(model.location, "list of files", folder).files))
+
+
+def weights_digest(model: ModelSource) -> str | None:
+    """Recognises pretrained weights under any path, from each file's length and evenly spaced windows of it.
+
+    Returns None if no weights can be read.
+    """
+    digest = xxh3_64()
+    try:
+        for path in sorted({stored.file for stored in find_weights(model).parameters.values()}):
+            size = path.stat().st_size
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for number in range(1, _DIGEST_WINDOWS + 1):
+                    file.seek(max(0, size * number // _DIGEST_WINDOWS - _DIGEST_WINDOW_BYTES))
+                    digest.update(file.read(_DIGEST_WINDOW_BYTES))
+    except (InputError, OSError):
+        return None
+    return digest.hexdigest()
 
 
 def mixtral_name(name: str) -> str:
-    """A parameter's name in Mixtral's published files."""
+    """Spells a parameter's name as Mixtral's published files do."""
     if match := _EXPERT.fullmatch(name):
         name = name.replace(match[2], _MIXTRAL_MATRICES[match[2]])
     return name.replace(".mlp.", ".block_sparse_moe.")
 
 
+def _is_ignored(key: str, header: _Header, model: ModelSource) -> bool:
+    """Whether a stored tensor is rightly no parameter of the model."""
+    if key.endswith("rotary_emb.inv_freq"):  # Old releases of `transformers` saved what every release computes afresh.
+        return True
+    if 0 in header.shape:  # Without shared experts, `transformers` still saves their empty matrices.
+        return True
+    return key.removeprefix("model.").startswith(tuple(f"layers.{layer}." for layer in model.prediction_layers))
+
+
 def _spellings(model: ModelShape, parameter: Parameter) -> Iterator[tuple[str, tuple[int, ...], int | None, int]]:
-    """Each key that may hold the parameter, with the shape that it must have and the parameter's place in it."""
+    """Yields each key that may hold the parameter, the shape that it must have, and the expert and row within it."""
     names = [parameter.name, mixtral_name(parameter.name), parameter.name.removeprefix("model.")]
     if model.tied and parameter.name == EMBEDDING:
         names.append(_OUTPUT)
@@ -166,7 +184,8 @@ def _fetch(model: ModelSource, files: list[str]) -> Path:
     if model.on_hub and any(is_cached(model.location, file) is None for file in files):
         dtypes = list_files(model.location, files[0], model.folder()).dtypes
         others = sorted(dtypes.difference(_FLOATS))
-        if others or (not dtypes and (model.config.get("quantization_config") or model.config.get("quantization"))):
+        config_says_so = model.config.get("quantization_config") or model.config.get("quantization")
+        if others or (not dtypes and config_says_so):
             evidence = f"it has tensors of {', '.join(others)}" if others else "its config says so"
             raise InputError(
                 f"model.source: {model.location} is quantised ({evidence}), and training needs one of "
@@ -203,22 +222,3 @@ def _read_headers(files: list[Path]) -> dict[str, _Header]:
                 f"model.source: {file} is missing, cut short or not safetensors ({error}). Fetch the model again."
             ) from None
     return headers
-
-
-WINDOWS, WINDOW_BYTES = 16, 4096
-
-
-def weights_digest(model: ModelSource) -> str | None:
-    """A digest of each file's length and of evenly spaced windows. None if no weights can be read."""
-    digest = xxh3_64()
-    try:
-        for path in sorted({stored.file for stored in find_weights(model).parameters.values()}):
-            size = path.stat().st_size
-            digest.update(str(size).encode())
-            with path.open("rb") as file:
-                for number in range(1, WINDOWS + 1):
-                    file.seek(max(0, size * number // WINDOWS - WINDOW_BYTES))
-                    digest.update(file.read(WINDOW_BYTES))
-    except (InputError, OSError):
-        return None
-    return digest.hexdigest()

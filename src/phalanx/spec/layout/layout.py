@@ -1,4 +1,4 @@
-"""How ranks are arranged, and where one rank stands among them."""
+"""The sizes of the parallel axes (dp, cp, tp, pp and ep), and each rank's coordinates on them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ PREFETCH_BYTES = 1 << 29
 
 @dataclass(frozen=True)
 class ShardCoordinates:
-    """A rank's part in a set of ranks that compute with the same tensor: which shard of which full copy it keeps."""
+    """Which ZeRO shard of which replica a rank keeps, among the ranks that compute with the same tensor."""
 
     shard: int
     shards: int
@@ -36,22 +36,25 @@ class RankCoordinates:
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with tp innermost, then cp, dp and pp, so that the chattiest axes share a node.
+    """How a job is parallelised.
 
-    The ep axis is laid over the same ranks as dp, cp and tp, from the inside.
+    Ranks are numbered with tp innermost, then cp, dp and pp, so that the axes with the most traffic share a node. The
+    ep axis is laid over the same ranks as dp, cp and tp, from the inside.
     """
 
     dp: int = 1
     zero: int = 3
     replicas: int = 1
+    """How many groups the data ranks form, each sharding a full copy, as in hybrid sharding (HSDP)."""
     tp: int = 1
     pp: int = 1
     cp: int = 1
     ep: int = 1
     schedule: Schedule = "1f1b"
     chunks: int | None = None
-    """Stages on each pipeline rank. None takes the schedule's usual number."""
+    """How many virtual stages each pipeline rank has. None takes the schedule's usual number."""
     recompute: Recompute = "none"
+    """The kind of activation checkpointing."""
     offload: tuple[Offload, ...] = ()
 
     @property
@@ -87,6 +90,7 @@ class Layout:
         return self.stage_ranks // (self.ep * self.replicas) if self.zero else 1
 
     def stages_of(self, pp_index: int) -> tuple[int, ...]:
+        """Lists the virtual stages that one pipeline rank runs."""
         if self.pp > 1 and self.schedule == "dualpipe":
             return (pp_index, self.stages - 1 - pp_index)
         return tuple(range(pp_index, self.stages, self.pp))
@@ -101,9 +105,11 @@ class Layout:
         return RankCoordinates(pp, dp, cp, tp, ep, dense, experts)
 
     def describe(self) -> str:
-        """The settings that matter, spelt as they are typed: `dp=2,zero=3,tp=2`."""
+        """Spells the settings that matter as they are typed: `dp=2,zero=3,tp=2`."""
         words = [f"dp={self.dp}", f"zero={self.zero}"]
-        words += [f"{axis}={n}" for axis in ("replicas", "tp", "pp", "cp", "ep") if (n := getattr(self, axis)) > 1]
+        for axis in ("replicas", "tp", "pp", "cp", "ep"):
+            if getattr(self, axis) > 1:
+                words.append(f"{axis}={getattr(self, axis)}")
         if self.pp > 1:
             words.append(f"schedule={self.schedule}")
             if self.chunks:
@@ -120,14 +126,16 @@ def _shard_coordinates(index: int, ranks: int, shards: int) -> ShardCoordinates:
 
 
 def even_split(total: int, parts: int, index: int) -> range:
-    """Part `index` of `range(total)`. The first `total % parts` parts hold one more than the rest."""
+    """Returns part `index` of `range(total)`. The first `total % parts` parts hold one more than the rest."""
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
-    return range(start, start + size + (index < extra))
+    if index < extra:
+        size += 1
+    return range(start, start + size)
 
 
 def with_implied_offloads(offload: tuple[Offload, ...]) -> tuple[Offload, ...]:
-    """The parameters take the gradients and the optimizer to the host with them."""
+    """Adds the gradients and the optimizer to an offload of the parameters, which takes them to the host too."""
     if "parameters" not in offload:
         return offload
     return ("parameters", "gradients", "optimizer", *(kind for kind in offload if kind == "activations"))

@@ -1,4 +1,7 @@
-"""Which layouts can train a model, and the nearest one that can when a layout cannot."""
+"""Says which layouts can train a model, and finds the nearest one that can when a layout cannot.
+
+It also says how a layout pads a batch into micro-batches, and a sequence among the context and tensor ranks.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ _FIXED_CHUNKS = {"gpipe": 1, "1f1b": 1, "dualpipe": 2}
 
 
 def layout_problem(shape: ModelShape, layout: Layout) -> str | None:
-    """Why this layout cannot train this model, or None if it can."""
+    """Says why this layout cannot train this model, or returns None if it can."""
     for what, size in _split_by_tp(shape).items():
         if layout.tp > size:
             return f"layout.tp={layout.tp} is more than the model's {what} ({size})"
@@ -20,25 +23,26 @@ def layout_problem(shape: ModelShape, layout: Layout) -> str | None:
 
 
 def gradient_accumulation_steps(layout: Layout, batch: int, micro_batch: int) -> int:
-    """How many micro-batches each data rank runs in a step, counting those that are only padding."""
-    rounds = -(-batch // (micro_batch * layout.dp))
+    """Counts the micro-batches that each data rank runs in a step, with those that only pad a pipeline's schedule."""
+    steps = -(-batch // (micro_batch * layout.dp))
     if layout.pp == 1:
-        return rounds
-    rounds = max(rounds, 2 * layout.pp if layout.schedule == "dualpipe" else layout.pp)
+        return steps
+    steps = max(steps, 2 * layout.pp if layout.schedule == "dualpipe" else layout.pp)
     if layout.schedule in ("interleaved", "zero-bubble"):
-        while rounds % (rounds // layout.pp):
-            rounds += 1
-    return rounds
+        # PyTorch's interleaved schedules run the micro-batches in steps // pp equal groups.
+        while steps % (steps // layout.pp):
+            steps += 1
+    return steps
 
 
 def padded_length(seq_len: int, tp: int, cp: int) -> int:
-    """The next length that divides among the context ranks, two chunks to each, and then among the tensor ranks."""
+    """Rounds a length up so that it divides among the context ranks, two chunks each, and then the tensor ranks."""
     multiple = cp * math.lcm(tp, 2 if cp > 1 else 1)
     return -(-seq_len // multiple) * multiple
 
 
 def nearest_overrides(shape: ModelShape, wanted: Layout, ranks: int | None, dp_is_set: bool) -> str:
-    """The fewest and smallest changes that make `wanted` work, on `ranks` ranks if that is fixed, as overrides."""
+    """Spells, as overrides, the fewest and smallest changes that make `wanted` work, on `ranks` ranks if given."""
     asked = asdict(wanted)
 
     def changes(layout: Layout) -> dict[str, int | str | None]:
@@ -57,8 +61,9 @@ def nearest_overrides(shape: ModelShape, wanted: Layout, ranks: int | None, dp_i
 
 def _split_by_tp(shape: ModelShape) -> dict[str, int]:
     sizes = {"attention heads": shape.heads, "MLP width": shape.mlp_width, "vocabulary": shape.vocab}
-    shared = shape.experts and shape.experts.shared_width
-    return sizes | ({"shared experts' width": shared} if shared else {})
+    if shape.experts and shape.experts.shared_width:
+        sizes["shared experts' width"] = shape.experts.shared_width
+    return sizes
 
 
 def _pipeline_problem(shape: ModelShape, layout: Layout) -> str | None:
@@ -93,13 +98,14 @@ def _expert_problem(shape: ModelShape, layout: Layout) -> str | None:
         return f"layout.ep={layout.ep} spreads experts, but the model has none"
     if layout.ep > shape.experts.count:
         return f"layout.ep={layout.ep} is more than the model's experts ({shape.experts.count})"
-    if (room := layout.dp * layout.cp * layout.tp // layout.replicas) % layout.ep:
+    room = layout.stage_ranks // layout.replicas
+    if room % layout.ep:
         return f"layout.ep={layout.ep} does not divide dp x cp x tp / replicas ({room})"
     return None
 
 
 def _neighbours(shape: ModelShape, wanted: Layout, ranks: int | None) -> Iterator[Layout]:
-    """Layouts worth trying in place of `wanted`. Plain data parallelism is among them, so one always works."""
+    """Yields layouts to try in place of `wanted`. Plain data parallelism is among them, so one always works."""
     experts = shape.experts.count if shape.experts else 1
     pipelines: list[tuple[Schedule, int | None]] = [
         (wanted.schedule, wanted.chunks),
@@ -116,7 +122,7 @@ def _neighbours(shape: ModelShape, wanted: Layout, ranks: int | None) -> Iterato
 
 
 def _grids(shape: ModelShape, wanted: Layout, ranks: int | None) -> Iterator[tuple[int, int, int, int]]:
-    """Choices of (dp, tp, pp, cp)."""
+    """Yields choices of (dp, tp, pp, cp)."""
     most_tp = min(_split_by_tp(shape).values())
     if ranks is None:
         experts = min(wanted.ep, shape.experts.count if shape.experts else 1)

@@ -1,4 +1,4 @@
-"""What one rank holds: the parameter table cut by the tensor, expert and pipeline axes, then by ZeRO."""
+"""Shards the parameter table for one rank: by the tensor, expert and pipeline axes, and then by ZeRO."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from phalanx.spec.model.shape import ModelShape
 
 @dataclass(frozen=True)
 class ParameterSlice:
-    """A box of a logical parameter."""
+    """A rectangular part of a logical parameter."""
 
     parameter: Parameter
     offset: tuple[int, ...]
@@ -32,9 +32,11 @@ class TpReplication:
     """A tensor that several tensor ranks hold alike. Each computes part of its gradient, so the parts are summed."""
 
     version: int
+    """Which of the `versions` this is."""
     versions: int
     """How many different tensors go by this name across the tensor ranks: 1, or one for each KV head."""
     first: bool
+    """Whether this is the lowest of the ranks that hold it."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class FusedParameter:
     parts: tuple[ParameterSlice, ...]
     tp_replication: TpReplication | None = None
     tied_copy: bool = False
-    """The last stage's copy of the first stage's embedding."""
+    """Whether it is the last stage's copy of the first stage's embedding."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,12 +59,12 @@ class FusedParameter:
 
     def is_primary(self, coordinates: ShardCoordinates) -> bool:
         """Whether this rank's shard is the one copy that counts towards norms and goes into checkpoints."""
-        return (
-            coordinates.copy == 0 and not self.tied_copy and (self.tp_replication is None or self.tp_replication.first)
-        )
+        if coordinates.copy > 0 or self.tied_copy:
+            return False
+        return self.tp_replication is None or self.tp_replication.first
 
     def shard_parts(self, coordinates: ShardCoordinates) -> Iterator[tuple[int, ParameterSlice]]:
-        """The boxes in one ZeRO shard, each with its first row there. FSDP2 cuts rows as `torch.chunk` does."""
+        """Yields the slices in one ZeRO shard, each with its first row there. FSDP2 cuts rows as `torch.chunk` does."""
         rows = -(-self.shape[0] // coordinates.shards)
         top = -rows * coordinates.shard
         for part in self.parts:
@@ -81,15 +83,15 @@ class FsdpUnit:
     fused_parameters: tuple[FusedParameter, ...]
     layer: int = -1
 
-    def shard_coordinates(self, place: RankCoordinates) -> ShardCoordinates:
-        return place.experts if self.kind == "experts" else place.dense
+    def shard_coordinates(self, coordinates: RankCoordinates) -> ShardCoordinates:
+        return coordinates.experts if self.kind == "experts" else coordinates.dense
 
 
 def tensor_ranges(shape: ModelShape, tp: int, index: int) -> dict[Split, range]:
-    """The heads, MLP columns and tokens of one tensor rank.
+    """Returns the heads, MLP columns and vocabulary rows of one tensor rank.
 
-    Query heads stay with their KV head. With fewer KV heads than ranks, each KV head is copied to a run of ranks,
-    which divide its query heads.
+    Under GQA, query heads stay with their KV head. With fewer KV heads than ranks, each KV head is copied to a run of
+    ranks, which divide its query heads.
     """
     group = shape.heads // shape.kv_heads
     if shape.kv_heads >= tp:
@@ -109,47 +111,55 @@ def tensor_ranges(shape: ModelShape, tp: int, index: int) -> dict[Split, range]:
 
 
 def stage_units(
-    shape: ModelShape, layout: Layout, place: RankCoordinates, stage: int, seq_len: int, sliced: bool = False
+    shape: ModelShape, layout: Layout, coordinates: RankCoordinates, stage: int, seq_len: int, sliced: bool = False
 ) -> list[FsdpUnit]:
-    """`sliced`: an ep rank holds some rows of every expert, and not some whole experts."""
+    """Lists a rank's FSDP units in one pipeline stage.
+
+    With `sliced`, an ep rank holds some rows of every expert, and not some whole experts.
+    """
     units = []
     if stage == 0:
-        units.append(embedding_unit(shape, layout.tp, place.tp))
+        units.append(embedding_unit(shape, layout.tp, coordinates.tp))
     for layer in stage_layers(shape, layout.stages, seq_len)[stage]:
-        units += layer_units(shape, layout, place, layer, sliced)
+        units += layer_units(shape, layout, coordinates, layer, sliced)
     if stage == layout.stages - 1:
-        units.append(head_unit(shape, layout.tp, place.tp, beside_embedding=stage == 0))
+        units.append(head_unit(shape, layout.tp, coordinates.tp, beside_embedding=stage == 0))
     return units
 
 
 def embedding_unit(shape: ModelShape, tp: int, index: int) -> FsdpUnit:
-    return FsdpUnit("embedding", _hold(embedding_parameters(shape), shape, tp, index))
+    return FsdpUnit("embedding", _fused_for_tp_rank(embedding_parameters(shape), shape, tp, index))
 
 
 def head_unit(shape: ModelShape, tp: int, index: int, beside_embedding: bool) -> FsdpUnit:
-    *norm, output = _hold(head_parameters(shape), shape, tp, index)
-    borrows_embedding = shape.tied and beside_embedding
-    return FsdpUnit("head", (*norm,) if borrows_embedding else (*norm, replace(output, tied_copy=shape.tied)))
+    """Builds the final norm and the output matrix. On the stage that has the embedding, a tied head reuses that."""
+    *norm, output = _fused_for_tp_rank(head_parameters(shape), shape, tp, index)
+    if shape.tied and beside_embedding:
+        return FsdpUnit("head", tuple(norm))
+    return FsdpUnit("head", (*norm, replace(output, tied_copy=shape.tied)))
 
 
 def layer_units(
-    shape: ModelShape, layout: Layout, place: RankCoordinates, layer: int, sliced: bool = False
+    shape: ModelShape, layout: Layout, coordinates: RankCoordinates, layer: int, sliced: bool = False
 ) -> list[FsdpUnit]:
-    units = [FsdpUnit("layer", _hold(layer_parameters(shape, layer), shape, layout.tp, place.tp), layer)]
+    """Builds a layer's dense unit and, if it has routed experts, a second unit for those."""
+    units = [
+        FsdpUnit("layer", _fused_for_tp_rank(layer_parameters(shape, layer), shape, layout.tp, coordinates.tp), layer)
+    ]
     if shape.experts and shape.has_experts(layer):
-        own = range(shape.experts.count) if sliced else even_split(shape.experts.count, layout.ep, place.ep)
+        own = range(shape.experts.count) if sliced else even_split(shape.experts.count, layout.ep, coordinates.ep)
         parameters = [parameter for expert in own for parameter in expert_parameters(shape, layer, expert)]
         # Tensor ranks hold different tokens here, so to an expert they are data ranks and nothing is cut.
-        fused_parameters = _hold(parameters, shape, 1, 0)
+        fused_parameters = _fused_for_tp_rank(parameters, shape, 1, 0)
         if sliced:
             fused_parameters = tuple(
-                _slice(fused_parameter, layout.ep, place.ep) for fused_parameter in fused_parameters
+                _rows_for_ep_rank(fused_parameter, layout.ep, coordinates.ep) for fused_parameter in fused_parameters
             )
         units.append(FsdpUnit("experts", fused_parameters, layer))
     return units
 
 
-def _slice(fused_parameter: FusedParameter, ranks: int, index: int) -> FusedParameter:
+def _rows_for_ep_rank(fused_parameter: FusedParameter, ranks: int, index: int) -> FusedParameter:
     height, width = fused_parameter.parts[0].shape
     rows = even_split(height, ranks, index)
     return replace(
@@ -160,7 +170,10 @@ def _slice(fused_parameter: FusedParameter, ranks: int, index: int) -> FusedPara
     )
 
 
-def _hold(parameters: list[Parameter], shape: ModelShape, tp: int, index: int) -> tuple[FusedParameter, ...]:
+def _fused_for_tp_rank(
+    parameters: list[Parameter], shape: ModelShape, tp: int, index: int
+) -> tuple[FusedParameter, ...]:
+    """Cuts each parameter for tensor rank `index`, and stacks those that share a `fused_into`."""
     ranges = tensor_ranges(shape, tp, index)
     stacks: dict[tuple[str, TpReplication | None], list[ParameterSlice]] = {}
     for parameter in parameters:

@@ -8,12 +8,13 @@ from phalanx.spec.model.shape import ModelShape
 
 
 def layer_multiplies(shape: ModelShape, layer: int, seq_len: int) -> int:
-    """Multiply-adds for one token in a layer's forward pass, with only the visible keys counted."""
+    """Counts the multiply-adds for one token in a layer's forward pass, over the visible keys only."""
     projections = 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
     if latent := shape.latent:
         queries = shape.heads * shape.head_dim
+        query_projection = latent.query_rank * (shape.hidden + queries) if latent.query_rank else shape.hidden * queries
         projections = (
-            (latent.query_rank * (shape.hidden + queries) or shape.hidden * queries)
+            query_projection
             + shape.hidden * (latent.kv_rank + latent.rope_dim)
             + latent.kv_rank * shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
             + shape.heads * latent.value_dim * shape.hidden
@@ -48,12 +49,13 @@ def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, .
     mean = before[-1] // stages
     limits = range(max(mean, *costs), mean + max(costs) + 1)
     limit = limits[bisect_left(limits, True, key=lambda limit: reaches(limit)[-1] == len(costs))]
+    # That is the lowest limit within which the stages reach the end. The cuts are now chosen from the last stage back.
     reach, stop, runs = reaches(limit), len(costs), []
     for stage in range(stages - 1, 0, -1):
         # Every earlier stage but the first needs a layer of its own.
         earliest = max(bisect_left(before, before[stop] - limit), stage - 1)
         start, share = min(stop - 1, reach[stage]), before[stop] / (stage + 1)
-        # Of the cuts that keep within the limit, the nearest to an even share of what is left.
+        # Of the cuts that keep within the limit, take the nearest to an even share of what is left.
         while start > earliest and before[stop] - before[start] + costs[start - 1] / 2 < share:
             start -= 1
         runs.append(range(start, min(stop, shape.layers)))

@@ -1,4 +1,4 @@
-"""The kernels that can compute causal attention, and which layers have the choice."""
+"""Says which kernels can compute causal attention, and how masked attention is tiled on a CPU."""
 
 from typing import Literal, get_args
 
@@ -16,12 +16,12 @@ CPU_TILES_UP_TO = 512
 
 
 def candidates(length: int, exact: bool) -> list[AttentionKernel]:
-    """What `train.attention: auto` considers. FlexAttention wins only by its time, which exact numerics ignore."""
+    """Lists the kernels for `train.attention: auto`. FlexAttention wins only by time, which exact numerics ignore."""
     return [kernel for kernel in KERNELS if kernel != "flex" or (length >= FLEX_SHORTEST and not exact)]
 
 
 def mask_reason(shape: ModelShape, length: int, cp: int, document_mask: bool) -> str | None:
-    """What gives every layer a mask. None if some layer has plain causal attention, and so a choice of kernels."""
+    """Names what gives every layer a mask, or returns None if some layer is plain causal and can choose a kernel."""
     if document_mask:
         return "data.document_mask"
     if cp > 1:
@@ -36,7 +36,7 @@ def gains_from_cpu_tiles(keys: int) -> bool:
 
 
 def attention_tiles(spans: tuple[range, ...], window: int | None) -> list[tuple[range, range]]:
-    """Where attention needs a mask on a CPU: runs of queries, each with the keys that any of them can see."""
+    """Cuts masked attention on a CPU into runs of queries, each with the keys that any of them can see."""
     size = max(-(-len(spans[0]) // TILES_A_SPAN), SMALLEST_TILE)
     tiles = [span[start : start + size] for span in spans for start in range(0, len(span), size)]
     return [(tile, range(max(tile.start - window + 1, 0) if window else 0, tile.stop)) for tile in tiles]

@@ -1,4 +1,7 @@
-"""Which layers of a model have FarSkip's wiring: in a run, and in the config of an exported folder."""
+"""Says which layers have FarSkip's wiring, which overlaps the experts' all-to-all with computing.
+
+A run asks for it with `moe.farskip`, and an exported folder records it in its config.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +15,13 @@ from phalanx.spec.model.parameters import parameter_count
 from phalanx.spec.model.shape import ModelShape
 
 PREFIX = "farskip_"
-"""Before the family in `model_type`. The weights would load into the ordinary wiring with no error at all."""
+"""This precedes the family in `model_type`, or the weights would load into the ordinary wiring with no error."""
 MODELING_FILE = "modeling_farskip.py"
 _FORMAT = 1
 
 
 def farskip_config(config: dict[str, Any], layers: int) -> dict[str, Any]:
-    """The config of a folder whose weights belong to the wiring in `MODELING_FILE`."""
+    """Makes the config of a folder whose weights belong to the wiring in `MODELING_FILE`."""
     module = MODELING_FILE.removesuffix(".py")
     return config | {
         "model_type": PREFIX + config["model_type"],
@@ -30,7 +33,7 @@ def farskip_config(config: dict[str, Any], layers: int) -> dict[str, Any]:
 
 
 def pop_farskip_layers(config: dict[str, Any]) -> int:
-    """Leaves the family's own config, and returns how many layers it said were rewired."""
+    """Removes FarSkip's keys from `config`, and returns how many layers they said were rewired."""
     name = str(config.get("model_type")).strip().lower()
     if not name.startswith(PREFIX) and "farskip_layers" not in config:
         return 0
@@ -44,11 +47,12 @@ def pop_farskip_layers(config: dict[str, Any]) -> int:
 
 
 def farskip_fraction(layers: int, shape: ModelShape) -> str:
+    """Spells the `moe.farskip` that rewires this many layers."""
     return f"{layers / shape.layers:.4g}"
 
 
 def with_farskip(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
-    """`stored` is the number of layers that the model's own config says are rewired."""
+    """Applies `moe.farskip`. `stored` is the number of layers that the model's own config says are rewired."""
     moe = run.moe
     layers = max(1, round(moe.farskip * shape.layers)) if moe.farskip else 0
     if stored and moe.distill:
@@ -61,7 +65,11 @@ def with_farskip(run: RunFile, shape: ModelShape, stored: int) -> ModelShape:
             f"{run.origin}: moe.farskip is {moe.farskip:g}, but model.source has FarSkip's wiring in {stored} of its "
             f"{shape.layers} layers. Remove moe.farskip, or set moe.farskip={farskip_fraction(stored, shape)}."
         )
-    lacking = ["model.init=pretrained"] * (run.model.init != "pretrained") + ["moe.farskip=0.75"] * (not layers)
+    lacking = []
+    if run.model.init != "pretrained":
+        lacking.append("model.init=pretrained")
+    if not layers:
+        lacking.append("moe.farskip=0.75")
     if moe.distill and lacking:
         raise InputError(
             f"{run.origin}: moe.distill teaches a pretrained model FarSkip's wiring, so it needs model.init: "
@@ -91,6 +99,12 @@ def farskip_notices(run: RunFile, shape: ModelShape, stored: int) -> Iterator[st
 
 
 def residual_streams(shape: ModelShape, stages: int, seq_len: int) -> list[int]:
-    """For each stage, and then for the end: 2 where FarSkip keeps the last experts' output apart from the residual."""
-    layers = stage_layers(shape, stages, seq_len)
-    return [1 + bool(own and shape.farskips(own[0] - 1) and shape.has_experts(own[0] - 1)) for own in (*layers, ())]
+    """Counts the tensors that enter each pipeline stage, and then those that leave the last.
+
+    There are 2 where FarSkip keeps the output of the experts before apart from the residual stream.
+    """
+    streams = []
+    for layers in stage_layers(shape, stages, seq_len):
+        kept_apart = len(layers) > 0 and shape.farskips(layers[0] - 1) and shape.has_experts(layers[0] - 1)
+        streams.append(2 if kept_apart else 1)
+    return [*streams, 1]

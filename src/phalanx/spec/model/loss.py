@@ -4,7 +4,7 @@ from phalanx.spec.model.shape import ModelShape
 
 
 def loss_chunk_tokens(shape: ModelShape, tp: int, tokens: int, on_cpu: bool) -> int:
-    """Tokens whose logits the loss holds at once: enough for efficient matmuls, few enough for a CPU's cache."""
+    """Counts the tokens whose logits are held at once: enough for efficient matmuls, few enough for a CPU's cache."""
     logits = 2**22 if on_cpu else 2**28
     most = max(logits // -(-shape.vocab // tp), 256)
     chunks = -(-tokens // most)

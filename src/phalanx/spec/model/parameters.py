@@ -17,6 +17,8 @@ ROUTER_BIAS = "e_score_correction_bias"
 
 @dataclass(frozen=True)
 class Parameter:
+    """One logical tensor of a model, whole, under the name that `transformers` gives it."""
+
     name: str
     shape: tuple[int, ...]
     fused_into: str
@@ -40,13 +42,13 @@ def embedding_parameters(shape: ModelShape) -> list[Parameter]:
 
 
 def head_parameters(shape: ModelShape) -> list[Parameter]:
-    """The final norm and then the output matrix, which a tied model knows by the embedding's name."""
+    """Lists the final norm and then the output matrix, which a tied model knows by the embedding's name."""
     output = replace(embedding_parameters(shape)[0], fused_into="output")
     return [*_norm("model.norm", "norm", shape), output if shape.tied else replace(output, name="lm_head.weight")]
 
 
 def layer_parameters(shape: ModelShape, layer: int) -> list[Parameter]:
-    """A layer's parameters, apart from its routed experts."""
+    """Lists a layer's parameters, apart from its routed experts."""
     at = f"model.layers.{layer}."
     table = _norm(f"{at}input_layernorm", "attention_norm", shape)
     table += _attention(f"{at}self_attn.", shape)
@@ -73,7 +75,7 @@ def expert_parameters(shape: ModelShape, layer: int, expert: int) -> list[Parame
 
 
 def parameter_table(shape: ModelShape) -> Iterator[Parameter]:
-    """Every logical parameter once, from input to output."""
+    """Yields every logical parameter once, from input to output."""
     yield from embedding_parameters(shape)
     for layer in range(shape.layers):
         yield from layer_parameters(shape, layer)
@@ -87,7 +89,7 @@ def parameter_table(shape: ModelShape) -> Iterator[Parameter]:
 
 
 def router_biases(shape: ModelShape) -> dict[int, Parameter]:
-    """By layer. They are stored among the weights, but are not in the table: no gradient moves them."""
+    """Gives each layer's load-balancing bias. It is stored among the weights, but no gradient moves it."""
     if not (shape.experts and shape.experts.sigmoid):
         return {}
     return {
@@ -97,12 +99,13 @@ def router_biases(shape: ModelShape) -> dict[int, Parameter]:
 
 
 def stored_table(shape: ModelShape) -> Iterator[Parameter]:
-    """Every tensor of a model's files."""
+    """Yields every tensor of a model's files: the parameter table and the router biases."""
     yield from parameter_table(shape)
     yield from router_biases(shape).values()
 
 
 def parameter_count(shape: ModelShape) -> int:
+    """Counts the table's elements, from one layer of each kind and one expert."""
     return sum(copies * parameter.size for parameter, copies in parameter_kinds(shape))
 
 
@@ -111,17 +114,17 @@ def parameter_kinds(shape: ModelShape) -> list[tuple[Parameter, int]]:
     sparse = shape.experts.layers if shape.experts else ()
     dense = sorted(set(range(shape.layers)).difference(sparse))
     head = head_parameters(shape)
-    counted = [(1, embedding_parameters(shape)), (1, head[:-1] if shape.tied else head)]
-    counted += [(len(layers), layer_parameters(shape, layers[0])) for layers in (dense, sparse) if layers]
+    repeated = [(1, embedding_parameters(shape)), (1, head[:-1] if shape.tied else head)]
+    repeated += [(len(layers), layer_parameters(shape, layers[0])) for layers in (dense, sparse) if layers]
     if shape.experts:
-        counted.append((len(sparse) * shape.experts.count, expert_parameters(shape, 0, 0)))
-    return [(parameter, copies) for copies, table in counted for parameter in table]
+        repeated.append((len(sparse) * shape.experts.count, expert_parameters(shape, 0, 0)))
+    return [(parameter, copies) for copies, table in repeated for parameter in table]
 
 
 def _attention(at: str, shape: ModelShape) -> list[Parameter]:
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     if shape.latent:
-        table = _latent_projections(at, shape, shape.latent)
+        table = _mla_projections(at, shape, shape.latent)
     else:
         table = _linear(f"{at}q_proj", (queries, hidden), "qkv", "heads", 0, shape.qkv_bias)
         table += _linear(f"{at}k_proj", (keys, hidden), "qkv", "kv_heads", 0, shape.qkv_bias)
@@ -136,7 +139,7 @@ def _attention(at: str, shape: ModelShape) -> list[Parameter]:
     return table
 
 
-def _latent_projections(at: str, shape: ModelShape, latent: MlaShape) -> list[Parameter]:
+def _mla_projections(at: str, shape: ModelShape, latent: MlaShape) -> list[Parameter]:
     queries, bias = shape.heads * shape.head_dim, shape.qkv_bias
     keys_and_values = shape.heads * (shape.head_dim - latent.rope_dim + latent.value_dim)
     if latent.query_rank:
@@ -154,7 +157,8 @@ def _latent_projections(at: str, shape: ModelShape, latent: MlaShape) -> list[Pa
 
 def _mlp(at: str, width: int, shape: ModelShape) -> list[Parameter]:
     table = []
-    for name in ("gate_proj", "up_proj") if shape.gated_mlp else ("up_proj",):
+    names = ("gate_proj", "up_proj") if shape.gated_mlp else ("up_proj",)
+    for name in names:
         table += _linear(at + name, (width, shape.hidden), "gate_up", "mlp_width", 0, shape.mlp_bias)
     return table + _linear(f"{at}down_proj", (shape.hidden, width), "down", "mlp_width", 1, shape.mlp_bias)
 

@@ -1,4 +1,7 @@
-"""`moe.limit`, which changes the model: it is kept in the shape, and in an exported config under a key of its own."""
+"""Applies `moe.limit`, which restricts each token to a few groups of experts.
+
+It changes the model, so it is kept in the shape, and in an exported config under a key of its own.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +18,7 @@ CONFIG_KEY = "phalanx_moe_limit"
 
 
 def with_routing_limit(model: ModelSource, run: RunFile) -> ModelSource:
-    """Without the setting, an exported model keeps the limit that it was trained with."""
+    """Puts the limit in the shape. Without the setting, an exported model keeps the one that it was trained with."""
     asked, key = run.moe.limit, "moe.limit"
     if CONFIG_KEY in model.config and (asked is None or run.moe.distill):
         key = f"model.source: {CONFIG_KEY}"
@@ -38,7 +41,8 @@ def with_routing_limit(model: ModelSource, run: RunFile) -> ModelSource:
 
 
 def limit_notices(shape: ModelShape) -> Iterator[str]:
-    if limit := shape.experts and shape.experts.limit:
+    if shape.experts and shape.experts.limit:
+        limit = shape.experts.limit
         yield (
             f"moe.limit ({limit.kind}) keeps each token to {limit.per_token} of {limit.groups} groups of experts. "
             "That changes what the model computes, and transformers does not reproduce it."

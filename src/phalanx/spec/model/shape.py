@@ -1,18 +1,18 @@
 """The shape of a decoder: all that decides its maths, and nothing else.
 
-A model's shape as checkpoints store it, and whether a stored shape is still the same model.
+Checkpoints store a shape as JSON, by these field names, and a resume compares it with the run's model.
 """
 
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position angles, with every default already filled in."""
+    """The rotary position embedding (RoPE) and its scaling, with every default already filled in."""
 
     theta: float = 10_000.0
     kind: Literal["default", "linear", "llama3", "yarn"] = "default"
@@ -35,7 +35,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class RoutingLimit:
-    """A token takes its experts from `per_token` of `groups` equal groups, whatever ranks those are on."""
+    """Group-limited routing: a token takes its experts from `per_token` of `groups` equal groups, on any ranks."""
 
     kind: Literal["prune", "t-route"]
     groups: int
@@ -55,6 +55,7 @@ class MoeShape:
     normalize: bool = True
     """Whether the chosen experts' weights are rescaled to sum to one."""
     balance_weight: float = 0.0
+    """The coefficient of the auxiliary load-balancing loss."""
     shared_width: int = 0
     """The width of an MLP that every token passes through as well."""
     sigmoid: bool = False
@@ -63,18 +64,19 @@ class MoeShape:
     top_groups: int = 1
     """A token chooses among this many of the `groups` equal runs of experts."""
     scale: float = 1.0
-    """Multiplies the chosen experts' weights."""
+    """This multiplies the chosen experts' weights."""
     limit: RoutingLimit | None = None
 
     def order_in(self, layer: int) -> tuple[int, ...]:
-        """Empty where the experts stand in their own order."""
-        listed = self.limit.order if self.limit and layer in self.layers else ()
-        return listed[self.layers.index(layer)] if listed else ()
+        """Returns the order in which a layer's experts are cut into the limit's groups. It is empty for their own."""
+        if not (self.limit and self.limit.order and layer in self.layers):
+            return ()
+        return self.limit.order[self.layers.index(layer)]
 
 
 @dataclass(frozen=True)
 class MlaShape:
-    """DeepSeek's attention, whose queries, keys and values pass through narrow projections."""
+    """DeepSeek's multi-head latent attention (MLA), whose queries, keys and values have low-rank projections."""
 
     query_rank: int
     """0 projects the queries directly."""
@@ -88,12 +90,15 @@ class MlaShape:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A decoder-only transformer: its sizes, and the variants of attention and MLP that it uses."""
+
     family: str
     vocab: int
     hidden: int
     layers: int
     heads: int
     kv_heads: int
+    """Under grouped-query attention (GQA) there are fewer of these than `heads`."""
     head_dim: int
     mlp_width: int
     norm_eps: float = 1e-6
@@ -155,7 +160,7 @@ def shape_to_json(shape: ModelShape) -> dict[str, Any]:
 
 
 def shape_differences(saved_json: dict[str, Any], shape: ModelShape) -> list[str]:
-    """One phrase for each change, such as `layers was 4, is now 6`. A field that was not saved had its default."""
+    """Gives a phrase for each change, such as `layers was 4, is now 6`. A field that was not saved had its default."""
     return list(_differences(saved_json, shape, ""))
 
 
@@ -164,14 +169,19 @@ def _differences(saved: dict[str, Any], current: Any, prefix: str) -> Iterator[s
         name, now = prefix + each.name, getattr(current, each.name)
         if name in _FREE:
             continue
-        default = None if each.default is MISSING else each.default
-        was = saved.get(each.name, default if each.default_factory is MISSING else asdict(each.default_factory()))
+        was = saved.get(each.name, _default_as_saved(each))
         if is_dataclass(now) and isinstance(was, dict):
             yield from _differences(was, now, f"{name}.")
         elif not _same(was, now):
             yield f"{name} was {_text(was)}, is now {_text(now)}"
     for unknown in sorted(saved.keys() - {each.name for each in fields(current)}):
         yield f"{prefix}{unknown} was {_text(saved[unknown])}, which this release does not know"
+
+
+def _default_as_saved(each: Field[Any]) -> Any:
+    if each.default_factory is not MISSING:
+        return asdict(each.default_factory())
+    return None if each.default is MISSING else each.default
 
 
 def _same(was: Any, now: Any) -> bool:
