@@ -1,4 +1,4 @@
-from phalanx.health.timeouts import DEFAULT_SECONDS, LEAST_HANG_SECONDS, SAFETY_FACTOR, WARMING_SECONDS, HangTimeout
+from phalanx.health.timeouts import DEFAULT_SECONDS, FIRST_STEP_SECONDS, LEAST_HANG_SECONDS, SAFETY_FACTOR, HangTimeout
 
 
 def taught(*seconds, micro_batches=1, fixed=None):
@@ -9,7 +9,7 @@ def taught(*seconds, micro_batches=1, fixed=None):
 
 
 def test_the_first_step_teaches_nothing():
-    assert taught().limit(1) == DEFAULT_SECONDS + WARMING_SECONDS
+    assert taught().limit(1) == DEFAULT_SECONDS + FIRST_STEP_SECONDS
     assert taught(500).limit(1) == DEFAULT_SECONDS
     assert taught(500, 0.1).limit(1) == LEAST_HANG_SECONDS
 
@@ -21,9 +21,9 @@ def test_the_limit_follows_the_slowest_recent_step_and_the_batch():
 
 
 def test_the_lesson_outlives_a_restart():
-    assert HangTimeout(None, taught(500, 20).micro_batch_seconds).limit(1) == SAFETY_FACTOR * 20 + WARMING_SECONDS
+    assert HangTimeout(None, taught(500, 20).micro_batch_seconds).limit(1) == SAFETY_FACTOR * 20 + FIRST_STEP_SECONDS
 
 
 def test_a_fixed_limit_holds_after_the_first_step():
-    assert taught(fixed=3).limit(1) == 3 + WARMING_SECONDS
+    assert taught(fixed=3).limit(1) == 3 + FIRST_STEP_SECONDS
     assert taught(1, 100, fixed=3).limit(4) == 3

@@ -10,7 +10,8 @@ import pynvml
 import pytest
 
 from phalanx.health.sensors import read_hwmon, read_nvml
-from phalanx.health.telemetry import TelemetryHistory, against_peers, summarise
+from phalanx.health.telemetry import TelemetryHistory
+from phalanx.health.telemetry_summary import against_peers, summarise
 from phalanx.runtime.agent.telemetry import STALE_SECONDS, TelemetryReader
 
 

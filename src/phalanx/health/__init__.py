@@ -1,1 +1,1 @@
-"""Verdicts on a run, as pure functions of what was recorded."""
+"""Diagnoses hangs, silent data corruption, loss spikes, stragglers and failing hardware from what was recorded."""

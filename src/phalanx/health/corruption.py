@@ -1,4 +1,7 @@
-"""Who computed wrongly, from the checksums of passes that should have been alike."""
+"""Attributes silent data corruption (SDC) to a rank, from the checksums of passes that should be bitwise equal.
+
+`phalanx.train.guards.corruption` runs the passes and acts on the result.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -6,15 +9,17 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
-WILDER = 2.0
+FAR_APART = 2.0
 """Sound devices of different makes differ in their last bits, and never by this factor."""
 
 
 class ChecksumSite(NamedTuple):
+    """A point in the forward or backward pass at which a checksum is taken."""
+
     what: str
     layer: int | None = None
     received: bool = False
-    """It came from another rank, so a difference here is no fault of this one."""
+    """The tensor came from another rank, so a difference here is no fault of this one."""
     backward: bool = False
     detail: bool = False
     """Only a thorough pass notes it."""
@@ -23,48 +28,62 @@ class ChecksumSite(NamedTuple):
 
     @property
     def is_local_result(self) -> bool:
-        """It is a layer's or a weight's own result, and no exchange between ranks."""
+        """Whether it is a layer's or a weight's own result, and no exchange between ranks."""
         return not (self.detail or self.summed)
 
 
 class Checksum(NamedTuple):
+    """What one pass recorded of the tensor at one site."""
+
     site: ChecksumSite
     bits: int
     size: float
+    """The tensor's norm, which devices of different makes can compare where they cannot compare bits."""
 
 
 class Difference(NamedTuple):
-    """Where a rank's two passes first part. Ranks of one pipeline position count their marks alike."""
+    """Where a rank's two passes first differ. Ranks of one pipeline stage number their checksums alike."""
 
     index: int  # type: ignore[assignment]
     site: ChecksumSite
 
 
 class Blame(NamedTuple):
+    """The ranks that computed wrongly, and the site at which it first showed."""
+
     ranks: list[int]
-    """Several where the checksums cannot tell them apart."""
+    """There are several where the checksums cannot tell them apart."""
     site: ChecksumSite
     rounding: bool = False
     """The site is a sum, and the passes' results are so close that another order of its terms explains them."""
 
 
 def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Difference | None:
-    if not (any(mark.site.detail for mark in one) and any(mark.site.detail for mark in other)):
-        one, other = ([mark for mark in marks if not mark.site.detail] for marks in (one, other))
+    """Compares one rank's two passes, on the sites that both recorded."""
+    if not (any(each.site.detail for each in one) and any(each.site.detail for each in other)):
+        one = [each for each in one if not each.site.detail]
+        other = [each for each in other if not each.site.detail]
     layer = None
     for index, (left, right) in enumerate(zip_longest(one, other)):
         site = (left or right).site
-        if not (left and right and left[:2] == right[:2]):
-            return Difference(
-                index, site if site.layer is not None or site.is_local_result else site._replace(layer=layer)
-            )
-        if site.is_local_result:  # An exchange belongs to the layer that the pass has entered since.
-            layer = 0 if site.layer is None else site.layer + (not (site.backward or site.received))
+        if not (left and right and left.site == right.site and left.bits == right.bits):
+            if site.layer is None and not site.is_local_result:
+                site = site._replace(layer=layer)
+            return Difference(index, site)
+        if site.is_local_result:
+            layer = _layer_after(site)
     return None
 
 
+def _layer_after(site: ChecksumSite) -> int:
+    """An exchange between ranks has no layer of its own, and belongs to the one that the pass has entered since."""
+    if site.layer is None:
+        return 0
+    return site.layer if site.backward or site.received else site.layer + 1
+
+
 def blame(differences: Sequence[Difference | None], stage_ranks: int) -> Blame | None:
-    """The rank with the earliest difference whose inputs still matched. `differences` is by rank.
+    """Finds the rank with the earliest difference whose inputs still matched. `differences` is by rank.
 
     A pipeline position whose earliest difference was received is a victim. If all are, it happened on the way.
     """
@@ -80,7 +99,7 @@ def blame(differences: Sequence[Difference | None], stage_ranks: int) -> Blame |
 
 
 def _precedence(site: ChecksumSite) -> int:
-    """A difference can be the result of one with a lower number.
+    """Orders the kinds of site, so that a difference can only be the result of one with a lower number.
 
     Routing is summed over all ranks, so a difference in a forward pass can reach any other rank's backward pass.
     """
@@ -94,19 +113,22 @@ def _precedence(site: ChecksumSite) -> int:
 def far_apart(one: float, other: float) -> bool:
     """Whether two norms differ by more than any rounding explains."""
     smaller, larger = sorted(size if math.isfinite(size) else math.inf for size in (one, other))
-    return larger > WILDER * smaller > 0
+    return larger > FAR_APART * smaller > 0
 
 
 def first_norm_mismatch(own: Sequence[Checksum], sizes_elsewhere: Sequence[float]) -> tuple[Difference, bool] | None:
-    """Where another device first got results of another size from the same work, and whether ours were the larger."""
-    for index, (mark, other) in enumerate(zip(own, sizes_elsewhere, strict=True)):
-        if far_apart(mark.size, other):
-            return Difference(index, mark.site), mark.size > other or not math.isfinite(mark.size)
+    """Finds where another device first got a far other norm from the same work, and whether ours was the larger."""
+    for index, (checksum, other) in enumerate(zip(own, sizes_elsewhere, strict=True)):
+        if far_apart(checksum.size, other):
+            return Difference(index, checksum.site), checksum.size > other or not math.isfinite(checksum.size)
     return None
 
 
 def mismatched_replicas(digests: Sequence[Mapping[str, int]]) -> tuple[list[int], bool]:
-    """Given each rank's digests by what they cover: the ranks whose copies differ, and whether they were outvoted."""
+    """Finds the ranks whose replicas of the weights differ, and whether a majority outvoted them.
+
+    Each rank gives its digests by what they cover. With no majority, all who hold that tensor are returned.
+    """
     holders: dict[str, dict[int, int]] = defaultdict(dict)
     for rank, own in enumerate(digests):
         for key, digest in own.items():

@@ -1,10 +1,12 @@
-"""What the flight recorder says of one rank at the moment that it is read."""
+"""What the flight recorder says of one rank when it is read. `phalanx.health.hangs` compares the ranks' records."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class CollectiveCall:
+    """One collective, send or receive that a rank has issued."""
+
     channel: str
     """A process group, or one direction between two of its ranks. Every member numbers a channel's calls alike."""
     members: tuple[int, int, int]
@@ -22,6 +24,8 @@ class CollectiveCall:
 
 @dataclass(frozen=True)
 class FlightRecord:
+    """One rank's latest collectives and its stack, from which a hang is diagnosed."""
+
     rank: int
     phase: str
     frozen: bool
@@ -39,7 +43,7 @@ class FlightRecord:
 
     @property
     def blocked_in(self) -> list[CollectiveCall]:
-        """The oldest call waited for on each channel. A host that runs ahead of its device has several."""
+        """The oldest call that it waits for on each channel. A host that runs ahead of its device has several."""
         oldest: dict[str, CollectiveCall] = {}
         for call in self.calls:
             if call.waiting:

@@ -1,4 +1,4 @@
-"""The result of a quick test of a device or a node, and how it compares with those of its peers."""
+"""Compares the results of a quick self-test between devices or nodes, to find those that are wrong or slow."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,27 +8,29 @@ from statistics import median
 FEWEST_PEERS = 3
 SLOW = 0.6
 SLOW_ON_CPU = 0.2
-"""Shares of the median's speed. A core that has a busy twin runs at half its speed with nothing wrong."""
+"""These are shares of the median's speed. A sound core runs at half its speed if its sibling thread is busy."""
 
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of a quick self-test of a device or a node, which computes known answers and times a matmul."""
+
     make: str = ""
-    """Stands for the hardware and the software. Only scans of one make can be compared."""
+    """This stands for the hardware and the software. Only scans of one make can be compared."""
     digest: str = ""
-    """Of the bits that a seeded computation gave."""
+    """A digest of the bits that a seeded computation gave."""
     flops: float = 0.0
     on_cpu: bool = True
     faults: list[str] = field(default_factory=list)
-    """Wrong answers."""
+    """A phrase for each wrong answer."""
     trouble: str | None = None
-    """Why there are no answers."""
+    """Why the test gave no answers, if it did not run."""
     hung: bool = False
-    """The trouble is that it ran out of time."""
+    """Whether the trouble is that it ran out of time."""
 
 
 def wrong(scans: Mapping[str, Scan]) -> dict[str, str]:
-    """What is wrong with each that missed a known answer, or that a strict majority of its make outvotes."""
+    """Says what is wrong with each that missed a known answer, or that a strict majority of its make outvotes."""
     found = {name: "; ".join(scan.faults) for name, scan in scans.items() if scan.faults}
     for peers in _by_make(scans):
         [(usual, votes)] = Counter(scan.digest for scan in peers.values()).most_common(1)
@@ -39,6 +41,7 @@ def wrong(scans: Mapping[str, Scan]) -> dict[str, str]:
 
 
 def slow(scans: Mapping[str, Scan]) -> dict[str, str]:
+    """Says how slow each is that falls far below the median of its make."""
     found = {}
     for peers in _by_make(scans):
         usual = median(scan.flops for scan in peers.values())
@@ -49,7 +52,7 @@ def slow(scans: Mapping[str, Scan]) -> dict[str, str]:
 
 
 def of_node(devices: Mapping[str, Scan]) -> Scan:
-    """One small result for all of a node's devices, which are first compared with each other."""
+    """Merges the scans of a node's devices into one, after comparing them with each other."""
     scans = devices.values()
     return Scan(
         make="+".join(sorted({scan.make for scan in scans})),

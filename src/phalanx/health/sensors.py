@@ -7,6 +7,7 @@ import json
 import os
 import select
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -25,18 +26,20 @@ def hwmon_chips() -> list[Path]:
 
 
 def read_sensors(uuids: Sequence[str]) -> Sample:
-    """`uuids` are those of the node's GPUs in PyTorch's order, which NVML's own numbers do not follow."""
+    """Takes one sample. `uuids` are those of the node's GPUs in PyTorch's order, which NVML's numbers do not follow."""
     return read_hwmon() | (read_nvml(uuids) if uuids else {})
 
 
 def read_hwmon() -> Sample:
     sample: Sample = {}
-    names: list[str] = []
+    seen: Counter[str] = Counter()
     for chip in hwmon_chips():
-        names.append(_text(chip / "name") or chip.name)
-        if names[-1] == "drivetemp":  # Asking can wake a disk.
+        name = _text(chip / "name") or chip.name
+        if name == "drivetemp":  # Asking can wake a disk.
             continue
-        name = names[-1] + f"#{names.count(names[-1])}" * (names.count(names[-1]) > 1)
+        seen[name] += 1
+        if seen[name] > 1:
+            name = f"{name}#{seen[name]}"
         for path in sorted(chip.glob("fan*_input")):
             sample[f"{name} {path.name.removesuffix('_input')}"] = {"rpm": _number(path, 1)}
         for path in sorted(chip.glob("temp*_input")):
@@ -72,6 +75,9 @@ def _read_gpu(nvml: Any, uuid: str) -> dict[str, float | None]:
     def get(name: str, *arguments: int) -> Any:
         return getattr(nvml, f"nvmlDeviceGet{name}")(_gpu_handle(nvml, uuid), *arguments)
 
+    def remapped_rows() -> dict[str, int]:
+        return dict(zip(("corrected", "uncorrected", "pending", "failed"), get("RemappedRows"), strict=True))
+
     def errors(kind: int) -> int:
         return get("TotalEccErrors", kind, nvml.NVML_VOLATILE_ECC)
 
@@ -89,12 +95,13 @@ def _read_gpu(nvml: Any, uuid: str) -> dict[str, float | None]:
         "rpm": _first(lambda: get("FanSpeedRPM")),
         "single_bit_errors": _first(lambda: errors(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED)),
         "double_bit_errors": _first(lambda: errors(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)),
-        "remap_pending": _first(lambda: get("RemappedRows")[2]),
-        "remap_failed": _first(lambda: get("RemappedRows")[3]),
+        "remap_pending": _first(lambda: remapped_rows()["pending"]),
+        "remap_failed": _first(lambda: remapped_rows()["failed"]),
     }
 
 
 def _first(*calls: Callable[[], float]) -> float | None:
+    """Returns the result of the first call that succeeds, or None if the hardware answers none of them."""
     for call in calls:
         with suppress(Exception):
             return call()

@@ -18,20 +18,23 @@ STEADY_TOKENS = 4096
 """In a smaller batch one odd sample can set the figures, so their limits are wider by the root of the ratio."""
 SUSPICIOUS = 0.5
 """The share of either limit at which a step is worth computing twice."""
-GRAVE = 10.0
+SEVERE = 10.0
 """A norm this many times a large batch's limit counts as a spike in the loss would."""
 IMPLAUSIBLE_NORM = 1e4
 EARLY_LOSS_TIMES, EARLY_LOSS_RISE = 2.0, 1.0
 """The limit on the loss, over the highest so far, while the figures of another batch size or blend are learnt."""
 LASTING_STEPS = 3
+"""A spike has lasted once this many steps in a row are outliers."""
 
 
 class Anomaly(NamedTuple):
+    """What was unusual about a step, and how much so."""
+
     evidence: str
     outlier: bool = False
-    """Otherwise only suspicious."""
+    """Whether it is past the limit. If not, the step is only suspicious."""
     severe: bool = False
-    """Lasting, it would call for a rollback. A large norm alone is clipped, and mostly passes."""
+    """Whether it calls for a rollback if it lasts. A large norm alone is clipped, and mostly passes."""
     finite: bool = True
 
 
@@ -49,7 +52,7 @@ class SpikeDetectorState:
 
 
 class SpikeDetector:
-    """The recent steps that were applied. It is saved with the run, so that a resume judges as the run would have."""
+    """Keeps the figures of recent applied steps. They are saved, so that a resume judges as the run would have."""
 
     def __init__(self, saved: SpikeDetectorState | None = None) -> None:
         saved = saved or SpikeDetectorState()
@@ -58,14 +61,14 @@ class SpikeDetector:
         self.since = saved.since
         """The step after which the batch size or the blend last changed. No rollback goes past it."""
         self.outliers = saved.outliers
-        """In a row, up to now."""
+        """How many of the latest steps in a row were outliers."""
 
     def state(self) -> SpikeDetectorState:
         losses, norms = tuple(self._losses), tuple(self._norms)
         return SpikeDetectorState(losses, norms, self._regime, self._rate, self.since, self.outliers)
 
     def enter(self, regime: str, rate: float, steps_done: int) -> None:
-        """Another batch size or blend of data has other figures, which are learnt afresh."""
+        """Begins a step. `regime` stands for the batch size and the blend of data, and a change clears the history."""
         if regime != self._regime:
             self.since = steps_done
             self.forget()
@@ -81,22 +84,30 @@ class SpikeDetector:
         self._norms.append(norm)
 
     def judge(self, loss: float, norm: float, tokens: int = STEADY_TOKENS) -> Anomaly | None:
+        """Holds a step's loss and gradient norm against the history, which it leaves as it is."""
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Anomaly("the gradient was not finite", outlier=True, severe=True, finite=False)
         if len(self._losses) < LEAST_HISTORY:
-            # Otherwise a resume that changes the batch or the data, and ruins the model too, would set the new usual.
-            if self.since and loss > EARLY_LOSS_TIMES * (highest := max(self._losses, default=loss)) + EARLY_LOSS_RISE:
-                return Anomaly(f"the loss was {loss:.4g} (at most {highest:.4g} before)", outlier=True, severe=True)
-            limit = NORM_TIMES_MEDIAN * max(self._norms, default=IMPLAUSIBLE_NORM / NORM_TIMES_MEDIAN)
-            wild = bool(self._norms) and norm > GRAVE * limit > 0
-            return Anomaly(f"the gradient norm was {norm:.3g}", wild, wild) if norm > limit else None
+            return self._judge_with_little_history(loss, norm)
         level, usual = median(list(self._losses)[-LEVEL_STEPS:]), median(self._norms)
-        # Only rises, so that a falling loss does not pass for noise. The mean of these is 0.56 sigma.
+        # Only rises count, so that a falling loss does not pass for noise. Their mean is 0.56 sigma.
         rises = [max(0.0, later - earlier) for earlier, later in pairwise(self._losses)]
         leeway = math.sqrt(max(1.0, STEADY_TOKENS / tokens))
+        # Each of these two is 1 at its limit.
         rise = (loss - level) / max(leeway * LEAST_RISE, SIGMAS * fmean(rises) / 0.56, 2 * max(rises))
         growth = norm / max(leeway * NORM_TIMES_MEDIAN * usual, NORM_TIMES_LARGEST * max(self._norms), 1e-12)
         if max(rise, growth) <= SUSPICIOUS:
             return None
         evidence = f"the loss was {loss:.4g} (usually {level:.4g}), the gradient norm {norm:.3g} (usually {usual:.3g})"
-        return Anomaly(evidence, max(rise, growth) > 1, rise > 1 or growth * leeway > GRAVE)
+        return Anomaly(evidence, outlier=max(rise, growth) > 1, severe=rise > 1 or growth * leeway > SEVERE)
+
+    def _judge_with_little_history(self, loss: float, norm: float) -> Anomaly | None:
+        # Without this, a resume that changes the batch or the data, and ruins the model too, would set the new usual.
+        highest = max(self._losses, default=loss)
+        if self.since and loss > EARLY_LOSS_TIMES * highest + EARLY_LOSS_RISE:
+            return Anomaly(f"the loss was {loss:.4g} (at most {highest:.4g} before)", outlier=True, severe=True)
+        limit = NORM_TIMES_MEDIAN * max(self._norms) if self._norms else IMPLAUSIBLE_NORM
+        if norm <= limit:
+            return None
+        extreme = bool(self._norms) and norm > SEVERE * limit > 0
+        return Anomaly(f"the gradient norm was {norm:.3g}", outlier=extreme, severe=extreme)

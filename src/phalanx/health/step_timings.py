@@ -1,7 +1,7 @@
-"""Where each rank's time went in some steps, and who was slower than its work explains."""
+"""Finds stragglers in a window of step timings: devices, links or data loaders slower than their work explains."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,19 +11,19 @@ from phalanx.spec.model.shape import ModelShape
 
 AXES = ("dp", "tp", "cp", "ep", "pp", "all")
 COLUMNS = (
-    "steps",  # Those that were timed, over which all but the span are sums.
+    "steps",  # How many were timed. All other columns but the span are sums over them.
     "micro_batches",
     "span",  # Wall seconds, with the other steps and whatever lay between.
-    "data",
+    "data",  # Seconds of waiting for the data loader.
     *AXES,  # Seconds of waiting for other ranks.
     "compute",  # The rest of a step, of which:
     "queued",  # ready to run, but without a core
     "stopped",  # and not even ready.
     "total_queued",  # Seconds without a core, those within waits included.
-    "rows",  # What the rank's experts computed.
+    "rows",  # Tokens that the rank's experts computed.
     "probe",  # Seconds for the same small matmul on every rank.
     "pool",  # Equal on ranks that one scheduler treats alike.
-    "luck",  # Seconds of queueing that the rank was spared, against the rest of its pool.
+    "spared",  # Seconds of queueing that the rank was spared, against the rest of its pool.
 )
 CPU_SWING = 1.6
 """Cores change speed by a third and more, for minutes, with their clocks and the load on their siblings."""
@@ -45,17 +45,17 @@ Kind = Literal["device", "link", "data"]
 
 @dataclass(frozen=True)
 class TimingWindow:
-    """One row of `COLUMNS` for each rank. Windows add up."""
+    """Where each rank's time went in some steps, as one row of `COLUMNS` for each rank. Windows add up."""
 
     table: np.ndarray
 
     @classmethod
     def of(cls, table: np.ndarray) -> "TimingWindow":
-        """Which of a pool's ranks queues for a core is luck, so each is given its fair part of the queueing."""
+        """Makes a window in which each rank has its fair part of the queueing for cores, since who queues is luck."""
         raw, fair = cls(table), table.copy()
-        pool = np.unique(raw["pool"], return_inverse=True)[1]
+        _, pool = np.unique(raw["pool"], return_inverse=True)
         queued = raw.running * (np.bincount(pool, raw["queued"]) / np.bincount(pool, raw.running))[pool]
-        fair[:, COLUMNS.index("luck")] = queued - raw["queued"]
+        fair[:, COLUMNS.index("spared")] = queued - raw["queued"]
         return cls(fair)
 
     def __getitem__(self, column: str) -> np.ndarray:
@@ -74,30 +74,34 @@ class TimingWindow:
 
     @property
     def seconds(self) -> float:
+        """The time that the timed steps took, as a mean over the ranks."""
         return max(float((self["compute"] + self["data"] + sum(self[axis] for axis in AXES)).mean()), TINY)
 
     @property
     def running(self) -> np.ndarray:
+        """The seconds for which each rank really had a core or a device, and computed."""
         return np.maximum(self["compute"] - self["queued"] - self["stopped"], TINY)
 
     @property
     def fair_compute(self) -> np.ndarray:
-        return np.maximum(self["compute"] + self["luck"], TINY)
+        return np.maximum(self["compute"] + self["spared"], TINY)
 
     def stall(self) -> np.ndarray:
-        """By how much more than on other ranks computing outlasts running. This needs no peer with the same work."""
+        """Gives each rank's ratio of computing to running, against the others'. It needs no peer with like work."""
         return against_others(self.fair_compute / self.running)
 
     def needs_a_closer_look(self) -> bool:
+        """Whether a rank starves for data, all wait more than they compute, or one stalls."""
         starved = self["data"] > LEAST_DATA_SECONDS * self.steps + (UNEVEN - 1) * self["compute"]
         waiting = sum(self[axis] for axis in AXES if axis != "pp") - CROWDING * self["total_queued"] > self["compute"]
         return bool(starved.any() or waiting.all() or self.stall().max() > UNEVEN)
 
     def stoppage(self) -> np.ndarray:
+        """Is like `stall`, but counts only the time for which a rank was stopped or asleep."""
         return against_others(self.fair_compute / np.maximum(self.fair_compute - self["stopped"], TINY))
 
     def lanes(self) -> dict[str, Any]:
-        """Percentages of the steps' time, for each of a few runs of neighbouring ranks."""
+        """Splits the steps' time into percentages, for each of a few runs of neighbouring ranks."""
         size = -(-len(self.table) // MOST_LANES)
         lane = np.arange(len(self.table)) // size
         parts = {name: np.bincount(lane, self[name]) / np.bincount(lane) for name in ("compute", "data", *AXES)}
@@ -108,18 +112,32 @@ class TimingWindow:
 
 @dataclass(frozen=True)
 class Suspect:
+    """A device, a link or a data loader that was slow in one window."""
+
     kind: Kind
     rank: int | None
     slowdown: float
+    """How many times as long it takes as it should."""
     proven: float
     """The part of the slowdown that noise cannot explain."""
     lateness: float
+    """The share of the time for which its groups wait for it."""
     lost_share: float
+    """The share of the job's time that it costs."""
     evidence: str
 
 
+class _GroupDelay(NamedTuple):
+    """Of one axis's groups, the one whose transfers exceed the normal by most."""
+
+    axis: str
+    members: np.ndarray
+    transfer: float
+    excess: float
+
+
 class TimingComparison:
-    """Knows which ranks of a layout do like work, and which wait for each other."""
+    """Compares the ranks of a layout, knowing which of them do like work and which wait for each other."""
 
     def __init__(self, layout: Layout, shape: ModelShape, on_cpu: bool) -> None:
         self.layout, self.on_cpu = layout, on_cpu
@@ -136,20 +154,20 @@ class TimingComparison:
             "pp": (layout.pp, layout.stage_ranks),
             "all": (layout.ranks, 1),
         }
-        self.groups = {axis: groups(*both) for axis, both in sizes_and_strides.items() if both[0] > 1}
+        self.groups = {axis: groups(size, stride) for axis, (size, stride) in sizes_and_strides.items() if size > 1}
         # Masks and windows give context ranks different numbers of keys.
-        by_place = ranks.reshape(layout.pp, layout.dp, layout.cp, layout.tp)
-        self.peers = by_place.transpose(0, 2, 1, 3).reshape(-1, layout.dp * layout.tp)
+        by_coordinates = ranks.reshape(layout.pp, layout.dp, layout.cp, layout.tp)
+        self.peers = by_coordinates.transpose(0, 2, 1, 3).reshape(-1, layout.dp * layout.tp)
         shards = [[len(own) for own in tensor_ranges(shape, layout.tp, index).values()] for index in range(layout.tp)]
         held = [len(even_split(shape.experts.count if shape.experts else 0, layout.ep, i)) for i in range(layout.ep)]
         parts = [*np.array(shards)[ranks % layout.tp].T, np.array(held)[ranks % layout.ep]]
         self.shard_ratios = np.array([self._against_peers(part + 1e-3) for part in parts])
 
     def suspects(self, window: TimingWindow, usual: TimingWindow | None = None) -> list[Suspect]:
-        """The likeliest first. `usual` is an earlier stretch of the run, with as many rounds in a step."""
-        devices = self._devices(window, usual)
-        found = [*devices, *self._data(window)]
-        found += self._link(window, usual, max((each.lost_share for each in found if each.proven > UNEVEN), default=0))
+        """Lists suspects, the likeliest first. `usual` is an earlier window with as many micro-batches in a step."""
+        found = [*self._devices(window, usual), *self._data(window)]
+        explained = max((each.lost_share for each in found if each.proven > UNEVEN), default=0)
+        found += self._link(window, usual, explained)
         return sorted(found, key=lambda each: -_weight(each.proven, each.slowdown))
 
     def _devices(self, window: TimingWindow, usual: TimingWindow | None) -> list[Suspect]:
@@ -178,7 +196,8 @@ class TimingComparison:
         """A rank with more of anything than its peers is allowed to be slower by that whole ratio."""
         work = np.vstack([self.shard_ratios, self._against_peers(window["rows"] + 1)])
         speed = self._against_peers(window.running) / np.maximum(work.max(0), 1)
-        # On an accelerator also where a whole stage is slow, which its own peers cannot show.
+        # The probe decides where no peer does like work. On an accelerator it always counts, since the peers of a
+        # rank cannot show that their whole stage is slow.
         unlike = np.maximum(work, 1 / work).max(0) > LIKE_WORK
         unlike |= self.peers.shape[1] == 1 or not self.on_cpu
         probe = against_others(window["probe"] + TINY) / (CPU_PROBE_SWING if self.on_cpu else 1)
@@ -204,13 +223,14 @@ class TimingComparison:
         evidence = f"rank {rank} waits {waits}, and most others {usual / window.steps:.3g} s"
         return [self._blame("data", rank, ratio, proven, data[rank] - usual, evidence, window)]
 
-    def _link(self, window: TimingWindow, usual: TimingWindow | None, excuse: float) -> list[Suspect]:
+    def _link(self, window: TimingWindow, usual: TimingWindow | None, explained: float) -> list[Suspect]:
         """The last rank to arrive waits only for the transfer, so a group in which all wait long has a slow link."""
         # More queueing for a core looks the same, and so does a slow rank that is also stopped within its waits.
         always = usual["total_queued"] * window.steps / usual.steps if usual else 0
         hindered = (window["total_queued"] + window["stopped"] - always).max(initial=0)
-        noise = CROWDING * hindered + (LEAST_LINK_SHARE + 4 * excuse) * window.seconds
-        slow, crossings = [], np.zeros(self.layout.ranks)
+        noise = CROWDING * hindered + (LEAST_LINK_SHARE + 4 * explained) * window.seconds
+        delays = []
+        crossings = np.zeros(self.layout.ranks)  # How many slow groups each rank is in.
         for axis, groups in self.groups.items():
             transfer = window[axis][groups].min(1)
             stages = 1 if axis in ("pp", "all") else self.layout.pp
@@ -220,23 +240,27 @@ class TimingComparison:
                 # Some waiting, such as a pipeline's bubble, grows when all ranks compute more slowly.
                 longer = max(window.steps / usual.steps, window["compute"].sum() / usual["compute"].sum())
                 normal = np.minimum(normal, usual[axis][groups].min(1) * longer)
-            excess = (transfer - normal) * (transfer > LINK_GROWTH * normal)
+            excess = np.where(transfer > LINK_GROWTH * normal, transfer - normal, 0.0)
             crossings[groups[excess > noise / 2]] += 1
             worst = int(excess.argmax())
-            slow.append((excess[worst], transfer[worst], axis, groups[worst]))
-        if not slow or sum(each[0] for each in slow) <= noise:
+            delays.append(_GroupDelay(axis, groups[worst], transfer[worst], excess[worst]))
+        total_excess = sum(each.excess for each in delays)
+        if not delays or total_excess <= noise:
             return []
-        excess, transfer, axis, members = max(slow, key=lambda each: each[0])
+        slowest = max(delays, key=lambda each: each.excess)
         crossed = np.flatnonzero(crossings > 1)
-        lost = min(sum(each[0] for each in slow) / window.seconds, 0.99)
-        named = ", ".join(map(str, members[:8])) + (", ..." if len(members) > 8 else "")
+        lost = min(total_excess / window.seconds, 0.99)
+        named = ", ".join(map(str, slowest.members[:8]))
+        if len(slowest.members) > 8:
+            named += ", ..."
         evidence = (
-            f"all ranks of one {axis.replace('all', 'job-wide')} group ({named}) wait at least "
-            f"{transfer / window.steps:.3g} s a step for each other, where "
-            f"{(transfer - excess) / window.steps:.3g} s is usual, and none of them computes slowly"
+            f"all ranks of one {slowest.axis.replace('all', 'job-wide')} group ({named}) wait at least "
+            f"{slowest.transfer / window.steps:.3g} s a step for each other, where "
+            f"{(slowest.transfer - slowest.excess) / window.steps:.3g} s is usual, and none of them computes slowly"
         )
         rank = int(crossed[0]) if len(crossed) == 1 else None
-        return [Suspect("link", rank, 1 / (1 - lost), 1 / (1 - lost), 0.0, lost, evidence)]
+        slowdown = 1 / (1 - lost)
+        return [Suspect("link", rank, slowdown, proven=slowdown, lateness=0.0, lost_share=lost, evidence=evidence)]
 
     def _blame(
         self, kind: Kind, rank: int, slowdown: float, proven: float, excess: float, evidence: str, window: TimingWindow
@@ -263,7 +287,7 @@ class TimingComparison:
 
 
 def median_of_others(values: np.ndarray) -> np.ndarray:
-    """For each value, the lower median of the others along the last axis. A lone value is its own."""
+    """Gives, for each value, the lower median of the others along the last axis. A lone value is its own."""
     count = values.shape[-1]
     if count == 1:
         return values

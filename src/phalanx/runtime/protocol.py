@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 
 from phalanx.health.flight_recorder import FlightRecord
 from phalanx.health.scans import Scan
-from phalanx.health.telemetry import TelemetrySummary
+from phalanx.health.telemetry_summary import TelemetrySummary
 
 Address = tuple[str, int]
 Event = tuple[str, dict[str, Any]]

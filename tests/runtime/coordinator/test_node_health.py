@@ -8,7 +8,8 @@ from support.simulated_ranks import RANKS
 
 from phalanx.events.log import ENDED_THE_JOB
 from phalanx.health.scans import Scan
-from phalanx.health.telemetry import TelemetryAnomaly, summarise
+from phalanx.health.telemetry import TelemetryAnomaly
+from phalanx.health.telemetry_summary import summarise
 
 SOUND = Scan("make", "bits", 100.0, on_cpu=False)
 FAN = TelemetryAnomaly("chip fan1", "thermal", "Fan 1 has slowed.")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from phalanx.health import sensors
-from phalanx.health.telemetry import TelemetryHistory, TelemetrySummary, summarise
+from phalanx.health.telemetry import TelemetryHistory
+from phalanx.health.telemetry_summary import TelemetrySummary, summarise
 
 STALE_SECONDS = 120.0
 

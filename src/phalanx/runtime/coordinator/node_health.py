@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.health import scans
-from phalanx.health.telemetry import TelemetryAnomaly, against_peers, totals
+from phalanx.health.telemetry import TelemetryAnomaly
+from phalanx.health.telemetry_summary import against_peers, totals
 from phalanx.runtime.coordinator.event_buffer import EventBuffer
 from phalanx.runtime.coordinator.membership import Node
 from phalanx.runtime.faults import Fault
