@@ -134,7 +134,7 @@ def test_a_text_read_in_pieces_gets_the_tokens_of_the_whole(tmp_path, monkeypatc
     folder = hub_folder() if kind == "SmolLM2" else trained_tokenizer(kind, tmp_path)
     monkeypatch.setattr(documents, "BLOCK", 300)
     monkeypatch.setattr(prepare, "LONGEST_UNCUT", 6000)
-    monkeypatch.setattr(prepare, "_BATCH_PIECES", 50)
+    monkeypatch.setattr(prepare, "_BATCH_CHUNKS", 50)
     text = awkward_text()
     (tmp_path / "a.txt").write_bytes(text.encode())
     prepare_tokens([tmp_path / "a.txt"], load_tokenizer(folder), tmp_path / "out", append_eos=False)

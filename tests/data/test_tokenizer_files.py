@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import tokenizers
 
-from phalanx.checkpoint.resume import saved_position
-from phalanx.data.corpus import trained_tokenizer
 from phalanx.data.text import documents
 from phalanx.data.text.prepare import prepare_tokens
 from phalanx.data.tokenizer import load_tokenizer
@@ -70,7 +68,7 @@ def test_documents_have_the_tokens_that_transformers_gives(tmp_path, monkeypatch
             expected += oracle(text).input_ids + ([] if has_eos else [eos])
         assert np.fromfile(tmp_path / "out.bin", "<u2").tolist() == expected
         assert (ours.eos, ours.vocab_size) == (eos, len(oracle))
-    kept = trained_tokenizer(tmp_path / "run", saved_position(tmp_path / "run"))
+    kept = load_tokenizer(tmp_path / "run/tokenizer")
     assert (kept.fingerprint, kept.bos, kept.eos) == (ours.fingerprint, ours.bos, ours.eos)
 
 
@@ -114,7 +112,4 @@ def test_a_run_of_the_first_release_goes_on_as_it_began(corpus, save_position, t
         ]
         saved = position.to_json()
     assert len(opened.notices) == 3 and all("began" in notice for notice in opened.notices)
-    assert (
-        trained_tokenizer(tmp_path / "runs/run", saved_position(tmp_path / "runs/run")).bos,
-        opened.tokenizer.eos,
-    ) == (None, None)
+    assert (opened.tokenizer.bos, opened.tokenizer.eos) == (None, None)

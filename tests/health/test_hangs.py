@@ -1,4 +1,4 @@
-"""The diagnosis, on flights made by playing each rank's list of calls until nobody can move."""
+"""The diagnosis, on records made by playing each rank's list of calls until nobody can move."""
 
 import sys
 from collections import Counter
@@ -88,9 +88,9 @@ def test_any_rank_stuck_anywhere_is_named_behind_its_victims(ahead):
 
 
 def test_a_rank_frozen_inside_a_collective_is_not_taken_for_a_dead_link():
-    flights = fly(programs(), dead=("tp 16", 2))
-    flights[17] = replace(flights[17], frozen=True)
-    found = diagnose(flights)
+    records = fly(programs(), dead=("tp 16", 2))
+    records[17] = replace(records[17], frozen=True)
+    found = diagnose(records)
     assert (found.kind, found.rank) == ("frozen", 17)
     assert "all_reduce of 8 x float32 (call 2 on tp 16, from mlp)" in found.evidence
 
@@ -137,15 +137,15 @@ def test_two_calls_in_the_wrong_order_are_a_mismatch_and_no_dead_link(rank, ahea
 def test_a_rank_that_has_left_is_named():
     steps = programs()
     steps[7].insert(3, STUCK)
-    found = diagnose([flight for flight in fly(steps) if flight.rank != 7])
+    found = diagnose([record for record in fly(steps) if record.rank != 7])
     assert (found.kind, found.rank) == ("stuck", 7)
 
 
 def test_outside_any_call_the_odd_stack_is_named():
-    flights = [FlightRecord(rank, "starting", False, "in connect", {}, ()) for rank in range(4)]
-    assert diagnose(flights).rank is None
-    assert diagnose([*flights[:3], replace(flights[3], stack="in import")]).rank == 3
-    assert diagnose(flights[:1]).rank == 0
+    records = [FlightRecord(rank, "starting", False, "in connect", {}, ()) for rank in range(4)]
+    assert diagnose(records).rank is None
+    assert diagnose([*records[:3], replace(records[3], stack="in import")]).rank == 3
+    assert diagnose(records[:1]).rank == 0
     assert diagnose([]).rank is None
 
 
@@ -159,8 +159,8 @@ def test_the_work_is_linear_up_to_16384_ranks(wrong):
 
     def lines(ranks):
         world, count = Step("world", range(ranks), "all_reduce", "norm"), 0
-        flights = [flight_of(rank, [world], 0, 0) for rank in range(ranks - 1)]
-        flights.append(flight_of(ranks - 1, [STUCK if wrong == "stuck" else world], 0, 0))
+        records = [flight_of(rank, [world], 0, 0) for rank in range(ranks - 1)]
+        records.append(flight_of(ranks - 1, [STUCK if wrong == "stuck" else world], 0, 0))
 
         def trace(*_):
             nonlocal count
@@ -171,7 +171,7 @@ def test_the_work_is_linear_up_to_16384_ranks(wrong):
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert diagnose(flights).kind == wrong
+            assert diagnose(records).kind == wrong
         finally:
             sys.settrace(before)
         return count

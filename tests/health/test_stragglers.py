@@ -26,7 +26,7 @@ def judged(shape):
         """`timings(n)` gives the columns of window n. Early ranks wait on `last_axis` or the outermost one."""
         events = {"incident": [], "pace": []}
         comparison = TimingComparison(layout, shape, on_cpu)
-        judge = StragglerDetector(comparison, TOTAL_STEPS, lambda event, **fields: events[event].append(fields))
+        detector = StragglerDetector(comparison, TOTAL_STEPS, lambda event, **fields: events[event].append(fields))
         outermost = next(axis for axis in ("pp", "dp", "tp", "cp") if getattr(layout, axis) > 1)
         for number in range(windows):
             given = {"steps": STEPS, "micro_batches": 8 * STEPS, "running": 1.0, "probe": 1e-4} | timings(number)
@@ -37,8 +37,8 @@ def judged(shape):
             busy = sum(column[name] for name in ("compute", "data", "dp", "tp", "ep", "pp"))
             column[last_axis or outermost] += busy.max() - busy + 0.02
             column["span"] += busy.max() + 0.02
-            judge.add(TimingWindow.of(table), (number + 1) * STEPS, STEPS)
-        judge.finish()
+            detector.add(TimingWindow.of(table), (number + 1) * STEPS, STEPS)
+        detector.finish()
         json.dumps(events, allow_nan=False)
         return events["incident"], events["pace"]
 
@@ -99,13 +99,13 @@ def test_a_noisy_host_with_a_ramp_and_pauses_accuses_nobody(judged):
     random = np.random.default_rng(1)
 
     def timings(n):
-        rounds, core = 1 + n // 80, only(n // 30 % 4, 4, 1.6, 1.0)
-        running = rounds * core * np.array([1, 1, 1.5, 1.5]) * random.uniform(0.9, 1.1, 4)
+        micro_batches, core = 1 + n // 80, only(n // 30 % 4, 4, 1.6, 1.0)
+        running = micro_batches * core * np.array([1, 1, 1.5, 1.5]) * random.uniform(0.9, 1.1, 4)
         paused = only(0, 4, 5.0 * (n % 9 == 0))
         queued = running * only(1, 4, 1.0, 0.1)
         waits = running.max() * (1 + 3 * (n % 80 > 40))
         timed = {"running": running, "stopped": paused, "queued": queued, "data": paused[::-1], "probe": core**1.7}
-        return timed | {"micro_batches": rounds * STEPS, "dp": waits, "total_queued": waits / 3}
+        return timed | {"micro_batches": micro_batches * STEPS, "dp": waits, "total_queued": waits / 3}
 
     assert judged(Layout(dp=2, pp=2), timings, on_cpu=True, windows=160)[0] == []
 
@@ -145,7 +145,7 @@ def test_a_lone_stage_is_held_to_its_own_history_but_not_across_a_ramp(judged):
         return lambda n: {"running": np.array([1.0, 2.0])} | (changes if n > 15 else {})
 
     assert blamed(judged(Layout(pp=2), later(running=np.array([1.3, 2.0])))[0]) == [("device", 0)]
-    assert judged(Layout(pp=2), later(running=np.array([1.5, 3.9]), rounds=16 * STEPS))[0] == []
+    assert judged(Layout(pp=2), later(running=np.array([1.5, 3.9]), micro_batches=16 * STEPS))[0] == []
 
 
 def test_slow_data_is_told_from_a_slow_device(judged):

@@ -74,6 +74,6 @@ def test_the_device_timer_reads_the_steps_that_ended_from_events(monkeypatch):
         timer.mark("compute")
         timer.mark(axis)
         if counted:
-            timer.end(rounds=3)
+            timer.end(micro_batches=3)
         timer.end_step()
     assert timer.take() == {"steps": 1, "micro_batches": 3, "data": 0.25, "compute": 2.0, "tp": 1.0}

@@ -98,7 +98,7 @@ def test_the_suggested_overrides_work_when_pasted(job, axes, zero, schedule, mod
 
 
 @pytest.mark.parametrize(
-    ("settings", "batch", "micro_batch", "rounds"),
+    ("settings", "batch", "micro_batch", "micro_batches"),
     [
         ({"dp": 3}, 16, 2, 3),
         ({"pp": 4}, 2, 1, 4),
@@ -108,8 +108,8 @@ def test_the_suggested_overrides_work_when_pasted(job, axes, zero, schedule, mod
         ({"pp": 4, "schedule": "zero-bubble"}, 9, 1, 10),
     ],
 )
-def test_micro_batch_rounds(settings, batch, micro_batch, rounds):
-    assert gradient_accumulation_steps(Layout(**settings), batch, micro_batch) == rounds
+def test_micro_batch_rounds(settings, batch, micro_batch, micro_batches):
+    assert gradient_accumulation_steps(Layout(**settings), batch, micro_batch) == micro_batches
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Text and token files as one stream of samples."""
+"""The data loader: it turns text and token files into one stream of samples, which are addressed by number."""

@@ -1,4 +1,4 @@
-"""A run's tokenizer as files from which `transformers.AutoTokenizer`, in releases 4 and 5, gives training's tokens.
+"""Exports a run's tokenizer so that `AutoTokenizer`, in `transformers` 4 and 5, gives training's tokens.
 
 Training follows tokenizer.json. A model's own tokenizer class rebuilds parts of that from rules of its own, and only
 the plain class leaves it alone.
@@ -11,7 +11,8 @@ from typing import Any
 
 import tokenizers
 
-from phalanx.data.tokenizer import content_of, load_tokenizer, template_of
+from phalanx.data.special_tokens import content_of, template_of
+from phalanx.data.tokenizer import load_tokenizer
 from phalanx.errors import InputError
 from phalanx.spec.hf.families import FAMILIES
 from phalanx.spec.hf.hub import TEMPLATE_FOLDER
@@ -37,6 +38,8 @@ _QWEN_PATTERN = (
 
 @dataclass(frozen=True)
 class ExportedTokenizer:
+    """The tokenizer's files in an export, with the special tokens that the model's config must agree with."""
+
     files: dict[str, bytes]
     warnings: tuple[str, ...] = ()
     vocab_size: int | None = None
@@ -47,7 +50,7 @@ class ExportedTokenizer:
 
 
 def exported_tokenizer(folder: Path, family: str, legacy: bool = False, read_text: bool = True) -> ExportedTokenizer:
-    """`folder` is as `Tokenizer.save` wrote it.
+    """Makes the files from a `folder` that `Tokenizer.save` wrote.
 
     A `legacy` run followed tokenizer.json alone. If it `read_text`, and not only token files, it saw no template.
     """
@@ -60,12 +63,15 @@ def exported_tokenizer(folder: Path, family: str, legacy: bool = False, read_tex
         trained = load_tokenizer(folder.absolute(), legacy)
     except Exception:  # `tokenizers` raises nothing narrower.
         raise InputError(f"The tokenizer in {folder} is damaged. Restore it from the run's data.tokenizer.") from None
-    settings, warnings, described = _plain_settings(settings), [], json.loads(pipeline.to_str())
+    settings = _plain_settings(settings)
+    described = json.loads(pipeline.to_str())
+    warnings = []
     # Release 4 sets the pre-tokenizer's value to that of the settings, by default false.
     settings["add_prefix_space"] = (described["pre_tokenizer"] or {}).get("add_prefix_space", False)
     if legacy:
         settings.pop("split_special_tokens", None)
-        if unseen := _remove_unknown_tokens(pipeline, settings) | _remove_unknown_tokens(pipeline, special):
+        unseen = _remove_unknown_tokens(pipeline, settings) | _remove_unknown_tokens(pipeline, special)
+        if unseen:
             warnings.append(
                 f"This run never saw {', '.join(sorted(unseen))} as tokens, since tokenizer.json lacks them. "
                 "The exported tokenizer spells them out, as training did."
@@ -93,7 +99,7 @@ def exported_tokenizer(folder: Path, family: str, legacy: bool = False, read_tex
 
 
 def template_files(tokenizer: ExportedTokenizer, extra: dict[str, str]) -> dict[str, bytes]:
-    """Templates in files replace any in the settings, so a default one that is there becomes a file as well."""
+    """Makes the chat templates' files. Files replace any template in the settings, so that becomes a file too."""
     inline = json.loads(tokenizer.files[SETTINGS]).get("chat_template")
     files = {f"{TEMPLATE_FOLDER}/{Path(name).name}.jinja": text.encode() for name, text in extra.items()}
     if isinstance(inline, str) and DEFAULT_TEMPLATE not in tokenizer.files:

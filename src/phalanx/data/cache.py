@@ -1,4 +1,4 @@
-"""`RUN_DIR/data`: tokenised text and the results of long scans. All of it can be made again."""
+"""Caches tokenised text and the results of long scans in `RUN_DIR/data`. All of it can be made again."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +20,8 @@ _VERSION = 1
 
 
 class TextCounts(Record, frozen=True):
+    """How many tokens each text file gave, and how many rows had no text."""
+
     version: Literal[1] = 1
     file_tokens: tuple[int, ...]
     skipped: int
@@ -31,12 +33,14 @@ class _Cuts(Record, frozen=True):
 
 
 class Cache:
+    """A run's cache. Entries are named for their files and settings, and one process makes each while others wait."""
+
     def __init__(self, run_dir: Path, reader: FileReader) -> None:
         self._folder = run_dir / "data"
         self._reader = reader
 
     def clear_debris(self) -> None:
-        """A killed job leaves half-written tokens, whose text may have changed since and never be asked for again."""
+        """Removes the half-written tokens of a killed job, whose text may never be asked for again."""
         for staging in self._folder.glob(f".{'[0-9a-f]' * 32}.*partial"):
             prefix = self._folder / staging.name.split(".")[1]
             # A lock that is held raises an OSError too.
@@ -47,7 +51,7 @@ class Cache:
     def tokenised(
         self, files: Sequence[Path], tokenizer: Tokenizer, legacy: bool, on_progress: Progress | None
     ) -> tuple[Path, TextCounts | None]:
-        """A .bin with the tokens of `files`. The first caller writes it, while others wait."""
+        """Returns a .bin with the tokens of `files`. The first caller writes it, while others wait."""
         prefix = self._path(files, tokenizer.fingerprint if legacy else f"by content {tokenizer.fingerprint}")
         tokens, counts = prefix.with_suffix(".bin"), prefix.with_suffix(".json")
 
@@ -70,6 +74,7 @@ class Cache:
         return tokens, read_ledger(counts, TextCounts, "tokenise the text again")
 
     def check_once(self, files: Iterable[Path], settings: str, check: Callable[[], None]) -> None:
+        """Calls `check` unless it has already passed on these files with these settings."""
         verdict = self._path(files, settings).with_suffix(".checked")
         if not verdict.exists():
             check()
@@ -77,6 +82,7 @@ class Cache:
                 verdict.touch()
 
     def cuts(self, files: Iterable[Path], settings: str, find: Callable[[], Iterable[Cut]]) -> list[Cut]:
+        """Returns what `find` gave for these files and settings, calling it only the first time."""
         path = self._path(files, settings).with_suffix(".json")
         if not path.exists():
             with self._locked(path):
@@ -85,7 +91,7 @@ class Cache:
         return _Cuts.model_validate_json(path.read_bytes()).cuts
 
     def _path(self, files: Iterable[Path], settings: str) -> Path:
-        """Named for the files as they are now, but not for their folder, so that it survives a move."""
+        """Names an entry for the files as they are now, but not for their folder, so that it survives a move."""
         digest = xxh3_128(f"{_VERSION} {settings}".encode())
         for file in files:
             try:

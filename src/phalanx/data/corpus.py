@@ -1,7 +1,4 @@
-"""A run's data settings, turned into streams. All that can be wrong with the data at the start is found here.
-
-What the nodes of one job compare, so that all train on the same tokens whatever their paths hold.
-"""
+"""Opens a run's data as streams of samples. All that can be wrong with the data at the start is found here."""
 
 import contextlib
 import json
@@ -36,6 +33,8 @@ _GOES_ON = "That is how this run began, and only a new run can change it."
 
 @dataclass(frozen=True)
 class Corpus:
+    """A job's training stream, its validation set and its tokenizer."""
+
     train: SampleStream
     validation: ValidationSet | None
     tokenizer: Tokenizer | None
@@ -54,7 +53,7 @@ def open_corpus(
     With the `files` of another node's corpus, no glob is looked at.
     """
     data = job.run.data
-    legacy = _is_legacy(saved)
+    legacy = saved is not None and saved.reading == LEGACY_READING
     opener = _Opener(job, legacy, on_progress, dict(files or {}))
     with _setting(job, "data.tokenizer"):
         tokenizer = _named_tokenizer(job, legacy)
@@ -74,29 +73,34 @@ def open_corpus(
         if held:
             train = opener.without_validation(train, held)
         stream = SampleStream(train, data.seq_len, data.document_mask, job.run.seed, Path(job.run.run_dir), legacy)
-        if stream.epoch_samples < (batch := job.timeline.batch_at(0)):
+        batch = job.timeline.batch_at(0)
+        if stream.epoch_samples < batch:
             raise InputError(
                 f"too little data: {_names(train)} gives {stream.epoch_samples} samples of {data.seq_len} tokens, and "
                 f"one step takes {batch}; add data, or lower data.seq_len or train.global_batch"
             )
-    tokenizer = tokenizer or (ByteTokenizer() if opener.read_text else None)
+    if tokenizer is None and opener.read_text:
+        tokenizer = ByteTokenizer()
     return Corpus(stream, validation, tokenizer, tuple(dict.fromkeys(opener.notices)), opener.files)
 
 
-def trained_tokenizer(run_dir: Path, saved: Position | None) -> Tokenizer | None:
-    """The tokenizer that the run keeps, as training applied it: its `bos` and `eos` are the ones in its documents."""
-    folder = run_dir / "tokenizer"
-    if not (folder / "tokenizer.json").is_file():
-        return None
-    return load_tokenizer(folder.absolute(), _is_legacy(saved))
+def content_digests(job: Job, corpus: Corpus) -> dict[str, str]:
+    """Digests what each setting names, so that the nodes of a job can check that all train on the same tokens.
 
-
-def _is_legacy(saved: Position | None) -> bool:
-    return saved is not None and saved.reading == LEGACY_READING
+    Causes come before their effects, so the first difference is the one to report.
+    """
+    contents = {
+        "model.source": job.model.config,
+        "data.tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,
+        "data.train": [corpus.train.sizes, corpus.train.digests()],
+        "data.validation": corpus.validation and [corpus.validation.sizes, corpus.validation.digests()],
+    }
+    return {key: xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode()) for key, value in contents.items()}
 
 
 @contextlib.contextmanager
 def _setting(job: Job, key: str) -> Iterator[None]:
+    """Puts the run file's name and the key before any message from within."""
     try:
         yield
     except InputError as error:
@@ -135,10 +139,13 @@ def _require_a_sample(parts: Sequence[SourceRange], seq_len: int) -> None:
 
 
 def _names(parts: Sequence[SourceRange]) -> str:
-    return parts[0].source.name + (f" with {len(parts) - 1} more" if len(parts) > 1 else "")
+    first = parts[0].source.name
+    return f"{first} with {len(parts) - 1} more" if len(parts) > 1 else first
 
 
 class _Opener:
+    """Opens the sources of one job, and gathers the files that they stand for and the notices about them."""
+
     def __init__(self, job: Job, legacy: bool, on_progress: Progress | None, files: dict[str, list[str]]) -> None:
         self.files = files
         self._job = job
@@ -182,20 +189,23 @@ class _Opener:
         parts = [*train, *held]
         if sum(part.stop - part.start for part in parts if is_compared(part)) <= _QUICK_SCAN_TOKENS:
             return list(shared_documents(train, held))
-        files = [shard.tokens.path for part in parts for shard in part.source.shards]
+        files = [token_file.tokens.path for part in parts for token_file in part.source.token_files]
         settings = f"{len(train)} {[(part.source.fingerprint(), part.start, part.stop) for part in parts]}"
         return self._cache.cuts(files, settings, lambda: shared_documents(train, held))
 
     def _eos(self, tokenizer: Tokenizer | None) -> tuple[int, ...]:
         """The model's end tokens, unless the tokenizer contradicts them, as it does a config left at its defaults."""
         ends = self._job.shape.eos_tokens
-        return ends if tokenizer is None or tokenizer.eos is None or tokenizer.eos in ends else (tokenizer.eos,)
+        if tokenizer is None or tokenizer.eos is None or tokenizer.eos in ends:
+            return ends
+        return (tokenizer.eos,)
 
     def _spans(self, name: str, tokenizer: Tokenizer | None) -> list[Span]:
         if name not in self.files:
             self.files[name] = list(map(str, find_files(name)))
         files, vocab = list(map(Path, self.files[name])), self._job.shape.vocab
-        if texts := [file for file in files if not holds_tokens(file)]:
+        texts = [file for file in files if not holds_tokens(file)]
+        if texts:
             if len(texts) < len(files):
                 raise InputError(
                     f"{name} matches token files and also {texts[0]}; narrow the glob, or list the two kinds apart"
@@ -207,12 +217,15 @@ class _Opener:
             if not (isinstance(tokenizer, ByteTokenizer) and all(map(self._is_plain_text, files))):
                 return self._tokenised(name, files, tokenizer)
         dtype = self._job.run.data.token_dtype
-        shards = [open_token_file(self._reader, file, vocab, dtype, self._legacy) for file in files]
-        self.notices += [shard.notice for shard in shards if shard.notice][:1]
-        return [Span(shard, 0, len(shard.tokens)) for shard in shards]
+        token_files = [open_token_file(self._reader, file, vocab, dtype, self._legacy) for file in files]
+        self.notices += [token_file.notice for token_file in token_files if token_file.notice][:1]
+        return [Span(token_file, 0, len(token_file.tokens)) for token_file in token_files]
 
     def _is_plain_text(self, file: Path) -> bool:
-        return not is_compressed(file) and (format_by_suffix if self._legacy else find_format)(file) == "text"
+        if is_compressed(file):
+            return False
+        kind = format_by_suffix(file) if self._legacy else find_format(file)
+        return kind == "text"
 
     def _note_misread(self, files: Sequence[Path]) -> None:
         for file in files:
@@ -230,14 +243,14 @@ class _Opener:
 
     def _tokenised(self, name: str, files: Sequence[Path], tokenizer: Tokenizer) -> list[Span]:
         path, counts = self._cache.tokenised(files, tokenizer, self._legacy, self._on_progress)
-        shard = replace(open_token_file(self._reader, path, self._job.shape.vocab, None), origin=name)
+        token_file = replace(open_token_file(self._reader, path, self._job.shape.vocab, None), origin=name)
         if tokenizer.notice:
             self.notices.append(tokenizer.notice)
         if counts is None:
-            return [Span(shard, 0, len(shard.tokens))]
+            return [Span(token_file, 0, len(token_file.tokens))]
         if counts.skipped:
             self.notices.append(f"Rows of {name} that are skipped because their text is null: {counts.skipped:,}.")
-        return [Span(shard, start, stop) for start, stop in pairwise(accumulate(counts.file_tokens, initial=0))]
+        return [Span(token_file, start, stop) for start, stop in pairwise(accumulate(counts.file_tokens, initial=0))]
 
     def _check(self, sources: Sequence[TokenSource]) -> None:
         def scan() -> None:
@@ -250,16 +263,5 @@ class _Opener:
         if sum(map(len, sources)) <= _QUICK_SCAN_TOKENS:
             scan()
         else:
-            files = [shard.tokens.path for source in sources for shard in source.shards]
+            files = [token_file.tokens.path for source in sources for token_file in source.token_files]
             self._cache.check_once(files, f"{self._job.shape.vocab} {self._job.run.data.token_dtype}", scan)
-
-
-def content_digests(job: Job, corpus: Corpus) -> dict[str, str]:
-    """A digest for each setting that names files. Causes come before their effects."""
-    contents = {
-        "model.source": job.model.config,
-        "data.tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,
-        "data.train": [corpus.train.sizes, corpus.train.digests()],
-        "data.validation": corpus.validation and [corpus.validation.sizes, corpus.validation.digests()],
-    }
-    return {key: xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode()) for key, value in contents.items()}

@@ -1,4 +1,4 @@
-"""Finding data files, and reading parts of them."""
+"""Finds data files by path, prefix or glob, and reads parts of them."""
 
 import glob
 import os
@@ -27,7 +27,7 @@ def holds_tokens(path: Path) -> bool:
 
 
 def find_files(name: str) -> list[Path]:
-    """The files that a path, a Megatron prefix or a glob stands for, sorted. A Megatron pair appears as its .bin."""
+    """Lists the files that a path, a Megatron prefix or a glob stands for, sorted. A Megatron pair is its .bin."""
     path = Path(name)
     try:
         if path.is_file():
@@ -67,9 +67,8 @@ def _matches(pattern: Path) -> set[Path]:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     reason = getattr(error, "strerror", None) or error
-    return (DataUnavailable if isinstance(error, OSError) else InputError)(
-        f"{path} cannot be read ({reason}); restore the file or correct the path"
-    )
+    kind = DataUnavailable if isinstance(error, OSError) else InputError
+    return kind(f"{path} cannot be read ({reason}); restore the file or correct the path")
 
 
 def damaged(path: Path, evidence: str) -> InputError:
@@ -77,7 +76,7 @@ def damaged(path: Path, evidence: str) -> InputError:
 
 
 class _Descriptor:
-    """Closes itself once the cache has dropped it and no thread is reading from it."""
+    """An open file, which closes itself once the cache has dropped it and no thread is reading from it."""
 
     def __init__(self, path: Path) -> None:
         self.number = os.open(path, os.O_RDONLY)
@@ -87,7 +86,7 @@ class _Descriptor:
             os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
 
     def sample(self, size: int) -> int:
-        """A digest of the start, the middle and the end of the file's first `size` bytes."""
+        """Digests the start, the middle and the end of the file's first `size` bytes."""
         window = min(size, _IDENTITY_BYTES)
         offsets = (0, (size - window) // 2, size - window)
         return xxh3_64_intdigest(b"".join(os.pread(self.number, window, offset) for offset in offsets))
@@ -100,7 +99,7 @@ class _Version(NamedTuple):
 
 
 class FileReader:
-    """Positioned reads from any number of files, of which few are open at a time.
+    """Reads at given offsets from any number of files, of which few are open at a time.
 
     Memory maps would run into the limit on mappings, count towards resident memory, and turn a file that shrank or a
     file server's error into SIGBUS.
@@ -129,7 +128,10 @@ class FileReader:
             descriptor = self._open(path)
             self._refuse_another_file(path, descriptor)
             data = b""
-            while len(data) < size and (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
+            while len(data) < size:
+                more = os.pread(descriptor.number, size - len(data), offset + len(data))
+                if not more:
+                    break
                 data += more
         except OSError as error:
             raise unreadable(path, error) from None
@@ -144,8 +146,10 @@ class FileReader:
         status, first = os.fstat(descriptor.number), self._first_seen.get(path)
         if first is None:
             self._first_seen[path] = _Version(status.st_size, status.st_mtime_ns, descriptor.sample(status.st_size))
-        elif (status.st_size, status.st_mtime_ns) != first[:2] and descriptor.sample(first.size) != first.digest:
-            raise DataUnavailable(f"{path} was cut short or changed since the job began; restore the file")
+        else:
+            touched = status.st_size != first.size or status.st_mtime_ns != first.modified
+            if touched and descriptor.sample(first.size) != first.digest:
+                raise DataUnavailable(f"{path} was cut short or changed since the job began; restore the file")
         descriptor.is_checked = True
 
 

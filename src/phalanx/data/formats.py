@@ -1,4 +1,4 @@
-"""What a file of text holds, from its name and its first bytes."""
+"""Tells plain text, JSONL, Parquet and Arrow apart, by a file's name and its first bytes, and decompresses them."""
 
 import codecs
 import io
@@ -47,7 +47,7 @@ def is_compressed(path: Path) -> bool:
 
 
 def decompressed(path: Path, file: BinaryIO) -> BinaryIO:
-    """The contents of `file`, which is `path` opened."""
+    """Returns a stream of the contents of `file`, which is `path` opened."""
     compression = _COMPRESSION.get(path.suffix.lower())
     if compression is None:
         return file

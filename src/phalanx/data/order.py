@@ -1,4 +1,4 @@
-"""Which sample comes when. Integer arithmetic only, so the order is the same on every machine and in every release."""
+"""Shuffles and blends samples, in integer arithmetic only, so the order is the same on every machine and release."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from xxhash import xxh64_intdigest
 
-_ROUNDS = 8
+_FEISTEL_ROUNDS = 8
 
 
 def shuffled(index: int, count: int, key: str) -> int:
-    """Entry `index` of the permutation of range(count) that `key` names.
+    """Computes entry `index` of the permutation of range(count) that `key` names.
 
     A Feistel network permutes a power of four; applying it until the value is in range permutes any count.
     """
@@ -20,7 +20,7 @@ def shuffled(index: int, count: int, key: str) -> int:
     seed = xxh64_intdigest(key.encode())
     while True:
         left, right = index >> half, index & mask
-        for turn in range(_ROUNDS):
+        for turn in range(_FEISTEL_ROUNDS):
             noise = xxh64_intdigest((right << 8 | turn).to_bytes(8, "little"), seed)
             left, right = right, (left + noise) & mask
         index = left << half | right
@@ -29,7 +29,7 @@ def shuffled(index: int, count: int, key: str) -> int:
 
 
 def whole_weights(weights: Sequence[float]) -> list[int]:
-    """The smallest integers in the ratio of `weights`, read as the decimals that were typed."""
+    """Returns the smallest integers in the ratio of `weights`, read as the decimals that were typed."""
     exact = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(weight.denominator for weight in exact))
     whole = [int(weight * scale) for weight in exact]
@@ -38,7 +38,7 @@ def whole_weights(weights: Sequence[float]) -> list[int]:
 
 
 class Blend:
-    """Deals draws out to sources in proportion to their weights, with no table.
+    """Assigns draws to sources in proportion to their weights, with no table.
 
     The sources are halved again and again, and the first half of each split gets its rounded share of the draws. So
     after any number of draws, each source is within log2(sources) / 2 samples, rounded up, of its exact share.
@@ -48,7 +48,7 @@ class Blend:
         self._sums = [0, *accumulate(weights)]
 
     def draw(self, number: int) -> tuple[int, int]:
-        """The source that draw `number` goes to, and how many draws went to it before."""
+        """Returns the source that draw `number` goes to, and how many draws went to it before."""
         low, high = 0, len(self._sums) - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -60,7 +60,7 @@ class Blend:
         return low, number
 
     def counts(self, draws: int) -> list[int]:
-        """How many of the first `draws` draws each source gets."""
+        """Counts how many of the first `draws` draws each source gets."""
         return self._counts(draws, 0, len(self._sums) - 1)
 
     def _counts(self, draws: int, low: int, high: int) -> list[int]:

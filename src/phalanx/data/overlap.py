@@ -1,4 +1,4 @@
-"""Finding validation tokens in the training data. Tokens are compared, so names, links and containers play no part."""
+"""Finds validation tokens in the training data. It compares tokens, so names, links and formats play no part."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -11,9 +11,6 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from phalanx.data.source import Span
 from phalanx.data.stream import SourceRange
 
-Cut = tuple[int, int, int]
-"""The number of a training source, and the start and the stop of tokens that it must leave out."""
-
 MOST_COMPARED_TOKENS = 2**30
 """Documents are compared in token files up to this size, and in all text that the run has tokenised."""
 _END_LENGTHS = (32, 128, 1024)
@@ -23,9 +20,13 @@ _MARGIN = 8
 _SCAN_WINDOW = 2**22
 
 
+Cut = tuple[int, int, int]
+"""The number of a training source, and the start and the stop of tokens that it must leave out."""
+
+
 def shared_files(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> Iterator[Cut]:
-    """Held-out tokens in training files that equal a validation file, begin or end with one, or begin or end one."""
-    ours = [(number, at, span) for number, part in enumerate(train) for at, span in part.source.placed_spans()]
+    """Finds held-out tokens in training files that equal a validation file, or share its beginning or its end."""
+    ours = [(number, at, span) for number, part in enumerate(train) for at, span in part.source.spans_with_offsets()]
     theirs = [each for part in held for each in _held_ranges(part)]
     for trained, validated, shift in _aligned([span for _, _, span in ours], [span for span, _, _ in theirs]):
         (number, at, span), (_, start, stop) = ours[trained], theirs[validated]
@@ -33,7 +34,7 @@ def shared_files(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> I
 
 
 def shared_documents(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> Iterator[Cut]:
-    """Training documents that equal a held-out document of another source, where an index says what documents are."""
+    """Finds training documents that equal a held-out one of another source, where an index marks the documents."""
     if not any(ours.source is not theirs.source for ours in filter(is_compared, train) for theirs in held):
         return
     holders = defaultdict(set)
@@ -43,22 +44,25 @@ def shared_documents(train: Sequence[SourceRange], held: Sequence[SourceRange]) 
                 holders[digest].add(part.source)
     for number, part in enumerate(train):
         if holders and is_compared(part):
-            for at, span in part.source.placed_spans():
+            for at, span in part.source.spans_with_offsets():
                 for digest, start, stop in _documents(span, 0):
                     if digest in holders and holders[digest] != {part.source}:
                         yield number, at + start, at + stop
 
 
 def is_compared(part: SourceRange) -> bool:
-    shards = part.source.shards
-    is_small = part.stop - part.start <= MOST_COMPARED_TOKENS or all(shard.origin for shard in shards)
-    return is_small and any(shard.index for shard in shards)
+    """Whether its documents are compared one by one."""
+    token_files = part.source.token_files
+    is_small = part.stop - part.start <= MOST_COMPARED_TOKENS or all(token_file.origin for token_file in token_files)
+    return is_small and any(token_file.index for token_file in token_files)
 
 
 def without(train: Sequence[SourceRange], cuts: Iterable[Cut]) -> list[SourceRange]:
+    """Returns the training ranges with the cuts left out."""
     ranges = defaultdict(list)
     for number, start, stop in cuts:
-        if start < (stop := min(stop, train[number].stop)):
+        stop = min(stop, train[number].stop)
+        if start < stop:
             ranges[number].append((start, stop))
     parts = list(train)
     for number, left_out in ranges.items():
@@ -69,17 +73,18 @@ def without(train: Sequence[SourceRange], cuts: Iterable[Cut]) -> list[SourceRan
 
 
 def _held_ranges(part: SourceRange) -> Iterator[tuple[Span, int, int]]:
-    """Each file of `part`, with the start and the stop of its held-out tokens."""
-    for at, span in part.source.placed_spans():
-        if (start := max(0, part.start - at)) < (stop := min(len(span), part.stop - at)):
+    """Yields each file of `part`, with the start and the stop of its held-out tokens."""
+    for at, span in part.source.spans_with_offsets():
+        start, stop = max(0, part.start - at), min(len(span), part.stop - at)
+        if start < stop:
             yield span, start, stop
 
 
 def _aligned(first: Sequence[Span], second: Sequence[Span]) -> set[tuple[int, int, int]]:
-    """Each (i, j, shift) for which token t of `second[j]` is token t + shift of `first[i]`, wherever both have one."""
+    """Finds each (i, j, shift) for which token t of `second[j]` is token t + shift of `first[i]`, where both exist."""
     ends = cache(_ends)
     candidates = set()
-    for swapped, (needles, haystacks) in enumerate([(second, first), (first, second)]):
+    for swapped, needles, haystacks in ((False, second, first), (True, first, second)):
         # A file is looked for by its longest ends alone, since many files may share a short heading.
         sought = defaultdict(list)
         for needle, span in enumerate(needles):
@@ -87,14 +92,15 @@ def _aligned(first: Sequence[Span], second: Sequence[Span]) -> set[tuple[int, in
                 sought[key].append(needle)
         for haystack, span in enumerate(haystacks):
             for key in ends(span):
+                end, _ = key
                 for needle in sought.get(key, ()):
                     i, j = (needle, haystack) if swapped else (haystack, needle)
-                    candidates.add((i, j, 0 if key[0] == "head" else len(first[i]) - len(second[j])))
+                    candidates.add((i, j, 0 if end == "head" else len(first[i]) - len(second[j])))
     return {(i, j, shift) for i, j, shift in candidates if _agree(first[i], second[j], shift)}
 
 
 def _ends(span: Span) -> list[tuple[str, Hashable]]:
-    """Digests of the first and the last tokens of a file, from the shortest to the longest."""
+    """Digests the first and the last tokens of a file, from the shortest stretch to the longest."""
     lengths = [length for length in _END_LENGTHS if length + _MARGIN <= len(span)] or [len(span)]
     head, tail = span.read(0, lengths[-1]), span.read(len(span) - lengths[-1], len(span))
     keys: list[tuple[str, Hashable]] = []
@@ -102,8 +108,8 @@ def _ends(span: Span) -> list[tuple[str, Hashable]]:
         for end, tokens in (("head", head[:length]), ("tail", tail[-length:])):
             if tokens.min() < tokens.max():
                 keys.append((end, xxh3_64_intdigest(tokens.tobytes())))
-            else:  # Padding shows no kinship between two files.
-                keys.append((end, (span.shard.identity, span.start)))
+            else:  # That two files have the same padding says nothing about their contents.
+                keys.append((end, (span.token_file.identity, span.start)))
     return keys
 
 
@@ -118,8 +124,9 @@ def _agree(first: Span, second: Span, shift: int) -> bool:
 
 
 def _documents(span: Span, start: int) -> Iterator[tuple[int, int, int]]:
-    """The digest, start and stop of each document of `span`, from the one that holds token `start`."""
-    if not (index := span.shard.index):
+    """Yields the digest, start and stop of each document of `span`, from the one that holds token `start`."""
+    index = span.token_file.index
+    if not index:
         return
     low = max(0, start - _SCAN_WINDOW)
     earlier = index.document_starts(span.start + low, span.start + start + 1)

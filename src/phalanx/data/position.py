@@ -1,4 +1,4 @@
-"""How far a run has read. It counts global samples, so it belongs to no rank and no layout."""
+"""The data loader's state. It counts global samples, so it belongs to no rank and no layout."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -19,30 +19,32 @@ READING: Final = 2
 
 @dataclass(frozen=True)
 class Cursor:
-    """One source's place."""
+    """How far one source has been read, and what identifies it."""
 
     path: str
     relative_path: str
-    """From the run folder, which may move with its data."""
+    """The path from the run folder, which may move with its data."""
     fingerprint: str
     tokens: NonNegativeInt
     weight: NonNegativeInt
-    """0 for a source that has left the blend. Its place is kept in case it comes back."""
+    """This is 0 for a source that has left the blend. Its cursor is kept in case it comes back."""
     shuffle: int
-    """Gives each source an order of its own, which stays with it when the list is rearranged."""
+    """This gives each source an order of its own, which stays with it when the list is rearranged."""
     taken: NonNegativeInt = 0
-    """Samples read before the present blend began."""
+    """How many samples were read before the present blend began."""
 
 
 @dataclass(frozen=True)
 class Position:
+    """How far a run has read. Checkpoints store it."""
+
     seq_len: PositiveInt
     cursors: tuple[Cursor, ...]
     """The stream's sources in order, and then those that have left it."""
     blended: PositiveInt
     """How many of `cursors` are the stream's."""
     drawn: NonNegativeInt = 0
-    """Samples read since the present blend began."""
+    """How many samples have been read since the present blend began."""
     reading: Literal[1, 2] = LEGACY_READING
     """The version of the rules by which the run turns its files into tokens. It never changes within a run."""
 
@@ -54,7 +56,8 @@ class Position:
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Position":
-        if isinstance(version := saved.get("version"), int) and version > _VERSION:
+        version = saved.get("version")
+        if isinstance(version, int) and version > _VERSION:
             raise InputError(
                 f"the checkpoint's data position has version {version}, and this Phalanx reads up to "
                 f"{_VERSION}; upgrade Phalanx"
@@ -68,7 +71,7 @@ class Position:
 
 
 def resume(saved: Position, fresh: Position) -> Position:
-    """Carries each source's place in `saved` over to the sources, weights and sample length of `fresh`."""
+    """Carries each source's cursor in `saved` over to the sources, weights and sample length of `fresh`."""
     matches = _match(saved.cursors, fresh.cursors)
     weights = [cursor.weight for cursor in saved.cursors[: saved.blended]]
     same_blend = (
@@ -113,13 +116,14 @@ _IDENTITIES: tuple[Callable[[Cursor], Hashable], ...] = (
 
 
 def _match(old: Sequence[Cursor], new: Sequence[Cursor]) -> dict[int, int]:
-    """For each new source that was there before, its number among the old. The surest identity is tried first."""
+    """Gives each new source that was there before its number among the old. The surest identity is tried first."""
     matches: dict[int, int] = {}
     for identity in _IDENTITIES:
         free: dict[Hashable, deque[int]] = defaultdict(deque)
         for number in sorted(set(range(len(old))) - set(matches.values())):
             free[identity(old[number])].append(number)
         for number, cursor in enumerate(new):
-            if number not in matches and (candidates := free[identity(cursor)]):
+            candidates = free[identity(cursor)]
+            if number not in matches and candidates:
                 matches[number] = candidates.popleft()
     return matches

@@ -1,4 +1,4 @@
-"""The files of one entry of `data.train` or `data.validation`, as one run of tokens."""
+"""Joins the files of one entry of `data.train` or `data.validation` into one run of tokens."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,24 +21,24 @@ _PROBE_WINDOW = 4096
 
 @dataclass(frozen=True)
 class Separators:
-    """What may mark the edge of a document."""
+    """The tokens that may mark a document's edge: `data.separator` if it is stated, and the end tokens."""
 
     stated: int | None
     eos: tuple[int, ...]
 
-    def of(self, shard: TokenFile) -> tuple[int, ...]:
+    def of(self, token_file: TokenFile) -> tuple[int, ...]:
         if self.stated is not None:
             return (self.stated,)
-        if shard.leading_separator is not None and shard.leading_separator < shard.vocab:
-            return (shard.leading_separator,)
+        if token_file.leading_separator is not None and token_file.leading_separator < token_file.vocab:
+            return (token_file.leading_separator,)
         return self.eos
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The tokens [start, stop) of a shard. Tokenised text has one shard, with a span for each of its files."""
+    """The tokens [start, stop) of a token file. Tokenised text is one such file, with a span for each text file."""
 
-    shard: TokenFile
+    token_file: TokenFile
     start: int
     stop: int
 
@@ -46,18 +46,21 @@ class Span:
         return self.stop - self.start
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """As int64, and unchecked."""
-        return self.shard.tokens.read(self.start + start, self.start + stop).astype("<i8")
+        """Reads tokens as int64, without checking them against the vocabulary."""
+        return self.token_file.tokens.read(self.start + start, self.start + stop).astype("<i8")
 
 
 class TokenSource:
+    """Spans of token files, end to end. Without `separators`, documents are not looked for."""
+
     def __init__(self, name: str, spans: Sequence[Span], separators: Separators | None) -> None:
-        """Without `separators`, documents are not looked for."""
         self.name = name
-        self.shards = list({id(span.shard): span.shard for span in spans if len(span)}.values())
+        self.token_files = list({id(span.token_file): span.token_file for span in spans if len(span)}.values())
         self._separators = separators
         self._join(spans)
-        if separators and not all(self._uses_layout(shard) or separators.of(shard) for shard in self.shards):
+        if separators and not all(
+            self._uses_layout(token_file) or separators.of(token_file) for token_file in self.token_files
+        ):
             raise InputError(
                 f"data.document_mask is set, but nothing says where the documents of {name} end; "
                 "set data.separator to the token that ends each one"
@@ -70,12 +73,12 @@ class TokenSource:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def placed_spans(self) -> Iterator[tuple[int, Span]]:
-        """Each span with the position of its first token."""
+    def spans_with_offsets(self) -> Iterator[tuple[int, Span]]:
+        """Yields each span after the position of its first token."""
         return zip(self._starts, self._joined, strict=False)
 
     def without(self, ranges: Iterable[tuple[int, int]]) -> "TokenSource":
-        """The source less the tokens in `ranges`, which may overlap."""
+        """Returns the source less the tokens in `ranges`, which may overlap."""
         kept, at = [], 0
         for start, stop in [*sorted(ranges), (len(self), len(self))]:
             kept += [Span(*span) for span in self._spans(at, start)]
@@ -85,47 +88,50 @@ class TokenSource:
         return source
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return np.concatenate([shard.read(*span).astype(np.int64) for shard, *span in self._spans(start, stop)])
+        return np.concatenate(
+            [token_file.read(*span).astype(np.int64) for token_file, *span in self._spans(start, stop)]
+        )
 
     def document_starts(self, start: int, tokens: np.ndarray) -> np.ndarray:
-        """True at each of `tokens`, which were read from `start`, that is the first of a document."""
+        """Marks each of `tokens`, which were read from `start`, that is the first of a document."""
         assert self._separators is not None
         starts = np.zeros(len(tokens), bool)
-        previous = np.concatenate([self.read(start - 1, start) if start else [-1], tokens[:-1]])
+        token_before = self.read(start - 1, start) if start else [-1]
+        previous = np.concatenate([token_before, tokens[:-1]])
         done = 0
-        for shard, low, high in self._spans(start, start + len(tokens)):
+        for token_file, low, high in self._spans(start, start + len(tokens)):
             part = slice(done, done + high - low)
-            if not self._uses_layout(shard):
-                marks = previous if shard.leading_separator is None else tokens
-                starts[part] = np.isin(marks[part], self._separators.of(shard))
-            elif shard.index:
-                starts[done + shard.index.document_starts(low, high)] = True
+            if not self._uses_layout(token_file):
+                marks = previous if token_file.leading_separator is None else tokens
+                starts[part] = np.isin(marks[part], self._separators.of(token_file))
+            elif token_file.index:
+                starts[done + token_file.index.document_starts(low, high)] = True
             else:
                 starts[done] = low == 0
             done = part.stop
         starts[0] |= start == 0
         return starts
 
-    def _uses_layout(self, shard: TokenFile) -> bool:
+    def _uses_layout(self, token_file: TokenFile) -> bool:
         """Whether documents are told by an index, or by being a file each, rather than by a separator."""
         assert self._separators is not None
         if self._separators.stated is not None:
             return False
-        several_files = len(self.shards) > 1
-        if shard.index:
-            return shard.index.documents > 1 or (several_files and not self._separators.eos)
-        return shard.is_text and several_files
+        several_files = len(self.token_files) > 1
+        if token_file.index:
+            return token_file.index.documents > 1 or (several_files and not self._separators.eos)
+        return token_file.is_text and several_files
 
     def fingerprint(self) -> str:
         """Recognises the source under another path, from its length and a few windows."""
         digest = xxh3_64(str(len(self)).encode())
         for start, stop in self._windows(5, 256):
-            for shard, low, high in self._spans(start, stop):
-                digest.update(shard.tokens.read(low, high).astype("<i8").tobytes())
+            for token_file, low, high in self._spans(start, stop):
+                digest.update(token_file.tokens.read(low, high).astype("<i8").tobytes())
         return digest.hexdigest()
 
     def digest(self) -> str:
-        """Tells other contents of the same length. A large source is sampled evenly, and at its files' starts."""
+        """Tells other contents of the same length apart. A large source is sampled evenly, and at its files' starts."""
         if len(self) <= _DIGESTED_WHOLE:
             windows = [(0, len(self))]
         else:
@@ -135,8 +141,8 @@ class TokenSource:
             windows += [(start, min(start + _PROBE_WINDOW, stop)) for start, stop in files]
         digest = xxh3_64()
         for window in windows:
-            for shard, low, high in self._spans(*window):
-                digest.update(shard.tokens.read(low, high).astype("<u4").tobytes())
+            for token_file, low, high in self._spans(*window):
+                digest.update(token_file.tokens.read(low, high).astype("<u4").tobytes())
         return digest.hexdigest()
 
     def check(self, budget: int) -> None:
@@ -147,8 +153,8 @@ class TokenSource:
             windows = self._windows(max(2, min(_PROBES, budget // _PROBE_WINDOW)), _PROBE_WINDOW)
             windows += [(start, min(start + 256, stop)) for start, stop in pairwise(self._starts)]
         for window in windows:
-            for shard, low, high in self._spans(*window):
-                shard.check(low, high)
+            for token_file, low, high in self._spans(*window):
+                token_file.check(low, high)
 
     def _windows(self, count: int, width: int) -> list[tuple[int, int]]:
         width = min(width, len(self))
@@ -156,9 +162,10 @@ class TokenSource:
         return [(start, start + width) for start in starts]
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int]]:
+        """Yields each file that holds some of the tokens [start, stop), with their start and stop within it."""
         while start < stop:
             number = bisect_right(self._starts, start) - 1
             span, end = self._joined[number], min(stop, self._starts[number + 1])
             shift = span.start - self._starts[number]
-            yield span.shard, start + shift, end + shift
+            yield span.token_file, start + shift, end + shift
             start = end

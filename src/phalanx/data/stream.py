@@ -1,4 +1,4 @@
-"""Samples by number: shuffled and blended for training, in order for validation."""
+"""Reads samples by number: shuffled and blended for training, and in order for validation."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -16,15 +16,17 @@ from phalanx.data.source import TokenSource
 
 
 class Samples(NamedTuple):
+    """Some sequences of tokens. Each has one token more than `seq_len`, so that it holds both inputs and labels."""
+
     tokens: np.ndarray
-    """int64, [samples, seq_len + 1]."""
+    """These are int64, of shape [samples, seq_len + 1]."""
     document_starts: np.ndarray | None
-    """bool, of the same shape: true at the first token of each document. None without `data.document_mask`."""
+    """This is true at the first token of each document, or is None without `data.document_mask`."""
 
 
 @dataclass(frozen=True)
 class SourceRange:
-    """The tokens [start, stop) of a source."""
+    """The tokens [start, stop) of a source, and their weight in the blend."""
 
     source: TokenSource
     start: int
@@ -33,6 +35,8 @@ class SourceRange:
 
 
 class _Sampler:
+    """Cuts ranges of tokens into samples of one length."""
+
     def __init__(self, parts: Sequence[SourceRange], seq_len: int, document_mask: bool) -> None:
         self.seq_len = seq_len
         self._parts = parts
@@ -45,12 +49,12 @@ class _Sampler:
         self._digests: list[str] = []
 
     def digests(self) -> list[str]:
-        """One for each source, in order. Only the first call reads."""
+        """Returns a digest for each source, in order. Only the first call reads."""
         self._digests = self._digests or [part.source.digest() for part in self._parts]
         return self._digests
 
     def placeholders(self, count: int, vocab: int) -> Samples:
-        """Samples that need no read. They are random, so that they load all experts alike."""
+        """Makes samples that need no read. They are random, so that they load all experts alike."""
         tokens = np.random.default_rng(0).integers(vocab, size=(count, self.seq_len + 1))
         return Samples(tokens, np.zeros(tokens.shape, bool) if self._document_mask else None)
 
@@ -96,14 +100,14 @@ class SampleStream(_Sampler):
         return sum(size for size, weight in zip(self.sizes, self._weights, strict=True) if weight)
 
     def start(self, saved: dict[str, Any] | None = None) -> Position:
-        """The beginning, or the place that `Position.to_json` recorded."""
+        """Returns the beginning, or the position that `Position.to_json` recorded."""
         return self._beginning if saved is None else resume(Position.from_json(saved), self._beginning)
 
     def advance(self, position: Position, count: int) -> Position:
         return replace(position, drawn=position.drawn + int(count))
 
     def read(self, position: Position, samples: Sequence[int]) -> Samples:
-        """The samples at these offsets from `position`."""
+        """Reads the samples at these offsets from `position`."""
         picks = []
         for offset in samples:
             number, drawn = self._blend.draw(position.drawn + int(offset))

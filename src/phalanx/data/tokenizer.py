@@ -1,7 +1,4 @@
-"""Text to tokens and back: by UTF-8 bytes, or with a Hugging Face tokenizer.json.
-
-The tokens that a tokenizer's files add to its vocabulary, and put around each text.
-"""
+"""Turns text into tokens and back: by UTF-8 bytes, or with a Hugging Face tokenizer.json."""
 
 import json
 import os
@@ -12,73 +9,12 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken
 from xxhash import xxh3_128_hexdigest
 
 from phalanx.data.formats import refuse_lfs_pointer
+from phalanx.data.special_tokens import add_tokens, content_of, merged_settings, template_of
 from phalanx.errors import InputError
 from phalanx.spec.hf.hub import hub_folder, is_tokenizer_name
-
-# In the order in which `transformers` gives ids to those that the vocabulary lacks.
-_NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def content_of(token: str | dict[str, Any] | None) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def merged_settings(config: dict[str, Any], special_map: dict[str, Any]) -> dict[str, Any]:
-    """`transformers` reads special_tokens_map.json only beside a tokenizer_config.json that lists no added tokens."""
-    return config if "added_tokens_decoder" in config else config | special_map
-
-
-def add_tokens(pipeline: tokenizers.Tokenizer, settings: dict[str, Any], added_tokens: dict[str, int]) -> bool:
-    """Adds what only `settings` or added_tokens.json name, as `transformers` does. Returns whether there was any."""
-    special = _special_tokens(settings)
-    present = pipeline.get_added_tokens_decoder()
-    if "added_tokens_decoder" in settings:
-        listed = {int(number): _added_token(token) for number, token in settings["added_tokens_decoder"].items()}
-    else:
-        names = {token.content for token in special}
-        listed = {
-            number: AddedToken(text, normalized=text not in names, special=text in names)
-            for text, number in added_tokens.items()
-        } | present
-    known = {repr(token) for token in present.values()}
-    new = [token for _, token in sorted(listed.items()) if repr(token) not in known]
-    texts = {token.content for token in [*present.values(), *new]}
-    for token in special:
-        if token.content not in texts:
-            texts.add(token.content)
-            new.append(token)
-    pipeline.add_tokens(new)
-    return bool(new)
-
-
-def template_of(pipeline: tokenizers.Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The tokens that the post-processor puts before a text, and those that it puts after."""
-    if pipeline.post_processor is None:
-        return (), ()
-    one_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word")).encode("word")
-    framed = pipeline.post_processor.process(one_word)
-    at = framed.special_tokens_mask.index(0)
-    return tuple(framed.ids[:at]), tuple(framed.ids[at + 1 :])
-
-
-def _special_tokens(settings: dict[str, Any]) -> list[AddedToken]:
-    others = [value for key, value in settings.items() if key.endswith("_token") and key not in _NAMED]
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    tokens = [*map(settings.get, _NAMED), *others, *(extra.values() if isinstance(extra, dict) else extra)]
-    return [
-        _added_token(token, special=True) for token in tokens if isinstance(token, str | dict) and content_of(token)
-    ]
-
-
-def _added_token(token: str | dict[str, Any], **forced: bool) -> AddedToken:
-    flags = {flag: token[flag] for flag in _FLAGS if flag in token} if isinstance(token, dict) else {}
-    return AddedToken(content_of(token), **flags | forced)
-
 
 MAIN_FILES = ("tokenizer.json", "tokenizer_config.json")
 EXTRA_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -89,6 +25,8 @@ _PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokeniza
 
 
 class Tokenizer(ABC):
+    """What training, `phalanx prepare` and an export need of a tokenizer."""
+
     vocab_size: int
     eos: int | None = None
     before: tuple[int, ...] = ()
@@ -96,7 +34,7 @@ class Tokenizer(ABC):
     """What the tokenizer's template puts before and after each text."""
     notice: str | None = None
     fingerprint: str
-    """Equal for tokenizers that give the same tokens."""
+    """This is equal for tokenizers that give the same tokens."""
 
     @property
     def bos(self) -> int | None:
@@ -104,7 +42,7 @@ class Tokenizer(ABC):
         return self.before[0] if self.before else None
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of `text`, with no special token added."""
+        """Returns the tokens of `text`, with no special token added."""
         return self.encode_batch([text])[0].tolist()
 
     @abstractmethod
@@ -112,7 +50,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, leaving out any that the tokenizer does not have."""
+        """Returns the text of `ids`, leaving out any that the tokenizer does not have."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -123,6 +61,8 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
+    """Takes each UTF-8 byte for a token, and has no special tokens."""
+
     vocab_size = 256
     fingerprint = "bytes"
 
@@ -144,6 +84,8 @@ class ByteTokenizer(Tokenizer):
 
 
 class _FileTokenizer(Tokenizer):
+    """A tokenizer.json with the settings files beside it, applied as `transformers` 5 applies them."""
+
     def __init__(self, path: Path, legacy: bool) -> None:
         siblings = {name: path.with_name(name) for name in TOKENIZER_FILES} | {"tokenizer.json": path}
         try:
@@ -169,8 +111,9 @@ class _FileTokenizer(Tokenizer):
         self._pipeline.no_truncation()
         self._pipeline.no_padding()
         self.vocab_size = max(self._pipeline.get_vocab().values(), default=0) + 1
-        described = self._files["tokenizer.json"]
-        if not legacy:
+        if legacy:
+            described = self._files["tokenizer.json"]
+        else:
             described = f"{self._pipeline.encode_special_tokens} {self._pipeline.to_str()}"
         self.fingerprint = xxh3_128_hexdigest(f"{self.eos} {described}".encode())
 
@@ -222,7 +165,7 @@ def _write(folder: Path, files: dict[str, str]) -> None:
 
 
 def load_tokenizer(name: str | Path, legacy: bool = False) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub.
+    """Loads "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub.
 
     A `legacy` run goes on as it began, with no template and none of the tokens that other files add.
     """

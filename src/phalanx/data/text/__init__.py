@@ -1,1 +1,1 @@
-"""Reading text files, and tokenising them."""
+"""Reads the documents of text files, and tokenises them."""

@@ -1,4 +1,4 @@
-"""The documents of text, JSONL, Parquet and Arrow files, streamed."""
+"""Streams the documents of text, JSONL, Parquet and Arrow files."""
 
 import io
 import math
@@ -19,9 +19,9 @@ _ROWS = 256
 def read_documents(
     path: Path, kind: Format, text_key: str, on_read: Callable[[int], None]
 ) -> Iterator[Iterable[str] | None]:
-    """Each document as its blocks, to be used up before the next, or None for a row whose text is null.
+    """Yields each document as its blocks, to be used up before the next, or None for a row whose text is null.
 
-    `on_read` hears how many bytes of `path` are done.
+    `on_read` is called with how many bytes of `path` are done.
     """
     try:
         with path.open("rb") as file:
@@ -34,12 +34,12 @@ def read_documents(
                 yield _text_blocks(path, stream, report)
                 return
             rows = _json_rows(path, stream, text_key) if kind == "jsonl" else _table_rows(path, kind, stream, text_key)
-            for number, (place, value) in enumerate(rows):
+            for number, (location, value) in enumerate(rows):
                 if number % 64 == 0:
                     report()
                 # NaN is what pandas makes of a missing text.
                 is_null = value is None or (isinstance(value, float) and math.isnan(value))
-                yield None if is_null else _field_blocks(place, text_key, value)
+                yield None if is_null else _field_blocks(location, text_key, value)
     except READ_ERRORS as error:
         raise unreadable(path, error) from None
 
@@ -61,10 +61,10 @@ def _text_blocks(path: Path, stream: BinaryIO, report: Callable[[], None]) -> It
 
 
 def _json_rows(path: Path, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
-    for place, record in read_records(path, stream):
+    for location, record in read_records(path, stream):
         if record is not None and key not in record:
-            raise _no_field(place, key, record)
-        yield place, None if record is None else record[key]
+            raise _no_field(location, key, record)
+        yield location, None if record is None else record[key]
 
 
 def _table_rows(path: Path, kind: Format, stream: BinaryIO, key: str) -> Iterator[tuple[str, object]]:
@@ -104,20 +104,22 @@ def _arrow_batches(stream: Any) -> tuple[list[str], Iterable[Any]]:
     return batches.schema.names, batches
 
 
-def _no_field(place: str, key: str, names: Iterable[str]) -> InputError:
+def _no_field(location: str, key: str, names: Iterable[str]) -> InputError:
     found = ", ".join(repr(name[:40]) for name in list(names)[:10]) or "none"
-    return InputError(f"{place}: no field {key!r} (it has {found}); name the text with `phalanx prepare --text-key`")
+    return InputError(f"{location}: no field {key!r} (it has {found}); name the text with `phalanx prepare --text-key`")
 
 
-def _field_blocks(place: str, key: str, value: object) -> Iterator[str]:
+def _field_blocks(location: str, key: str, value: object) -> Iterator[str]:
     if not isinstance(value, str | LongString):
-        raise InputError(f"{place}: {key!r} is {type(value).__name__}, not text; correct or remove the record")
+        raise InputError(f"{location}: {key!r} is {type(value).__name__}, not text; correct or remove the record")
     rest = ""
     for part in [value] if isinstance(value, str) else value:
         try:
             part.encode()
         except UnicodeEncodeError:
-            raise InputError(f"{place}: {key!r} holds half of a surrogate pair; correct or remove the record") from None
+            raise InputError(
+                f"{location}: {key!r} holds half of a surrogate pair; correct or remove the record"
+            ) from None
         text = rest + part
         whole = len(text) - len(text) % BLOCK
         yield from (text[at : at + BLOCK] for at in range(0, whole, BLOCK))

@@ -1,4 +1,7 @@
-"""The records of a JSONL file. A long line is held once, as bytes, and its text is decoded a block at a time."""
+"""Reads the records of a JSONL file.
+
+A line of hundreds of megabytes is held once, as bytes, and `json` parses its text a block at a time.
+"""
 
 import json
 import re
@@ -27,53 +30,56 @@ class LongString:
 
     line: bytearray
     start: int
-    place: str
+    location: str
 
     def __iter__(self) -> Iterator[str]:
         for part in _string_parts(self.line, self.start):
-            yield _parse(b'"' + part[0] + b'"', self.place)
+            yield _parse(b'"' + part[0] + b'"', self.location)
         self.line.clear()
 
 
 def read_records(path: Path, stream: BinaryIO) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """Each record with its place, for messages. A line that says `null` gives None."""
+    """Yields each record after its file and line, for messages. A line that says `null` gives None."""
     for number in count(1):
-        if not (line := stream.readline(LONG_LINE)):
+        line = stream.readline(LONG_LINE)
+        if not line:
             return
-        place = f"{path}, line {number}"
+        location = f"{path}, line {number}"
         if len(line) == LONG_LINE and not line.endswith(b"\n"):
-            yield place, _long_record(_whole_line(line, stream, place), place)
-        elif text := _decode(line, place).strip():
-            record = _parse(text, place)
+            yield location, _long_record(_whole_line(line, stream, location), location)
+        elif text := _decode(line, location).strip():
+            record = _parse(text, location)
             if not isinstance(record, dict | None):
-                raise _not_an_object(text, place)
-            yield place, record
+                raise _not_an_object(text, location)
+            yield location, record
 
 
-def not_text(place: str) -> InputError:
+def not_text(location: str) -> InputError:
     return InputError(
-        f"{place}: this is not UTF-8 text; save the file as UTF-8, or end its name in .bin if it holds tokens"
+        f"{location}: this is not UTF-8 text; save the file as UTF-8, or end its name in .bin if it holds tokens"
     )
 
 
-def _decode(data: bytes | bytearray, place: str) -> str:
+def _decode(data: bytes | bytearray, location: str) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise not_text(place) from None
+        raise not_text(location) from None
 
 
-def _parse(source: str | bytes | bytearray, place: str) -> Any:
-    text = source if isinstance(source, str) else _decode(source, place)
+def _parse(source: str | bytes | bytearray, location: str) -> Any:
+    text = source if isinstance(source, str) else _decode(source, location)
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         reason, at = getattr(error, "msg", error), max(0, getattr(error, "pos", 0) - 20)
-        raise InputError(f"{place}: not valid JSON ({reason}, near {text[at : at + 40]!r}); {_advice(text)}") from None
+        raise InputError(
+            f"{location}: not valid JSON ({reason}, near {text[at : at + 40]!r}); {_advice(text)}"
+        ) from None
 
 
-def _not_an_object(text: str, place: str) -> InputError:
-    return InputError(f"{place}: not a JSON object; {_advice(text)}")
+def _not_an_object(text: str, location: str) -> InputError:
+    return InputError(f"{location}: not a JSON object; {_advice(text)}")
 
 
 def _advice(text: str) -> str:
@@ -81,18 +87,18 @@ def _advice(text: str) -> str:
     return f"{advice}; `jq -c '.[]'` converts a list" if text.startswith("[") else advice
 
 
-def _whole_line(start: bytes, stream: BinaryIO, place: str) -> bytearray:
+def _whole_line(start: bytes, stream: BinaryIO, location: str) -> bytearray:
     if not _OBJECT_START.match(start):
-        raise _not_an_object(start[:99].decode("utf-8-sig", "replace").strip(), place)
+        raise _not_an_object(start[:99].decode("utf-8-sig", "replace").strip(), location)
     line = bytearray(start)
     while not line.endswith(b"\n") and (more := stream.readline(LONG_LINE)):
         line += more
         if len(line) >= LONGEST_LINE:
-            raise InputError(f"{place}: the line has {LONGEST_LINE:,} bytes or more; save it as a plain text file")
+            raise InputError(f"{location}: the line has {LONGEST_LINE:,} bytes or more; save it as a plain text file")
     return line
 
 
-def _long_record(line: bytearray, place: str) -> dict[str, Any]:
+def _long_record(line: bytearray, location: str) -> dict[str, Any]:
     """Parses an outline of the record, in which nested values are empty and a long string is a list of its offset."""
     outline, depth, at = bytearray(), 0, 0
     while mark := _STRING_OR_BRACKET.search(line, at):
@@ -112,9 +118,9 @@ def _long_record(line: bytearray, place: str) -> dict[str, Any]:
         if depth == 0:
             outline += line[at : at + LONG_LINE]  # Anything but space after the record is an error.
             break
-    record = _parse(outline, place)
+    record = _parse(outline, location)
     return {
-        key: LongString(line, value[0], place) if isinstance(value, list) and value else value
+        key: LongString(line, value[0], location) if isinstance(value, list) and value else value
         for key, value in record.items()
     }
 

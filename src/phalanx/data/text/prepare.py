@@ -21,17 +21,19 @@ from phalanx.data.tokens.staging import pair_of, staged_pair
 from phalanx.errors import InputError
 
 Progress = Callable[[int, int], None]
-"""Hears the bytes of input read so far, and their total."""
+"""This is called with the bytes of input read so far, and their total."""
 
 LONGEST_UNCUT = 2**24
 _BATCH_CHARACTERS = 2**21
-_BATCH_PIECES = 2**13
+_BATCH_CHUNKS = 2**13
 _CONTEXT = 128
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """What `prepare_tokens` wrote."""
+
     documents: int
     tokens: int
     dtype: str
@@ -39,14 +41,16 @@ class Prepared:
     """The token put after each document, if any."""
     bos: int | None
     skipped: int
-    """Rows whose text is null."""
+    """How many rows had a null text."""
     file_tokens: tuple[int, ...]
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
+    """A part of a document that can be tokenised alone."""
+
     text: str
     skip: int
-    """How many tokens at the front belong to the piece before."""
+    """How many tokens at the front belong to the chunk before."""
     begins_document: bool
     ends_document: bool
     file: int
@@ -71,36 +75,39 @@ def prepare_tokens(
     if tokenised := next(filter(holds_tokens, files), None):
         raise InputError(f"{tokenised} already holds tokens; name it in data.train as it is")
     for output in filter(os.path.exists, pair_of(prefix)):
-        if same := next((file for file in files if file.exists() and file.samefile(output)), None):
-            raise InputError(f"{output} is the input {same}; choose another {setting}")
+        for file in files:
+            if file.exists() and file.samefile(output):
+                raise InputError(f"{output} is the input {file}; choose another {setting}")
     eos = tokenizer.eos if append_eos else None
     dtype = token_type(tokenizer.vocab_size)
-    pieces = _Pieces(files, tokenizer, text_key, legacy, on_progress or (lambda done, total: None))
+    chunks = _Chunks(files, tokenizer, text_key, legacy, on_progress or (lambda done, total: None))
     file_tokens = [0] * len(files)
 
-    def counted() -> Iterator[tuple[np.ndarray, bool]]:
-        for piece, tokens in _tokens(pieces, tokenizer, _ending(tokenizer, append_eos)):
-            file_tokens[piece.file] += len(tokens)
-            yield tokens, piece.ends_document
+    def counted_tokens() -> Iterator[tuple[np.ndarray, bool]]:
+        for chunk, tokens in _tokens(chunks, tokenizer, _ending(tokenizer, append_eos)):
+            file_tokens[chunk.file] += len(tokens)
+            yield tokens, chunk.ends_document
 
     try:
         with staged_pair(prefix, overwrite, setting) as (data, index):
-            documents, tokens = write_pair(data, index, dtype, counted())
+            documents, tokens = write_pair(data, index, dtype, counted_tokens())
     except OSError as error:
         raise InputError(
             f"{prefix}.bin cannot be written ({error.strerror}); choose a folder that is writable and has room"
         ) from None
-    return Prepared(documents, tokens, dtype.name, eos, tokenizer.bos, pieces.skipped, tuple(file_tokens))
+    return Prepared(documents, tokens, dtype.name, eos, tokenizer.bos, chunks.skipped, tuple(file_tokens))
 
 
 def _ending(tokenizer: Tokenizer, append_eos: bool) -> tuple[int, ...]:
-    """What follows each document. A template that ends with the EOS does not get a second one."""
+    """Returns the tokens that follow each document. A template that ends with the EOS does not get a second one."""
     after = tokenizer.after[:-1] if tokenizer.after[-1:] == (tokenizer.eos,) else tokenizer.after
     return (*after, tokenizer.eos) if append_eos and tokenizer.eos is not None else after
 
 
 @dataclass
-class _Pieces:
+class _Chunks:
+    """Iterates over the chunks of all the files, and counts the rows that it skips."""
+
     files: Sequence[Path]
     tokenizer: Tokenizer
     text_key: str
@@ -108,13 +115,14 @@ class _Pieces:
     on_progress: Progress
     skipped: int = 0
 
-    def __iter__(self) -> Iterator[_Piece]:
+    def __iter__(self) -> Iterator[_Chunk]:
         try:
             sizes = [path.stat().st_size for path in self.files]
         except OSError as error:
             raise unreadable(error.filename, error) from None
-        # All at the start, so that a file that cannot be read is not found after hours of work on the others.
-        kinds = list(map(format_by_suffix if self.legacy else find_format, self.files))
+        # All formats are found first, so that an unreadable file does not turn up after hours of work on the others.
+        format_of = format_by_suffix if self.legacy else find_format
+        kinds = [format_of(path) for path in self.files]
         done, total, empty = 0, sum(sizes), True
 
         def on_read(offset: int) -> None:
@@ -122,10 +130,12 @@ class _Pieces:
 
         for number, path in enumerate(self.files):
             for blocks in read_documents(path, kinds[number], self.text_key, on_read):
-                self.skipped += blocks is None
-                for piece in _cut(path, number, blocks or (), self.tokenizer):
+                if blocks is None:
+                    self.skipped += 1
+                    continue
+                for chunk in _cut(path, number, blocks, self.tokenizer):
                     empty = False
-                    yield piece
+                    yield chunk
             done += sizes[number]
             on_read(0)
         if empty:
@@ -133,18 +143,19 @@ class _Pieces:
             raise InputError(f"there is no text in {self.files[0]}{others}; give files that hold some")
 
 
-def _cut(path: Path, file: int, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Piece]:
-    """Cuts a document into pieces whose tokens, joined, are those of the whole.
+def _cut(path: Path, file: int, blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Chunk]:
+    """Cuts a document into chunks whose tokens, joined, are those of the whole.
 
-    A piece starts with the end of the one before, since many tokenizers treat the start of a text specially.
+    A chunk starts with the end of the one before, since many tokenizers treat the start of a text specially.
     """
     held: list[str] = []
     skip, length, is_first = 0, 0, True
     for block in blocks:
         if held and (cut := _find_cut(block, tokenizer)):
             context, end, context_tokens = cut
-            yield _Piece("".join(held) + block[:end], skip, is_first, False, file)
-            held, skip, length, is_first, block = [], context_tokens, 0, False, block[context:]
+            yield _Chunk("".join(held) + block[:end], skip, is_first, False, file)
+            held, length, is_first = [], 0, False
+            skip, block = context_tokens, block[context:]
         held.append(block)
         length += len(block)
         if length > LONGEST_UNCUT:
@@ -153,11 +164,14 @@ def _cut(path: Path, file: int, blocks: Iterable[str], tokenizer: Tokenizer) -> 
                 "tokenizer ends a token; split it into documents"
             )
     if held:
-        yield _Piece("".join(held), skip, is_first, True, file)
+        yield _Chunk("".join(held), skip, is_first, True, file)
 
 
 def _find_cut(block: str, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
-    """A word end past which text changes no earlier token, as (start of its context, the end, tokens between)."""
+    """Finds a word's end past which text changes no earlier token.
+
+    Returns the start of its context, the end itself, and how many tokens lie between the two.
+    """
     if isinstance(tokenizer, ByteTokenizer):
         return 0, 0, 0
     for match in islice(_WORD_END.finditer(block, _CONTEXT, len(block) - _CONTEXT), 32):
@@ -169,24 +183,24 @@ def _find_cut(block: str, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
 
 
 def _tokens(
-    pieces: Iterable[_Piece], tokenizer: Tokenizer, ending: Sequence[int]
-) -> Iterator[tuple[_Piece, np.ndarray]]:
+    chunks: Iterable[_Chunk], tokenizer: Tokenizer, ending: Sequence[int]
+) -> Iterator[tuple[_Chunk, np.ndarray]]:
     before, after = np.array(tokenizer.before, np.int32), np.array(ending, np.int32)
 
-    def framed(piece: _Piece, tokens: np.ndarray) -> np.ndarray:
-        tokens = tokens[piece.skip :]
-        if piece.begins_document and len(before):
+    def framed(chunk: _Chunk, tokens: np.ndarray) -> np.ndarray:
+        tokens = tokens[chunk.skip :]
+        if chunk.begins_document and len(before):
             tokens = np.concatenate([before, tokens])
-        return np.concatenate([tokens, after]) if piece.ends_document else tokens
+        return np.concatenate([tokens, after]) if chunk.ends_document else tokens
 
-    def encode(batch: list[_Piece]) -> list[tuple[_Piece, np.ndarray]]:
-        encoded = tokenizer.encode_batch([piece.text for piece in batch])
-        return [(piece, framed(piece, tokens)) for piece, tokens in zip(batch, encoded, strict=True)]
+    def encode(batch: list[_Chunk]) -> list[tuple[_Chunk, np.ndarray]]:
+        encoded = tokenizer.encode_batch([chunk.text for chunk in batch])
+        return [(chunk, framed(chunk, tokens)) for chunk, tokens in zip(batch, encoded, strict=True)]
 
     # `tokenizers` spreads a batch over the cores without holding the GIL; meanwhile this thread reads and writes.
     with ThreadPoolExecutor(1) as pool:
-        pending: deque[Future[list[tuple[_Piece, np.ndarray]]]] = deque()
-        for batch in _batches(pieces):
+        pending: deque[Future[list[tuple[_Chunk, np.ndarray]]]] = deque()
+        for batch in _batches(chunks):
             pending.append(pool.submit(encode, batch))
             if len(pending) > 1:
                 yield from pending.popleft().result()
@@ -194,13 +208,13 @@ def _tokens(
             yield from future.result()
 
 
-def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
+def _batches(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+    batch: list[_Chunk] = []
     characters = 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_PIECES:
+    for chunk in chunks:
+        batch.append(chunk)
+        characters += len(chunk.text)
+        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CHUNKS:
             yield batch
             batch, characters = [], 0
     if batch:

@@ -1,1 +1,1 @@
-"""The formats of token files."""
+"""Reads the formats of token files in place: Megatron, llm.c, datatrove, NumPy and bare arrays."""

@@ -1,4 +1,4 @@
-"""datatrove's token files: bare tokens in NAME.ds, and the end of each document in NAME.ds.index."""
+"""Reads datatrove's token files: bare tokens in NAME.ds, and the end of each document in NAME.ds.index."""
 
 import os
 import re
@@ -14,15 +14,16 @@ from phalanx.data.formats import refuse_lfs_pointer
 
 @dataclass(frozen=True, slots=True)
 class DocumentEnds:
+    """datatrove's index: where each document ends, counted in tokens."""
+
     ends: DiskArray
-    """Counted in tokens."""
 
     @property
     def documents(self) -> int:
         return len(self.ends)
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
-        """The first tokens of the documents that begin in [start, stop), counted from `start`."""
+        """Finds the first tokens of the documents that begin in [start, stop), counted from `start`."""
         first = bisect_left(self.ends, start)
         last = bisect_left(self.ends, stop, first)
         nearby = self.ends.read(max(0, first - 2), min(len(self.ends), last + 2))
@@ -33,7 +34,7 @@ class DocumentEnds:
 
 
 def describe(reader: FileReader, path: Path, size: int) -> tuple[np.dtype | None, DocumentEnds | None]:
-    """The token type and the documents of `path`, as far as the files beside it tell them."""
+    """Reads the token type and the documents of `path`, as far as the files beside it tell them."""
     width = _stated_width(reader, Path(f"{path}.metadata"))
     index_path, index = Path(f"{path}.index"), None
     if os.path.lexists(index_path) and size:
@@ -43,7 +44,8 @@ def describe(reader: FileReader, path: Path, size: int) -> tuple[np.dtype | None
             raise damaged(index_path, f"it has {index_size:,} bytes")
         index = DocumentEnds(DiskArray(reader, index_path, 0, np.dtype("<i8"), index_size // 8))
         tokens = index.ends[index.documents - 1]
-        if size not in ([tokens * width] if width else [tokens * 2, tokens * 4]):
+        widths = [width] if width else [2, 4]
+        if size not in [tokens * each for each in widths]:
             raise damaged(path, f"it has {size:,} bytes where {index_path.name} describes {tokens:,} tokens")
         width = size // tokens
     return np.dtype(f"<u{width}") if width else None, index

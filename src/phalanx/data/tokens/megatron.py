@@ -1,4 +1,4 @@
-"""Megatron's indexed dataset: tokens back to back in PREFIX.bin, described by PREFIX.idx."""
+"""Reads and writes Megatron's indexed dataset: tokens back to back in PREFIX.bin, described by PREFIX.idx."""
 
 import os
 import shutil
@@ -26,6 +26,8 @@ LONGEST_SEQUENCE = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class MegatronIndex:
+    """The arrays of a .idx file, which stay on disk and are searched there."""
+
     lengths: DiskArray
     offsets: DiskArray
     """Where each sequence starts, in bytes."""
@@ -38,7 +40,7 @@ class MegatronIndex:
         return len(self.boundaries) - 1
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
-        """The first tokens of the documents that begin in [start, stop), counted from `start`."""
+        """Finds the first tokens of the documents that begin in [start, stop), counted from `start`."""
         first, last = _search(self.offsets, start * self.width, stop * self.width, self.check_offsets)
         sequences = self.boundaries.read(*_search(self.boundaries, first, last, self._check_boundaries))
         return self.offsets.read(first, last)[sequences - first] // self.width - start
@@ -56,7 +58,7 @@ class MegatronIndex:
 
 
 def _search(array: DiskArray, low: int, high: int, check: Callable[[int, int], None]) -> tuple[int, int]:
-    """The span of a sorted array that lies in [low, high), once `check` has passed it.
+    """Finds the span of a sorted array that lies in [low, high), and has `check` pass it.
 
     A search that damage misled ends beside that damage. So the two ends go first, before a span of any size is read.
     """
@@ -92,20 +94,21 @@ def open_pair(reader: FileReader, path: Path) -> tuple[DiskArray, MegatronIndex]
         raise damaged(index_path, "its first or last entry is out of range")
     index.check_offsets(0, min(sequences, 1024))
     end = offsets[sequences - 1] + lengths[sequences - 1] * dtype.itemsize if sequences else 0
-    if (size := path.stat().st_size) != end:
+    size = path.stat().st_size
+    if size != end:
         raise damaged(path, f"it has {size:,} bytes where {index_path.name} describes {end:,}")
     return DiskArray(reader, path, 0, dtype, end // dtype.itemsize), index
 
 
 def token_type(vocab: int) -> np.dtype:
-    """The type that Megatron's preprocessor picks."""
+    """Returns the type that Megatron's preprocessor picks."""
     return np.dtype("<u2" if vocab < 65_500 else "<i4")
 
 
 def write_pair(
-    data_path: Path, index_path: Path, dtype: np.dtype, pieces: Iterable[tuple[np.ndarray, bool]]
+    data_path: Path, index_path: Path, dtype: np.dtype, chunks: Iterable[tuple[np.ndarray, bool]]
 ) -> tuple[int, int]:
-    """Writes `pieces`, each some tokens and whether they end a document. Returns the documents and tokens written.
+    """Writes `chunks`, each some tokens and whether they end a document. Returns the documents and tokens written.
 
     The index is spooled, since it may outgrow memory.
     """
@@ -119,7 +122,7 @@ def write_pair(
         index.seek(_HEADER.size)
         boundaries.write(struct.pack("<q", 0))
         written = indexed = sequences = documents = 0
-        for tokens, ends_document in pieces:
+        for tokens, ends_document in chunks:
             data.write(tokens.astype(dtype, copy=False).data)
             written += len(tokens)
             if ends_document and written > indexed:

@@ -1,4 +1,4 @@
-"""Putting PREFIX.bin and PREFIX.idx in place, so that a writer that fails or is killed costs no earlier pair.
+"""Puts PREFIX.bin and PREFIX.idx in place, so that a writer that fails or is killed costs no earlier pair.
 
 Two files cannot be renamed at once. The index goes first, since a .bin without one would pass for a bare array. Until
 the .bin follows, the earlier index stays in the staging folder, where readers and the next writer find it.
@@ -51,7 +51,7 @@ def pair_of(prefix: Path) -> tuple[Path, Path]:
 
 
 def index_of(data: Path) -> Path:
-    """The index that describes the .bin `data`, even if a writer was killed between its two renames."""
+    """Finds the index that describes the .bin `data`, even if a writer was killed between its two renames."""
     folder = _staging_folder(data.with_suffix(""))
     interrupted = (folder / _EARLIER_INDEX).exists() and (folder / "bin").exists()
     return folder / _EARLIER_INDEX if interrupted else data.with_suffix(".idx")

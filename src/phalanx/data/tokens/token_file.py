@@ -1,4 +1,4 @@
-"""One file of tokens, read in place, whichever tool wrote it."""
+"""Opens one file of tokens to be read in place, whichever tool wrote it."""
 
 import codecs
 import io
@@ -30,6 +30,8 @@ _NUMPY_HEADER = 2**14
 
 @dataclass(frozen=True, slots=True)
 class TokenFile:
+    """An array of tokens on disk, with what is known of its documents. Every read is checked against `vocab`."""
+
     tokens: DiskArray
     vocab: int
     index: MegatronIndex | DocumentEnds | None = None
@@ -42,7 +44,7 @@ class TokenFile:
 
     @property
     def identity(self) -> tuple[int, int]:
-        """The same for every name and link of a file."""
+        """The device and the inode, which are the same for every name and link of a file."""
         try:
             status = self.tokens.path.stat()
         except OSError as error:
@@ -60,6 +62,7 @@ class TokenFile:
         return tokens
 
     def check(self, start: int, stop: int) -> None:
+        """Refuses the tokens [start, stop) if they are outside the vocabulary or, in text, are not UTF-8."""
         if self.is_text:
             # The window may begin and end inside a character.
             data = self.tokens.read(start, stop).tobytes().lstrip(UTF8_TAIL if start else b"")
@@ -74,7 +77,7 @@ class TokenFile:
 def open_token_file(
     reader: FileReader, path: Path, vocab: int, token_dtype: str | None, legacy: bool = False
 ) -> TokenFile:
-    """`token_dtype` is the type of a bare array; the other formats state their own.
+    """Opens a file by its format. `token_dtype` is the type of a bare array; the other formats state their own.
 
     A `legacy` run has trained on a bare array as the type that it assumed, and goes on doing so.
     """
@@ -90,13 +93,13 @@ def open_token_file(
             skip = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
             return TokenFile(DiskArray(reader, path, skip, np.dtype("u1"), size - skip), vocab, is_text=True)
         if path.suffix.lower() == ".ds":
-            return _datatrove_shard(reader, path, size, vocab, token_dtype)
+            return _open_datatrove(reader, path, size, vocab, token_dtype)
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             return TokenFile(_numpy_array(reader, path, size), vocab)
         if int.from_bytes(head[:4], "little") in (*_LLMC, _LLMC_EVALUATION):
-            return _llmc_shard(reader, path, size, vocab)
+            return _open_llmc(reader, path, size, vocab)
         _refuse_as_bare(path, size, head)
-        return _bare_shard(reader, path, size, vocab, token_dtype, legacy)
+        return _open_bare(reader, path, size, vocab, token_dtype, legacy)
     except OSError as error:
         raise unreadable(path, error) from None
 
@@ -116,21 +119,21 @@ def _numpy_array(reader: FileReader, path: Path, size: int) -> DiskArray:
         raise InputError(f"{path} holds {dtype} values, and tokens are integers; save it with an integer type")
     if by_column and sum(length > 1 for length in shape) > 1:
         raise InputError(f"{path} is stored column by column; save numpy.ascontiguousarray(tokens) instead")
-    return _whole(DiskArray(reader, path, file.tell(), dtype, math.prod(shape)), size)
+    return _filling_the_file(DiskArray(reader, path, file.tell(), dtype, math.prod(shape)), size)
 
 
-def _llmc_shard(reader: FileReader, path: Path, size: int, vocab: int) -> TokenFile:
+def _open_llmc(reader: FileReader, path: Path, size: int, vocab: int) -> TokenFile:
     magic, version, count = struct.unpack("<3i", reader.read(path, 0, 12))
     if magic == _LLMC_EVALUATION:
         raise InputError(f"{path} is an llm.c multiple-choice file, not a stream of tokens; leave it out")
     known_version, dtype, separator = _LLMC[magic]
     if version != known_version:
         raise InputError(f"{path} has llm.c version {version}, and Phalanx reads {known_version}; write it again")
-    tokens = _whole(DiskArray(reader, path, _LLMC_HEADER, np.dtype(dtype), count), size)
+    tokens = _filling_the_file(DiskArray(reader, path, _LLMC_HEADER, np.dtype(dtype), count), size)
     return TokenFile(tokens, vocab, leading_separator=separator)
 
 
-def _whole(tokens: DiskArray, size: int) -> DiskArray:
+def _filling_the_file(tokens: DiskArray, size: int) -> DiskArray:
     expected = tokens.offset + tokens.count * tokens.dtype.itemsize
     if size != expected:
         raise damaged(tokens.path, f"it has {size:,} bytes where its header implies {expected:,}")
@@ -154,10 +157,10 @@ def _refuse_as_bare(path: Path, size: int, head: bytes) -> None:
             raise _damaged_header(path, "llm.c")
 
 
-def _datatrove_shard(reader: FileReader, path: Path, size: int, vocab: int, token_dtype: str | None) -> TokenFile:
+def _open_datatrove(reader: FileReader, path: Path, size: int, vocab: int, token_dtype: str | None) -> TokenFile:
     dtype, index = describe(reader, path, size)
     if dtype is None:
-        return _bare_shard(reader, path, size, vocab, token_dtype, legacy=False)
+        return _open_bare(reader, path, size, vocab, token_dtype, legacy=False)
     if size % dtype.itemsize:
         raise damaged(path, f"its {size:,} bytes are not a whole number of {dtype} tokens")
     masked = Path(f"{path}.loss").exists()
@@ -165,7 +168,7 @@ def _datatrove_shard(reader: FileReader, path: Path, size: int, vocab: int, toke
     return TokenFile(DiskArray(reader, path, 0, dtype, size // dtype.itemsize), vocab, index, notice=notice)
 
 
-def _bare_shard(
+def _open_bare(
     reader: FileReader, path: Path, size: int, vocab: int, token_dtype: str | None, legacy: bool
 ) -> TokenFile:
     dtype = np.dtype(token_dtype or ("uint16" if vocab <= 2**16 else "uint32"))

@@ -1,4 +1,4 @@
-"""Signs that a file with no header holds another type than it is being read as.
+"""Looks for signs that a file with no header holds another type than it is being read as.
 
 A range check misses these mistakes: wide tokens read as narrow ones stay inside the vocabulary, with zeros between.
 """
@@ -24,7 +24,7 @@ _TYPES = {
 
 
 def other_type(tokens: DiskArray, vocab: int) -> str | None:
-    """The type that the start, the middle or the end of the file looks like, unless that is the type of `tokens`."""
+    """Names the type that the start, the middle or the end of the file looks like, unless it is that of `tokens`."""
     size = len(tokens) * tokens.dtype.itemsize
     last = max(0, size - _WINDOW_BYTES)
     for start in sorted({0, last // 16 * 8, last // 8 * 8}):
