@@ -38,7 +38,7 @@ def test_shuffling_is_a_permutation(count, key):
     assert sorted(shuffled(index, count, key) for index in range(count)) == list(range(count))
 
 
-def test_shuffling_favours_no_place():
+def test_shuffling_favours_no_position():
     places = Counter((index, shuffled(index, 10, str(key))) for key in range(1000) for index in range(10))
     chi_squared = sum((places[index, place] - 100) ** 2 / 100 for index in range(10) for place in range(10))
     assert chi_squared < 140  # 81 degrees of freedom

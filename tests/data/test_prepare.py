@@ -130,7 +130,7 @@ def trained_tokenizer(kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["prepended", "metaspace", "split", "SmolLM2"])
-def test_a_text_read_in_pieces_gets_the_tokens_of_the_whole(tmp_path, monkeypatch, kind):
+def test_a_text_read_in_chunks_gets_the_tokens_of_the_whole(tmp_path, monkeypatch, kind):
     folder = hub_folder() if kind == "SmolLM2" else trained_tokenizer(kind, tmp_path)
     monkeypatch.setattr(documents, "BLOCK", 300)
     monkeypatch.setattr(prepare, "LONGEST_UNCUT", 6000)

@@ -95,7 +95,7 @@ def test_stops_are_found_on_a_noisy_host_even_on_the_lighter_stage(judged, layou
         assert incidents[0]["lost_share"] < 0.03
 
 
-def test_a_noisy_host_with_a_ramp_and_pauses_accuses_nobody(judged):
+def test_a_noisy_host_with_a_ramp_and_pauses_blames_nobody(judged):
     random = np.random.default_rng(1)
 
     def timings(n):
@@ -118,7 +118,7 @@ def test_queueing_is_a_ranks_fault_only_on_cores_of_its_own(judged):
     assert "busy neighbour" in incident["evidence"]
 
 
-def test_a_rank_that_mostly_stands_still_is_accused_within_four_windows(judged):
+def test_a_rank_that_mostly_stands_still_is_reported_within_four_windows(judged):
     incidents, _ = judged(Layout(tp=2), lambda n: {"running": 0.5, "stopped": only(1, 2, 0.5)}, on_cpu=True, windows=5)
     assert blamed(incidents) == [("device", 1)]
 

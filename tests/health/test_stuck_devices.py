@@ -141,7 +141,7 @@ def test_in_a_pipeline_receives_that_were_posted_early_excuse_no_device(start, s
     assert verdict(ranks) == ("device", stuck)
 
 
-def test_a_host_that_blocks_inside_a_collective_does_not_accuse_its_device(start):
+def test_a_host_that_blocks_inside_a_collective_does_not_blame_its_device(start):
     (rank,), flights = start(1), []
     rank.hook.call(lambda: rank.stop() or flights.append(rank.flight()), rank.group, "barrier", ())
     assert not flights[0].device_computing
@@ -150,7 +150,7 @@ def test_a_host_that_blocks_inside_a_collective_does_not_accuse_its_device(start
 @pytest.mark.parametrize(
     ("stuck", "ranks_per_node", "blamed"), [((2, 3), 2, 2), ((1, 2), 2, None), ((0, 1, 2, 3), 4, None)]
 )
-def test_several_stuck_devices_accuse_a_node_only_if_it_stands_out(start, stuck, ranks_per_node, blamed):
+def test_several_stuck_devices_blame_a_node_only_if_it_stands_out(start, stuck, ranks_per_node, blamed):
     ranks = start(4)
     for rank in ranks:
         if rank.number in stuck:

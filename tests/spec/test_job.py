@@ -108,7 +108,7 @@ def test_the_suggested_overrides_work_when_pasted(job, axes, zero, schedule, mod
         ({"pp": 4, "schedule": "zero-bubble"}, 9, 1, 10),
     ],
 )
-def test_micro_batch_rounds(settings, batch, micro_batch, micro_batches):
+def test_gradient_accumulation_steps(settings, batch, micro_batch, micro_batches):
     assert gradient_accumulation_steps(Layout(**settings), batch, micro_batch) == micro_batches
 
 
