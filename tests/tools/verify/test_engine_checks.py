@@ -133,7 +133,8 @@ def test_a_rank_that_hangs_fails_the_check(check, monkeypatch):
 
     monkeypatch.setattr(Ranks, "run", impatient_with_the_layout)
     diagnosis = check("llama", {"dp": 2}, "rank_hangs").diagnosis
-    assert diagnosis.startswith("the layout: no progress for 1 s: rank 0") and ".py:" in diagnosis
+    assert diagnosis.startswith("the layout: no progress for 1 s: rank 0") and "--timeout" in diagnosis
+    assert "planted.py" in diagnosis.splitlines()[0].partition("rank 1 at ")[2]
 
 
 def test_a_rank_that_raises_fails_the_check(check):

@@ -1,11 +1,10 @@
-"""The processes that trials run on."""
+"""Launches the ranks on which `phalanx verify` runs its trials."""
 
 from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.devices import Devices, find_devices
 from phalanx.runtime.process.fork_server import ForkServer
-from phalanx.runtime.process.launch import launch
+from phalanx.runtime.process.launch import RanksHung, launch
 from phalanx.tools.verify.trial import Trial, TrialReadings
-from phalanx.tools.verify.watchdog import RollCall
 
 WORKER = "phalanx.tools.verify.worker"
 
@@ -20,18 +19,14 @@ class Ranks:
         return find_devices(wanted, self._serving())
 
     def run(self, trial: Trial, device_type: str) -> list[TrialReadings]:
-        count = trial.job.layout.ranks
+        """Returns each rank's readings. A failure or a hang is raised as a `RunError` that says where it was."""
+        ranks, entry = trial.job.layout.ranks, f"{WORKER}:examine"
         try:
-            return launch(
-                count,
-                f"{WORKER}:examine",
-                trial,
-                device_type=device_type,
-                report=RollCall(count),
-                server=self._serving(),
-            )
-        except (InputError, RunError):
+            return launch(ranks, entry, trial, device_type=device_type, server=self._serving(), detect_hangs=True)
+        except (InputError, RunError) as error:
             self.close()  # A failed launch takes its server with it.
+            if isinstance(error, RanksHung):
+                raise RunError(f"{error}\nOn a slow machine, raise --timeout.") from None
             raise
 
     def close(self) -> None:

@@ -17,13 +17,14 @@ from torch import Tensor
 from phalanx.data.stream import Samples
 from phalanx.distributed.device import join_ranks
 from phalanx.distributed.mesh import build_mesh
+from phalanx.distributed.monitoring.flight_recorder import record_collectives
 from phalanx.distributed.shards import TensorShard
 from phalanx.model.initialize import initialise
+from phalanx.runtime.process.flight_recorder import FlightRecorder
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.job import Job
 from phalanx.spec.model.parameters import stored_table
 from phalanx.tools.verify.trial import LEARNING_RATE, Reading, Trial, TrialReadings
-from phalanx.tools.verify.watchdog import Watchdog
 from phalanx.train.autotune.attention import select_attention, with_attention
 from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.batch import Batch, read_batch
@@ -38,10 +39,13 @@ SKEW = 4.0
 
 
 def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
-    job, watchdog = trial.job, Watchdog(rank_context, trial.patience)
-    # Longer than the watchdog waits, since that can say where every rank is.
-    timeout = timedelta(seconds=2 * trial.patience + 60)
+    assert rank_context.recorder_fd is not None
+    job, recorder = trial.job, FlightRecorder(rank_context.recorder_fd)
+    recorder.enter("starting", max(trial.patience, recorder.timeout))
+    # PyTorch must not give up before the launcher does, since that can say where every rank is.
+    timeout = timedelta(seconds=2 * recorder.timeout + 60)
     device, _ = join_ranks(rank_context, timeout, job.run.train)
+    record_collectives(recorder, device)
     compiled, _ = choose_compilation(job.run.train, device)
     if trial.real:
         job = with_attention(job, select_attention(trial.real, device, compiled).kernel)
@@ -63,8 +67,9 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
                     readings.tensor_shards.append(_read(step, tensor_shard, expected))
                     if adopt:
                         tensor_shard.data.copy_(expected)
-        watchdog.reset()
+        recorder.note_progress()
 
+    recorder.enter("checking", trial.patience)
     for step, sequences in enumerate(trial.batches, 1):
         is_skewed = trial.fixed_routing or step == len(trial.batches)
         with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():
