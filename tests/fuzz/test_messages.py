@@ -70,7 +70,7 @@ def linked():
 
 def frame(sender, body, length=None):
     head = (length or len(body)).to_bytes(4, "big")
-    return head + sender._sign(head, True) + body + sender._sign(body, True)
+    return head + sender._sign(head) + body + sender._sign(body)
 
 
 def received(sender, receiver, content, kind):
@@ -83,7 +83,7 @@ def received(sender, receiver, content, kind):
         return None
 
 
-@pytest.mark.parametrize("message", MESSAGES, ids=["status", "order"])
+@pytest.mark.parametrize("message", MESSAGES, ids=["heartbeat", "reply"])
 def test_a_changed_message(linked, message):
     kind, body, outcomes = type(message), json.dumps(asdict(message)).encode(), Counter()
     adapter = TypeAdapter(kind)
