@@ -1,4 +1,4 @@
-"""Real `phalanx train` jobs for the benchmarks that deal faults."""
+"""Real `phalanx train` jobs for the benchmarks that inject faults."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import yaml
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 def write_run(folder: Path, model: dict[str, Any], settings: dict[str, Any]) -> Path:
@@ -66,7 +66,7 @@ class Log:
         return [step for step in self.of("step")[-1000:] if step["time"] > began]
 
     def wait_until(self, condition: Callable[[], Any]) -> Any:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not (value := condition()):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The run has stalled:\n{(self._folder / 'output.txt').read_text()[-4000:]}")

@@ -35,7 +35,7 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
     from phalanx.distributed.device import join_ranks
     from phalanx.distributed.mesh import build_mesh
     from phalanx.train.autotune.device import choose_precision
-    from phalanx.train.checkpointing.restore import begin_anew
+    from phalanx.train.checkpointing.restore import initialise_run
     from phalanx.train.data_loader import PreparedStep, prefetched_steps
     from phalanx.train.engine import Engine
     from phalanx.train.guards.guard import Guard
@@ -47,7 +47,7 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
     device, _ = join_ranks(rank_context, timedelta(minutes=20), job.run.train)
     mesh, stream = build_mesh(job.layout, device), open_corpus(job, saved_position(job.run.run_dir)).train
     engine = Engine(job, mesh, choose_precision(job.run.train, device), compiled=True)
-    steps = prefetched_steps(stream, begin_anew(engine, stream), [], job, mesh)
+    steps = prefetched_steps(stream, initialise_run(engine, stream), [], job, mesh)
     guard, watch = Guard(engine, rank_context), StragglerWatch(engine, rank_context)
 
     def bare(step: PreparedStep) -> None:

@@ -103,7 +103,7 @@ def test_offload(tmp_path, offload, numerics):
     assert_fp32_follows_the_cpu(write_config(tmp_path, "mixtral", **SIZES), {"offload": offload}, numerics=numerics)
 
 
-def test_pieces_on_the_device_are_saved_and_loaded(tmp_path):
+def test_tensor_shards_on_the_device_are_saved_and_loaded(tmp_path):
     values = np.random.default_rng(0).standard_normal((230, 70), np.float32)
     (loaded,) = run_ranks(1, save_and_load, tmp_path, values, DEVICE, device=DEVICE)
     np.testing.assert_equal(loaded, {1: values, 2: 2 * values})

@@ -20,7 +20,7 @@ def test_the_limit_follows_the_slowest_recent_step_and_the_batch():
     assert taught(500, 90, *[10] * 1000).limit(1) == SAFETY_FACTOR * 10
 
 
-def test_the_lesson_outlives_a_restart():
+def test_the_learnt_timeout_outlives_a_restart():
     assert HangTimeout(None, taught(500, 20).micro_batch_seconds).limit(1) == SAFETY_FACTOR * 20 + FIRST_STEP_SECONDS
 
 

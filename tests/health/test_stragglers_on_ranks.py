@@ -25,8 +25,8 @@ def _train_with_a_sleeper(rank, job):
     )
     watch = StragglerWatch(engine, rank_context)
     if rank == 0:
-        add = watch._judge.add
-        watch._judge.add = lambda window, *steps: (windows.append(window), add(window, *steps))
+        add = watch._detector.add
+        watch._detector.add = lambda window, *steps: (windows.append(window), add(window, *steps))
     for step in range(1, STEPS + 1):
         watch.begin_step(0.0)
         began = time.monotonic()

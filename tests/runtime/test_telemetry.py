@@ -30,7 +30,7 @@ def node(random, **changes):
     return {part: readings | changes.get(part.replace(" ", ""), {}) for part, readings in sample.items()}
 
 
-def symptoms(busy=True, samples=3, **changes):
+def anomalies(busy=True, samples=3, **changes):
     chart, random = TelemetryHistory(), Random(0)
     assert not any(chart.note(node(random), busy=True) for _ in range(100))
     found = [chart.note(node(random, **changes), busy) for _ in range(samples)][-1]
@@ -52,15 +52,15 @@ def symptoms(busy=True, samples=3, **changes):
     ],
 )
 def test_each_fault_is_flagged_on_its_own_part_and_stays_flagged(changes, expected):
-    assert symptoms(**changes) == symptoms(samples=250, **changes) == [expected]
+    assert anomalies(**changes) == anomalies(samples=250, **changes) == [expected]
 
 
 def test_what_is_no_fault_is_not_flagged():
-    assert not symptoms(samples=2, fan1={"rpm": 0}), "a blip"
-    assert not symptoms(fan1={"rpm": None}, GPU0=dict.fromkeys(["celsius", "watts", "throttle", "double_bit_errors"]))
-    assert not symptoms(busy=False, fan1={"rpm": 0}, GPU0={"throttle": 0x1, "clock_mhz": 210}), "a spare"
-    assert not symptoms(fan0={"rpm": 4500}, fan1={"rpm": 3000}), "the controller slows them all"
-    assert not symptoms(fan1={"rpm": 2000}, cpu={"celsius": 35}), "one zone has cooled"
+    assert not anomalies(samples=2, fan1={"rpm": 0}), "a blip"
+    assert not anomalies(fan1={"rpm": None}, GPU0=dict.fromkeys(["celsius", "watts", "throttle", "double_bit_errors"]))
+    assert not anomalies(busy=False, fan1={"rpm": 0}, GPU0={"throttle": 0x1, "clock_mhz": 210}), "a spare"
+    assert not anomalies(fan0={"rpm": 4500}, fan1={"rpm": 3000}), "the controller slows them all"
+    assert not anomalies(fan1={"rpm": 2000}, cpu={"celsius": 35}), "one zone has cooled"
 
 
 def test_a_node_is_held_against_peers_of_its_own_make():
@@ -70,7 +70,7 @@ def test_a_node_is_held_against_peers_of_its_own_make():
     nodes["capped"] = node(random, **{f"GPU{index}": {"limit_watts": 500} for index in range(4)})
     nodes["another make"] = {"fan0": {"rpm": 0}}
     found = against_peers({name: summarise(sample, []) for name, sample in nodes.items()})
-    assert [(name, symptom.kind) for name, symptom in found] == [("dead fan", "thermal"), ("capped", "power")]
+    assert [(name, anomaly.kind) for name, anomaly in found] == [("dead fan", "thermal"), ("capped", "power")]
 
 
 def test_nvml_is_asked_by_uuid_and_what_it_lacks_is_unknown(monkeypatch):

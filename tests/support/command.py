@@ -13,7 +13,7 @@ import psutil
 from phalanx.events.reader import read_events
 
 PHALANX = str(Path(sys.executable).with_name("phalanx"))
-PATIENCE = 240
+TIMEOUT = 240
 
 TINY_MODEL = {
     "model_type": "llama",
@@ -46,7 +46,7 @@ def write_tiny_run(folder):
 
 def phalanx(*words, status=0, **options):
     """Runs the command to its end and checks its exit status."""
-    ended = subprocess.run([PHALANX, *map(str, words)], capture_output=True, text=True, timeout=PATIENCE, **options)
+    ended = subprocess.run([PHALANX, *map(str, words)], capture_output=True, text=True, timeout=TIMEOUT, **options)
     assert ended.returncode == status, ended.stdout + ended.stderr
     return ended
 
@@ -78,7 +78,7 @@ class Running:
         return Path(self._output.name).read_text()
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (value := condition()):
             assert self.process.poll() is None and time.monotonic() < deadline, self.output()
             time.sleep(0.01)
@@ -88,7 +88,7 @@ class Running:
         return [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
 
     def ends_with(self, status):
-        assert self.process.wait(PATIENCE) == status, self.output()
+        assert self.process.wait(TIMEOUT) == status, self.output()
         return self.output()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from support import warm
-from support.command import PATIENCE, PHALANX, TINY_MODEL, assert_all_end, events, running, write_tiny_run
+from support.command import PHALANX, TIMEOUT, TINY_MODEL, assert_all_end, events, running, write_tiny_run
 
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.checkpoint.load import load
@@ -47,7 +47,7 @@ class Drill(ExitStack):
         return [record for record in events(self.run_dir, name) if record.get("cause") != "straggler"]
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (value := condition()):
             alive = any(node.process.poll() is None for node in self.nodes.values())
             assert alive and time.monotonic() < deadline, "\n".join(node.output() for node in self.nodes.values())

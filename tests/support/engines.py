@@ -1,4 +1,4 @@
-"""Drives the real engine on forked ranks, and puts their pieces back together."""
+"""Drives the real engine on forked ranks, and puts their shards back together."""
 
 from dataclasses import dataclass, field
 
@@ -132,7 +132,7 @@ def assemble(tensor_shards_by_rank):
             whole[name][box] = data
             covered[name][box] += 1
     for name, _, box, data, _ in tensor_shards:
-        assert (covered[name] == 1).all(), f"the primary pieces do not tile {name}"
+        assert (covered[name] == 1).all(), f"the primary shards do not tile {name}"
         np.testing.assert_array_equal(data, whole[name][box], f"the copies of {name} differ")
     return whole
 

@@ -1,9 +1,9 @@
-"""Two nodes' vaults on a shaped link, with heartbeats beside their traffic. Prints what it measured, as JSON.
+"""Two nodes' snapshot stores on a shaped link, with heartbeats beside their traffic. Prints what it measured, as JSON.
 
     python tests/support/snapshot_traffic.py MEGABITS_A_SECOND MEGABYTES_A_RANK
 
 It makes a network with `scripts/network`, and so needs root. Node 0 copies its ranks' snapshots to node 1, and then
-fetches them back as a recovery does. The heartbeats share the vaults' processes, as an agent's do.
+fetches them back as a recovery does. The heartbeats share the stores' processes, as an agent's do.
 """
 
 import json

@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import support.ranks  # noqa: F401
 import torch
-from support.command import PATIENCE, Running
+from support.command import TIMEOUT, Running
 
 from phalanx.cli.main import main
 from phalanx.runtime.process import fork_server
@@ -60,7 +60,7 @@ class Forked:
             self.returncode = os.waitstatus_to_exitcode(ended[1])
         return self.returncode
 
-    def wait(self, timeout=PATIENCE):
+    def wait(self, timeout=TIMEOUT):
         deadline = time.monotonic() + timeout
         while self.poll() is None:
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Deals a run the faults of ordinary human days, at random, and checks three promises after each.
+"""Injects the faults of ordinary human days into a run, at random, and checks three promises after each.
 
 No checkpoint that retention should keep is gone. No trained step is lost without a kill. Exit status 0 means that the
 run is what its log says. The expectations come from the log and the files alone, and from `phalanx replay`.

@@ -61,6 +61,7 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     skipped: _StrictCount = 0
     """How many tokens rollbacks have passed over."""
     trend: SpikeDetectorState = SpikeDetectorState()
+    """The recent losses and gradient norms, against which the spike detector holds the next step."""
     rollbacks: _StrictCount = 0
     """How many entries the rollback ledger had. Only a later entry can make this state void."""
     sound_step: _StrictCount | None = None

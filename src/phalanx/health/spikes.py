@@ -79,6 +79,10 @@ class SpikeDetector:
         self._norms.clear()
         self.outliers = 0
 
+    def count_step(self, is_outlier: bool) -> None:
+        """Lengthens or ends the run of outliers."""
+        self.outliers = self.outliers + 1 if is_outlier else 0
+
     def learn(self, loss: float, norm: float) -> None:
         self._losses.append(loss)
         self._norms.append(norm)

@@ -23,7 +23,7 @@ COLUMNS = (
     "rows",  # Tokens that the rank's experts computed.
     "probe",  # Seconds for the same small matmul on every rank.
     "pool",  # Equal on ranks that one scheduler treats alike.
-    "spared",  # Seconds of queueing that the rank was spared, against the rest of its pool.
+    "queueing_avoided",  # Seconds by which the rank queued less than the rest of its pool.
 )
 CPU_SWING = 1.6
 """Cores change speed by a third and more, for minutes, with their clocks and the load on their siblings."""
@@ -55,7 +55,7 @@ class TimingWindow:
         raw, fair = cls(table), table.copy()
         _, pool = np.unique(raw["pool"], return_inverse=True)
         queued = raw.running * (np.bincount(pool, raw["queued"]) / np.bincount(pool, raw.running))[pool]
-        fair[:, COLUMNS.index("spared")] = queued - raw["queued"]
+        fair[:, COLUMNS.index("queueing_avoided")] = queued - raw["queued"]
         return cls(fair)
 
     def __getitem__(self, column: str) -> np.ndarray:
@@ -84,7 +84,7 @@ class TimingWindow:
 
     @property
     def fair_compute(self) -> np.ndarray:
-        return np.maximum(self["compute"] + self["spared"], TINY)
+        return np.maximum(self["compute"] + self["queueing_avoided"], TINY)
 
     def stall(self) -> np.ndarray:
         """Gives each rank's ratio of computing to running, against the others'. It needs no peer with like work."""

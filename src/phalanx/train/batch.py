@@ -36,7 +36,7 @@ class Batch:
     """The sum of the loss weights, by which the summed loss is divided."""
 
 
-Together = Callable[[Callable[[], Batch]], Batch]
+CollectiveRead = Callable[[Callable[[], Batch]], Batch]
 """Calls a function that reads a batch, in a way that lets all ranks wait for the data, or stop, together."""
 
 

@@ -119,20 +119,20 @@ def prefetched_steps(
     def fetch(last: Progress) -> Future[PreparedStep] | None:
         return None if last.finished(job) else reader.submit(prepare, last, read=True)
 
-    def collect(coming: Future[PreparedStep], last: Progress) -> PreparedStep:
+    def collect(prefetched: Future[PreparedStep], last: Progress) -> PreparedStep:
         """A file server that is down may block a read instead of failing it, and a stop must not wait for that."""
-        while wait([coming], BLOCKED_SECONDS).not_done:
+        while wait([prefetched], BLOCKED_SECONDS).not_done:
             if stop_requested():
                 return prepare(last, read=False)
-        return coming.result()
+        return prefetched.result()
 
     reader = ThreadPoolExecutor(1, "prefetch", bind_device)
     try:
-        coming = fetch(progress)
-        while coming is not None:
-            step = collect(coming, progress)
+        prefetched = fetch(progress)
+        while prefetched is not None:
+            step = collect(prefetched, progress)
             progress = step.after
-            coming = fetch(progress)
+            prefetched = fetch(progress)
             yield step
     finally:
         reader.shutdown(wait=False, cancel_futures=True)

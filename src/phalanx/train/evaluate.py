@@ -5,27 +5,29 @@ from collections.abc import Sequence
 from functools import partial
 
 from phalanx.data.stream import Samples, ValidationSet
-from phalanx.train.batch import Together, read_batch
+from phalanx.train.batch import CollectiveRead, read_batch
 from phalanx.train.engine import Engine
 
 
 class Evaluator:
     """Evaluates the model, and any reference models of its objective. All ranks call it together."""
 
-    def __init__(self, engine: Engine, validation: ValidationSet, together: Together) -> None:
-        self._engine, self._validation, self._together = engine, validation, together
+    def __init__(self, engine: Engine, validation: ValidationSet, read_on_all_ranks: CollectiveRead) -> None:
+        self._engine, self._validation, self._read_on_all_ranks = engine, validation, read_on_all_ranks
         self._reference_losses: dict[str, float] = {}
 
     def losses(self) -> dict[str, float]:
         """Returns the fields of the `eval` event. A reference model never changes, so its loss is computed once."""
-        loss = validation_loss(self._engine, self._validation, self._together)
+        loss = validation_loss(self._engine, self._validation, self._read_on_all_ranks)
         for name, reference in self._engine.reference_engines().items():
             if name not in self._reference_losses:
-                self._reference_losses[name] = validation_loss(reference, self._validation, self._together)
+                self._reference_losses[name] = validation_loss(reference, self._validation, self._read_on_all_ranks)
         return {"loss": loss, **self._reference_losses}
 
 
-def validation_loss(engine: Engine, validation: ValidationSet, together: Together = operator.call) -> float:
+def validation_loss(
+    engine: Engine, validation: ValidationSet, read_on_all_ranks: CollectiveRead = operator.call
+) -> float:
     """Returns the mean over the same samples every time, spread evenly through the validation data."""
     job = engine.job
     count = min(len(validation), job.run.train.eval_samples)
@@ -38,7 +40,9 @@ def validation_loss(engine: Engine, validation: ValidationSet, together: Togethe
 
     try:
         for first in range(0, count, stride):
-            batch = together(partial(read_batch, partial(read, first), min(stride, count - first), job, engine.mesh))
+            batch = read_on_all_ranks(
+                partial(read_batch, partial(read, first), min(stride, count - first), job, engine.mesh)
+            )
             total += float(engine.infer(batch.micro_batches, "loss", 1 / (count * job.run.data.seq_len)))
     finally:
         engine.release()

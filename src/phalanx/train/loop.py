@@ -202,12 +202,13 @@ class TrainingLoop:
 
     def _end_step(self, step: PreparedStep, lr: float, verdict: Verdict) -> None:
         self._power.stop_filler()
-        self._state.progress = step.after
-        self._state.spared = self._schedule.anneal_mark(step.before.step, step.before.tokens, step.after.tokens)
+        before, after = step.before, step.after
+        self._state.progress = after
+        self._state.is_anneal_checkpoint = self._schedule.ends_anneal_part(before.step, before.tokens, after.tokens)
         snapshot_seconds = self._checkpoints.end_step(was_audited=verdict.was_audited)
         self._metrics.end_step(step, lr, verdict, snapshot_seconds)
         self._timeouts.end_step(verdict.audit_seconds)
-        if step.before.step == self._restored.progress.step:
+        if before.step == self._restored.progress.step:
             trim_heap()  # Loading and compiling have left freed memory behind.
 
     def _evaluate(self) -> None:
@@ -236,7 +237,7 @@ class TrainingLoop:
         self._state = LoopState(restored.progress, history)
         if restored.metadata:
             self._state.eval_pending = restored.metadata.eval_pending
-            self._state.spared = restored.metadata.spared
+            self._state.is_anneal_checkpoint = restored.metadata.spared
         self._schedule = Schedule(self._job, history.curve)
         self._guard.resume(self.progress.step, restored.metadata, restored.rollbacks, history)
         self._checkpoints.resume(self._state, restored)

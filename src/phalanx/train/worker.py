@@ -1,4 +1,4 @@
-"""What one rank of `phalanx train` does, from joining the others to leaving."""
+"""Runs one rank of `phalanx train`: it joins the others, builds the model, restores the state and runs the loop."""
 
 import os
 import time
@@ -44,6 +44,7 @@ UNWATCHED_HANG_SECONDS = 1800
 
 
 def train_for_agent(work: tuple[Job, Corpus], rank_context: RankContext) -> bool:
+    """Calls `train` with the one argument that an agent hands to its ranks."""
     job, corpus = work
     return train(job, rank_context, corpus)
 
@@ -119,9 +120,13 @@ def _open_everywhere(
     job: Job, opened: Corpus | None, rank_context: RankContext, device: torch.device, interruptions: Interruptions
 ) -> Corpus:
     """Without agents, every rank opens the files that rank 0 found, and each node compares its own with rank 0's."""
-    opened = interruptions.read(
-        lambda: opened or (open_corpus(job, saved_position(job.run.run_dir)) if rank_context.rank == 0 else None)
-    )
+
+    def open_on_rank_0() -> Corpus | None:
+        if opened is None and rank_context.rank == 0:
+            return open_corpus(job, saved_position(job.run.run_dir))
+        return opened
+
+    opened = interruptions.read(open_on_rank_0)
     files = broadcast_json(opened and opened.files, device)
     corpus = interruptions.read(lambda: opened or open_corpus(job, saved_position(job.run.run_dir), files=files))
     contents = interruptions.read(lambda: content_digests(job, corpus) if rank_context.local_rank == 0 else None)

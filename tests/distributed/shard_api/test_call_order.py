@@ -48,7 +48,7 @@ def test_ranks_that_differ_all_hear_of_it(orders):
 
 
 def test_a_rank_that_leaves_the_order_alone_does_not_wait_for_ever(monkeypatch):
-    monkeypatch.setattr(call_order, "PATIENCE", timedelta(seconds=0.2))
+    monkeypatch.setattr(call_order, "TIMEOUT", timedelta(seconds=0.2))
 
     def work(rank):
         calls = settled()

@@ -48,13 +48,13 @@ def await_drop(connection):
             pass
 
 
-class Tape(bytearray):
+class CapturedBytes(bytearray):
     sendall = bytearray.extend
 
 
 def framed(channel, send):
     """The bytes that `send` would have put on the wire."""
-    real, channel.socket = channel.socket, (trace := Tape())
+    real, channel.socket = channel.socket, (trace := CapturedBytes())
     send()
     channel.socket = real
     return trace

@@ -265,7 +265,7 @@ def test_no_pods_exit_ends_a_job_that_can_go_on(tmp_path):
 
 
 @pytest.mark.parametrize(("variables", "status"), [(TRAINER, 75), (in_enroot(STEP), 1), ({}, 1)])
-def test_a_barred_pod_asks_to_be_replaced(variables, status, given, monkeypatch, capsys):
+def test_an_excluded_pod_asks_to_be_replaced(variables, status, given, monkeypatch, capsys):
     monkeypatch.setattr(
         node, "_Node", lambda *_: Mock(run=lambda *_: JobOutcome("failed", "It is wrong.", excluded=True))
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support import warm
-from support.command import PATIENCE, PHALANX, assert_all_end, events, phalanx, write_tiny_run
+from support.command import PHALANX, TIMEOUT, assert_all_end, events, phalanx, write_tiny_run
 
 SCRIPT = Path(__file__).parents[3] / "scripts/slurm"
 RUN = ("train.steps=120", "guard.hang_seconds=600")
@@ -22,7 +22,7 @@ class Slurm:
 
     def __call__(self, *words, status=0, **options):
         command = [SCRIPT, "run", self._folder, *map(str, words)]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
         assert ended.returncode == status, ended.stdout + ended.stderr
         return ended.stdout.strip()
 
@@ -35,7 +35,7 @@ class Slurm:
         return self("squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--Format={name}:200")
 
     def wait_until(self, condition, pause=0.01):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             assert time.monotonic() < deadline, self.log.read_text()
             time.sleep(pause)
@@ -57,13 +57,13 @@ def slurm():
     if os.geteuid() or subprocess.run(["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"]).returncode:
         pytest.skip("a private Slurm needs root, with the right to make namespaces")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket's name.
-        subprocess.run([SCRIPT, "start", folder, "2"], check=True, timeout=PATIENCE)
+        subprocess.run([SCRIPT, "start", folder, "2"], check=True, timeout=TIMEOUT)
         keeper = psutil.Process(int(Path(folder, "keeper.pid").read_text()))
         try:
             yield Slurm(folder)
         finally:
             family = [process.pid for process in keeper.children(recursive=True)]
-            subprocess.run([SCRIPT, "stop", folder], check=True, timeout=PATIENCE)
+            subprocess.run([SCRIPT, "stop", folder], check=True, timeout=TIMEOUT)
             assert_all_end(family)
 
 

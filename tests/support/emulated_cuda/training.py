@@ -30,7 +30,7 @@ class Run:
 
 
 def train(folder, *overrides, model=None, plan=()):
-    """`plan` deals faults, as in `support.drill`."""
+    """`plan` injects faults, as in `support.drill`."""
     with Drill(folder, *SHORT_RUN, *overrides, model=model, plan=plan) as drill:
         drill.start()
         return Run(list(read_events(drill.finish().run_dir)))

@@ -1,4 +1,4 @@
-"""Deals faults inside the ranks of a real `phalanx train`, which knows nothing of it.
+"""Injects faults inside the ranks of a real `phalanx train`, which knows nothing of it.
 
 With this folder on PYTHONPATH, each rank reads `plan.json` in the folder that TEST_FAULTS names. A fault has `where`,
 `step`, `rank` and `action`, and fires once unless it is `lasting`. While a file `slow` is there, steps take longer.

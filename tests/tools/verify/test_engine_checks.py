@@ -129,7 +129,7 @@ def test_a_rank_that_hangs_fails_the_check(check, monkeypatch):
     run = Ranks.run
 
     def impatient_with_the_layout(ranks, trial, device):
-        return run(ranks, trial if trial.is_reference else replace(trial, patience=1), device)
+        return run(ranks, trial if trial.is_reference else replace(trial, timeout=1), device)
 
     monkeypatch.setattr(Ranks, "run", impatient_with_the_layout)
     diagnosis = check("llama", {"dp": 2}, "rank_hangs").diagnosis

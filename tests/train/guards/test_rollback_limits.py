@@ -24,7 +24,7 @@ CHANGED = TrainingHistory(
 
 @pytest.fixture
 def sdc_checker(monkeypatch):
-    sdc_checker = MagicMock(checksums=False, faults=None, **{"try_sums.return_value": None})
+    sdc_checker = MagicMock(checksums=False, faults=None, **{"check_sums_repeat.return_value": None})
     sdc_checker.end_pass.side_effect = lambda *_: sdc_checker.compute()
     monkeypatch.setattr(guard_module, "SdcChecker", lambda *_: sdc_checker)
     for module in (guard_module, spikes):

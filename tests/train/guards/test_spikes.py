@@ -34,7 +34,7 @@ SHORT_ROLLBACK = "guard.rollback_steps=5", "guard.skip_batches=12", "checkpoint.
 SKIPS = (40, 60), (30, 70), (45, 50), (70, 75), (90, 95), (120, 130)
 
 
-def test_a_noisy_falling_curve_raises_no_concern_and_a_jump_does():
+def test_a_noisy_falling_curve_is_no_anomaly_and_a_jump_is_one():
     dice, spike_detector = random.Random(0), SpikeDetector()
     for step in range(1, 3000):
         loss, norm = 2 + 8 / math.sqrt(step) + dice.gauss(0, 0.1), dice.lognormvariate(0, 0.3)

@@ -84,7 +84,7 @@ def test_sums_that_do_not_repeat_accuse_nobody_and_hide_no_flip(tmp_path, monkey
 @pytest.mark.parametrize("share", [0.08, 1])
 def test_sums_in_a_layer_that_passed_their_trial_are_found_out_by_an_audit(tmp_path, monkeypatch, share):
     disturb_sums(monkeypatch, share)
-    monkeypatch.setattr(SdcChecker, "try_sums", lambda _: None)
+    monkeypatch.setattr(SdcChecker, "check_sums_repeat", lambda _: None)
     settings = "layout={dp: 1, tp: 2}", "train.steps=4", "guard.audit_every=1"
     trained = train(tmp_path, *settings, faults=[flip(4, "gradient", 1)])
     assert blamed(trained) == [(4, 1, "transient")]
@@ -93,7 +93,7 @@ def test_sums_in_a_layer_that_passed_their_trial_are_found_out_by_an_audit(tmp_p
 
 def test_a_step_that_is_only_suspicious_blames_no_rank_for_a_sum_and_finds_a_loud_flip(tmp_path, monkeypatch):
     disturb_sums(monkeypatch, 1)
-    monkeypatch.setattr(SdcChecker, "try_sums", lambda _: None)
+    monkeypatch.setattr(SdcChecker, "check_sums_repeat", lambda _: None)
     faults = [{"kind": "bad_gradient", "step": 2}, flip(4, "activation", 1, bit=None)]
     trained = train(tmp_path, "layout={dp: 1, tp: 2}", "train.steps=4", faults=faults)
     found = [(each["step"], each["cause"], each.get("rank")) for each in trained.of("incident")]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.command import PATIENCE, assert_all_end, events, phalanx, running, write_tiny_run
+from support.command import TIMEOUT, assert_all_end, events, phalanx, running, write_tiny_run
 
 from phalanx.errors import InputError, RunError
 from phalanx.spec.config.load import load_run
@@ -81,7 +81,7 @@ def test_a_script_trains_a_dict_resumes_it_from_a_thread_and_is_left_as_it_was(t
     script, run_dir = tmp_path / "scripts" / "train.py", tmp_path / "run"
     script.parent.mkdir()
     script.write_text(SCRIPT_WITHOUT_A_MAIN_GUARD)
-    ended = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    ended = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert ended.returncode == 0, ended.stderr
     first, second = json.loads(ended.stdout)
     assert (first["status"], first["step"], first["loss"]) == ("finished", 4, events(run_dir, "step")[3]["loss"])

@@ -164,16 +164,16 @@ def test_a_snapshot_may_lack_an_optional_tensor_but_no_part_of_one():
     snapshots = SnapshotManager(saved, agent_resources, 0, 1, print)
     snapshots.take(5, snapshot_metadata(tokens=9))
     snapshots._sealing.join()
-    recall = SnapshotLoader(CompleteSnapshot(generation=1, step=5, ranks=1, holders={0: []}), agent_resources)
+    loader = SnapshotLoader(CompleteSnapshot(generation=1, step=5, ranks=1, holders={0: []}), agent_resources)
     kept, new, half = (
         TensorShard(name, (size,), (0,), torch.full((size,), 7.0), optional=True)
         for name, size in (("kept", 3), ("new", 2), ("half", 4))
     )
-    assert recall.fill([kept, new], 0, 1) == snapshot_metadata(tokens=9)
+    assert loader.fill([kept, new], 0, 1) == snapshot_metadata(tokens=9)
     assert (kept.data.tolist(), new.data.tolist()) == ([0, 1, 2], [0, 0])
     for tensor_shard in (half, replace(new, optional=False)):
         with pytest.raises(DamagedSnapshot, match=tensor_shard.name):
-            recall.fill([tensor_shard], 0, 1)
+            loader.fill([tensor_shard], 0, 1)
 
 
 def test_a_bad_step_changes_nothing_and_a_reset_only_what_it_should(tmp_path):

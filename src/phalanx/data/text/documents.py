@@ -113,7 +113,8 @@ def _field_blocks(location: str, key: str, value: object) -> Iterator[str]:
     if not isinstance(value, str | LongString):
         raise InputError(f"{location}: {key!r} is {type(value).__name__}, not text; correct or remove the record")
     rest = ""
-    for part in [value] if isinstance(value, str) else value:
+    parts = [value] if isinstance(value, str) else value
+    for part in parts:
         try:
             part.encode()
         except UnicodeEncodeError:

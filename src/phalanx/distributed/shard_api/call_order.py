@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from phalanx.distributed.shard_api.arguments import refusal
 
-PATIENCE = timedelta(minutes=5)
+TIMEOUT = timedelta(minutes=5)
 """How long a rank that has left the usual order waits for the others. NCCL's own limit is ten minutes."""
 ADVICE = (
     "All must run the same units in the same order. Leave the modules that only some ranks use out of units; "
@@ -49,7 +49,7 @@ class CallOrder:
             work.wait()
         else:
             try:
-                work.wait(PATIENCE)
+                work.wait(TIMEOUT)
             except RuntimeError as error:
                 raise refusal(f"this rank is {self._points[point]}, and no other has come there. {ADVICE}") from error
         last, first = extremes.abs().tolist()

@@ -76,8 +76,10 @@ def plan_rows(result: PlanResult) -> list[Row]:
             "verdict": plan.verdict,
         }
         times = {"step": duration(plan.time.seconds), "tokens/s": amount(plan.tokens_per_s), "MFU": f"{plan.mfu:.0%}"}
+        if plan.error_bounds.ratios_only:
+            times = dict.fromkeys(times, "-")
         if not all(ratios_only):
-            row |= dict.fromkeys(times, "-") if plan.error_bounds.ratios_only else times
+            row |= times
         if any(ratios_only):
             row["time"] = f"{plan.time.seconds / result.plans[0].time.seconds:.2f}x"
         row["trust"] = _error_label(plan)

@@ -55,7 +55,8 @@ def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
 def query_devices(wanted: str, rank_context: RankContext | None = None) -> Devices:
     """Asks PyTorch, which opens the device. So it is only ever called in a rank's process."""
     torch = import_module("torch")
-    for kind in ACCELERATORS if wanted == "auto" else [wanted]:
+    kinds = ACCELERATORS if wanted == "auto" else [wanted]
+    for kind in kinds:
         backend = getattr(torch, kind)
         if backend.is_available():
             first = backend.get_device_properties(0)

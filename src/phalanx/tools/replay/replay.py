@@ -38,7 +38,7 @@ class ReplayTask:
 
 
 @dataclass(frozen=True)
-class Difference:
+class ReplayDifference:
     """A figure that came out otherwise than the log has it."""
 
     step: int
@@ -55,7 +55,7 @@ class ReplayResult:
     from_step: int
     figures: dict[str, Any]
     """The step's loss, gradient norm and checksum, as replayed."""
-    differences: list[Difference]
+    differences: list[ReplayDifference]
     checkpoint_compared: bool
     unlike_checkpoint: list[str]
     """The names of the tensors that differ from the step's checkpoint."""
@@ -98,7 +98,7 @@ def replay_step(run_dir: Path, step: int) -> ReplayResult:
             # A checksum covers each rank's part, so it changes with the layout.
             comparable = name != "checksum" or start.get("layout") == last_start.get("layout")
             if name in record and comparable and record[name] != value:
-                differences.append(Difference(number, name, record[name], value))
+                differences.append(ReplayDifference(number, name, record[name], value))
     changed = next((number for number, (_, start) in logged.items() if _settings_differ(start, last_start)), None)
     return ReplayResult(step, from_step, figures[step], differences, expected is not None, unlike, changed)
 

@@ -22,7 +22,7 @@ from phalanx.tools.replay.replay import ReplayTask
 from phalanx.train.autotune.attention import require_attention
 from phalanx.train.autotune.device import choose_compilation, choose_precision
 from phalanx.train.autotune.dispatch import apply_stored_dispatch
-from phalanx.train.checkpointing.restore import begin_anew
+from phalanx.train.checkpointing.restore import initialise_run
 from phalanx.train.data_loader import prefetched_steps
 from phalanx.train.distill import engine_for
 from phalanx.train.engine import Engine
@@ -47,7 +47,9 @@ def replay(task: ReplayTask, rank_context: RankContext) -> tuple[dict[int, dict[
     rollbacks = read_rollbacks(job.run.run_dir)
     if origin:
         engine.load(partial(load, origin))
-    progress = Progress.from_metadata(origin.step, origin.metadata, stream) if origin else begin_anew(engine, stream)
+    progress = (
+        Progress.from_metadata(origin.step, origin.metadata, stream) if origin else initialise_run(engine, stream)
+    )
     guard = Guard(engine, replace(rank_context, report=discard_report))
     guard.resume(progress.step, origin.metadata if origin else None, rollbacks)
 

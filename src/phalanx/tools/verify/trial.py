@@ -42,7 +42,7 @@ class Trial:
     """The number of sequences in each step."""
     folder: Path
     """The folder where the reference writes its tensors, and a layout's ranks read them."""
-    patience: float
+    timeout: float
     """The seconds that a rank may spend on one part of a step."""
     is_reference: bool = False
     real: Job | None = None

@@ -41,7 +41,7 @@ SKEW = 4.0
 def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
     assert rank_context.recorder_fd is not None
     job, recorder = trial.job, FlightRecorder(rank_context.recorder_fd)
-    recorder.enter("starting", max(trial.patience, recorder.timeout))
+    recorder.enter("starting", max(trial.timeout, recorder.timeout))
     # PyTorch must not give up before the launcher does, since that can say where every rank is.
     timeout = timedelta(seconds=2 * recorder.timeout + 60)
     device, _ = join_ranks(rank_context, timeout, job.run.train)
@@ -69,7 +69,7 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
                         tensor_shard.data.copy_(expected)
         recorder.note_progress()
 
-    recorder.enter("checking", trial.patience)
+    recorder.enter("checking", trial.timeout)
     for step, sequences in enumerate(trial.batches, 1):
         is_skewed = trial.fixed_routing or step == len(trial.batches)
         with _skewed_routing(engine, trial.fixed_routing) if is_skewed else nullcontext():

@@ -13,7 +13,7 @@ from phalanx.model.moe.dispatch.cost_model import choose
 from phalanx.model.moe.dispatch.survey import survey
 from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.dispatch_choices import FILE_NAME, DispatchChoice, read_choices, write_choices
-from phalanx.train.batch import Together, read_batch
+from phalanx.train.batch import CollectiveRead, read_batch
 from phalanx.train.engine import Engine
 from phalanx.train.progress import Progress
 
@@ -23,7 +23,7 @@ def settle_dispatch(
     stream: SampleStream,
     progress: Progress,
     rank_context: RankContext,
-    together: Together = operator.call,
+    read_on_all_ranks: CollectiveRead = operator.call,
 ) -> None:
     job = engine.job
     if job.run.moe.dispatch != "auto" or job.layout.ep == 1:
@@ -37,7 +37,7 @@ def settle_dispatch(
         found = {"choice": kept.choice, "text": f"The run chose it earlier, and keeps its bits. {again}", "kept": True}
     else:
         if spans_nodes:
-            found = _measure(engine, stream, progress, together)
+            found = _measure(engine, stream, progress, read_on_all_ranks)
         elif by_affinity:
             found = {
                 "choice": "dedup",
@@ -86,11 +86,13 @@ def _key(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _measure(engine: Engine, stream: SampleStream, progress: Progress, together: Together) -> dict[str, Any]:
+def _measure(
+    engine: Engine, stream: SampleStream, progress: Progress, read_on_all_ranks: CollectiveRead
+) -> dict[str, Any]:
     """Times the algorithms on the next micro-batch's routing. All ep groups measure at once, as they will send."""
     job, token_dispatcher, began = engine.job, engine.token_dispatcher, time.monotonic()
     sequences = min(progress.next_batch_size(job), job.micro_batch * job.layout.dp)
-    batch = together(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))
+    batch = read_on_all_ranks(partial(read_batch, partial(stream.read, progress.position), sequences, job, engine.mesh))
     # Uncompiled, an accelerator's masked attention would hold every score.
     stance = "force_eager" if engine.mesh.device.type == "cpu" else "default"
     with token_dispatcher.recording_routing() as layers, torch.compiler.set_stance(stance):

@@ -68,7 +68,7 @@ class DiskCheckpoints:
         self._recorder = recorder
         self._report = rank_context.report
         run = engine.job.run
-        self._saver = AsyncCheckpointWriter(
+        self._writer = AsyncCheckpointWriter(
             run.run_dir,
             rank_context.rank,
             rank_context.world_size,
@@ -96,7 +96,7 @@ class DiskCheckpoints:
 
     def is_overdue(self) -> bool:
         """Rank 0 decides for all, and never while the disk is still busy with the last save."""
-        if self._rank_context.rank != 0 or self._saver.busy:
+        if self._rank_context.rank != 0 or self._writer.busy:
             return False
         if self._watch and self._watch.expected and self._watch.removed:
             self.expect_checkpoints(False)
@@ -110,10 +110,10 @@ class DiskCheckpoints:
     def save(self, step: int, metadata: CheckpointMetadata) -> None:
         state = self._engine.state
         with self._recorder.during("saving", STORAGE_SECONDS):
-            self._log(self._saver.wait())
+            self._log(self._writer.wait())
             self._worth_retrying = False
             began = time.monotonic()
-            staging = self._saver.save(step, state.tensor_shards(), metadata, state.before_next_change)
+            staging = self._writer.save(step, state.tensor_shards(), metadata, state.before_next_change)
         self._saved_at = time.monotonic()
         self._stall = self._saved_at - began
         if staging.overlaps:
@@ -148,11 +148,11 @@ class DiskCheckpoints:
             return broadcast_json(gone, self._engine.mesh.device)
 
     def poll(self) -> None:
-        self._log(self._saver.poll())
+        self._log(self._writer.poll())
 
     def wait(self) -> list[SaveSucceeded | SaveFailed]:
         with self._recorder.during("saving", STORAGE_SECONDS):
-            outcomes = self._saver.wait()
+            outcomes = self._writer.wait()
         self._log(outcomes)
         return outcomes
 

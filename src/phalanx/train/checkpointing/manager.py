@@ -40,8 +40,8 @@ class LoopState:
     history: TrainingHistory
     eval_pending: bool = False
     """Whether this step's evaluation is due and has not ended."""
-    spared: bool = False
-    """Whether retention must keep this step's checkpoint, as one of an anneal's."""
+    is_anneal_checkpoint: bool = False
+    """Whether this step is saved as one of an anneal's checkpoints, which retention never deletes."""
 
 
 class CheckpointManager:
@@ -92,7 +92,7 @@ class CheckpointManager:
             self._snapshot()
             every = self._job.run.checkpoint.every
             missed_one = every != "auto" and self._step - self._step % every > self._saved_step
-            if self._state.spared or missed_one:
+            if self._state.is_anneal_checkpoint or missed_one:
                 self._save()
 
     def begin_step(self) -> None:
@@ -124,7 +124,7 @@ class CheckpointManager:
                 self.save_and_wait()
         elif not votes.no_snapshot:
             self._snapshot()
-        if votes.save or self._state.spared or self._job.saves_after(self._step):
+        if votes.save or self._state.is_anneal_checkpoint or self._job.saves_after(self._step):
             self._save()
         self._disk.poll()
 
@@ -198,7 +198,7 @@ class CheckpointManager:
             eval_pending=self._state.eval_pending,
             config=self._job.model.config,
             shape=shape_to_json(self._job.shape),
-            spared=self._state.spared,
+            spared=self._state.is_anneal_checkpoint,
         )
 
     def _save(self) -> None:

@@ -93,10 +93,10 @@ def _restore(engine: Engine, stream: SampleStream, rank_context: RankContext, fr
     if damaged or from_disk:
         engine.state.forget_updates()
         engine.placement.adopt()
-    return RestoredState(begin_anew(engine, stream), None, rollbacks=rollbacks)
+    return RestoredState(initialise_run(engine, stream), None, rollbacks=rollbacks)
 
 
-def begin_anew(engine: Engine, stream: SampleStream) -> Progress:
+def initialise_run(engine: Engine, stream: SampleStream) -> Progress:
     """Gives the engine the weights with which a run starts."""
     job = engine.job
     if job.run.model.init == "pretrained":

@@ -89,7 +89,7 @@ class SdcChecker:
         self._layer_hooks = LayerHooks(engine.stages) if self.checksums or self.faults else None
         self._ordered_sums = False
 
-    def try_sums(self) -> CorruptionFinding | None:
+    def check_sums_repeat(self) -> CorruptionFinding | None:
         """Repeats a sum of a layer's size, so that not even the first audit is blind to what follows such a sum."""
         job, mesh = self._engine.job, self._engine.mesh
         axes = [axis for axis in (mesh.tp, mesh.cp) if axis.size > 1]

@@ -104,13 +104,9 @@ class FaultInjector:
         elif fault.kind == "hang":
             threading.Event().wait()
         elif fault.kind == "bitflip" and fault.where == "weight":
-            layer = self._units(fault)
-            held = [
-                each.weight
-                for each in self._engine.shards
-                if any(each.fused_parameter in u.fused_parameters for u in layer)
-            ]
-            weight = max(held, key=Tensor.numel)
+            in_layer = [fused for unit in self._units(fault) for fused in unit.fused_parameters]
+            weights = [shard.weight for shard in self._engine.shards if shard.fused_parameter in in_layer]
+            weight = max(weights, key=Tensor.numel)
             self._engine.state.wait_for_copies()
             weight.copy_(_flipped(weight, _index(fault), 0 if fault.bit is None else fault.bit))
 

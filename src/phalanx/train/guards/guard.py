@@ -24,7 +24,7 @@ from phalanx.train.guards.host_metrics import HostMetrics, Votes, read_metrics
 from phalanx.train.guards.spikes import MOST_ROLLBACKS, SpikePolicy
 from phalanx.train.progress import Progress
 
-WATCHFUL_STEPS = 1000
+THOROUGH_STEPS = 1000
 """After a corruption every exchange is checksummed for this long, which tells apart the ranks of one layer."""
 
 
@@ -53,10 +53,10 @@ class Guard:
         self._rank_context = rank_context
         self._settings = engine.job.run.guard
         self._sdc_checker = SdcChecker(engine, rank_context)
-        self._watchful_until = 0
+        self._thorough_until = 0
         self._notices: set[str] = set()
         self.resume(0, None, [])
-        finding = self._sdc_checker.try_sums()
+        finding = self._sdc_checker.check_sums_repeat()
         if finding:
             self._respond(finding, 0)
 
@@ -84,8 +84,8 @@ class Guard:
         """Takes checksums of the step's forward and backward pass, which must run inside it."""
         if self._sdc_checker.faults:
             self._sdc_checker.faults.begin_step(step.before)
-        is_watchful = step.after.step <= self._watchful_until
-        return self._sdc_checker.recording(thorough=self._audit_is_due(step) or is_watchful)
+        follows_corruption = step.after.step <= self._thorough_until
+        return self._sdc_checker.recording(thorough=self._audit_is_due(step) or follows_corruption)
 
     def check(
         self,
@@ -116,12 +116,10 @@ class Guard:
             audit_seconds = time.monotonic() - began
 
         is_outlier = anomaly is not None and anomaly.outlier
+        self._spike_detector.count_step(is_outlier)
+        apply_update = True
         if anomaly and is_outlier:
-            self._spike_detector.outliers += 1
-            apply_update = self._spike_policy.lets_through(anomaly, step)
-        else:
-            self._spike_detector.outliers = 0
-            apply_update = True
+            apply_update = self._spike_policy.allows_update(anomaly, step)
         if apply_update:
             self._spike_detector.learn(host_metrics.loss, host_metrics.grad_norm)
             self._spike_policy.note_applied(step.batch)
@@ -157,7 +155,7 @@ class Guard:
             return
         incident = _incident(finding, step)
         if finding.kind == "transient":
-            self._watchful_until = step + WATCHFUL_STEPS
+            self._thorough_until = step + THOROUGH_STEPS
             report("incident", **incident, action="redid the step")
         elif finding.kind == "unrepeatable":
             self._sdc_checker.stop_checksums()

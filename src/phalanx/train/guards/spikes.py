@@ -50,7 +50,7 @@ class SpikePolicy:
         """Remembers an ordinary batch, with which spoilt weights can later be told from bad data."""
         self._last_applied = batch
 
-    def lets_through(self, anomaly: Anomaly, step: PreparedStep) -> bool:
+    def allows_update(self, anomaly: Anomaly, step: PreparedStep) -> bool:
         """Returns whether an outlier's update is applied. Raises `RollbackRequired` if skipping is not enough."""
         mode, after = self._settings.spikes, step.after
         in_a_row, evidence = self._detector.outliers, anomaly.evidence

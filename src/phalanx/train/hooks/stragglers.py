@@ -47,23 +47,22 @@ class StragglerWatch:
         job, self._device, self._ranks = engine.job, engine.mesh.device, engine.job.layout.ranks
         self._on_cpu = self._device.type == "cpu"
         self._timer = HostTimer() if self._on_cpu else DeviceTimer(self._device)
-        self._tap, self._probe = (
-            WaitTimingHook(engine.mesh, self._timer),
-            _Probe(self._device, engine.precision.compute),
-        )
-        self._judge = None
+        self._wait_hook = WaitTimingHook(engine.mesh, self._timer)
+        self._probe = _Probe(self._device, engine.precision.compute)
+        self._detector = None
         if rank_context.rank == 0:
             comparison = TimingComparison(job.layout, job.shape, self._on_cpu)
-            self._judge = StragglerDetector(comparison, job.timeline.total_steps, rank_context.report)
+            self._detector = StragglerDetector(comparison, job.timeline.total_steps, rank_context.report)
         self._length = LEAST_WINDOW_STEPS
         self._steps = 0
         self._since = time.monotonic()
         self._windows = self._close_windows = self._rows = self._step_rows = 0
         self._timing = False
-        self._coming: _SentWindow | None = None
-        for unit in (unit for stage in engine.stages for unit in stage.units()):
-            if isinstance(unit, ExpertParallelExperts):  # Without ep every rank computes the same number of rows.
-                unit.register_forward_pre_hook(self._count_rows)
+        self._in_flight: _SentWindow | None = None
+        for stage in engine.stages:
+            for unit in stage.units():
+                if isinstance(unit, ExpertParallelExperts):  # Without ep every rank computes the same number of rows.
+                    unit.register_forward_pre_hook(self._count_rows)
 
     def begin_step(self, data_seconds: float) -> None:
         """`data_seconds` is how long this rank waited for the step's batch."""
@@ -74,7 +73,7 @@ class StragglerWatch:
             self._timing = False
         if self._timing:
             self._step_rows = 0
-            self._tap.attach()
+            self._wait_hook.attach()
             self._timer.begin(data_seconds)
 
     def end_step(self, step: int, micro_batches: int) -> None:
@@ -90,7 +89,7 @@ class StragglerWatch:
 
     def discard_step(self) -> None:
         """Takes the place of `end_step` for a step that was recomputed or rolled back."""
-        self._tap.detach()
+        self._wait_hook.detach()
         self._timer.end_step()
 
     def finish(self, step: int) -> None:
@@ -99,8 +98,8 @@ class StragglerWatch:
         if self._steps:
             self._send(step)
             self._receive()
-        if self._judge:
-            self._judge.finish()
+        if self._detector:
+            self._detector.finish()
 
     def _send(self, step: int) -> None:
         now = time.monotonic()
@@ -111,15 +110,15 @@ class StragglerWatch:
         table = table.to("cpu", non_blocking=True)
         arrived = torch.get_device_module(self._device).Event()
         arrived.record()
-        self._coming = _SentWindow(table, arrived, step, self._steps)
+        self._in_flight = _SentWindow(table, arrived, step, self._steps)
         self._steps = self._rows = 0
         self._since = now
 
     def _receive(self) -> None:
         """Runs a step after `_send`, so that the device has work meanwhile. All ranks size the next window alike."""
-        if self._coming is None:
+        if self._in_flight is None:
             return
-        sent, self._coming = self._coming, None
+        sent, self._in_flight = self._in_flight, None
         sent.arrived.synchronize()
         window, steps = TimingWindow.of(sent.table.numpy()), sent.steps
         self._close_windows = CLOSE_WINDOWS if window.needs_a_closer_look() else max(self._close_windows - 1, 0)
@@ -127,8 +126,8 @@ class StragglerWatch:
         fitting = round((seconds + SECONDS_FOR_EACH_RANK * self._ranks) * steps / window.span)
         self._length = max(min(fitting, 4 * steps), LEAST_WINDOW_STEPS)
         self._windows += 1
-        if self._judge:
-            self._judge.add(window, sent.last_step, steps)
+        if self._detector:
+            self._detector.add(window, sent.last_step, steps)
 
     def _count_rows(self, _: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._step_rows += len(inputs[0])

@@ -28,7 +28,7 @@ class Schedule:
         share = (step - curve.rewarm_step) / max(self._settings.warmup_steps, LEAST_REWARM_STEPS)
         return rate if share >= 1 else min(rate, curve.rewarm_rate + (rate - curve.rewarm_rate) * share)
 
-    def anneal_mark(self, step_before: int, tokens_before: int, tokens: int) -> bool:
+    def ends_anneal_part(self, step_before: int, tokens_before: int, tokens: int) -> bool:
         """Whether the next step completes one of the equal parts of the anneal, each of which ends in a checkpoint."""
         return self._anneal_parts_done(step_before + 1, tokens) > self._anneal_parts_done(step_before, tokens_before)
 
