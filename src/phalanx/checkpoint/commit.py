@@ -50,7 +50,7 @@ class PendingCheckpoint:
 
     @classmethod
     def begin(cls, storage: Storage) -> "PendingCheckpoint":
-        """Also deletes what killed saves have left."""
+        """Starts a checkpoint under a temporary name, and deletes what killed saves have left."""
         return cls(storage, storage.stage(CHECKPOINTS))
 
     def write(self, name: str, parts: Iterable[bytes | memoryview]) -> None:

@@ -142,7 +142,7 @@ class Checkpoint:
             yield self
 
     def delete(self, unless_pinned: bool = False) -> None:
-        """With `unless_pinned`, raises BlockingIOError if a reader has pinned it."""
+        """Deletes the checkpoint. With `unless_pinned`, raises BlockingIOError if a reader has pinned it."""
         self.storage.delete(self.key, f"{self.key}/{MANIFEST}" if unless_pinned else None)
 
     def _read_json_file(self, name: str) -> bytes:

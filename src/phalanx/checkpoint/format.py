@@ -31,7 +31,7 @@ class Entry(BaseModel):
     start: Count
     block_rows: Positive
     checksums: list[str]
-    """There is one for each block of rows, so that a reader can verify just the rows that it needs."""
+    """One checksum for each block of rows, so that a reader can verify just the rows that it needs."""
 
     @property
     def row_bytes(self) -> int:
@@ -74,7 +74,7 @@ class TensorGroup(BaseModel):
     names: list[str]
     shape: Size
     boxes: Annotated[list[list[Count]], Field(min_length=1)]
-    """Each is the rank, then the offset, then the size."""
+    """Each box is listed as its rank, then its offset, then its size."""
 
     @model_validator(mode="after")
     def _boxes_fit_the_shape(self) -> Self:

@@ -29,7 +29,7 @@ class Rollback(Record, frozen=True):
     """Every state after this step that was made before this entry is void: it may not be resumed from."""
     skip_from: Count = 0
     skip_to: Count = 0
-    """Both are offsets into the data stream, in tokens, and count those that were skipped before."""
+    """`skip_from` and `skip_to` are offsets into the data stream, in tokens, and count those skipped before."""
 
     @model_validator(mode="after")
     def _skips_forwards(self) -> Self:

@@ -63,7 +63,10 @@ def format_by_suffix(path: Path) -> Format:
 
 
 def find_format(path: Path) -> Format:
-    """Any bytes can pass for plain text, so a file is taken for that only if nothing shows it to be something else."""
+    """Returns a data file's format.
+
+    Any bytes can pass for plain text, so a file is taken for that only if nothing shows it to be something else.
+    """
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))

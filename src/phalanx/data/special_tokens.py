@@ -16,7 +16,10 @@ def content_of(token: str | dict[str, Any] | None) -> str | None:
 
 
 def merged_settings(config: dict[str, Any], special_map: dict[str, Any]) -> dict[str, Any]:
-    """`transformers` reads special_tokens_map.json only beside a tokenizer_config.json that lists no added tokens."""
+    """Merges a tokenizer's two files of settings.
+
+    `transformers` reads special_tokens_map.json only beside a tokenizer_config.json that lists no added tokens.
+    """
     return config if "added_tokens_decoder" in config else config | special_map
 
 

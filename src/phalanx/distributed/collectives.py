@@ -41,7 +41,7 @@ def reduce_scatter_into(own: Tensor, whole: Tensor, group: dist.ProcessGroup) ->
 
 
 def reduce_scatter_in_order(own: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
-    """The library only moves the terms, and this rank adds them in a fixed order, so the bits always repeat."""
+    """Reduce-scatters with bits that always repeat: the library only moves the terms, and this rank adds them."""
     slices = whole.view(group.size(), *own.shape)
     peers = _peers(group)
     arrivals = [own, *(torch.empty_like(own) for _ in peers[1:])]

@@ -26,7 +26,7 @@ class Precision:
     compute: torch.dtype
     master: torch.dtype
     reduce: torch.dtype
-    """Gradients are accumulated and summed over ranks in this."""
+    """The dtype in which gradients are accumulated and summed over ranks."""
 
     @property
     def name(self) -> str:

@@ -23,7 +23,7 @@ class _Group:
 
     previous: "_Group | None"
     members: "list[weakref.ref[_Activation]]" = field(default_factory=list)
-    """Weak, so that an activation goes as soon as autograd has done with it."""
+    """The references are weak, so that an activation goes as soon as autograd has done with it."""
     reached: bool = False
     """Whether the backward pass has asked for one of them."""
 
@@ -131,7 +131,7 @@ class GradientOffload:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The host may read the gradients only once this has ended."""
+        """Offloads the gradients that the block computes. The host may read them only once it has ended."""
         yield
         while self._streams:
             self._streams.pop().synchronize()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 Purpose = Literal["state", "offload"]
-"""Each has its own stream, so that no offloaded tensor queues behind a whole snapshot."""
+"""Each purpose has its own stream, so that no offloaded tensor queues behind a whole snapshot."""
 
 
 class SideStreamCopy:

@@ -218,9 +218,10 @@ def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Any | None:
 
 
 def skip_warm_up_with_self(stage: Any) -> None:
-    """PyTorch 2.11 has a `PipelineStage` greet each neighbour, even one on its own rank, to which gloo cannot send.
+    """Keeps a pipeline stage from sending its warm-up message to its own rank.
 
-    Later releases warm up in another way, so the method need not be there.
+    PyTorch 2.11 has a `PipelineStage` greet each neighbour, even one on its own rank, to which gloo cannot send. Later
+    releases warm up in another way, so the method need not be there.
     """
     if operations := getattr(stage, "_get_init_p2p_neighbors_ops", None):
         stage._get_init_p2p_neighbors_ops = lambda: [op for op in operations() if op.group_peer != stage.group_rank]

@@ -35,7 +35,7 @@ class Sinks:
         self._processes: list[tuple[str, subprocess.Popen[bytes]]] = []
 
     def start(self, wanted: dict[str, str], run_dir: Path) -> None:
-        """`wanted` holds each sink's name and its setting."""
+        """Starts a process for each sink. `wanted` holds each sink's name and its setting."""
         for name, setting in wanted.items():
             try:
                 process = subprocess.Popen(

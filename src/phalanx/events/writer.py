@@ -60,7 +60,10 @@ class LogWriter:
             self.state.add(record)
 
     def open(self, run_dir: Path, on_incident: str | None, in_place: Callable[[], bool]) -> None:
-        """`on_incident` is the user's command or webhook. `in_place` says whether `run_dir` is still this job's."""
+        """Opens the event log.
+
+        `on_incident` is the user's command or webhook. `in_place` says whether `run_dir` is still this job's.
+        """
         self._log = EventLog(run_dir, self._display.warn, self._alert, in_place)
         if on_incident:
             self._alerts = Alerts(on_incident, run_dir, self._display.warn)

@@ -22,7 +22,7 @@ class ChecksumSite(NamedTuple):
     """The tensor came from another rank, so a difference here is no fault of this one."""
     backward: bool = False
     detail: bool = False
-    """Only a thorough pass notes it."""
+    """Whether only a thorough pass takes this checksum."""
     summed: Literal["in a layer", "after the pass"] | None = None
     """It is a sum over ranks, whose last bits depend on the order in which the library added its terms."""
 
@@ -52,7 +52,7 @@ class Blame(NamedTuple):
     """The ranks that computed wrongly, and the site at which it first showed."""
 
     ranks: list[int]
-    """There are several where the checksums cannot tell them apart."""
+    """The ranks to blame. There are several where the checksums cannot tell them apart."""
     site: ChecksumSite
     rounding: bool = False
     """The site is a sum, and the passes' results are so close that another order of its terms explains them."""

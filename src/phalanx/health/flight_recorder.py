@@ -35,11 +35,11 @@ class FlightRecord:
     calls: tuple[CollectiveCall, ...]
     """The latest calls and any that are still waited for, oldest first."""
     device_computing: bool = False
-    """Its accelerator has finished every wait for another rank that it has reached, and is busy with a kernel."""
+    """Whether the accelerator has finished every wait for another rank that it has reached, and runs a kernel."""
     unreached: CollectiveCall | None = None
     """The first call that is queued behind that kernel, if the host got so far."""
     suspended: bool = False
-    """It is frozen because a signal or a debugger has stopped it."""
+    """Whether the rank is frozen because a signal or a debugger has stopped it."""
 
     @property
     def blocked_in(self) -> list[CollectiveCall]:

@@ -97,7 +97,7 @@ class TimingWindow:
         return bool(starved.any() or waiting.all() or self.stall().max() > UNEVEN)
 
     def stoppage(self) -> np.ndarray:
-        """Is like `stall`, but counts only the time for which a rank was stopped or asleep."""
+        """Returns what `stall` does, but counts only the time for which a rank was stopped or asleep."""
         return against_others(self.fair_compute / np.maximum(self.fair_compute - self["stopped"], TINY))
 
     def lanes(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections import deque
 LEAST_HANG_SECONDS = 15.0
 SAFETY_FACTOR = 5
 DEFAULT_SECONDS = 600.0
-"""This applies until a step has been timed, and to work that is never timed."""
+"""The hang timeout until a step has been timed, and for work that is never timed."""
 FIRST_STEP_SECONDS = 30.0
 """The first step of a process also pays for lazy set-up."""
 COMPILING_SECONDS = 3600.0

@@ -88,7 +88,7 @@ class Plan:
 
 
 def cost_layout(space: SearchSpace, layout: Layout, micro_batch: int, tokens: int | None) -> Plan:
-    """With a budget of `tokens`, the forecast includes days and dollars."""
+    """Predicts one layout's memory and time. With a budget of `tokens`, the forecast includes days and dollars."""
     workload, hardware = space.workload, space.hardware
     memory = estimate_memory(workload, layout, micro_batch, hardware.on_cpu)
     time = step_time(workload, layout, micro_batch, hardware)

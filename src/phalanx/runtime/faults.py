@@ -61,7 +61,7 @@ def blame_ranks(
     hung: bool,
     lost_nodes: Sequence[Fault] = (),
 ) -> list[Fault]:
-    """The one rule for blame, for a job of many nodes and for the ranks of a single launch alike."""
+    """Attributes a failure to ranks. The one rule serves a job of many nodes and a single launch alike."""
     for failure in failures:
         if failure.kind == "bad device":
             return [Fault("corruption", PERSISTENT, failure.message, failure.rank), *lost_nodes]

@@ -68,7 +68,7 @@ class Failure:
     signal: int | None = None
     """The number of the signal that killed the rank, if one did."""
     in_nccl: bool = False
-    """It is an error of NCCL's communication, which a healthy rank also gets when its peer fails."""
+    """Whether it is an error of NCCL's communication, which a healthy rank also gets when its peer fails."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Start:
     snapshots: list[CompleteSnapshot]
     """The snapshots to restore from, the best first."""
     save_only: bool
-    """These ranks only write a snapshot to disk, and may be on any number of nodes."""
+    """Whether the ranks only write a snapshot to disk. They may then be on any number of nodes."""
     history: CoordinatorHistory
     failures: int
     watched_seconds: float
@@ -146,7 +146,7 @@ class JobOutcome:
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
     excluded: bool = False
-    """Only this node has failed, and the job goes on without it."""
+    """Whether only this node has failed, and the job goes on without it."""
     out_of_memory: OutOfMemoryKind | None = None
     nodes: int = 0
     """The number of nodes on which the run ran out of memory."""
@@ -179,7 +179,7 @@ class Heartbeat:
     nodes: int = 0
     running: bool = False
     overdue: bool = False
-    """None of its ranks has made progress within its hang timeout."""
+    """Whether none of the node's ranks has made progress within its hang timeout."""
     frozen: bool = False
     """A signal or a debugger has kept one of its ranks stopped for long."""
     result: RankOutcome | None = None
@@ -219,13 +219,16 @@ class HeartbeatReply:
     partner: Address | None = None
     """The node to which this node's snapshots are copied."""
     stop: bool = False
-    """Its ranks are to save and stop."""
+    """Whether the node's ranks are to save and stop."""
     standing_by: bool = False
     """A generation runs without this node."""
     end: JobOutcome | None = None
     interval: float = 0.1
     """Seconds until the next heartbeat, if nothing changes."""
     excluded_hardware: list[str] = field(default_factory=list)
-    """Sent only to a node without ranks that lacks some of it. Agents carry it to the next coordinator."""
+    """The job's excluded hardware.
+
+    It is sent only to a node without ranks that lacks some of it. Agents carry it to the next coordinator.
+    """
     scan_after: int = 0
-    """This generation hung with no suspect, so the node must scan its devices before the next."""
+    """A generation that hung with no suspect, after which the node must scan its devices before the next."""

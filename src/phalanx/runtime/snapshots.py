@@ -145,7 +145,7 @@ class SnapshotStore:
         return [label.shard_id for label in labels if label]
 
     def fence(self, generation: int) -> None:
-        """From now on nothing from this generation or an earlier one changes a buffer, so `shard_ids` stays true."""
+        """Keeps this generation and all earlier ones from changing a buffer, so that `shard_ids` stays true."""
         with self._lock:
             self._fenced_generation, self.copy_error = generation, None
             self._duty_cycle = DutyCycle(LINK_SHARE)  # A burst to a lost node would hold up the old one.

@@ -27,7 +27,7 @@ DECLARATIONS: dict[str, Callable[[Parameter], ParameterState]] = {
     "adamw": lambda parameter: ADAM_STATE,
     "spam": lambda parameter: ADAM_STATE,
 }
-"""By `optimizer.name`. Parameters that are fused into one tensor must be given the same state."""
+"""The declarations by `optimizer.name`. Parameters that are fused into one tensor must get the same state."""
 
 
 def state_of(settings: OptimizerSettings, parameter: Parameter) -> ParameterState:

@@ -34,7 +34,7 @@ class PreparedStep:
     follows_skip: bool
     """Whether a rollback made the run skip the data just before this batch."""
     batch_of: Callable[[int], Batch]
-    """It reads the batch of the data rank that is the given number further on. 0 reads this rank's own."""
+    """`batch_of(n)` reads this step's batch of data rank `dp + n`. With 0 that is this rank's own."""
     is_read: bool = True
     """If false, `batch` holds placeholders, on which this rank computes so that it can tell the others in the step."""
     data_seconds: float = 0.0
@@ -120,7 +120,7 @@ def prefetched_steps(
         return None if last.finished(job) else reader.submit(prepare, last, read=True)
 
     def collect(prefetched: Future[PreparedStep], last: Progress) -> PreparedStep:
-        """A file server that is down may block a read instead of failing it, and a stop must not wait for that."""
+        """Waits for the prefetched step. A file server that is down may block the read, which a stop cuts short."""
         while wait([prefetched], BLOCKED_SECONDS).not_done:
             if stop_requested():
                 return prepare(last, read=False)

@@ -44,7 +44,7 @@ class DeviceMetrics:
     balance_loss: Tensor
     """The auxiliary load-balancing loss, without its coefficient."""
     grad_norm: Tensor
-    """It is not finite if the gradient must not be applied."""
+    """The global gradient norm before clipping. It is not finite if the gradient must not be applied."""
     layer_load: Tensor
     """The tokens that each expert took, as [layers, experts]. A dense layer's row is zero."""
     z_loss: Tensor
@@ -84,7 +84,7 @@ class Engine:
         model: Model | None = None,
         objective: Objective | None = None,
     ) -> None:
-        """The weights are left uninitialised. By default, the model is the built-in decoder."""
+        """Builds and shards the model, by default the built-in decoder. Its weights are left uninitialised."""
         self.job, self.mesh, self.precision = job, mesh, precision
         self.objective = objective or Objective()
         self.fixed_point = fixed_point.FixedPointGradients(mesh.device) if job.run.train.numerics == "exact" else None

@@ -24,7 +24,7 @@ FAILING_SECONDS = 3.0
 
 
 class Stopped(Exception):
-    """Some rank was asked to stop. Every rank raises it at the same place, where the state is whole."""
+    """Some rank was asked to stop. Every rank raises this at the same point, between two updates."""
 
 
 class Interruptions:
@@ -100,7 +100,7 @@ class Interruptions:
 
 
 def on_rank_0(work: Callable[[], Any], device: torch.device) -> Any:
-    """Only rank 0 does the work. Every rank returns its result, which must be JSON, or raises its error."""
+    """Runs `work` on rank 0 only. Every rank returns its result, which must be JSON, or raises its error."""
     outcome: dict[str, Any] = {}
     if dist.get_rank() == 0:
         try:

@@ -180,7 +180,7 @@ class TrainingLoop:
         return DataLoader(steps, self._interruptions, self._timeouts)
 
     def _wait_for_data(self, data: DataLoader) -> None:
-        """Some rank could not read its batch, so the step has changed nothing and is taken again."""
+        """Waits for a batch that some rank could not read. The step has changed nothing, and is taken again."""
         self._metrics.discard_step()
         self._interruptions.check_stop()
         with self._power.hold_level():

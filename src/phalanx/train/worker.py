@@ -119,7 +119,7 @@ def train(job: Job, rank_context: RankContext, corpus: Corpus | None = None) -> 
 def _open_everywhere(
     job: Job, opened: Corpus | None, rank_context: RankContext, device: torch.device, interruptions: Interruptions
 ) -> Corpus:
-    """Without agents, every rank opens the files that rank 0 found, and each node compares its own with rank 0's."""
+    """Opens the corpus without agents: rank 0 finds the files, and each node compares its own with rank 0's."""
 
     def open_on_rank_0() -> Corpus | None:
         if opened is None and rank_context.rank == 0:
@@ -143,7 +143,7 @@ def _open_everywhere(
 def _report_sample(
     engine: Engine, corpus: Corpus, progress: Progress, rank_context: RankContext, interruptions: Interruptions
 ) -> None:
-    """The run is finished with or without it."""
+    """Logs a sample of the model's text. A missing prompt is only a notice, since training has finished."""
     try:
         prompt, text = sample_text(engine, corpus, progress, interruptions)
     except InputError as error:
@@ -153,7 +153,7 @@ def _report_sample(
 
 
 def _collective_timeout(job: Job, rank_context: RankContext) -> timedelta:
-    """An agent judges hangs itself, and PyTorch must not give up first."""
+    """Returns PyTorch's timeout for collectives. An agent detects hangs itself, so PyTorch must not give up first."""
     if rank_context.agent_resources:
         return timedelta(days=1)
     fixed = job.run.guard.hang_seconds

@@ -74,7 +74,7 @@ class DeviceProgress:
             self._host_in_a_call = False
 
     def waited_for(self, tickets: Sequence[int]) -> None:
-        """A wait only orders the stream, so the calls end when the device gets this far."""
+        """Notes a wait for these calls. It only orders the stream, so they end when the device gets this far."""
         self._record(tickets, ends_a_wait=True)
 
     def poll(self) -> None:

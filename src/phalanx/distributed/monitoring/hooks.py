@@ -19,21 +19,21 @@ class CollectiveHook:
     """Surrounds collectives and their waits. Each method must call `proceed` once, and return what that returns."""
 
     def call(self, proceed: Proceed, group: dist.ProcessGroup, operation: str, args: tuple[Any, ...]) -> Any:
-        """`proceed` returns a Work, or None if NCCL has queued a blocking call on the current stream."""
+        """Wraps a collective. `proceed` returns a Work, or None if NCCL has queued a blocking call on the stream."""
         return proceed()
 
     def begin_batch(self, proceed: Proceed) -> Any:
         return proceed()
 
     def end_batch(self, proceed: Proceed, group: dist.ProcessGroup) -> Any:
-        """NCCL launches a batch of sends and receives at its end, with one Work for all."""
+        """Wraps the end of a batch of sends and receives, at which NCCL launches them with one Work for all."""
         return proceed()
 
     def wait(self, proceed: Proceed, work: dist.Work) -> Any:
         return proceed()
 
     def wait_event(self, proceed: Proceed, stream: Any) -> Any:
-        """FSDP2 communicates on streams of its own, and has the compute stream wait for their events."""
+        """Wraps a stream's wait for an event, which is how the compute stream waits for FSDP2's collectives."""
         return proceed()
 
 
@@ -42,7 +42,7 @@ _hooks: tuple[CollectiveHook, ...] = ()
 
 
 def add_hook(hook: CollectiveHook, device: torch.device) -> None:
-    """A hook that is added later runs around the earlier ones."""
+    """Has the hook see every collective from now on. A hook that is added later runs around the earlier ones."""
     global _hooks
     _patch_process_groups()
     if device.type != "cpu":

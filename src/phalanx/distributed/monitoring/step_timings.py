@@ -53,7 +53,7 @@ class HostTimer:
         return threading.get_ident() == self._thread
 
     def mark(self, part: str) -> None:
-        """The time since the last mark was spent on `part`."""
+        """Attributes the time since the last mark to `part`."""
         now = time.perf_counter()
         self._step[part] += now - self._last_mark
         self._last_mark = now
@@ -67,7 +67,7 @@ class HostTimer:
             self._seconds[part] += amount
 
     def end_step(self) -> None:
-        """Every step ends with this, timed or not."""
+        """Marks the end of a step. It is called for every step, timed or not."""
 
     def take(self) -> dict[str, float]:
         """Returns the sums over the steps that were timed since the last call."""
@@ -242,5 +242,5 @@ def instant(device: torch.device) -> Any:
 
 
 def seconds_between(began: Any, end: Any) -> float:
-    """The device must have passed both instants."""
+    """Returns the seconds between two instants, both of which the device must have passed."""
     return end - began if isinstance(end, float) else began.elapsed_time(end) / 1e3

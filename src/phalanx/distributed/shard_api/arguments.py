@@ -111,5 +111,5 @@ def _named_units(model: nn.Module, units: Any) -> set[nn.Module]:
 
 
 def needs_fp32(module: nn.Module) -> bool:
-    """Batch norm's kernels want weights of the dtype of their running statistics."""
+    """Whether the module must stay in fp32, as batch norm must: its kernels want its running statistics' dtype."""
     return torch_private.keeps_running_statistics(module)

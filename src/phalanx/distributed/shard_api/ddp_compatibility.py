@@ -62,7 +62,7 @@ class DdpCompatibility:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Forward passes in here are not the last of their step, so their backward passes send less."""
+        """Marks forward passes that are not the last of their step, so that their backward passes send less."""
         before, self.wants_sync = self.wants_sync, False
         try:
             yield
@@ -70,7 +70,7 @@ class DdpCompatibility:
             self.wants_sync = before
 
     def before_step(self, held: set[int]) -> None:
-        """`held` has the ids of the optimizer's parameters."""
+        """Checks the gradients and frees gathered weights before an optimizer steps. `held` has its parameters' ids."""
         if self.shards.isdisjoint(held) or torch_private.in_backward():
             return
         if any(weight.awaits_averaging for weight in self.weights if id(weight.shard) in held):

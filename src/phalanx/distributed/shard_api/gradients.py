@@ -59,7 +59,7 @@ class Weight:
         self._placeholder = self._reduced = None
 
     def watch_shard(self) -> None:
-        """A loss may come from the shard itself, as a penalty on the weights does. Call this once it trains."""
+        """Hooks the shard's own gradient, which a penalty on the weights produces. Call this once the shard trains."""
         for hook in self._hooks:
             hook.remove()
         before, after = self._before_shard_gradient, self._after_shard_gradient

@@ -25,7 +25,10 @@ class ShardedUnit:
         """Those whose gradients go into the unit's reductions, until one of these is the last of its step."""
 
     def follow_freezing(self) -> None:
-        """FSDP2 settles its dtypes once, from the parameters that train in the first forward pass."""
+        """Brings the unit up to date with the parameters that have been frozen or unfrozen.
+
+        FSDP2 settles its dtypes once, from the parameters that train in the first forward pass.
+        """
         for weight in self.weights:
             if weight.shard.dtype != weight.dtype:
                 raise refusal(f"{weight.name} was cast to {weight.shard.dtype} after sharding. Cast the model first")
@@ -52,7 +55,10 @@ class ShardedUnit:
                 )
 
     def start_from_zeros(self) -> None:
-        """FSDP2 sends only the gradients that exist, and every rank must send the same ones."""
+        """Gives a gradient of zeros to each weight that is to be reduced.
+
+        FSDP2 sends only the gradients that exist, and every rank must send the same ones.
+        """
         before = set(self._reducing)
         reducing = [weight for weight in self.weights if weight.shard.requires_grad or weight in before]
         if before and (reducing != self._reducing or any(weight.dropped for weight in before)):
@@ -92,7 +98,7 @@ class ShardedUnit:
 
 
 def present_as_scalar(owner: nn.Module, name: str) -> None:
-    """FSDP2 cuts rows, so a 0-dim parameter is kept as one row. The module's own code still sees a scalar."""
+    """Shows a 0-dim parameter to its module as a scalar, although it is kept as one row for FSDP2 to cut."""
 
     def read(module: Any) -> Tensor:
         weight = torch_private.registered_parameter(module, name)

@@ -126,7 +126,10 @@ class Hardware:
         return self.on_cpu or bool(self.matmuls)
 
     def peak_flops(self, precision: str) -> float:
-        """Without a stated rate, fp32 runs at a sixteenth of the bf16 rate, as on A100 and H100, and fp64 at half."""
+        """Returns a device's peak FLOP/s in this precision.
+
+        Without a stated rate, fp32 runs at a sixteenth of the bf16 rate, as on A100 and H100, and fp64 at half.
+        """
         fp32 = self.fp32_flops or self.bf16_flops / 16
         return {"bf16": self.bf16_flops, "fp32": fp32, "fp64": self.fp64_flops or fp32 / 2}[precision]
 

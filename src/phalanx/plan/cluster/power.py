@@ -78,7 +78,7 @@ class Power:
 
 
 def device_draw(settings: PowerSettings, hardware: Hardware | None) -> PowerDraw | None:
-    """The run file's figures come before the hardware's. Returns None where neither has any."""
+    """Returns a device's power by the run file's figures, or else the hardware's, or None if neither has any."""
     busy = settings.device_watts or (hardware.watts if hardware else None)
     if busy is None:
         return None
@@ -96,9 +96,10 @@ def site_power(site: PowerDraw, step_seconds: float, parts: Mapping[str, float],
 
 
 def step_phases(site: PowerDraw, seconds: float, parts: Mapping[str, float]) -> list[Phase]:
-    """The pipeline fills, works and drains, and then all ranks wait together. `parts` may be in any unit.
+    """Splits a step into phases of power draw.
 
-    Waits inside each layer are too brief to reach the site, and only lower the level of the work.
+    The pipeline fills, works and drains, and then all ranks wait together. `parts` may be in any unit. Waits inside
+    each layer are too brief to reach the site, and only lower the level of the work.
     """
     total = sum(parts.values()) or 1.0
 

@@ -46,7 +46,10 @@ _TYPICAL_CARD = Hardware(
 
 
 def local_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
-    """A home folder may be shared by unlike nodes, so the measured file serves only where the device matches it."""
+    """Describes this machine, by the file that `phalanx doctor` measured or else by a guess.
+
+    A home folder may be shared by unlike nodes, so the measured file serves only where the device matches it.
+    """
     guess = guess_hardware(kind, count, name, memory_bytes)
     with suppress(InputError):
         local = load_hardware("local")
@@ -77,7 +80,10 @@ def hardware_without_torch(device: str) -> Hardware:
 
 
 def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes: int | None) -> Hardware:
-    """Memory and device counts are read. Rates are a built-in machine's, or those of a typical core or PCIe card."""
+    """Describes this machine without measuring it.
+
+    Memory and device counts are read. Rates are a built-in machine's, or those of a typical core or PCIe card.
+    """
     host = host_memory_bytes()
     if kind == "cpu":
         return replace(_TYPICAL_CORE, memory_bytes=host, host_memory_bytes=host, devices_per_node=cores())

@@ -38,7 +38,10 @@ class ActivationTrace(NamedTuple):
 
 
 def trace_ops(ops: Sequence[Op], residual: int) -> ActivationTrace:
-    """`residual` is the size of the residual stream. Either it or its gradient is alive throughout."""
+    """Follows the activation memory through a unit's forward and backward pass.
+
+    `residual` is the size of the residual stream. Either it or its gradient is alive throughout.
+    """
     inputs, previous_output = [], residual
     for op in ops:
         inputs.append(previous_output if op.input is None else op.input)

@@ -64,7 +64,10 @@ def headline(result: PlanResult) -> str | None:
 
 
 def plan_rows(result: PlanResult) -> list[Row]:
-    """Where a kind of run is predicted too poorly, only the ratio of its time to the first plan's is given."""
+    """Returns the table of plans.
+
+    Where a kind of run is predicted too poorly, only the ratio of its time to the first plan's is given.
+    """
     ratios_only = [plan.error_bounds.ratios_only for plan in result.plans]
     rows = []
     for number, plan in enumerate(result.plans, 1):

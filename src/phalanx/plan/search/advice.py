@@ -67,7 +67,7 @@ def faster_layout(search: Search, seconds: float) -> Iterator[str]:
 
 
 def fewer_devices(space: SearchSpace, seconds: float) -> Iterator[str]:
-    """An awkward number of devices can be slower than the whole nodes, or the power of two, below it."""
+    """Advises fewer devices where the whole nodes, or the power of two, below an awkward number are faster."""
     per_node = space.hardware.devices_per_node
     whole_nodes, power_of_two = space.ranks // per_node * per_node, 2 ** (space.ranks.bit_length() - 1)
     fewer = whole_nodes or power_of_two

@@ -48,7 +48,7 @@ class MoeComparison(NamedTuple):
 
 
 def compare_moe_methods(plan: Plan) -> MoeComparison:
-    """The plan must have expert parallelism."""
+    """Compares the methods for mixture-of-experts layers on a plan, which must have expert parallelism."""
     asked, layout = plan.space.workload, plan.layout
     has_two_tiers = 1 < ep_ranks_per_node(asked, layout.ep) < layout.ep
     dispatchers = get_args(DispatcherName) if has_two_tiers else _ONE_HOP_DISPATCHERS

@@ -22,7 +22,10 @@ LEANER = 0.85
 
 
 def advise(job: Job, hardware: Hardware, ranks_per_node: int, on_host: bool) -> str:
-    """`on_host` says that the allocation which failed was of host memory. With CPU ranks there is no other."""
+    """Says what to change after the job has run out of memory.
+
+    `on_host` says that the allocation which failed was of host memory. With CPU ranks there is no other.
+    """
     hardware = hardware_of_job(hardware, job, ranks_per_node)
     search = Search(replace(search_space(job, hardware, {}), micro_batch=None))
     failed, room = Candidate(job.layout, job.micro_batch), search.space.device_bytes

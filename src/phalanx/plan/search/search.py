@@ -163,7 +163,10 @@ class _SearchTree:
             yield replace(mesh, schedule=schedule, chunks=chunks, recompute=recompute, offload=self.offloads[-1])
 
     def best_sharding(self, candidate: Candidate) -> Candidate:
-        """A pipeline is costly to simulate, so only a mesh's winner is tried with other ZeRO stages and replicas."""
+        """Returns the candidate with its fastest ZeRO stage and replicas that fit.
+
+        A pipeline is costly to simulate, so only a mesh's winner is tried with other ZeRO stages and replicas.
+        """
         others = (Candidate(layout, candidate.micro_batch) for layout in self.space.shardings(candidate.layout))
         return next(filter(self.fits, sorted(others, key=self.search.seconds)))
 

@@ -47,12 +47,18 @@ class Constants:
     """What each doubling of the data-parallel nodes adds, as every step waits for the slowest."""
 
     def matmul_share(self, generation: str) -> float:
-        """A generation without measured runs takes the mean of the others."""
+        """Returns the share of the peak that matmuls reach.
+
+        A generation without measured runs takes the mean of the others.
+        """
         shares = {"ampere": self.matmul_ampere, "hopper": self.matmul_hopper, "blackwell": self.matmul_blackwell}
         return shares.get(generation, fmean(shares.values()))
 
     def attention_share(self, generation: str, kernel: str) -> float:
-        """No fitted run used PyTorch's kernel. It is taken to lie midway, by ratio, between the two that were used."""
+        """Returns the share of the peak that an attention kernel reaches.
+
+        No fitted run used PyTorch's kernel. It is taken to lie midway, by ratio, between the two that were used.
+        """
         if kernel == "tuned" or generation == "blackwell":
             return self.attention_tuned
         shares = {"ampere": self.attention_ampere, "hopper": self.attention_hopper}

@@ -101,7 +101,10 @@ class CostCounter:
     def elementwise(
         self, elements: float, *, fused: MemoryPasses, eager: MemoryPasses, ops: int, recomputable: bool = False
     ) -> None:
-        """`ops` is the count without a compiler. Selective checkpointing runs what is `recomputable` again."""
+        """Counts elementwise work.
+
+        `ops` is the count without a compiler. Selective checkpointing runs what is `recomputable` again.
+        """
         forward, backward = fused if self.fused else eager
         seconds = self.kernels.memory_seconds(elements)
         if recomputable and self.trainer.selective == "elementwise":

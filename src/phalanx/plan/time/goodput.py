@@ -57,7 +57,10 @@ _WORST_CASE = _Scenario(restart_seconds=900, node_storage_bandwidth=0.5e9)
 def forecast(
     workload: Workload, layout: Layout, hardware: Hardware, step_seconds: float, margin: float, tokens: int | None
 ) -> Forecast:
-    """`margin` is the relative error of `step_seconds`, which widens the days and the cost."""
+    """Forecasts a whole run's goodput, days and cost.
+
+    `margin` is the relative error of `step_seconds`, which widens the days and the cost.
+    """
     nodes = -(-layout.ranks // hardware.ranks_per_node(layout.ranks))
     parameter_bytes = (1 + workload.optimizer_states) * element_bytes(workload, PHALANX).master
     size = round(parameter_bytes * parameter_count(workload.shape))

@@ -78,7 +78,7 @@ class AttentionCall(NamedTuple):
         return (self.head_dim + self.value_dim) / 2
 
     def width(self, kernel: str) -> float:
-        """PyTorch's flash kernel takes one head size, so the narrower of keys and values is padded."""
+        """Returns the head size that a kernel computes with. PyTorch's flash kernel pads keys or values to one size."""
         return max(self.head_dim, self.value_dim) if kernel == "sdpa" else self.mean_width
 
 

@@ -27,7 +27,7 @@ class CollectiveGroup(NamedTuple):
     all_to_all_tier: Tier
 
     def all_gather(self, whole_bytes: float) -> float:
-        """A reduce-scatter takes as long."""
+        """Returns the seconds of an all-gather. A reduce-scatter takes as long."""
         return self.ring_latency + whole_bytes * (1 - 1 / self.size) / self.ring_bandwidth
 
     def all_reduce(self, whole_bytes: float) -> float:

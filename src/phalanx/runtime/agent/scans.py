@@ -49,7 +49,7 @@ class DeviceScanner:
         return self._workers.connections if self._workers else []
 
     def note_failures(self, failures: Sequence[Failure], now: float) -> None:
-        """One crash is ordinary, and no device sends SIGKILL."""
+        """Puts the node in doubt after a second crash. One is ordinary, and no device sends SIGKILL."""
         if any(each.kind in ("error", "death") and each.signal != SIGKILL for each in failures):
             self.in_doubt = self._spec is not None and now - self._last_crash < STRIKE_SECONDS
             self._last_crash = now
@@ -70,7 +70,7 @@ class DeviceScanner:
             self._begin(self._spec, server, now)
 
     def cancel(self) -> None:
-        """Ranks never wait for a spare's scan. The node is scanned as soon as it next stands by."""
+        """Ends a scan, since ranks never wait for one. The node is scanned as soon as it next stands by."""
         if self._workers:
             self._workers.close()
         self._workers, self._due = None, float("-inf")

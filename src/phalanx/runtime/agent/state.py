@@ -85,7 +85,10 @@ class AgentState:
         self._events.append((event, fields))
 
     def heartbeat(self, now: float, **node: Any) -> Heartbeat:
-        """`node` has the fields that only the caller knows, such as its snapshots, scan and telemetry."""
+        """Builds the next heartbeat.
+
+        `node` has the fields that only the caller knows, such as its snapshots, scan and telemetry.
+        """
         workers, running = self._workers, self._workers.running
         evidence_wanted = not running and self._closed_generation < self.generation
         events, self._events = self._events, []
@@ -146,7 +149,7 @@ class AgentState:
         self.fenced_generation = max(self.fenced_generation, self.generation)
 
     def replace_workers(self, workers: Workers) -> None:
-        """The ranks have gone without a word, and `workers` holds what is known of that."""
+        """Takes `workers` as all that is known of ranks that have vanished, and fences their generation."""
         self._workers = workers
         self.fence_own_generation()
 

@@ -125,7 +125,7 @@ class Coordinator:
             self._events.incident(Fault("node_lost", "lost", f"Node {name} {why}.", node=name), "went on without it")
 
     def note_closed_connection(self, last: Heartbeat) -> None:
-        """The sender of `last` is lost, unless it has been heard from since on another connection."""
+        """Counts the sender of `last` as lost, unless it has been heard from since on another connection."""
         node = self.nodes.get(last.name)
         if node and node.heartbeat is last:
             self.lose_node(last.name, "closed its connection")
@@ -134,7 +134,10 @@ class Coordinator:
         return sum(node.heard_at > time for node in self.nodes.values())
 
     def lose_folder(self) -> None:
-        """The ranks save in the rescue folder, and the job ends. No earlier checkpoint counts any more."""
+        """Responds to the loss of the run's folder.
+
+        The ranks save in the rescue folder, and the job ends. No earlier checkpoint counts any more.
+        """
         self._snapshots.lose_folder()
         self._pending_outcome = self._pending_outcome or JobOutcome("failed")
         if self._generation and not self._generation.save_only:

@@ -94,7 +94,7 @@ class Generation:
         return partner.heartbeat.address if partner else None
 
     def keep_a_spare(self, candidates: Iterable[Node]) -> None:
-        """A job that runs on one node copies its snapshots to a spare."""
+        """Chooses the spare to which a job that runs on one node copies its snapshots."""
         if self._spare is None or self._spare.lost:
             self._spare = next((node for node in candidates if node not in self), None)
 

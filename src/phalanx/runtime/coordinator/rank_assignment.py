@@ -38,5 +38,5 @@ def assign_node_ranks(
 
 
 def partner_node_rank(node_rank: int, nodes: int) -> int:
-    """A node's snapshots are copied half the job away, since neighbours share racks and switches."""
+    """Returns the node that keeps copies of this one's snapshots: half the job away, as neighbours share racks."""
     return (node_rank + nodes // 2) % nodes

@@ -22,11 +22,14 @@ MOST_TRIES: dict[FaultKind, int] = {
 }
 """This many faults of a kind end the run, when no new step was reached between them."""
 MOST_ALIKE = 5
-"""So do this many faults of any one kind on one rank, such as a segmentation fault."""
+"""This many faults of any one kind on one rank, such as a segmentation fault, also end the run."""
 MOST_ERRORS_ALIKE = 3
-"""So do this many exceptions on one rank, the last on another node. On different ranks they may be two broken nodes."""
+"""This many exceptions on one rank, the last on another node, also end the run.
+
+On different ranks they may be two broken nodes.
+"""
 MOST_WITHOUT_PROGRESS = 12
-"""So do this many faults of any kinds."""
+"""This many faults of any kinds also end the run, when no new step was reached between them."""
 STEPS_THAT_SHOW_A_FIT = 1000
 """A run that is out of memory after this many steps without a restart may have fragmented it, so it tries again."""
 LINK_BACKOFF_SECONDS = (0.0, 0.0, 5.0, 20.0, 80.0)
@@ -58,7 +61,7 @@ class RestartPolicy:
             self._without_progress.clear()
 
     def note_rollback(self, step: int) -> None:
-        """The steps after `step` will be new ones, and so count as progress."""
+        """Notes a rollback to `step`. The steps after it will be new ones, and so count as progress."""
         self.furthest_step = step
 
     def note_faults(self, faults: Sequence[Fault], now: float) -> int | None:

@@ -39,7 +39,7 @@ class SnapshotTracker:
         self._folder_lost = True
 
     def expect_holders_until(self, deadline: float) -> None:
-        """Nodes have been lost, and may yet come back with their snapshots."""
+        """Sets how long lost nodes, which may yet come back with their snapshots, are waited for."""
         self._holders_due = deadline
 
     def restorable(self, nodes: Sequence[Heartbeat], now: float) -> list[CompleteSnapshot] | None:
@@ -65,13 +65,19 @@ class SnapshotTracker:
         self._rescues += 1
 
     def note_rescue_ended(self, saved: bool, faults: Sequence[Fault]) -> None:
-        """A rescue that lost a node or a rank is tried again. One that the disk refused has used its own tries."""
+        """Notes the end of an attempt to save a snapshot to disk.
+
+        A rescue that lost a node or a rank is tried again. One that the disk refused has used its own tries.
+        """
         if saved or any(fault.kind == "run" for fault in faults):
             self._rescues = MOST_RESCUES
         self._failed_rescue = faults[0] if faults else None
 
     def with_unsaved_steps(self, outcome: JobOutcome) -> JobOutcome:
-        """A stop that the disk would not take has failed. One whose nodes were taken away meanwhile is still a stop."""
+        """Adds to the job's outcome that its last steps could not be saved, if so.
+
+        A stop that the disk would not take has failed. One whose nodes were taken away meanwhile is still a stop.
+        """
         fault = self._failed_rescue
         if fault is None:
             return outcome

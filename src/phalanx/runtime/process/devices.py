@@ -43,7 +43,10 @@ class Devices:
 
 
 def find_devices(wanted: str, server: ForkServer | None = None) -> Devices:
-    """`wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does."""
+    """Finds this node's devices.
+
+    `wanted` is a device type or `auto`. With a server, a throwaway child of it looks; without, this process does.
+    """
     check_pytorch_version(metadata.version("torch"))
     if wanted == "cpu":
         return Devices("cpu")

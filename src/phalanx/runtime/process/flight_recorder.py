@@ -57,7 +57,7 @@ class FlightRecorder:
         self._counters[_PROGRESS] += 1
 
     def enter(self, phase: str, seconds: float) -> None:
-        """From now on the rank may stand still for `seconds`."""
+        """Begins a phase, in which the rank may stand still for `seconds` before that counts as a hang."""
         _PHASE.pack_into(self._memory, _PHASE_AT, seconds, phase.encode())
         self._counters[_PROGRESS] += 1
 

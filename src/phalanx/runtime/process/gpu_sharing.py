@@ -26,7 +26,10 @@ def share_gpus() -> None:
 
 
 def nccl_environment(rank: int) -> dict[str, str]:
-    """NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own."""
+    """Returns the variables with which several ranks can share one GPU.
+
+    NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own.
+    """
     defaults = {
         "NCCL_IB_DISABLE": "1",
         "NCCL_NET_GDR_LEVEL": "LOC",

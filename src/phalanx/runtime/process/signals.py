@@ -36,7 +36,7 @@ class StopRequest:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def defer(self) -> None:
-        """From now on a signal is only remembered."""
+        """Has signals only remembered from now on, and not raised."""
         self._deferred = True
 
     @contextmanager
@@ -61,7 +61,7 @@ class StopRequest:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """A process started inside this block has the stop signals blocked, so they wait until it listens."""
+    """Blocks the stop signals, so that those sent to a process started in this block wait until it listens."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

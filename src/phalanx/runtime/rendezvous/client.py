@@ -77,7 +77,7 @@ class RemoteCoordinatorClient:
         threading.Thread(target=self._keep_in_touch, name="heartbeat", daemon=True).start()
 
     def post(self, heartbeat: Heartbeat) -> None:
-        """A heartbeat replaces one that is still unsent, and takes over its events."""
+        """Queues a heartbeat. It replaces one that is still unsent, and takes over its events."""
         with self._posted:
             if self._unsent and self._unsent.generation == heartbeat.generation:
                 heartbeat = replace(heartbeat, events=self._unsent.events + heartbeat.events)
@@ -241,4 +241,4 @@ class LocalCoordinatorClient:
         return [self._reply]
 
     def fence(self, generation: int) -> None:
-        """The folder's lock is enough, since the ranks die with its holder."""
+        """Does nothing: the folder's lock is enough, since the ranks die with its holder."""

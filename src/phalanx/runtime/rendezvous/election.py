@@ -58,7 +58,7 @@ class Election:
             self._records_seen += 1
 
     def note_request(self, now: float) -> None:
-        """It has reached the leader, and waits for an answer from now on."""
+        """Notes that this node has reached the leader, and waits for an answer from now on."""
         self._unanswered_since = now
 
     def note_answer(self, now: float) -> None:
@@ -68,7 +68,7 @@ class Election:
         self._belongs = True
 
     def note_resigned(self, now: float) -> None:
-        """A leader that has stepped down lets the others go first."""
+        """Notes that this node has stepped down as the leader, and so lets the others go first."""
         self._abstain_until = now + LOST_SECONDS
 
     @property
@@ -121,6 +121,6 @@ class StrandedNodes:
         self._marked_at |= dict.fromkeys(nodes, now)
 
     def outnumber(self, in_touch: int, now: float) -> bool:
-        """If more nodes cannot reach the leader than can, the leader's side is the one that is cut off."""
+        """Whether more nodes cannot reach the leader than can, so that the leader's side is the one cut off."""
         stranded = sum(now - when < STRANDED_SECONDS for when in self._marked_at.values())
         return stranded > max(1, in_touch)

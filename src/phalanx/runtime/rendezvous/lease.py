@@ -104,7 +104,7 @@ class LeaderLease:
             return self._held is not None and (lost or self._rename(self._held, LeaseRecord(number, self._held.holder)))
 
     def release(self, holder: str) -> None:
-        """`holder` is `FREE`, `ABANDONED` or the status with which the job ended."""
+        """Gives up the lease. `holder` is `FREE`, `ABANDONED` or the status with which the job ended."""
         lost = self.folder_lost()
         with self._lock:
             if self._held and not lost:
@@ -141,7 +141,7 @@ class LeaderLease:
         return found
 
     def join_job(self, job_id: str) -> None:
-        """This node's claim on the folder becomes that of the coordinator's job."""
+        """Makes this node's claim on the folder that of the coordinator's job."""
         if self._claim:
             self._claim.job_id = job_id
 

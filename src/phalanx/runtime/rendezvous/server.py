@@ -49,7 +49,7 @@ class ServerResponse:
     """The answer to one heartbeat on the wire."""
 
     reply: HeartbeatReply | None
-    """None if another live node has the caller's name."""
+    """The reply is None if another live node has the caller's name."""
 
 
 class CoordinatorRunner:
@@ -108,7 +108,7 @@ class CoordinatorRunner:
             return self._coordinator.nodes_heard_since(self._clock() - STRANDED_SECONDS)
 
     def stop(self) -> None:
-        """From now on it decides nothing and answers nobody."""
+        """Stops the coordinator, which from now on decides nothing and answers nobody."""
         self.over = True
 
     def close(self) -> None:

@@ -234,7 +234,10 @@ def is_loopback(address: str) -> bool:
 
 
 def open_port(address: str, preferred: int, secret: bytes) -> Port:
-    """Nodes find each other's ports through the run's folder, so any will do where several share a machine."""
+    """Listens on the preferred port, or else on any free one.
+
+    Nodes find each other's ports through the run's folder, so any will do where several share a machine.
+    """
     with suppress(OSError):
         return Port((address, preferred), secret)
     return Port((address, 0), secret)

@@ -10,7 +10,10 @@ _PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LO
 
 
 def has_rank_and_world_size() -> bool:
-    """Alone, these two may number ranks or whole nodes: Kubeflow's Training Operator numbers pods with them."""
+    """Whether `RANK` and `WORLD_SIZE` are set.
+
+    Alone, these two may number ranks or whole nodes: Kubeflow's Training Operator numbers pods with them.
+    """
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 

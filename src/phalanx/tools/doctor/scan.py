@@ -61,7 +61,7 @@ def check_matmul(dtype: torch.dtype, device: torch.device) -> Iterator[str]:
 
 
 def check_memory(count: int, device: torch.device) -> Iterator[str]:
-    """Every word holds its own address, and then the complement, so each bit is seen both set and clear."""
+    """Tests memory. Every word holds its own address and then the complement, so each bit is seen set and clear."""
     written = torch.arange(count, dtype=torch.int32, device=device)
     copy = written.clone()
     if not bool((copy.bitwise_not_().add_(written) == -1).all()):

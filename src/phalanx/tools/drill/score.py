@@ -65,7 +65,7 @@ def _incident_for(
 
 
 def _lost_to_slowness(scripted: ScriptedFault, records: Sequence[Record], usual: float) -> float:
-    """The twin tells the usual pace better than the ledger can."""
+    """Measures the time lost to a straggler against the undisturbed run, which knows the usual step time best."""
     taken = {each["step"]: each["seconds"] for each in records if each["event"] == "step"}
     slowed = range(scripted.step, scripted.step + scripted.steps)
     return max(0.0, sum(taken.get(step, usual) - usual for step in slowed))

@@ -61,7 +61,7 @@ class SimulatedNode:
         return self.workers.running
 
     def heartbeat(self, now: float, snapshot_shards: list[SnapshotShardId], **fields: Any) -> Heartbeat:
-        """Like the real agent, it lists its snapshots only while no rank can change them."""
+        """Builds a heartbeat. Like the real agent, it lists its snapshots only while no rank can change them."""
         shards = [] if self.running else snapshot_shards
         return self.state.heartbeat(now, leaving=self.leaving, snapshot_shards=shards, **fields)
 

@@ -76,7 +76,10 @@ class SimulatedRun:
         return max(self.first, step - step % every)
 
     def advance(self, now: float) -> Iterator[Event]:
-        """One `step` record may stand for many steps, but none spans a state that the run could go back to."""
+        """Yields the events of the steps up to `now`.
+
+        One `step` record may stand for many steps, but none spans a state that the run could go back to.
+        """
         intervals, before, last = self._intervals, self.step, max(self.step, self.step_at(now))
         self.step = last
         saved = self.saved_at(now) or self.first

@@ -69,7 +69,7 @@ class Listener(Protocol):
     def add(self, record: Record) -> None: ...
 
     def reset(self) -> None:
-        """The log is about to be read from its start."""
+        """Forgets all records, since the log is about to be read from its start."""
 
 
 class RunHistory:

@@ -57,7 +57,10 @@ class PowerMeter:
                 self._unconfirmed.append(number(mapping(record, "device_watts"), "mean") or total / self._devices())
 
     def power(self) -> dict[str, Any]:
-        """`basis` is measured, rated or unknown, and `words` holds labelled sentences. Unknown has no figures."""
+        """Returns the report's section on power.
+
+        `basis` is measured, rated or unknown, and `words` holds labelled sentences. Unknown has no figures.
+        """
         settings = PowerSettings()
         with suppress(ValueError):
             settings = PowerSettings.model_validate(mapping(mapping(self._start, "settings"), "power"))

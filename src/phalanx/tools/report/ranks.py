@@ -43,7 +43,10 @@ def layout_of(start: Record) -> Layout:
 
 
 def node_map(history: RunHistory) -> Record:
-    """A few ranks are each drawn with their coordinates. Of many, a tile is a node, or some neighbouring nodes."""
+    """Returns the map of the job's nodes.
+
+    A few ranks are each drawn with their coordinates. Of many, a tile is a node, or some neighbouring nodes.
+    """
     layout, nodes = layout_of(history.start), defaultdict(list)
     workers = mappings(history.start, "workers")
     for index, worker in enumerate(workers):

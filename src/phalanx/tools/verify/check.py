@@ -67,7 +67,7 @@ class VerifyResult:
 
 
 def verify(run: RunFile, options: VerifyOptions, ranks: Ranks, say: Callable[[str], None]) -> VerifyResult:
-    """`say` gets a line as each stage of the check begins."""
+    """Checks that the run's layout computes what one device would. `say` gets a line as each stage begins."""
     devices = ranks.devices(run.train.device)
     refuse_sharing_without_a_gpu(devices)
     job = _resolve(run, devices)
@@ -102,7 +102,7 @@ class _EngineCheck:
     say: Callable[[str], None]
 
     def run(self, as_configured: bool) -> VerifyResult:
-        """Unless `as_configured`, the job runs in fp64 and without compilation."""
+        """Runs the check. Unless `as_configured`, the job runs in fp64 and without compilation."""
         job, options = self.job, self.options
         same_kernels = as_configured and self.device != "cpu"
         ran, reason = job_to_run(job, options.max_ranks, self.devices.count or 0, options.real_size, same_kernels)

@@ -42,7 +42,7 @@ def head_remainders(heads: int, kv_heads: int, tp: int) -> dict[str, bool]:
 
 
 def node_remainders(job: Job, ep: int, node_ranks: int) -> dict[str, bool]:
-    """Plain dispatch to fixed experts knows nothing of nodes."""
+    """Says how an ep group lies on nodes. Plain dispatch to fixed experts knows nothing of nodes."""
     if ep == 1 or (job.run.moe.dispatch in ("auto", "plain") and job.run.moe.placement == "fixed"):
         return {}
     return {"an ep group spans nodes": node_ranks < ep, "a node has several ranks of an ep group": node_ranks > 1}

@@ -54,9 +54,10 @@ _SIZES = {
 
 
 def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
-    """The twin takes more than `most_ranks` only where fewer cannot keep every axis.
+    """Returns the job's twin: a small job with the same axes and the same uneven splits.
 
-    With `same_kernels` it keeps the sizes by which a GPU's kernels are chosen, even where that loses a remainder.
+    The twin takes more than `most_ranks` only where fewer cannot keep every axis. With `same_kernels` it keeps the
+    sizes by which a GPU's kernels are chosen, even where that loses a remainder.
     """
     layout = small_layout(job, most_ranks)
     shape = _small_shape(job, layout)

@@ -22,7 +22,7 @@ from phalanx.storage.claim import Claim, FolderLost
 from phalanx.train.engine import Engine
 
 NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
-"""This holds until the run has a rate of its own. It is the worse of Meta's two clusters' (arXiv 2410.21680)."""
+"""A node's mean time between failures, until the run has its own: the worse of two in arXiv 2410.21680."""
 FIRST_SAVE_SECONDS = 60.0
 """The first save comes early, to measure the stall and to find out that saving works."""
 LEAST_SECONDS = 5.0
@@ -95,7 +95,7 @@ class DiskCheckpoints:
             self._watch.expected, self._watch.removed = expected, False
 
     def is_overdue(self) -> bool:
-        """Rank 0 decides for all, and never while the disk is still busy with the last save."""
+        """Whether a save is due by time or as a retry. Only rank 0 says so, and never while a save is under way."""
         if self._rank_context.rank != 0 or self._writer.busy:
             return False
         if self._watch and self._watch.expected and self._watch.removed:
@@ -120,7 +120,7 @@ class DiskCheckpoints:
             self._staging_cost.follow(staging, self._stall)
 
     def end_step(self) -> None:
-        """On a device, a save's whole stall is known only once its copy has ended and the next update has come."""
+        """Measures a save's stall, which on a device is known only once the copy has ended and an update has come."""
         stall = self._staging_cost.end_step(time.monotonic())
         if stall is not None:
             self._stall = stall

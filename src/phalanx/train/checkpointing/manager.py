@@ -85,7 +85,7 @@ class CheckpointManager:
         self._is_savable = True
 
     def make_up_for_restart(self) -> None:
-        """The failure before a restart may have cost a snapshot its second copy, and a checkpoint its commit."""
+        """Makes the snapshot's second copy and the checkpoint, if the failure before a restart has cost them."""
         if self._snapshots and self._restored.snapshot:
             self._snapshots.protect(self._restored.snapshot)
         if self._step > self._saved_step:
@@ -99,7 +99,7 @@ class CheckpointManager:
         self._engine.state.before_next_change(self.mark_unsavable)
 
     def mark_unsavable(self) -> None:
-        """The tensors may no longer be those of the loop's step, so an error from here on must not save them."""
+        """Forbids a save after an error from here on, since the tensors may no longer be those of the loop's step."""
         self._is_savable = False
 
     def end_step(self, was_audited: bool) -> float:
@@ -160,7 +160,7 @@ class CheckpointManager:
         self._saved_step = self._step
 
     def save_before_failing(self, error: Exception) -> None:
-        """Where every rank fails between the same two updates, the steps since the last snapshot can be kept too."""
+        """Saves the steps since the last snapshot, if every rank has failed between the same two updates."""
         rank_context = self._rank_context
         kind = failure_of(rank_context.rank, error).kind
         raised_by_phalanx = kind in ("input", "run")
@@ -235,12 +235,12 @@ class CheckpointManager:
         return self._interruptions.wait_until(self._snapshots.free, seconds)
 
     def _next_step_keeps_failing(self) -> bool:
-        """If a step that has failed twice ends the job, the ranks get no chance to save the one before it."""
+        """Whether the next step has failed twice. If it ends the job, the ranks get no chance to save this one."""
         agent = self._rank_context.agent_resources
         history = agent.start.history if agent else None
         return history is not None and len(history.without_progress) >= 2 and history.furthest_step == self._step
 
     def _follow_experts(self) -> None:
-        """Tensor shards are named by logical expert, so their names change when experts migrate."""
+        """Renames the snapshots' tensor shards, which are named by logical expert, after experts have migrated."""
         if self._snapshots and self._engine.placement.migrates_experts:
             self._snapshots.rename(self._engine.state.tensor_shards())

@@ -79,7 +79,7 @@ def _destination(job: Job, rank_context: RankContext) -> Path:
 
 
 def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankContext) -> None:
-    """A full disk gets a while to be cleared, and checkpoints beyond `checkpoint.keep` give way."""
+    """Writes the checkpoint. A full disk gets a while to be cleared, and those beyond `checkpoint.keep` give way."""
     for _ in range(LAST_SAVE_TRIES - 1):
         try:
             writer.write(_destination(job, rank_context), rank_context.fence)
@@ -111,7 +111,7 @@ class SnapshotWriter:
         return self._snapshot_loader.metadata(part=0).model_dump(mode="json") if self._rank_context.rank == 0 else None
 
     def write(self, destination: Path, fence: Path | None) -> Path:
-        """`destination` is a run's folder. Returns the checkpoint in it."""
+        """Writes the checkpoint into the run's folder `destination`, and returns its path."""
         began, leads = time.monotonic(), self._rank_context.rank == 0
         destination = Path(broadcast_json(str(destination), CPU))
         guarded = open_storage(destination, self._rank_context.claim, fence)
@@ -160,7 +160,10 @@ class SnapshotWriter:
 def _parts_to_write(
     snapshot: CompleteSnapshot, rank_context: RankContext, agent_resources: AgentResources
 ) -> list[int]:
-    """A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any."""
+    """Returns the parts of the snapshot that this rank writes.
+
+    A part goes to the rank in whose memory it lies, else to one on a node with a copy, else to any.
+    """
     own = []
     for fd in agent_resources.snapshot_fds:
         label = SnapshotBuffer(fd).label()

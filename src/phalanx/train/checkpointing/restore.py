@@ -32,7 +32,7 @@ class RestoredState:
 
     progress: Progress
     source: str | None
-    """It is `memory`, `peer` (another node's memory, for at least one rank), `disk`, or None for a new run."""
+    """One of `memory`, `peer` (another node's memory, for at least one rank) and `disk`, or None for a new run."""
     newest_saved: Checkpoint | None = None
     metadata: CheckpointMetadata | None = None
     """A new run has none."""
@@ -133,14 +133,14 @@ def _rollbacks_from_rank_0(work: Callable[[], list[Rollback]], engine: Engine) -
 
 
 def _with_holders(snapshot: CompleteSnapshot, engine: Engine, rank_context: RankContext) -> CompleteSnapshot:
-    """After a change in the number of ranks, a rank may need any part of the snapshot."""
+    """Adds every part's holders if the number of ranks has changed, since a rank may then need any part."""
     if snapshot.ranks == rank_context.world_size:
         return snapshot
     return with_rank_0_holders(snapshot, engine.mesh.device)
 
 
 def with_rank_0_holders(snapshot: CompleteSnapshot, device: torch.device) -> CompleteSnapshot:
-    """Only rank 0's node is told where every part of a snapshot is."""
+    """Broadcasts where every part of a snapshot is, which only rank 0's node is told."""
     holders = broadcast_json(snapshot.holders, device)
     return replace(snapshot, holders={int(part): list(map(tuple, each)) for part, each in holders.items()})
 

@@ -96,7 +96,10 @@ def _changed_data(
 def _continued_curve(
     job: Job, fresh: Curve, earlier: TrainingHistory, progress: Progress, last_rate: float | None
 ) -> Curve:
-    """Another batch must not bend the curve in tokens, and another length must not make the rate jump."""
+    """Returns the learning-rate curve on which the run goes on after a change of settings.
+
+    Another batch must not bend the curve in tokens, and another length must not make the rate jump.
+    """
     optimizer, curve = job.run.optimizer, fresh
     if job.run.train.tokens and optimizer.warmup_steps == earlier.settings.get("optimizer.warmup_steps"):
         curve = Curve(global_batch=earlier.curve.global_batch, seq_len=earlier.curve.seq_len)

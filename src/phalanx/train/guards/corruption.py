@@ -73,7 +73,7 @@ class CorruptionFinding(NamedTuple):
     kind: Literal["transient", "persistent", "replicas", "unrepeatable", "sums"]
     """`unrepeatable` means that no rank stands out, and `sums` that only the order of a sum varied (no fault)."""
     ranks: list[int]
-    """This lists the rank at fault, or the ranks between which nothing decides."""
+    """The rank at fault, or the ranks between which the evidence cannot decide."""
     evidence: str
     layer: int | None = None
 
@@ -228,7 +228,7 @@ class SdcChecker:
         return layout.ep // math.gcd(layout.ep, layout.cp * layout.tp) % layout.dp
 
     def _second_opinion(self, here: CheckedPass, elsewhere: CheckedPass, shift: int) -> list[CorruptionFinding]:
-        """A device is at fault if its results are far the larger both on its own batch and on its neighbour's."""
+        """Blames a device whose results are far larger than a replica's, both on its own batch and on another's."""
         layout, rank = self._engine.mesh.layout, dist.get_rank()
         stage_ranks = layout.stage_ranks
 
@@ -278,7 +278,10 @@ class SdcChecker:
 
 
 def _transient(found: Blame) -> CorruptionFinding:
-    """What a rank received may have been changed by the sender, on the way or by that rank, so it accuses nobody."""
+    """Describes a fault that did not repeat.
+
+    What a rank received may have been changed by the sender, on the way or by that rank, so it accuses nobody.
+    """
     site, ranks = found.site, found.ranks
     what = f"{site.what}, as it reached rank {ranks[0]}," if site.received else site.what
     evidence = f"{what} had other bits in one pass than in two more over the same batch"

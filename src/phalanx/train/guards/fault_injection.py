@@ -42,7 +42,7 @@ def inject_bad_batches(samples: Samples, rows: Sequence[int], before: Progress, 
 
 
 def _covers(fault: FaultSettings, before: Progress, job: Job) -> bool:
-    """A fault of the data belongs to a range of tokens, so a rollback that skips those tokens escapes it."""
+    """Whether a data fault applies to this step. It belongs to a range of tokens, which a rollback can skip."""
     first = job.timeline.tokens_after(fault.step - 1)
     last = job.timeline.tokens_after(fault.step - 1 + (fault.steps or 1))
     return first <= before.offset < last
@@ -92,7 +92,7 @@ class FaultInjector:
         return partial(self._tamper, faults) if faults else None
 
     def in_any_result(self, values: Tensor) -> Tensor:
-        """A device with a persistent fault gets other work wrong too."""
+        """Applies the persistent bit flips to any other result, since a broken device gets all work wrong."""
         for fault in self._active:
             if fault.persistent:
                 values = _flipped(values, _index(fault), fault.bit)
@@ -123,7 +123,7 @@ class FaultInjector:
         return values
 
     def _has_the_bad_gradient(self, fault: FaultSettings, unit: FsdpUnit) -> bool:
-        """Unless the fault names a layer, it is in the first: of the model, or of the rank that the fault names."""
+        """Whether the fault is in this unit. By default it is in the first layer of the model, or of its rank."""
         if fault.layer is not None:
             return unit.layer == fault.layer
         if fault.rank is None:

@@ -34,7 +34,7 @@ class Verdict:
 
     apply_update: bool
     device_metrics: DeviceMetrics
-    """They belong to the gradients that are now in the shards, which an audit may have computed again."""
+    """The metrics of the gradients that are now in the shards, which an audit may have computed again."""
     host_metrics: HostMetrics
     audit_seconds: float = 0.0
     reset_optimizer_before: bool = False

@@ -18,7 +18,7 @@ class Votes(NamedTuple):
     no_snapshot: bool = True
     profile: bool = False
     no_batch: bool = False
-    """This rank could not read its batch, and has computed on placeholders. The step does not count."""
+    """Whether a rank could not read its batch, and has computed on placeholders. The step then does not count."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class HostMetrics:
     z_loss: float
     grad_norm: float
     checksum: str | None
-    """It covers every layer's outputs and gradients on every rank."""
+    """A checksum over every layer's outputs and gradients on every rank, or None if checksums are off."""
     votes: Votes
     enormous: bool = False
     """Whether some hidden state was far larger than those of any sound model."""

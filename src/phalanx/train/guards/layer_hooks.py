@@ -14,7 +14,7 @@ from phalanx.spec.layout.sharding import FsdpUnit
 
 Where = Literal["activation", "activation_gradient", "gradient"]
 Tamper = Callable[[Tensor, Where, FsdpUnit, str], Tensor]
-"""It takes a result, its kind, the unit that it belongs to and, for a weight's gradient, the weight's name."""
+"""Injects a fault into a tensor, given its kind, its unit and, for a weight's gradient, the weight's name."""
 
 
 def describe(unit: FsdpUnit) -> str:
@@ -85,7 +85,7 @@ class LayerHooks:
 
 
 def _watch(_: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """An enormous value rides the residual stream to here, and the last norm would hide it from loss and gradient."""
+    """Looks for enormous values in the residual stream, which the last norm would hide from loss and gradient."""
     if checksums.current:
         checksums.current.watch(inputs[0])
 

@@ -89,7 +89,7 @@ class SpikePolicy:
         return False
 
     def _new_settings_spoilt_the_weights(self) -> bool:
-        """If a batch that was ordinary a few steps ago is now out of line too, the fault is not in the spike's data.
+        """Whether a batch that was ordinary a few steps ago is now an outlier too, which clears the spike's data.
 
         A run that was only made longer gets the benefit of the doubt, and its rollbacks.
         """

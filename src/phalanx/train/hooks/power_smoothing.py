@@ -62,7 +62,7 @@ class PowerSmoother:
 
     @contextmanager
     def ramping_down(self, asked_to_stop: bool) -> Iterator[None]:
-        """The block, which is the last save, runs during the ramp and never waits for it."""
+        """Ramps the power down. The block, which is the last save, runs during the ramp and never waits for it."""
         if not self._seconds:
             yield
             return
@@ -89,7 +89,7 @@ class PowerSmoother:
             self._thread = None
 
     def _wait(self, until: float, heeds_signals: bool) -> None:
-        """The ranks agree on when it is over, so none waits long in a collective, and a hang is still noticed."""
+        """Waits in short votes, so that no rank stays long in a collective and a hang is still noticed."""
         with self._recorder.during("ramping power", max(self._recorder.timeout, 30.0)):
             while True:
                 own = [time.monotonic() >= until, heeds_signals and self._rank_context.stop_requested()]

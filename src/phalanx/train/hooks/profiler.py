@@ -37,7 +37,7 @@ class Profiler:
         return bool(self._inbox and self._inbox.request and not self.active)
 
     def after_step(self, step: int, asked: bool) -> bool:
-        """`asked` is the ranks' vote. Returns whether time went on starting or writing a trace."""
+        """Starts a trace if the ranks have `asked`, or ends a complete one. Returns whether it did either."""
         if self._request is None:
             if asked:
                 self._begin(step + 1)

@@ -27,7 +27,7 @@ class RoutingLog:
         self._began = time.monotonic()
 
     def end_step(self, step: int, audited: bool) -> None:
-        """An audited step moved its tokens several times, so its traffic is left out."""
+        """Logs the `routing` event. An audited step moved its tokens several times, so its traffic is left out."""
         seconds, engine = time.monotonic() - self._began, self._engine
         traffic = self._traffic(seconds) if engine.mesh.ep.size > 1 else {}
         if audited:

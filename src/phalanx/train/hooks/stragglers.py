@@ -65,7 +65,7 @@ class StragglerWatch:
                     unit.register_forward_pre_hook(self._count_rows)
 
     def begin_step(self, data_seconds: float) -> None:
-        """`data_seconds` is how long this rank waited for the step's batch."""
+        """Starts timing the step, if it is sampled. This rank waited `data_seconds` for the step's batch."""
         # The stride grows from one, so that a short run is well sampled too.
         self._timing = bool(self._close_windows) or self._steps % min(self._windows or 1, STRIDE) == 0
         # Reading the events of a window's last step would leave the device idle.

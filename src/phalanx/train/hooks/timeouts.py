@@ -49,11 +49,14 @@ class PhaseTimeouts:
             self._timeout.learn(time.monotonic() - self._began - audit_seconds, self._micro_batches)
 
     def expect_wait_for_copy(self) -> None:
-        """This rank may wait in the next step's update, and the other ranks for it in the step after that."""
+        """Extends the timeouts of the next two steps by the time that a copy of the state may take.
+
+        This rank may wait in the next step's update, and the other ranks for it in the step after that.
+        """
         self._steps_that_may_wait = 2
 
     def waiting_for_data(self) -> AbstractContextManager[None]:
-        """A file server that is down may block a read, which is no hang."""
+        """Enters the phase of reading a batch. A file server that is down may block a read, which is no hang."""
         return self.extended("reading data", self._settings.data_wait_seconds)
 
     def evaluating(self) -> AbstractContextManager[None]:

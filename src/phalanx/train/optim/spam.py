@@ -39,7 +39,10 @@ NO_CHANGE = {
 
 
 def rates_at(step: Tensor, lr: float, betas: tuple[float, float], settings: SpamSettings) -> Rates:
-    """`step` is an fp64 scalar, counted from 1. As published, a reset does not restart the bias correction."""
+    """Returns the coefficients of one update.
+
+    `step` is an fp64 scalar, counted from 1. As published, a reset does not restart the bias correction.
+    """
     beta1, beta2 = betas
     phase, one = step % settings.period, torch.ones_like(step)
     kept = torch.where(phase == 0, 0, one)

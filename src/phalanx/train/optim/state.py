@@ -18,7 +18,7 @@ from phalanx.train.optim.optimizer import Optimizer
 from phalanx.train.optim.spam import Spam
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "spam": Spam}
-"""By `optimizer.name`. Each declares its state in `spec.optimizer_state`."""
+"""The optimizers by `optimizer.name`. Each declares its state in `spec.optimizer_state`."""
 
 
 class TrainState:
@@ -65,12 +65,12 @@ class TrainState:
         return [self.shards[index].weight, *self.optimizer.state[index].values()]
 
     def follow_experts(self) -> None:
-        """Must be called when the shards have come to hold other experts."""
+        """Tells AdaGC that the shards hold other experts. It must be called after every such change."""
         if self.adagc:
             self.adagc.follow_experts()
 
     def reset_moments(self) -> None:
-        """The optimizer starts as new, with its bias correction and SPAM's cycle. AdaGC keeps what it has learnt."""
+        """Resets the optimizer, with its bias correction and SPAM's cycle. AdaGC keeps what it has learnt."""
         self.wait_for_copies()
         self.optimizer.reset()
 
