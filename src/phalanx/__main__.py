@@ -1,3 +1,5 @@
+"""Lets `python -m phalanx` run the `phalanx` command."""
+
 from phalanx.cli.main import main
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class _Announcement(NamedTuple):
 
     key: str
     rescue_folder: str | None
-    """None for the run's own folder, which another node may reach by another path."""
+    """The rescue folder, or None for the run's own folder, which another node may reach by another path."""
 
 
 class AsyncCheckpointWriter:

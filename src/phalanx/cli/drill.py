@@ -1,4 +1,4 @@
-"""`phalanx drill`."""
+"""The arguments and the output of `phalanx drill`. `tools/drill/` does the work."""
 
 from functools import partial
 from pathlib import Path

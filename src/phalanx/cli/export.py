@@ -1,4 +1,4 @@
-"""`phalanx export`."""
+"""The arguments and the output of `phalanx export`. `checkpoint/hf/` does the work."""
 
 from dataclasses import asdict
 from enum import StrEnum

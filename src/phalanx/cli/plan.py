@@ -1,4 +1,4 @@
-"""`phalanx plan`."""
+"""The arguments and the output of `phalanx plan`. `plan/` does the work."""
 
 import shutil
 from pathlib import Path

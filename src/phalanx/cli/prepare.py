@@ -1,4 +1,4 @@
-"""`phalanx prepare`: text to token files."""
+"""The arguments and the output of `phalanx prepare`. `data/text/prepare.py` turns the text into token files."""
 
 import re
 import sys

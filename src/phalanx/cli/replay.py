@@ -1,4 +1,4 @@
-"""`phalanx replay`."""
+"""The arguments and the output of `phalanx replay`. `tools/replay/` does the work."""
 
 from pathlib import Path
 from typing import Annotated

@@ -20,7 +20,7 @@ class _Stack(NamedTuple):
     shard: int
     rows: slice
     shape: tuple[int, int, int]
-    """Slices, rows and columns."""
+    """The numbers of slices, of rows and of columns."""
     primary: bool
 
 

@@ -25,9 +25,9 @@ class TensorShard:
     offset: tuple[int, ...]
     data: Tensor
     primary: bool = True
-    """Over all ranks, the primary shards cover each logical tensor exactly once. The others are copies."""
+    """Whether this shard is no copy. Over all ranks, the primary shards cover each logical tensor exactly once."""
     optional: bool = False
-    """A checkpoint or snapshot may lack the whole tensor, which then loads as zeros."""
+    """Whether a checkpoint or snapshot may lack the whole tensor, which then loads as zeros."""
 
     @property
     def box(self) -> tuple[slice, ...]:

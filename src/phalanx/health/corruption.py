@@ -19,7 +19,7 @@ class ChecksumSite(NamedTuple):
     what: str
     layer: int | None = None
     received: bool = False
-    """The tensor came from another rank, so a difference here is no fault of this one."""
+    """Whether the tensor came from another rank, so that a difference here is no fault of this one."""
     backward: bool = False
     detail: bool = False
     """Whether only a thorough pass takes this checksum."""
@@ -55,7 +55,7 @@ class Blame(NamedTuple):
     """The ranks to blame. There are several where the checksums cannot tell them apart."""
     site: ChecksumSite
     rounding: bool = False
-    """The site is a sum, and the passes' results are so close that another order of its terms explains them."""
+    """Whether the site is a sum, and the passes' results are so close that the order of its terms explains them."""
 
 
 def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Difference | None:

@@ -29,7 +29,7 @@ class FlightRecord:
     rank: int
     phase: str
     frozen: bool
-    """The process runs no Python at all, so its calls tell only where it stopped."""
+    """Whether the process runs no Python at all, so that its calls tell only where it stopped."""
     stack: str
     issued: dict[str, int]
     calls: tuple[CollectiveCall, ...]

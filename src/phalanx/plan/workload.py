@@ -74,7 +74,7 @@ class Trainer:
     routing_pass: bool = True
     """Whether a global auxiliary loss routes the batch once before training on it."""
     placeholder_gradients: bool = False
-    """Transformer Engine adds weight gradients in place, and keeps a stand-in for autograd of each matrix's shape."""
+    """Whether, as in Transformer Engine, weight gradients are added in place and autograd keeps a stand-in."""
     overlaps_data: bool = True
     """Whether data-parallel all-gathers and gradient reductions overlap with compute."""
     selective: Literal["elementwise", "attention"] = "elementwise"

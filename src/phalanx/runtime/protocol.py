@@ -166,7 +166,7 @@ class Heartbeat:
     address: Address
     store_port: int = 0
     warm: bool = True
-    """The node has imported PyTorch, scanned its devices and opened its inputs, so it can start ranks at once."""
+    """Whether the node can start ranks at once: it has imported PyTorch, scanned its devices and opened its inputs."""
     inputs: Inputs | None = None
     leaving: str | None = None
     """The signal that asked this node to stop."""
@@ -181,7 +181,7 @@ class Heartbeat:
     overdue: bool = False
     """Whether none of the node's ranks has made progress within its hang timeout."""
     frozen: bool = False
-    """A signal or a debugger has kept one of its ranks stopped for long."""
+    """Whether a signal or a debugger has kept one of its ranks stopped for long."""
     result: RankOutcome | None = None
     failures: list[Failure] = field(default_factory=list)
     flight_records: list[FlightRecord] = field(default_factory=list)
@@ -197,7 +197,7 @@ class Heartbeat:
 
     scan: Scan | None = None
     scanning: bool = False
-    """The next generation should wait for the scan's result."""
+    """Whether a scan is under way, for whose result the next generation should wait."""
     scan_after: int = 0
     """The highest `scan_after` that it has had in a reply."""
     telemetry: TelemetrySummary | None = None
@@ -221,7 +221,7 @@ class HeartbeatReply:
     stop: bool = False
     """Whether the node's ranks are to save and stop."""
     standing_by: bool = False
-    """A generation runs without this node."""
+    """Whether a generation runs without this node."""
     end: JobOutcome | None = None
     interval: float = 0.1
     """Seconds until the next heartbeat, if nothing changes."""

@@ -36,7 +36,7 @@ class PreparedStep:
     batch_of: Callable[[int], Batch]
     """`batch_of(n)` reads this step's batch of data rank `dp + n`. With 0 that is this rank's own."""
     is_read: bool = True
-    """If false, `batch` holds placeholders, on which this rank computes so that it can tell the others in the step."""
+    """Whether the batch was read. If not, this rank computes on placeholders, so that it can tell the others."""
     data_seconds: float = 0.0
     """How long this rank waited for the batch."""
 

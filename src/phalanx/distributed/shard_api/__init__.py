@@ -1,1 +1,1 @@
-"""`phalanx.shard`: ZeRO for any module, under a training loop that the user keeps."""
+"""`phalanx.shard`, in `api.py`, and the hooks with which its sharded model behaves like one under DDP."""

@@ -30,7 +30,7 @@ class Weight:
     has_grad: bool = False
     """Whether this rank would have a gradient on one device. FSDP2 is given zeros for those that would not."""
     dropped: bool = False
-    """The loop has cleared a gradient of which FSDP2 still holds a part."""
+    """Whether the loop has cleared a gradient of which FSDP2 still holds a part."""
     _placeholder: Tensor | None = None
     _reduced: Tensor | None = None
     _hooks: tuple[RemovableHandle, ...] = ()

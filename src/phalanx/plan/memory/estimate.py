@@ -122,13 +122,13 @@ class _PipelineBytes(NamedTuple):
     """What each pass through a pipeline stage leaves behind."""
 
     saved: int
-    """From a forward pass until its backward pass."""
+    """The bytes that are kept from a forward pass until its backward pass."""
     sent_forward: int
-    """From a forward pass until the step's end."""
+    """The bytes that are kept from a forward pass until the step's end."""
     sent_backward: int
-    """From a backward pass until the step's end."""
+    """The bytes that are kept from a backward pass until the step's end."""
     receive_buffers: int
-    """For one micro-batch, throughout the step."""
+    """The bytes that are kept for one micro-batch throughout the step."""
 
 
 class _StepMemory:

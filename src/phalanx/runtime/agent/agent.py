@@ -255,7 +255,7 @@ class Agent:
             self._server_deaths = 0
 
     def _replace_server(self, error: RunError) -> None:
-        """The fork server has died, and its ranks with it."""
+        """Replaces a fork server that has died, and its ranks with it."""
         self._server_deaths += 1
         if self._server_deaths >= MOST_SERVER_DEATHS:
             raise error

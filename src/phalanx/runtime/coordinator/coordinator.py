@@ -308,7 +308,7 @@ class Coordinator:
     # HALTING.
 
     def _close(self, generation: Generation, now: float) -> State:
-        """Every rank of the generation is dead, and its node has sent all the evidence that it has."""
+        """Closes a generation whose ranks are all dead, and whose nodes have sent all the evidence that they have."""
         self._generation = None
         if not generation.save_only:
             self._timer = RendezvousTimer(self._config, self._events, now)

@@ -21,11 +21,11 @@ class Devices:
 
     type: str
     count: int | None = None
-    """None on a CPU, which takes any number of ranks. 0 if the type that was asked for is absent."""
+    """The number of devices: 0 if the wanted type is absent, and None on a CPU, which takes any number of ranks."""
     name: str | None = None
     memory_bytes: int | None = None
     uuids: tuple[str, ...] = ()
-    """They are spelt as NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
+    """The devices' ids, as NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
     shared: bool = False
     """Whether the user lets several ranks run on one device."""
 

@@ -26,21 +26,21 @@ class Family:
     nullable: tuple[str, ...] = ()
     """Keys that it allows to be null, and that then keep the value in `ConfigKeys`."""
     trainable: bool = True
-    """False if only the planner knows it. Then only the keys that decide sizes are read."""
+    """Whether the engine can train it. If only the planner knows it, only the keys that decide sizes are read."""
 
     window_every: int = 1
     """With a sliding window and no `layer_types`, one layer in this many has the window."""
     learned_positions: bool = False
     heads_divide_hidden: bool = False
-    """Its class refuses a `hidden_size` that is no multiple of the heads, even with a `head_dim`."""
+    """Whether its class refuses a `hidden_size` that is no multiple of the heads, even with a `head_dim`."""
     needs_experts: bool = False
-    """It has no dense form, so a count of 0 experts is a mistake."""
+    """Whether it has no dense form, so that a count of 0 experts is a mistake."""
     layer_types_change_class: bool = False
-    """`transformers` loads a config that has `layer_types` as another class."""
+    """Whether `transformers` loads a config that has `layer_types` as another class."""
     mixtral_weight_names: bool = False
-    """Its files say `block_sparse_moe` and `w1`, which every release of `transformers` reads."""
+    """Whether its files say `block_sparse_moe` and `w1`, which every release of `transformers` reads."""
     forces_qwen_tokenizer: bool = False
-    """`AutoTokenizer` in `transformers` 5 splits text by Qwen's rules, whatever tokenizer.json says."""
+    """Whether `AutoTokenizer` in `transformers` 5 splits text by Qwen's rules, whatever tokenizer.json says."""
 
     @property
     def keys(self) -> set[str]:

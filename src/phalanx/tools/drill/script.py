@@ -95,9 +95,9 @@ class ScriptedFault:
     rank: int = 0
     node: str | None = None
     time: float | None = None
-    """None until it is injected."""
+    """When the fault was injected, or None until then."""
     obeyed: bool = False
-    """A preempted node has left with the status that says so."""
+    """Whether a preempted node has left with the status that says so."""
 
     @property
     def kind(self) -> str:

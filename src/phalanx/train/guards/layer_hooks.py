@@ -22,7 +22,7 @@ def describe(unit: FsdpUnit) -> str:
 
 
 class LayerHooks:
-    """Registers the hooks. They lie outside the compiled blocks, and act only in the passes of a training step."""
+    """A model's checksum and fault hooks. They lie outside the compiled blocks, and act only in training passes."""
 
     def __init__(self, stages: list[Stage]) -> None:
         self.tamper: Tamper | None = None
