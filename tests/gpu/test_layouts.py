@@ -9,7 +9,7 @@ from support.gpu import DATA, SIZES, assert_as_close_as, need_gpus, on_gpus
 from support.models import write_config
 
 from phalanx.spec.config.moe import DispatcherName
-from phalanx.spec.layout.layout import Schedule
+from phalanx.spec.layout.layout import PipelineSchedule
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +21,7 @@ CASES = {
     "zero3-replicas": ({"dp": 4, "replicas": 2}, {}),
     "tp-ep": ({"tp": 2, "ep": 2}, {}),
     "cp": ({"cp": 2}, {}),
-    **{f"pp-{schedule}": ({"pp": 2, "schedule": schedule}, {}) for schedule in get_args(Schedule)},
+    **{f"pp-{schedule}": ({"pp": 2, "schedule": schedule}, {}) for schedule in get_args(PipelineSchedule)},
     **{f"ep-{name}": ({"dp": 4, "ep": 4}, TWO_NODES | {"dispatch": name}) for name in get_args(DispatcherName)},
     "ep-balanced": ({"dp": 2, "ep": 2}, {"placement": "balanced"}),
     "ep-farskip": ({"dp": 2, "ep": 2, "recompute": "full"}, {"farskip": 1}),

@@ -12,24 +12,24 @@ from typing import Annotated, Any, Self
 import xxhash
 from pydantic import BaseModel, Field, model_validator
 
-from phalanx.storage.files import Count, Positive, checksum, compact
+from phalanx.storage.files import StoredCount, StoredSize, checksum, compact
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 DTYPE_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "U8": 1}
 
-Size = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=32)]
+TensorSize = Annotated[tuple[StoredSize, ...], Field(min_length=1, max_length=32)]
 
 
 class Entry(BaseModel):
     """One box of a logical tensor, as it lies in a rank's data file."""
 
     dtype: Annotated[str, Field(pattern=f"^({'|'.join(DTYPE_BYTES)})$")]
-    shape: Size
-    offset: tuple[Count, ...]
-    size: Size
-    start: Count
-    block_rows: Positive
+    shape: TensorSize
+    offset: tuple[StoredCount, ...]
+    size: TensorSize
+    start: StoredCount
+    block_rows: StoredSize
     checksums: list[str]
     """One checksum for each block of rows, so that a reader can verify just the rows that it needs."""
 
@@ -53,7 +53,7 @@ class Entry(BaseModel):
 class Index(BaseModel):
     """Says where each of a rank's boxes lies in its data file, by the tensor's name."""
 
-    header_bytes: Count
+    header_bytes: StoredCount
     header_checksum: str
     entries: dict[str, Entry]
 
@@ -61,7 +61,7 @@ class Index(BaseModel):
 class RankFiles(BaseModel):
     """What the manifest needs in order to verify one rank's two files."""
 
-    data_bytes: Count
+    data_bytes: StoredCount
     index_checksum: str
 
 
@@ -72,8 +72,8 @@ class TensorGroup(BaseModel):
     """
 
     names: list[str]
-    shape: Size
-    boxes: Annotated[list[list[Count]], Field(min_length=1)]
+    shape: TensorSize
+    boxes: Annotated[list[list[StoredCount]], Field(min_length=1)]
     """Each box is listed as its rank, then its offset, then its size."""
 
     @model_validator(mode="after")
@@ -86,11 +86,11 @@ class TensorGroup(BaseModel):
 class Manifest(BaseModel):
     """Describes a whole checkpoint: the training state besides the tensors, and which rank saved which box."""
 
-    format: Positive = FORMAT
-    step: Count
+    format: StoredSize = FORMAT
+    step: StoredCount
     meta: dict[str, Any]
     """A `CheckpointMetadata`, as JSON."""
-    ranks: dict[Count, RankFiles]
+    ranks: dict[StoredCount, RankFiles]
     groups: list[TensorGroup]
 
     @model_validator(mode="after")

@@ -13,24 +13,24 @@ from phalanx.events.reader import read_events
 from phalanx.health.spikes import SpikeDetectorState
 from phalanx.spec.config.changes import Change, dotted
 from phalanx.spec.config.run import RampStage
-from phalanx.storage.files import Count
-from phalanx.storage.ledger import Record
+from phalanx.storage.files import StoredCount
+from phalanx.storage.ledger import StoredRecord
 
-_StrictCount = Annotated[Count, Strict()]
+_StrictCount = Annotated[StoredCount, Strict()]
 
 
-class Curve(Record, frozen=True):
+class Curve(StoredRecord, frozen=True):
     """The schedule's state, which keeps the learning rate continuous when a resume changes the batch or the length."""
 
-    global_batch: Count | tuple[RampStage, ...]
-    seq_len: Count
+    global_batch: StoredCount | tuple[RampStage, ...]
+    seq_len: StoredCount
     """With a length in tokens, the warm-up and the end stay where this batch and length of sequence put them."""
-    rewarm_step: Count | None = None
+    rewarm_step: StoredCount | None = None
     rewarm_rate: float = 0.0
     """The rate warms up from this value, which it had at `rewarm_step`."""
 
 
-class TrainingHistory(Record, frozen=True):
+class TrainingHistory(StoredRecord, frozen=True):
     """What a saved state was trained with, and at which steps that changed."""
 
     version: Literal[1] = 1
@@ -41,7 +41,7 @@ class TrainingHistory(Record, frozen=True):
     """A digest of each source's tokens, by the number of its shuffle, which stays with a source when it moves."""
     weights: str | None = None
     """A digest of the pretrained weights that the run began from."""
-    changed_at: tuple[Count, ...] = ()
+    changed_at: tuple[StoredCount, ...] = ()
     """The steps after which a resume changed what the run learns. No rollback crosses one, and each stays saved."""
     changes: tuple[Change, ...] = ()
     """What changed at the last of them."""

@@ -29,32 +29,32 @@ class _HasMetadata(Protocol):
     def metadata(self) -> CheckpointMetadata: ...
 
 
-State = TypeVar("State", bound=Checkpoint | CompleteSnapshot)
+StateT = TypeVar("StateT", bound=Checkpoint | CompleteSnapshot)
 Loaded = TypeVar("Loaded", bound=_HasMetadata)
 
 
 @dataclass(frozen=True)
-class ResumePoint(Generic[State, Loaded]):
+class ResumePoint(Generic[StateT, Loaded]):
     """The result of `find_resume_point`."""
 
     loaded: Loaded | None
     """What `load` returned for the chosen state, or None if no state is usable."""
-    passed_over: list[tuple[State, str]]
+    passed_over: list[tuple[StateT, str]]
     """The states that were tried before it, each with its damage or with `VOID`."""
 
 
 def find_resume_point(
-    states: Iterable[State],
+    states: Iterable[StateT],
     rollbacks: Sequence[Rollback],
-    load: Callable[[State], Loaded],
+    load: Callable[[StateT], Loaded],
     agree: Callable[[str | None], str | None] = lambda reason: reason,
-) -> ResumePoint[State, Loaded]:
+) -> ResumePoint[StateT, Loaded]:
     """Tries the states, furthest first and in the given order among equals, until one is usable.
 
     `load` reads as much of a state as the caller needs, and raises if that is damaged. Ranks that decide together pass
     `agree`, which takes this rank's reason to pass a state over, if it has one, and returns any rank's.
     """
-    passed_over: list[tuple[State, str]] = []
+    passed_over: list[tuple[StateT, str]] = []
     for state in sorted(states, key=lambda state: -state.step):
         loaded, reason = None, None
         try:

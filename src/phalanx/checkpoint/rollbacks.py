@@ -12,23 +12,23 @@ from pydantic import model_validator
 
 from phalanx.checkpoint.directory import Checkpoint, DamagedCheckpoint, list_checkpoints
 from phalanx.checkpoint.metadata import CheckpointMetadata
-from phalanx.storage.files import Count
-from phalanx.storage.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.files import StoredCount
+from phalanx.storage.ledger import StoredRecord, read_ledger, write_ledger
 
 FILE_NAME = "rollbacks.json"
 SETTINGS = "settings"
 """The cause of a spike that no skipping of data cured."""
 
 
-class Rollback(Record, frozen=True):
+class Rollback(StoredRecord, frozen=True):
     """One entry of the ledger: a return to an earlier step, and the data to skip when the run passes it again."""
 
     cause: str
-    found_at: Count
-    sound_step: Count
+    found_at: StoredCount
+    sound_step: StoredCount
     """Every state after this step that was made before this entry is void: it may not be resumed from."""
-    skip_from: Count = 0
-    skip_to: Count = 0
+    skip_from: StoredCount = 0
+    skip_to: StoredCount = 0
     """`skip_from` and `skip_to` are offsets into the data stream, in tokens, and count those skipped before."""
 
     @model_validator(mode="after")
@@ -46,7 +46,7 @@ class RollbackRequired(Exception):
         self.rollback, self.incident, self.ends_with = rollback, incident, ends_with
 
 
-class _Ledger(Record, frozen=True):
+class _Ledger(StoredRecord, frozen=True):
     version: Literal[1] = 1
     rollbacks: list[Rollback]
 

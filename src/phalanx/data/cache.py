@@ -9,17 +9,17 @@ from xxhash import xxh3_128
 
 from phalanx.data.files import FileReader, holds_tokens, unreadable
 from phalanx.data.overlap import Cut
-from phalanx.data.text.prepare import Progress, prepare_tokens
+from phalanx.data.text.prepare import ProgressCallback, prepare_tokens
 from phalanx.data.tokenizer import Tokenizer
 from phalanx.data.tokens.staging import clear_debris
 from phalanx.errors import InputError
-from phalanx.storage.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.ledger import StoredRecord, read_ledger, write_ledger
 from phalanx.storage.lock import file_lock
 
 _VERSION = 1
 
 
-class TextCounts(Record, frozen=True):
+class TextCounts(StoredRecord, frozen=True):
     """How many tokens each text file gave, and how many rows had no text."""
 
     version: Literal[1] = 1
@@ -27,7 +27,7 @@ class TextCounts(Record, frozen=True):
     skipped: int
 
 
-class _Cuts(Record, frozen=True):
+class _Cuts(StoredRecord, frozen=True):
     version: Literal[1] = 1
     cuts: list[Cut]
 
@@ -49,7 +49,7 @@ class Cache:
                 staging.unlink(missing_ok=True)
 
     def tokenised(
-        self, files: Sequence[Path], tokenizer: Tokenizer, legacy: bool, on_progress: Progress | None
+        self, files: Sequence[Path], tokenizer: Tokenizer, legacy: bool, on_progress: ProgressCallback | None
     ) -> tuple[Path, TextCounts | None]:
         """Returns a .bin with the tokens of `files`. The first caller writes it, while others wait."""
         prefix = self._path(files, tokenizer.fingerprint if legacy else f"by content {tokenizer.fingerprint}")

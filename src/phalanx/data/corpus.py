@@ -18,7 +18,7 @@ from phalanx.data.overlap import Cut, is_compared, shared_documents, shared_file
 from phalanx.data.position import LEGACY_READING, Position
 from phalanx.data.source import Separators, Span, TokenSource
 from phalanx.data.stream import SampleStream, SourceRange, ValidationSet
-from phalanx.data.text.prepare import Progress
+from phalanx.data.text.prepare import ProgressCallback
 from phalanx.data.tokenizer import EXTRA_FILES, MAIN_FILES, ByteTokenizer, Tokenizer, load_tokenizer
 from phalanx.data.tokens.token_file import open_token_file
 from phalanx.errors import InputError
@@ -45,7 +45,10 @@ class Corpus:
 
 
 def open_corpus(
-    job: Job, saved: Position | None, on_progress: Progress | None = None, files: dict[str, list[str]] | None = None
+    job: Job,
+    saved: Position | None,
+    on_progress: ProgressCallback | None = None,
+    files: dict[str, list[str]] | None = None,
 ) -> Corpus:
     """Opens and checks the job's data. Text is tokenised on the first call, while other processes wait.
 
@@ -146,7 +149,9 @@ def _names(parts: Sequence[SourceRange]) -> str:
 class _Opener:
     """Opens the sources of one job, and gathers the files that they stand for and the notices about them."""
 
-    def __init__(self, job: Job, legacy: bool, on_progress: Progress | None, files: dict[str, list[str]]) -> None:
+    def __init__(
+        self, job: Job, legacy: bool, on_progress: ProgressCallback | None, files: dict[str, list[str]]
+    ) -> None:
         self.files = files
         self._job = job
         self._legacy = legacy

@@ -15,8 +15,8 @@ from phalanx.distributed import torch_private
 from phalanx.distributed.collectives import exchange
 from phalanx.distributed.mesh import Mesh
 
-Inputs = TypeVar("Inputs", contravariant=True)
-Results = TypeVar("Results", covariant=True)
+InputsT = TypeVar("InputsT", contravariant=True)
+ResultsT = TypeVar("ResultsT", covariant=True)
 
 _SCHEDULES: dict[str, Any] = {
     "gpipe": pipelining.ScheduleGPipe,
@@ -27,25 +27,25 @@ _SCHEDULES: dict[str, Any] = {
 }
 
 
-class StageModule(Protocol[Inputs, Results]):
+class StageModule(Protocol[InputsT, ResultsT]):
     """What a pipeline needs of a stage, which is also an `nn.Module`. It never looks into the inputs or the results."""
 
     index: int
 
-    def forward(self, hidden: Tensor, inputs: Inputs) -> tuple[Tensor, Results]:
+    def forward(self, hidden: Tensor, inputs: InputsT) -> tuple[Tensor, ResultsT]:
         """Returns the next stage's hidden states or, from the last stage, the fp64 loss; and what the caller wants."""
 
-    def hidden_shape(self, stage: int, inputs: Inputs) -> tuple[int, ...]:
+    def hidden_shape(self, stage: int, inputs: InputsT) -> tuple[int, ...]:
         """Returns the shape of the hidden states that the stage of this number receives."""
 
     def take_deferred_wgrad(self) -> Callable[[], None]:
         """Returns the call that computes the weight gradients which the latest backward pass has deferred."""
 
 
-class Pipeline(Generic[Inputs, Results]):
+class Pipeline(Generic[InputsT, ResultsT]):
     """This rank's stages and their schedule. Both passes return the results of every stage call, in order."""
 
-    def __init__(self, stages: Sequence[StageModule[Inputs, Results]], mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, stages: Sequence[StageModule[InputsT, ResultsT]], mesh: Mesh, dtype: torch.dtype) -> None:
         self._stages, self._mesh, self._dtype = stages, mesh, dtype
         layout = mesh.layout
         self._rank_of = {stage: rank for rank in range(layout.pp) for stage in layout.stages_of(rank)}
@@ -53,12 +53,12 @@ class Pipeline(Generic[Inputs, Results]):
         self._schedule: Any = None
         self._scheduled_micro_batches = 0
 
-    def forward_backward(self, inputs: Sequence[Inputs]) -> list[Results]:
+    def forward_backward(self, inputs: Sequence[InputsT]) -> list[ResultsT]:
         """Runs the schedule over one micro-batch for each of `inputs`, and leaves the gradients summed."""
         if len(inputs) != self._scheduled_micro_batches:
             self._schedule = self._new_schedule(inputs)
             self._scheduled_micro_batches = len(inputs)
-        results: list[Results] = []
+        results: list[ResultsT] = []
         self._step.inputs, self._step.results = inputs, results
         # The schedule insists on an input and a target that it can cut into micro-batches. No stage reads them.
         placeholder = torch.zeros(len(inputs), device=self._mesh.device)
@@ -68,7 +68,7 @@ class Pipeline(Generic[Inputs, Results]):
         return results
 
     @torch.no_grad()
-    def forward(self, inputs: Sequence[Inputs]) -> list[Results]:
+    def forward(self, inputs: Sequence[InputsT]) -> list[ResultsT]:
         """Runs forward passes alone, in lockstep: at each tick, stage s takes micro-batch `tick - s`."""
         stage_count = self._mesh.layout.stages
         results = []
@@ -85,7 +85,7 @@ class Pipeline(Generic[Inputs, Results]):
         return results
 
     def _send_to_next_stages(
-        self, senders: dict[int, Inputs], outputs: dict[int, Tensor], received: dict[int, Tensor]
+        self, senders: dict[int, InputsT], outputs: dict[int, Tensor], received: dict[int, Tensor]
     ) -> None:
         """Moves the output of each stage in `senders` to `received` on the rank of the stage after it."""
         here = self._mesh.pp.index
@@ -102,10 +102,10 @@ class Pipeline(Generic[Inputs, Results]):
         if sends or receives:
             exchange(sends, receives, self._mesh.pp.group)
 
-    def _empty_hidden(self, stage: int, inputs: Inputs, device: torch.device | str) -> Tensor:
+    def _empty_hidden(self, stage: int, inputs: InputsT, device: torch.device | str) -> Tensor:
         return torch.empty(self._stages[0].hidden_shape(stage, inputs), dtype=self._dtype, device=device)
 
-    def _new_schedule(self, inputs: Sequence[Inputs]) -> Any:
+    def _new_schedule(self, inputs: Sequence[InputsT]) -> Any:
         layout = self._mesh.layout
         # Stating the shapes spares a trial forward pass, and the pickles in which ranks would report them.
         boundaries = [

@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-Sample = dict[str, dict[str, float | None]]
+SensorSample = dict[str, dict[str, float | None]]
 """The readings of each part, such as `GPU 0` or `nct6775 fan1`."""
 
 GPU = "GPU "
@@ -25,13 +25,13 @@ def hwmon_chips() -> list[Path]:
     return sorted(Path(os.environ.get("PHALANX_HWMON") or "/sys/class/hwmon").glob("hwmon*"))
 
 
-def read_sensors(uuids: Sequence[str]) -> Sample:
+def read_sensors(uuids: Sequence[str]) -> SensorSample:
     """Takes one sample. `uuids` are those of the node's GPUs in PyTorch's order, which NVML's numbers do not follow."""
     return read_hwmon() | (read_nvml(uuids) if uuids else {})
 
 
-def read_hwmon() -> Sample:
-    sample: Sample = {}
+def read_hwmon() -> SensorSample:
+    sample: SensorSample = {}
     seen: Counter[str] = Counter()
     for chip in hwmon_chips():
         name = _text(chip / "name") or chip.name
@@ -51,7 +51,7 @@ def read_hwmon() -> Sample:
     return sample
 
 
-def read_nvml(uuids: Sequence[str]) -> Sample:
+def read_nvml(uuids: Sequence[str]) -> SensorSample:
     nvml: Any = None
     with suppress(Exception):  # Without the package or the driver, each reading below fails in its turn.
         nvml = import_module("pynvml")

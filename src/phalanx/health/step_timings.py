@@ -40,7 +40,7 @@ MOST_SUSPECTS = 3
 MOST_LANES = 8
 TINY = 1e-9
 
-Kind = Literal["device", "link", "data"]
+SuspectKind = Literal["device", "link", "data"]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class TimingWindow:
 class Suspect:
     """A device, a link or a data loader that was slow in one window."""
 
-    kind: Kind
+    kind: SuspectKind
     rank: int | None
     slowdown: float
     """How many times as long it takes as it should."""
@@ -263,7 +263,14 @@ class TimingComparison:
         return [Suspect("link", rank, slowdown, proven=slowdown, lateness=0.0, lost_share=lost, evidence=evidence)]
 
     def _blame(
-        self, kind: Kind, rank: int, slowdown: float, proven: float, excess: float, evidence: str, window: TimingWindow
+        self,
+        kind: SuspectKind,
+        rank: int,
+        slowdown: float,
+        proven: float,
+        excess: float,
+        evidence: str,
+        window: TimingWindow,
     ) -> Suspect:
         """Lateness is signed, so that what a rank lost in one group is not held against it in the next."""
         lateness = 0.0

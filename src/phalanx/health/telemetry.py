@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from phalanx.health.sensors import GPU, Sample
+from phalanx.health.sensors import GPU, SensorSample
 
 IN_A_ROW = 3
 """An anomaly counts once this many samples in a row show it."""
@@ -42,7 +42,7 @@ class TelemetryAnomaly:
         return not self.part.startswith(GPU) or self.part == f"{GPU}{local_rank}"
 
 
-def known(sample: Sample, reading: str) -> dict[str, float]:
+def known(sample: SensorSample, reading: str) -> dict[str, float]:
     """Picks one reading out of a sample, for each part that gives it."""
     return {part: value for part, each in sample.items() if (value := each.get(reading)) is not None}
 
@@ -55,7 +55,7 @@ class TelemetryHistory:
         self._streaks: dict[tuple[str, str], int] = {}
         self._fewest_errors: dict[str, float] = {}
 
-    def note(self, sample: Sample, busy: bool) -> list[TelemetryAnomaly]:
+    def note(self, sample: SensorSample, busy: bool) -> list[TelemetryAnomaly]:
         """Adds a sample, and returns the present anomalies, severe ones first. On an idle node only memory counts."""
         seen = [*self._fans(sample), *self._heat(sample), *_throttling(sample)] if busy else []
         latest = {(each.part, each.kind): each for each in seen}
@@ -65,18 +65,18 @@ class TelemetryHistory:
         lasting = [each for key, each in latest.items() if self._streaks[key] >= IN_A_ROW]
         return sorted([*lasting, *self._memory(sample)], key=lambda each: not each.severe)
 
-    def _remember(self, sample: Sample, faulty: set[str]) -> None:
+    def _remember(self, sample: SensorSample, faulty: set[str]) -> None:
         for reading in ("rpm", "celsius", "watts"):
             for part, value in known(sample, reading).items():
                 if part not in faulty:  # Otherwise the fault would become the usual.
                     self._past[part, reading].append(value)
 
-    def _usual(self, sample: Sample, reading: str, samples: int = IN_A_ROW) -> dict[str, tuple[float, float]]:
+    def _usual(self, sample: SensorSample, reading: str, samples: int = IN_A_ROW) -> dict[str, tuple[float, float]]:
         """Gives each part's reading now, and its median over the past."""
         pasts = {part: (value, self._past[part, reading]) for part, value in known(sample, reading).items()}
         return {part: (value, median(past)) for part, (value, past) in pasts.items() if len(past) >= samples}
 
-    def _fans(self, sample: Sample) -> Iterator[TelemetryAnomaly]:
+    def _fans(self, sample: SensorSample) -> Iterator[TelemetryAnomaly]:
         """A controller slows its fans together, and because something has cooled."""
         rises = [now - usual for now, usual in self._usual(sample, "celsius").values()]
         cooled, warmed = min(rises, default=0) < -DRIFT, max(rises, default=0) > DRIFT
@@ -93,7 +93,7 @@ class TelemetryHistory:
                     part, "thermal", f"{name} has slowed from {usual:,.0f} to {now:,.0f} rpm under load."
                 )
 
-    def _heat(self, sample: Sample) -> Iterator[TelemetryAnomaly]:
+    def _heat(self, sample: SensorSample) -> Iterator[TelemetryAnomaly]:
         celsius, watts = known(sample, "celsius"), known(sample, "watts")
         for part, critical in known(sample, "critical_celsius").items():
             if part in celsius and celsius[part] >= critical - NEAR_CRITICAL:
@@ -114,7 +114,7 @@ class TelemetryHistory:
                     text = f"{part} has warmed from {usual:.0f} to {now:.0f} C at the same power."
                     yield TelemetryAnomaly(part, "thermal", text)
 
-    def _memory(self, sample: Sample) -> Iterator[TelemetryAnomaly]:
+    def _memory(self, sample: SensorSample) -> Iterator[TelemetryAnomaly]:
         for part, errors in known(sample, "double_bit_errors").items():
             self._fewest_errors[part] = min(errors, self._fewest_errors.get(part, errors))  # A reset clears the count.
             if errors > self._fewest_errors[part]:
@@ -134,7 +134,7 @@ def like_load(watts: float, other: float) -> bool:
     return abs(watts - other) <= LIKE_LOAD * other
 
 
-def _throttling(sample: Sample) -> Iterator[TelemetryAnomaly]:
+def _throttling(sample: SensorSample) -> Iterator[TelemetryAnomaly]:
     masks = {part: int(mask) for part, mask in known(sample, "throttle").items()}
     clocks, limits = known(sample, "clock_mhz"), known(sample, "limit_watts")
     for part, mask in masks.items():

@@ -8,7 +8,7 @@ from statistics import median, median_low
 from typing import Any, NamedTuple
 
 from phalanx.health.scans import FEWEST_PEERS
-from phalanx.health.sensors import GPU, Sample
+from phalanx.health.sensors import GPU, SensorSample
 from phalanx.health.telemetry import HOTTER, LIMIT_FALL, TURNING_RPM, TelemetryAnomaly, known, like_load
 
 MOST_ANOMALIES = 4
@@ -44,7 +44,7 @@ class TelemetrySummary:
     anomalies: list[TelemetryAnomaly]
 
 
-def summarise(sample: Sample, anomalies: list[TelemetryAnomaly]) -> TelemetrySummary:
+def summarise(sample: SensorSample, anomalies: list[TelemetryAnomaly]) -> TelemetrySummary:
     celsius = known(sample, "celsius")
     return TelemetrySummary(
         make=zlib.crc32(" ".join(sorted(sample)).encode()),

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from phalanx.plan.memory.estimate import Memory, Verdict, estimate_memory, verdict
+from phalanx.plan.memory.estimate import Memory, MemoryVerdict, estimate_memory, verdict
 from phalanx.plan.memory.placement import paper_figures, placements
 from phalanx.plan.search.space import SearchSpace
 from phalanx.plan.time.error_bounds import ErrorBounds, error_bounds
@@ -24,7 +24,7 @@ class Plan:
     space: SearchSpace
     layout: Layout
     micro_batch: int
-    verdict: Verdict
+    verdict: MemoryVerdict
     memory: Memory
     traffic: Traffic
     time: StepTime

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 
 from phalanx.errors import InputError
-from phalanx.plan.cluster.hardware import Precision
+from phalanx.plan.cluster.hardware import PrecisionName
 from phalanx.spec.config.messages import explain, nearest, shown
 from phalanx.spec.config.moe import Dispatch, LayerShare, PlacementName
 from phalanx.spec.config.run import Degree, LayoutSettings, Name, Size
@@ -27,7 +27,7 @@ class PlanOptions(Settings):
     layout: Any = None
     fix: Any = None
     tokens: Amount | None = None
-    precision: Precision | None = None
+    precision: PrecisionName | None = None
     compile: Switch | None = None
     gpus_per_node: Degree | None = None
     network_gbps: Annotated[float, real(positive=True, below=1e9)] | None = None

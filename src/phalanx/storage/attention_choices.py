@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from phalanx.spec.model.attention import AttentionKernel
-from phalanx.storage.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.ledger import StoredRecord, read_ledger, write_ledger
 
 FILE_NAME = "attention.json"
 
 
-class AttentionChoice(Record, frozen=True):
+class AttentionChoice(StoredRecord, frozen=True):
     """The kernel that was chosen for one set of settings."""
 
     key: dict[str, bool | int | str]
@@ -20,7 +20,7 @@ class AttentionChoice(Record, frozen=True):
     """Why it was chosen, as told to the user."""
 
 
-class _AttentionChoices(Record, frozen=True):
+class _AttentionChoices(StoredRecord, frozen=True):
     version: Literal[1] = 1
     choices: list[AttentionChoice]
 

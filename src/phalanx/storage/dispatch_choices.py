@@ -5,24 +5,24 @@ from pathlib import Path
 from typing import Literal
 
 from phalanx.spec.config.moe import DispatcherName
-from phalanx.storage.files import Positive
-from phalanx.storage.ledger import Record, read_ledger, write_ledger
+from phalanx.storage.files import StoredSize
+from phalanx.storage.ledger import StoredRecord, read_ledger, write_ledger
 
 FILE_NAME = "dispatch.json"
 
 
-class DispatchChoice(Record, frozen=True):
+class DispatchChoice(StoredRecord, frozen=True):
     """The token dispatcher that was chosen for one set of settings."""
 
     key: dict[str, int | str]
     """The settings for which it was chosen."""
     choice: DispatcherName
-    node_ranks: Positive
+    node_ranks: StoredSize
     text: str
     """Why it was chosen, as told to the user."""
 
 
-class _DispatchChoices(Record, frozen=True):
+class _DispatchChoices(StoredRecord, frozen=True):
     version: Literal[1] = 1
     choices: list[DispatchChoice]
 

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import xxhash
 from pydantic import Field
 
-Count = Annotated[int, Field(ge=0, lt=2**62)]
+StoredCount = Annotated[int, Field(ge=0, lt=2**62)]
 
-Positive = Annotated[int, Field(gt=0, lt=2**62)]
+StoredSize = Annotated[int, Field(gt=0, lt=2**62)]
 
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview], mode: int = 0o666) -> None:

@@ -17,11 +17,11 @@ _SWAP_TRIES = 600
 _SWAP_PAUSE_SECONDS = 0.05
 
 
-class Record(BaseModel, frozen=True, extra="forbid"):
+class StoredRecord(BaseModel, frozen=True, extra="forbid"):
     """A stored object that refuses unknown keys, so that a misspelt key never passes for one left at its default."""
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=StoredRecord)
 
 
 def read_ledger(path: Path, kind: type[R], without_it: str) -> R | None:
@@ -46,7 +46,7 @@ def read_ledger(path: Path, kind: type[R], without_it: str) -> R | None:
     )
 
 
-def write_ledger(path: Path, ledger: Record, check_may_write: Callable[[], None] | None = None) -> None:
+def write_ledger(path: Path, ledger: StoredRecord, check_may_write: Callable[[], None] | None = None) -> None:
     replace_file(path, ledger.model_dump_json(indent=1).encode(), check_may_write)
 
 

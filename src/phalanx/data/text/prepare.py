@@ -20,7 +20,7 @@ from phalanx.data.tokens.megatron import token_type, write_pair
 from phalanx.data.tokens.staging import pair_of, staged_pair
 from phalanx.errors import InputError
 
-Progress = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 """This is called with the bytes of input read so far, and their total."""
 
 LONGEST_UNCUT = 2**24
@@ -66,7 +66,7 @@ def prepare_tokens(
     overwrite: bool = False,
     setting: str = "--out",
     legacy: bool = False,
-    on_progress: Progress | None = None,
+    on_progress: ProgressCallback | None = None,
 ) -> Prepared:
     """Writes PREFIX.bin and PREFIX.idx. On any failure, what was there before is left as it was.
 
@@ -112,7 +112,7 @@ class _Chunks:
     tokenizer: Tokenizer
     text_key: str
     legacy: bool
-    on_progress: Progress
+    on_progress: ProgressCallback
     skipped: int = 0
 
     def __iter__(self) -> Iterator[_Chunk]:

@@ -22,11 +22,11 @@ from phalanx.errors import InputError
 from phalanx.runtime.schedulers.slurm import binds_gpus_to_tasks, read_step
 from phalanx.runtime.schedulers.torchrun import has_rank_and_world_size
 
-Model = TypeVar("Model", bound=nn.Module)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def shard(
-    model: Model,
+    model: ModuleT,
     zero: int = 3,
     *,
     units: Units | None = None,
@@ -34,7 +34,7 @@ def shard(
     bf16: bool = False,
     offload: bool = False,
     device: str | torch.device | None = None,
-) -> Model:
+) -> ModuleT:
     """Shards `model` in place, starting from rank 0's values, and returns it. Every rank calls this together.
 
     Gradients are averaged over the ranks, as with DDP, and the model gains DDP's `no_sync`. Make the optimizer

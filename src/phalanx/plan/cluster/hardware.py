@@ -26,8 +26,8 @@ _FOLLOWS = {"best_matmul_flops": "bf16", "fp32_flops": "bf16", "fp64_flops": "fp
 """For each rate that follows a peak when a file changes only that, the precision of the peak."""
 _STRICT = ConfigDict(extra="forbid")
 
-Precision = Annotated[Literal["bf16", "fp32", "fp64"], ANY_CASE]
-Generation = Annotated[Literal["ampere", "hopper", "blackwell", "other"], ANY_CASE]
+PrecisionName = Annotated[Literal["bf16", "fp32", "fp64"], ANY_CASE]
+GpuGeneration = Annotated[Literal["ampere", "hopper", "blackwell", "other"], ANY_CASE]
 
 
 @with_config(_STRICT)
@@ -45,7 +45,7 @@ class Link:
 class MatmulRate:
     """The measured FLOP/s of a matmul with its two gradients, counted as 6 x rows x inner x columns."""
 
-    precision: Precision
+    precision: PrecisionName
     rows: Count
     inner: Count
     columns: Count
@@ -57,7 +57,7 @@ class MatmulRate:
 class AttentionRate:
     """The measured FLOP/s of causal attention's two passes, counted as 6 x heads x seq_len^2 x head_dim a sequence."""
 
-    precision: Precision
+    precision: PrecisionName
     seq_len: Count
     head_dim: Count
     flops: Positive
@@ -88,7 +88,7 @@ class Hardware:
     devices_per_node: Count = 8
     """On a CPU this counts the cores, which any number of ranks may share."""
     on_cpu: Switch = False
-    generation: Generation = "other"
+    generation: GpuGeneration = "other"
     """The generation whose fitted kernel efficiencies apply."""
     best_matmul_flops: Positive | None = None
     """The best bf16 rate that anyone has measured on it."""

@@ -13,7 +13,7 @@ from phalanx.plan.workload import PHALANX, Trainer, Workload
 from phalanx.spec.layout.layout import Layout
 from phalanx.spec.layout.rules import gradient_accumulation_steps
 
-Verdict = Literal["safe", "tight", "oom"]
+MemoryVerdict = Literal["safe", "tight", "oom"]
 SAFE_SHARE = 0.8
 """Fujii, Watanabe and Yokota (arXiv 2411.06465) saw no run fail below this share of the device."""
 
@@ -40,7 +40,7 @@ class Memory:
     """The size of one copy of the rank's weights and optimizer state."""
 
 
-def verdict(memory: Memory, device_bytes: int) -> Verdict:
+def verdict(memory: Memory, device_bytes: int) -> MemoryVerdict:
     if memory.total <= SAFE_SHARE * device_bytes:
         return "safe"
     return "tight" if memory.total <= device_bytes else "oom"

@@ -7,7 +7,7 @@ passes in alternation. A rank moves to its next stage (Megatron's model chunk) a
 from functools import lru_cache
 from typing import NamedTuple
 
-from phalanx.spec.layout.layout import Schedule
+from phalanx.spec.layout.layout import PipelineSchedule
 
 GATHERED_STAGES = 3
 """PyTorch keeps the weights of only the next so many stages of a rank gathered."""
@@ -65,7 +65,7 @@ class _PassOrder(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def peak_candidates(
-    schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int
+    schedule: PipelineSchedule, pp: int, stages: int, num_micro_batches: int, rank: int
 ) -> tuple[InFlight, ...]:
     """The moments at which memory can peak: where the rank moves from one stage to another, late in the step."""
     if schedule == "dualpipe" and pp > 1:
@@ -92,7 +92,9 @@ def peak_candidates(
 
 
 @lru_cache(maxsize=8192)
-def stage_gathers(schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int) -> tuple[int, ...]:
+def stage_gathers(
+    schedule: PipelineSchedule, pp: int, stages: int, num_micro_batches: int, rank: int
+) -> tuple[int, ...]:
     """How often each of a rank's stages has its weights all-gathered in a step."""
     if stages <= GATHERED_STAGES:
         return (1,) * stages
@@ -106,7 +108,7 @@ def stage_gathers(schedule: Schedule, pp: int, stages: int, num_micro_batches: i
     return tuple(more + (more - fewer) * (cycles - simulated) for fewer, more in zip(shorter, longer, strict=True))
 
 
-def _pass_order(schedule: Schedule, pp: int, stages: int, num_micro_batches: int, rank: int) -> _PassOrder:
+def _pass_order(schedule: PipelineSchedule, pp: int, stages: int, num_micro_batches: int, rank: int) -> _PassOrder:
     later_ranks = pp - 1 - rank
     if schedule in ("gpipe", "1f1b") or pp == 1:
         warm_up = num_micro_batches if schedule == "gpipe" and pp > 1 else later_ranks

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 from phalanx.plan.cluster.hardware import Hardware
 from phalanx.plan.cluster.this_machine import snapshot_room
 from phalanx.plan.workload import Workload
-from phalanx.spec.layout.layout import Layout, Offload, Recompute, Schedule
+from phalanx.spec.layout.layout import Layout, Offload, PipelineSchedule, Recompute
 from phalanx.spec.layout.rules import layout_problem
 
 MOST_PIPELINE_RANKS = 128
@@ -33,7 +33,7 @@ OFFLOADS: tuple[tuple[Offload, ...], ...] = (
 class PipelineSettings(NamedTuple):
     """A schedule, and the stages on each rank. None takes the schedule's default."""
 
-    schedule: Schedule
+    schedule: PipelineSchedule
     chunks: int | None
 
 

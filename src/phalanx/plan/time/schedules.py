@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from phalanx.spec.layout.layout import Layout, Schedule
+from phalanx.spec.layout.layout import Layout, PipelineSchedule
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BACKWARD = range(4)
 """The kinds of action. `BACKWARD` computes both gradients at once."""
@@ -115,7 +115,7 @@ def forward_only_length(layout: Layout, num_micro_batches: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def execution_order(schedule: Schedule, pp: int, chunks: int, num_micro_batches: int) -> list[ScheduledAction]:
+def execution_order(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_batches: int) -> list[ScheduledAction]:
     """All ranks' actions, each after whatever it waits for."""
     layout = Layout(pp=pp, schedule=schedule, chunks=chunks)
     rank_of = {stage: rank for rank in range(pp) for stage in layout.stages_of(rank)}
@@ -146,7 +146,7 @@ def execution_order(schedule: Schedule, pp: int, chunks: int, num_micro_batches:
     return order
 
 
-def rank_actions(schedule: Schedule, pp: int, chunks: int, num_micro_batches: int, rank: int) -> list[Action]:
+def rank_actions(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_batches: int, rank: int) -> list[Action]:
     """One rank's actions, in PyTorch's order."""
     if schedule == "dualpipe":
         return _dualpipe_actions(pp, num_micro_batches, rank)

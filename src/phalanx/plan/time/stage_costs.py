@@ -7,7 +7,7 @@ from typing import NamedTuple
 from phalanx.plan.time.compute import embedding_cost, head_cost, layer_cost
 from phalanx.plan.time.cost_counter import MicroBatchSetup, UnitCost
 from phalanx.plan.time.schedules import LowerBound, StageSeconds, lower_bounds
-from phalanx.spec.layout.layout import Layout, Schedule, even_split
+from phalanx.spec.layout.layout import Layout, PipelineSchedule, even_split
 from phalanx.spec.layout.stages import stage_layers
 from phalanx.spec.model.shape import ModelShape
 
@@ -42,7 +42,7 @@ class StageCosts(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def stage_costs(setup: MicroBatchSetup, pp: int, schedule: Schedule, chunks: int) -> StageCosts:
+def stage_costs(setup: MicroBatchSetup, pp: int, schedule: PipelineSchedule, chunks: int) -> StageCosts:
     shape, layout = setup.workload.shape, Layout(pp=pp, schedule=schedule, chunks=chunks)
     by_stage, by_rank = _unit_counts(shape, setup.workload.seq_len, layout, setup.trainer.even_stages)
     units = _unit_costs(setup)

@@ -18,7 +18,7 @@ class TelemetryReader:
     """The agent's end of the pipe from the process that reads the sensors."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
-        self.sample: sensors.Sample = {}
+        self.sample: sensors.SensorSample = {}
         self._history, self._unread = TelemetryHistory(), b""
         self._telemetry: TelemetrySummary | None = None
         self._read_at = 0.0

@@ -40,7 +40,7 @@ from phalanx.spec.config.values import (
     switch,
     whole,
 )
-from phalanx.spec.layout.layout import Offload, Recompute, Schedule
+from phalanx.spec.layout.layout import Offload, PipelineSchedule, Recompute
 from phalanx.spec.model.attention import AttentionKernel
 
 MOST_RANKS = 2**20
@@ -272,7 +272,7 @@ class LayoutSettings(Settings):
     pp: Degree = 1
     cp: Degree = 1
     ep: Degree = 1
-    schedule: Annotated[Schedule, ANY_CASE] = "1f1b"
+    schedule: Annotated[PipelineSchedule, ANY_CASE] = "1f1b"
     chunks: Degree | None = None
     recompute: Annotated[Recompute, ANY_CASE] = "none"
     offload: tuple[Annotated[Offload, ANY_CASE], ...] = ()

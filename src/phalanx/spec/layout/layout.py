@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe"]
+PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe"]
 Recompute = Literal["none", "selective", "full"]
 Offload = Literal["parameters", "gradients", "optimizer", "activations"]
 
@@ -50,7 +50,7 @@ class Layout:
     pp: int = 1
     cp: int = 1
     ep: int = 1
-    schedule: Schedule = "1f1b"
+    schedule: PipelineSchedule = "1f1b"
     chunks: int | None = None
     """How many virtual stages each pipeline rank has. None takes the schedule's usual number."""
     recompute: Recompute = "none"

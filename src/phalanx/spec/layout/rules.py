@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import product
 
-from phalanx.spec.layout.layout import Layout, Schedule
+from phalanx.spec.layout.layout import Layout, PipelineSchedule
 from phalanx.spec.model.shape import ModelShape
 
 _FIXED_CHUNKS = {"gpipe": 1, "1f1b": 1, "dualpipe": 2}
@@ -107,7 +107,7 @@ def _expert_problem(shape: ModelShape, layout: Layout) -> str | None:
 def _neighbours(shape: ModelShape, wanted: Layout, ranks: int | None) -> Iterator[Layout]:
     """Yields layouts to try in place of `wanted`. Plain data parallelism is among them, so one always works."""
     experts = shape.experts.count if shape.experts else 1
-    pipelines: list[tuple[Schedule, int | None]] = [
+    pipelines: list[tuple[PipelineSchedule, int | None]] = [
         (wanted.schedule, wanted.chunks),
         (wanted.schedule, None),
         ("1f1b", None),

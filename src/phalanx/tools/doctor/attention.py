@@ -17,25 +17,25 @@ from phalanx.model.attention_trial import (
     try_kernels,
     why_unusable,
 )
-from phalanx.plan.cluster.hardware import Precision
+from phalanx.plan.cluster.hardware import PrecisionName
 from phalanx.spec.model.attention import KERNELS, AttentionKernel
-from phalanx.tools.doctor.readings import AttentionCase, Task
+from phalanx.tools.doctor.readings import AttentionCase, TimedTask
 
 CPU_SIZES, GPU_SIZES = ((64, 256, 1024), (32, 64), 4), ((2048, 8192), (64, 128), 16)
 """Sequence lengths, sizes of a head, and the number of heads."""
 
 
-def attention_tasks(precision: Precision, device: torch.device) -> tuple[list[Task], list[str]]:
+def attention_tasks(precision: PrecisionName, device: torch.device) -> tuple[list[TimedTask], list[str]]:
     """Returns what to time, and a note for each kernel that failed its trial."""
     lengths, head_dims, heads = CPU_SIZES if device.type == "cpu" else GPU_SIZES
-    tasks: list[Task] = []
+    tasks: list[TimedTask] = []
     notes: dict[AttentionKernel, str] = {}
     for length, head_dim in product(lengths, head_dims):
         sizes = AttentionSizes(lengths[-1] // length, length, heads, heads, head_dim, head_dim, DTYPES[precision])
         inputs, flops = random_inputs(sizes, device), 6 * sizes.rows * heads * length**2 * head_dim
         if device.type == "cpu":  # One kernel serves both modes, and the planner accounts for its tiles.
             tasks.append(
-                Task(AttentionCase(precision, length, head_dim), flops, passes_of(None, inputs, compiled=False))
+                TimedTask(AttentionCase(precision, length, head_dim), flops, passes_of(None, inputs, compiled=False))
             )
             continue
         for deterministic in (True, False):
@@ -50,7 +50,7 @@ def attention_tasks(precision: Precision, device: torch.device) -> tuple[list[Ta
                     continue
                 passes = passes_of(plain_visibility(kernel, inputs[0]), inputs, compiled=False)
                 case = AttentionCase(precision, length, head_dim, kernel, deterministic)
-                tasks.append(Task(case, flops, partial(_in_mode, passes, deterministic)))
+                tasks.append(TimedTask(case, flops, partial(_in_mode, passes, deterministic)))
     return tasks, list(notes.values())
 
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from phalanx.errors import InputError
 from phalanx.health.scans import Scan, of_node
-from phalanx.health.sensors import Sample
+from phalanx.health.sensors import SensorSample
 from phalanx.plan.cluster.hardware import AttentionRate, Hardware, Link, MatmulRate
 from phalanx.plan.cluster.this_machine import cores, guess_hardware
 from phalanx.runtime.agent.telemetry import TelemetryReader
@@ -31,7 +31,7 @@ class NodeDiagnosis:
     faults: list[str]
     notes: list[str]
     scan: Scan
-    telemetry: Sample = field(default_factory=dict)
+    telemetry: SensorSample = field(default_factory=dict)
 
 
 def examine_node(device: str, ranks: int | None, seconds: float) -> NodeDiagnosis:

@@ -6,14 +6,14 @@ from statistics import harmonic_mean, median
 from typing import Literal, NamedTuple
 
 from phalanx.health.scans import Scan
-from phalanx.plan.cluster.hardware import Precision
+from phalanx.plan.cluster.hardware import PrecisionName
 from phalanx.spec.model.attention import AttentionKernel
 
 
 class MatmulCase(NamedTuple):
     """A product of `rows x inner` by `inner x columns`, with its two gradients."""
 
-    precision: Precision
+    precision: PrecisionName
     rows: int
     inner: int
     columns: int
@@ -26,7 +26,7 @@ class MatmulCase(NamedTuple):
 class AttentionCase(NamedTuple):
     """Causal attention, forward and backward."""
 
-    precision: Precision
+    precision: PrecisionName
     seq_len: int
     head_dim: int
     kernel: AttentionKernel = "sdpa"
@@ -36,7 +36,7 @@ class AttentionCase(NamedTuple):
 Case = MatmulCase | AttentionCase | Literal["memory", "operators", "latency", "bandwidth"]
 
 
-class Task(NamedTuple):
+class TimedTask(NamedTuple):
     """Something to time."""
 
     case: Case

@@ -17,11 +17,11 @@ from phalanx.distributed import collectives
 from phalanx.distributed.device import join_ranks
 from phalanx.distributed.fsdp import DTYPES
 from phalanx.distributed.mesh import all_ranks
-from phalanx.plan.cluster.hardware import Precision
+from phalanx.plan.cluster.hardware import PrecisionName
 from phalanx.runtime.process.rank import RankContext
 from phalanx.spec.config.run import TrainSettings
 from phalanx.tools.doctor.attention import attention_tasks
-from phalanx.tools.doctor.readings import Case, DoctorReadings, MatmulCase, Task, sustained
+from phalanx.tools.doctor.readings import Case, DoctorReadings, MatmulCase, TimedTask, sustained
 from phalanx.tools.doctor.scan import check_collectives, check_matmul, check_memory, scan
 from phalanx.train.autotune.device import has_fast_bf16
 
@@ -70,7 +70,7 @@ class _Timer:
         self.device, self.slice_seconds = device, slice_seconds
         self.rates: dict[Case, list[float]] = defaultdict(list)
 
-    def time(self, task: Task, calls: int | None = None) -> float:
+    def time(self, task: TimedTask, calls: int | None = None) -> float:
         """Makes `calls` calls, or enough to fill a slice, after one that warms up. Returns the rate."""
         once = self._seconds(task.call, 1)
         calls = calls or max(1, int(self.slice_seconds / once))
@@ -88,7 +88,7 @@ class _Timer:
         return time.perf_counter() - started
 
 
-def _precisions(device: torch.device) -> list[Precision]:
+def _precisions(device: torch.device) -> list[PrecisionName]:
     """The one that training uses by default comes first."""
     if not has_fast_bf16(device):
         return ["fp32", "bf16", "fp64"]
@@ -96,7 +96,7 @@ def _precisions(device: torch.device) -> list[Precision]:
     return ["bf16", "fp32"] if lacks_fp64 else ["bf16", "fp32", "fp64"]
 
 
-def _time_matmuls(timer: _Timer, precision: Precision) -> None:
+def _time_matmuls(timer: _Timer, precision: PrecisionName) -> None:
     """Goes from small to large, as far as the time allows: emulated bf16 is many times slower than the rest."""
     all_rows, widths = (CPU_ROWS, CPU_WIDTHS) if timer.device.type == "cpu" else (GPU_ROWS, GPU_WIDTHS)
     every = 1 if precision == _precisions(timer.device)[0] else 2
@@ -109,11 +109,11 @@ def _time_matmuls(timer: _Timer, precision: Precision) -> None:
             most_flops = 4 * timer.slice_seconds * rate
 
 
-def _matmul(case: MatmulCase, device: torch.device) -> Task:
+def _matmul(case: MatmulCase, device: torch.device) -> TimedTask:
     dtype = DTYPES[case.precision]
     sizes = ((case.rows, case.inner), (case.columns, case.inner), (case.rows, case.columns))
     inputs, weight, grad = (torch.empty(size, dtype=dtype, device=device).uniform_(-1, 1) for size in sizes)
-    return Task(case, case.flops, lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs))
+    return TimedTask(case, case.flops, lambda: (F.linear(inputs, weight), grad @ weight, grad.T @ inputs))
 
 
 def _large_words(device: torch.device) -> int:
@@ -121,12 +121,12 @@ def _large_words(device: torch.device) -> int:
     return CPU_LARGE_WORDS if device.type == "cpu" else GPU_LARGE_WORDS
 
 
-def _elementwise(device: torch.device) -> Task:
+def _elementwise(device: torch.device) -> TimedTask:
     left, right, total = torch.ones(3, _large_words(device), device=device)
-    return Task("memory", 3 * total.nbytes, lambda: torch.add(left, right, out=total))
+    return TimedTask("memory", 3 * total.nbytes, lambda: torch.add(left, right, out=total))
 
 
-def _operators(device: torch.device) -> Task:
+def _operators(device: torch.device) -> TimedTask:
     start, factor = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
 
     def chain() -> None:
@@ -135,7 +135,7 @@ def _operators(device: torch.device) -> Task:
             value = value * factor
         value.sum().backward()
 
-    return Task("operators", 2 * CHAIN_OPS, chain)
+    return TimedTask("operators", 2 * CHAIN_OPS, chain)
 
 
 def _time_links(timer: _Timer, group: dist.ProcessGroup) -> None:
@@ -147,14 +147,14 @@ def _time_links(timer: _Timer, group: dist.ProcessGroup) -> None:
         sent, received = torch.zeros(2, size, dtype=torch.uint8, device=timer.device)
         return lambda: collectives.exchange([(next_rank, sent)], [(previous_rank, received)], group)
 
-    tiny = Task("latency", 1, exchange_of(8))
+    tiny = TimedTask("latency", 1, exchange_of(8))
     dist.barrier()
     if on_cpu:
         timer.rates["latency"].append(1 / _seconds_amid_compute(tiny.call, calls=100))
     else:
         timer.time(tiny, calls=100)
     size = CPU_MESSAGE_BYTES if on_cpu else GPU_MESSAGE_BYTES
-    large = Task("bandwidth", size, exchange_of(size))
+    large = TimedTask("bandwidth", size, exchange_of(size))
     dist.barrier()
     timer.time(large, calls=10)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 DAYS = 54.0
 
 
-class Kind(NamedTuple):
+class DrillFaultKind(NamedTuple):
     """A kind of fault that a drill can inject."""
 
     words: str
@@ -24,15 +24,15 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "crash": Kind("killed rank", "crash", "rank"),
-    "hang": Kind("stuck rank", "hang", "rank"),
-    "preempt": Kind("preemption", "preempted", None),
-    "bitflip": Kind("bit flip", "corruption", "rank"),
-    "node_lost": Kind("killed node", "node_lost", "node"),
-    "freeze": Kind("frozen rank", "hang", "rank"),
-    "slow": Kind("slow device", "straggler", "rank"),
-    "storage": Kind("failed save", "storage", None),
-    "node_silent": Kind("silent node", "node_lost", "node"),
+    "crash": DrillFaultKind("killed rank", "crash", "rank"),
+    "hang": DrillFaultKind("stuck rank", "hang", "rank"),
+    "preempt": DrillFaultKind("preemption", "preempted", None),
+    "bitflip": DrillFaultKind("bit flip", "corruption", "rank"),
+    "node_lost": DrillFaultKind("killed node", "node_lost", "node"),
+    "freeze": DrillFaultKind("frozen rank", "hang", "rank"),
+    "slow": DrillFaultKind("slow device", "straggler", "rank"),
+    "storage": DrillFaultKind("failed save", "storage", None),
+    "node_silent": DrillFaultKind("silent node", "node_lost", "node"),
 }
 
 

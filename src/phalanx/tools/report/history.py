@@ -48,7 +48,7 @@ class Incident(NamedTuple):
     action: str
 
 
-class Sample:
+class RecordSample:
     """Keeps every `stride`th record, with a stride that doubles as they come."""
 
     def __init__(self) -> None:
@@ -134,7 +134,7 @@ class RunHistory:
             self._listener.reset()
         self.goodput = GoodputTracker()
         self.latest: dict[str, Record] = {}
-        self.samples: defaultdict[str, Sample] = defaultdict(Sample)
+        self.samples: defaultdict[str, RecordSample] = defaultdict(RecordSample)
         self.incidents: list[Incident] = []
         self.checkpoints: list[CheckpointRecord] = []
         self.notices: dict[str, None] = {}

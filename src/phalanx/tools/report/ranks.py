@@ -9,7 +9,7 @@ import numpy as np
 
 from phalanx.events.log import Record
 from phalanx.plan.time.schedules import execution_order
-from phalanx.spec.layout.layout import Layout, Schedule
+from phalanx.spec.layout.layout import Layout, PipelineSchedule
 from phalanx.spec.layout.rules import gradient_accumulation_steps
 from phalanx.tools.report.charts import ChartAxis, boxes
 from phalanx.tools.report.fields import integer, mapping, mappings, number, numbers, text, timestamp
@@ -37,7 +37,7 @@ _ACTIONS = {"forward": 1, "input-gradient": 1, "weight-gradient": 1, "backward":
 def layout_of(start: Record) -> Layout:
     given = mapping(start, "layout")
     degrees: dict[str, Any] = {key: integer(given, key) or 1 for key in (*AXES, "replicas")}
-    schedule: Any = given["schedule"] if given.get("schedule") in get_args(Schedule) else "1f1b"
+    schedule: Any = given["schedule"] if given.get("schedule") in get_args(PipelineSchedule) else "1f1b"
     chunks = integer(given, "chunks") or 1
     return Layout(**degrees, zero=integer(given, "zero") or 0, schedule=schedule, chunks=chunks if chunks > 1 else None)
 
