@@ -35,7 +35,8 @@ def program(rank, pp, dp, tp):
         range(stage * width + rank % tp, (stage + 1) * width, tp),
     )
     layer = [Step(f"dp {data[0]}", data, "all_gather", "weights"), Step(f"tp {tensor[0]}", tensor, "all_reduce", "mlp")]
-    before, after = [rank - width] * (stage > 0), [rank + width] * (stage < pp - 1)
+    before = [rank - width] if stage > 0 else []
+    after = [rank + width] if stage < pp - 1 else []
     forward = [*(message("recv", each, rank) for each in before), *layer, *(message("send", rank, e) for e in after)]
     backward = [*(message("recv", each, rank) for each in after), *layer, *(message("send", rank, e) for e in before)]
     return [*forward, *backward, Step("world", range(pp * width), "all_reduce", "norm")] * 2

@@ -114,7 +114,8 @@ def follow(name: str, run_dir: Path, setting: str, finishing: threading.Event) -
     """Sends the log to a sink, and notes in a file how far it has come, so that the next sink goes on from there."""
     log, note, step = LogReader(run_dir), run_dir / f".{name}.sent", 0
     # A copy brings TensorBoard's files with it, but its run in W&B is new, and has been sent nothing.
-    if name == "wandb" and (copied := _copied_at(run_dir)):
+    copied = _copied_at(run_dir) if name == "wandb" else None
+    if copied:
         note = run_dir / f".wandb-{copied['time']:.3f}.sent"
     sink: TensorBoard | WeightsAndBiases | None = None
     with suppress(OSError, ValueError):

@@ -185,8 +185,7 @@ def _from_model(
     train |= options.model_dump(include={"precision", "compile"}, exclude_none=True)
     data = {"train": "never opened", "seq_len": seq_len}
     run = RunFile.model_validate({"model": {"source": model.location}, "data": data, "train": train})
-    run._origin = "--layout"
-    return run, model, hardware
+    return run.with_origin("--layout"), model, hardware
 
 
 def _adjusted_hardware(hardware: Hardware, options: PlanOptions, run: RunFile) -> Hardware:

@@ -91,7 +91,10 @@ def _whole_line(start: bytes, stream: BinaryIO, location: str) -> bytearray:
     if not _OBJECT_START.match(start):
         raise _not_an_object(start[:99].decode("utf-8-sig", "replace").strip(), location)
     line = bytearray(start)
-    while not line.endswith(b"\n") and (more := stream.readline(LONG_LINE)):
+    while not line.endswith(b"\n"):
+        more = stream.readline(LONG_LINE)
+        if not more:
+            break
         line += more
         if len(line) >= LONGEST_LINE:
             raise InputError(f"{location}: the line has {LONGEST_LINE:,} bytes or more; save it as a plain text file")

@@ -151,7 +151,8 @@ def _cut(path: Path, file: int, blocks: Iterable[str], tokenizer: Tokenizer) -> 
     held: list[str] = []
     skip, length, is_first = 0, 0, True
     for block in blocks:
-        if held and (cut := _find_cut(block, tokenizer)):
+        cut = _find_cut(block, tokenizer) if held else None
+        if cut:
             context, end, context_tokens = cut
             yield _Chunk("".join(held) + block[:end], skip, is_first, False, file)
             held, length, is_first = [], 0, False

@@ -86,8 +86,7 @@ def load_run(source: RunSource, overrides: Sequence[str] = ()) -> RunFile:
         run = RunFile.model_validate(tree)
     except ValidationError as error:
         raise InputError(f"{origin}: {_first_mistake(error.errors(), overridden)}") from None
-    run._origin, run._auto_layout = origin, auto_layout
-    return with_recorded_init(run)
+    return with_recorded_init(run.with_origin(origin, auto_layout))
 
 
 def _tree(text: str) -> dict[str, Any]:

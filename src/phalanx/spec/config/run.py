@@ -466,6 +466,13 @@ class RunFile(Settings):
         """Whether the file says `layout: auto`. Then `layout` means nothing until the planner has filled it in."""
         return self._auto_layout
 
+    def with_origin(self, origin: str, auto_layout: bool = False) -> Self:
+        """Returns a copy that knows where its settings came from, and whether they said `layout: auto`."""
+        run = self.model_copy()
+        run._origin = origin
+        run._auto_layout = auto_layout
+        return run
+
     def with_layout(self, layout: LayoutSettings, micro_batch: int | None) -> Self:
         """Returns a copy with this layout and micro-batch, in which `layout: auto` is settled."""
         run = self.model_copy(

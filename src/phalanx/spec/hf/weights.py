@@ -135,7 +135,8 @@ def _spellings(model: ModelShape, parameter: Parameter) -> Iterator[tuple[str, t
         names.append(_OUTPUT)
     for name in dict.fromkeys(names):
         yield name, parameter.shape, None, 0
-    if model.experts and (match := _EXPERT.fullmatch(parameter.name)):
+    match = _EXPERT.fullmatch(parameter.name)
+    if model.experts and match:
         (rows, columns), count = parameter.shape, model.experts.count
         for stack in (match[1], mixtral_name(match[1])):
             if match[2] == "down_proj":
