@@ -1,5 +1,6 @@
 """What a copy beside the computation is taken to cost, from given times, and snapshots that are compared."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +58,19 @@ def test_a_tensor_that_was_copied_wrongly_is_copied_again_before_the_state_may_c
         [tensor_shard], 0, 1
     )
     assert (tensor_shard.data.tolist(), reports) == ([0, 1, 2], ["copied it again"])
+
+
+def test_a_snapshot_keeps_a_path_that_is_not_utf_8():
+    buffers = tuple(anonymous_memory("snapshot") for _ in range(2))
+    agent_resources = SimpleNamespace(snapshot_fds=buffers, start=SimpleNamespace(generation=1), fence=None)
+    taken = snapshot_metadata(data={"path": os.fsdecode(b"/caf\xe9/corpus.txt")})
+    manager = snapshots.SnapshotManager(
+        [TensorShard("weight", (3,), (0,), torch.ones(3))], agent_resources, 0, 1, print
+    )
+    manager.take(5, taken)
+    manager._sealing.join()
+    loader = SnapshotLoader(CompleteSnapshot(generation=1, step=5, ranks=1, holders={0: []}), agent_resources)
+    assert loader.metadata(part=0) == taken
 
 
 @pytest.mark.parametrize("copies", [2, 4])

@@ -23,6 +23,7 @@ from phalanx.distributed.shards import TensorShard
 from phalanx.runtime.process.rank import AgentResources
 from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.snapshots import BufferLabel, SnapshotBuffer, buffer_to_overwrite
+from phalanx.storage.files import compact
 
 TIME_SHARE = 0.018
 """Snapshots come as often as they can while taking no more of the run's time than this."""
@@ -154,7 +155,8 @@ class SnapshotManager:
         clock = time.thread_time if self._on_cpu else time.monotonic
         self._taken_at, began = time.monotonic(), clock()
         staging = Staging(list(zip(self._targets[buffer] + sums_on_host, self._sources + sums, strict=True)), defer)
-        text = b'{"metadata":%b,"entries":%b}' % (metadata.model_dump_json().encode(), self._entries_json)
+        # The standard encoder, unlike pydantic's, takes the lone surrogates of a path that is not UTF-8.
+        text = b'{"metadata":%b,"entries":%b}' % (compact(metadata.model_dump(mode="json")), self._entries_json)
         buffer.body(self.bytes + len(text))[self.bytes :] = text
         seconds = clock() - began
         if staging.overlaps:
