@@ -265,4 +265,5 @@ class TrainingLoop:
         self._rank_context.report("incident", **incident, action=action)
         self._rank_context.report("rollback", step=self.progress.step, **entry.model_dump())
         if required.ends_with:
+            dist.barrier()  # The first rank to fail gets all of them killed, and rank 0 must have reported by then.
             raise RunError(required.ends_with)
