@@ -18,7 +18,8 @@ CPU = guess_hardware("cpu", None, None, None)
 
 
 def test_a_run_takes_the_first_plan_and_keeps_it_when_the_planner_changes_its_mind(tmp_path, monkeypatch):
-    monkeypatch.setattr("phalanx.plan.cluster.hardware.LOCAL_FILE", local := tmp_path / "local-hardware.yaml")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    local = tmp_path / "phalanx" / "local-hardware.yaml"
     words = [write_tiny_run(tmp_path), "layout=auto", "cluster.ranks_per_node=2"]
 
     def measured(**rates):

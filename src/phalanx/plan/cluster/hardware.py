@@ -20,7 +20,6 @@ from phalanx.spec.model.attention import AttentionKernel
 from phalanx.storage.files import write_atomically
 
 FORMAT_VERSION = 1
-LOCAL_FILE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "phalanx" / "local-hardware.yaml"
 _BUILT_IN = Path(__file__).with_name("hardware.yaml")
 _FOLLOWS = {"best_matmul_flops": "bf16", "fp32_flops": "bf16", "fp64_flops": "fp32"}
 """For each rate that follows a peak when a file changes only that, the precision of the peak."""
@@ -149,7 +148,7 @@ def load_hardware(name_or_file: str | Path) -> Hardware:
     name = str(name_or_file).strip().lower()
     if name in _built_in():
         return _from_fields({"name": name, **_built_in()[name]}, name)
-    path = LOCAL_FILE if name == "local" else Path(os.path.expanduser(name_or_file))  # noqa: PTH111 (never raises)
+    path = local_hardware_file() if name == "local" else Path(os.path.expanduser(name_or_file))  # noqa: PTH111 (never raises)
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         if name == "local":
             raise InputError(f"The hardware `local` has not been measured: there is no {path}. Run phalanx doctor.")
@@ -160,6 +159,11 @@ def load_hardware(name_or_file: str | Path) -> Hardware:
             + (f" Did you mean {guess}?" if guess else "")
         )
     return _from_fields({"name": path.stem, **_read_fields(path)}, str(path))
+
+
+def local_hardware_file() -> Path:
+    """Returns the file that `phalanx doctor` writes, and that `--hardware local` reads."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "phalanx" / "local-hardware.yaml"
 
 
 def write_hardware(hardware: Hardware, path: Path) -> None:
