@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from phalanx.errors import InputError
-from phalanx.events.log import EventLog
+from phalanx.events.log import EventLog, fence_previous_writer
 from phalanx.events.reader import LogReader, read_events
 from phalanx.events.surviving import surviving_steps
 
@@ -123,3 +123,10 @@ def test_a_log_that_was_deleted_under_its_writer_is_whole_again_at_the_end(tmp_p
     log.write("step", step=2)
     log.close()
     assert [record["step"] for record in read_events(tmp_path)] == [1, 2]
+
+
+def test_a_new_writer_clears_the_copy_that_a_killed_one_left(tmp_path):
+    (tmp_path / "events.jsonl").write_text("{}\n")
+    (tmp_path / ".events.jsonl.0123abcd.partial").write_text("{")
+    fence_previous_writer(tmp_path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("events.jsonl", "{}\n")]

@@ -1,6 +1,7 @@
 """Atomic writes, file locks, and fencing in a folder."""
 
 import errno
+import fcntl
 import os
 import stat
 import threading
@@ -78,3 +79,13 @@ def test_a_save_that_has_passed_its_fence_cannot_commit_once_the_next_generation
     with pytest.raises(FileNotFoundError):
         earlier.commit(staged, "a")
     assert earlier.list("groups") == {}
+
+
+def test_a_ledger_is_written_while_the_users_own_flock_holds_the_folder(tmp_path):
+    folder = os.open(tmp_path, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        assert open_storage(tmp_path).compare_and_swap("ledger", None, b"1")
+    finally:
+        os.close(folder)
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("ledger", b"1")]

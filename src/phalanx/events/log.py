@@ -16,7 +16,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from phalanx.errors import InputError
-from phalanx.storage.files import write_atomically
+from phalanx.storage.files import remove_interrupted_writes, write_atomically
 
 Record = dict[str, Any]
 
@@ -55,6 +55,7 @@ def fence_previous_writer(run_dir: Path) -> None:
     """Puts a copy in the log's place, so that a writer that wakes with the file still open writes to nowhere."""
     # There may be no log yet, or no room. That writer still checks the leader lease before each record.
     with suppress(OSError), (run_dir / FILE_NAME).open("rb") as log:
+        remove_interrupted_writes(run_dir / FILE_NAME)
         write_atomically(run_dir / FILE_NAME, iter(lambda: log.read(1 << 20), b""))
 
 

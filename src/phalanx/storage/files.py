@@ -30,6 +30,12 @@ def write_atomically(path: Path, parts: Iterable[bytes | memoryview], mode: int 
     sync_folder(path.parent)
 
 
+def remove_interrupted_writes(path: Path) -> None:
+    """Removes what `write_atomically` left of `path` in processes that were killed."""
+    for temporary in path.parent.glob(f".{path.name}.*.partial"):
+        temporary.unlink(missing_ok=True)
+
+
 def write_durably(path: Path, parts: Iterable[bytes | memoryview], mode: int = 0o666) -> None:
     """Creates a file that must not exist yet, and returns once it is on disk. The umask applies to `mode`."""
     with open(path, "xb", opener=partial(os.open, mode=mode)) as file:

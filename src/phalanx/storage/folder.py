@@ -56,11 +56,10 @@ class FolderStorage:
 
     def compare_and_swap(self, key: str, expected: bytes | None, contents: bytes) -> bool:
         file = self.path(key)
-        with ExitStack() as stack:
-            # The lock is on the folder, because the file is another one after each swap.
-            folder = os.open(file.parent, os.O_RDONLY)
-            stack.callback(os.close, folder)
-            if not _try_lock(folder, stack) or _contents(file) != expected:
+        self._check_may_write(fenced=True)
+        # The lock has a file of its own, because `file` is another one after each swap.
+        with _try_lock(file.with_name(f".{file.name}.lock")) as is_locked:
+            if not is_locked or _contents(file) != expected:
                 return False
             self._check_may_write(fenced=True)
             write_atomically(file, [contents])
@@ -164,14 +163,23 @@ def _remove(group: Path) -> None:
     shutil.rmtree(group, ignore_errors=True)
 
 
-def _try_lock(descriptor: int, stack: ExitStack) -> bool:
-    """Never waits, since the holder may be a frozen rank. Returns False if another process holds the lock."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # Where a folder cannot be locked, the run's own lock and fence still allow one writer.
-        return not isinstance(error, BlockingIOError)
-    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child may keep the descriptor open.
-    return True
+@contextmanager
+def _try_lock(path: Path) -> Iterator[bool]:
+    """Yields False if another process holds the lock. It never waits, since that may be a frozen rank."""
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file between its opening and its locking here.
+            is_locked = os.path.samestat(os.fstat(file.fileno()), path.stat())
+        except (BlockingIOError, FileNotFoundError):
+            is_locked = False
+        except OSError:  # On a file system without locks, the run's own lock and fence still allow one writer.
+            is_locked = True
+        try:
+            yield is_locked
+        finally:
+            if is_locked:
+                path.unlink(missing_ok=True)
 
 
 def _contents(file: Path) -> bytes | None:
