@@ -60,7 +60,7 @@ class Retention:
                 if kept < self.keep:
                     if looks_whole(checkpoint):
                         kept += 1
-                elif checkpoint.step not in changes and not is_spared(checkpoint):
+                elif checkpoint.step not in changes and not is_anneal_checkpoint(checkpoint):
                     beyond.append(checkpoint)
         return beyond
 
@@ -95,7 +95,7 @@ def within_reach(entry: Rollback, run_dir: Path, margin: int) -> Rollback:
     nearest = next((each for each in reversed(whole) if each.step > entry.sound_step), None)
     if not nearest or (entry.found_at <= 3 * margin and not last_change):
         return entry
-    if older and not (is_spared(older[0]) and nearest.step <= entry.found_at - margin):
+    if older and not (is_anneal_checkpoint(older[0]) and nearest.step <= entry.found_at - margin):
         return entry
     # The steps that stay have read their data, and a replay of them must read it too.
     offset = nearest.metadata.tokens + nearest.metadata.skipped
@@ -111,7 +111,7 @@ def changed_at(checkpoint: Checkpoint) -> set[int]:
     return set()
 
 
-def is_spared(checkpoint: Checkpoint) -> bool:
+def is_anneal_checkpoint(checkpoint: Checkpoint) -> bool:
     """Returns whether it is one of an anneal's checkpoints, which are never deleted."""
     with suppress(DamagedCheckpoint):
         return checkpoint.metadata.spared

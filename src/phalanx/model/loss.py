@@ -200,7 +200,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _logsumexp_and_target_logit(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Both are over this rank's columns. A target's logit is zero where another tensor rank holds it."""
+    """Returns both over this rank's columns. A target's logit is zero where another tensor rank holds it."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     nearest = targets.clamp(0, logits.shape[1] - 1)
     return logits.logsumexp(1), logits.gather(1, nearest[:, None])[:, 0] * (nearest == targets)

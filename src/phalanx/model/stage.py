@@ -30,7 +30,7 @@ class StageInputs:
     router_biases: Mapping[int, Tensor] = field(default_factory=dict)
     """By layer, what is added to the experts' scores when a token's experts are chosen."""
     aux_loss: AuxiliaryLoss | None = None
-    """It is given in a pass with gradients."""
+    """The auxiliary load-balancing loss, which is given only in a pass with gradients."""
     varying_length: bool = False
     """Whether the length changes from call to call, as it does while text is generated."""
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from phalanx.checkpoint.directory import Checkpoint
-from phalanx.checkpoint.retention import is_spared
+from phalanx.checkpoint.retention import is_anneal_checkpoint
 from phalanx.checkpoint.rollbacks import surviving_checkpoints
 from phalanx.errors import InputError
 
@@ -16,7 +16,7 @@ def checkpoints_to_export(run_dir: Path, step: int | None, average: int) -> list
     if step is not None and all(checkpoint.step != step for checkpoint in checkpoints):
         raise InputError(f"--step: {run_dir} has no checkpoint of step {step}. {describe_saved_steps(checkpoints)}")
     usable = [checkpoint for checkpoint in checkpoints if step is None or checkpoint.step <= step]
-    annealed = list(filter(is_spared, usable)) if average > 1 and is_spared(usable[0]) else []
+    annealed = list(filter(is_anneal_checkpoint, usable)) if average > 1 and is_anneal_checkpoint(usable[0]) else []
     chosen = (annealed if len(annealed) >= average else usable)[:average]
     if len(chosen) < average:
         raise InputError(

@@ -41,7 +41,10 @@ class FarSkipBlock(Block):
         return partial, routing, pending
 
     def regions(self) -> Iterator[tuple[nn.Module, str]]:
-        """A region must not end with an all-to-all under way, so these lie between the starts and the waits."""
+        """Names the methods that are each compiled or checkpointed as one.
+
+        A region must not end with an all-to-all under way, so these lie between the starts and the waits.
+        """
         for name in ("_project", "_attend", "_route", "_mlp"):
             yield self, name
         if self.experts is not None:

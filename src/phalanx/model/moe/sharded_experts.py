@@ -49,7 +49,10 @@ class ShardedExperts(ExpertParallelExperts):
         self._replicas = Permutation.of(torch.from_numpy(layout).to(ep_group.device), self.count)
 
     def slots_for(self, chosen: Tensor) -> Tensor:
-        """An expert's tokens take its replicas in turn. Each rank begins at another, which spreads the remainders."""
+        """Returns the slot that serves each choice of an expert.
+
+        An expert's tokens take its replicas in turn. Each rank begins at another, which spreads the remainders.
+        """
         experts, order = chosen.flatten().sort(stable=True)
         position = torch.arange(len(order), device=order.device) - torch.searchsorted(experts, experts)
         slots = self._usable[self._firsts[experts] + (position + self._ep_group.ep.index) % self._counts[experts]]

@@ -9,13 +9,14 @@ import select
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from phalanx.runtime.protocol import LEASE_SECONDS, LOST_SECONDS, Address, Heartbeat, HeartbeatReply, JobOutcome
 from phalanx.runtime.rendezvous.election import STRANDED_SECONDS, Election, MarkStranded, TakeLease
@@ -53,10 +54,10 @@ class RemoteCoordinatorClient:
         self.address = port.address
         self.secret = lease.secret
         self.environment = environment
-        self.fingerprint = fingerprint
-        """It is this node's own until a coordinator has sent the job's."""
+        self._fingerprint = fingerprint
+        """The fingerprint is this node's own until a coordinator has sent the job's."""
         self.answered = False
-        """A coordinator has answered, so it has checked the run's input and written its tokenizer."""
+        """Whether a coordinator has answered, and so has checked the run's input and written its tokenizer."""
         self._lease = lease
         self._port = port
         self._become_leader = become_leader
@@ -75,6 +76,15 @@ class RemoteCoordinatorClient:
         self._unsent: Heartbeat | None = None
         self._urgent = False
         threading.Thread(target=self._keep_in_touch, name="heartbeat", daemon=True).start()
+
+    @property
+    def decided(self) -> Mapping[str, Any]:
+        """What the job's first leader has decided for all nodes, or this node's own choices until it has heard."""
+        return self._fingerprint.decided
+
+    def decide(self, key: str, value: Any) -> None:
+        """As the leader, adds to what this node's server tells every node that joins."""
+        self._fingerprint.decided[key] = value
 
     def post(self, heartbeat: Heartbeat) -> None:
         """Queues a heartbeat. It replaces one that is still unsent, and takes over its events."""
@@ -118,7 +128,7 @@ class RemoteCoordinatorClient:
         """Returns an outcome if it wins the lease, only to find that the run has nothing left to do."""
         if self._server or not self._lease.take(take.record, self.address):
             return None
-        self._server = CoordinatorServer(self._lease, self._port, self.fingerprint, self._clock)
+        self._server = CoordinatorServer(self._lease, self._port, self._fingerprint, self._clock)
         context = self._become_leader(take.record.number + 1, take.failover, take.holder_may_live)
         return None if self._server.open(context) else JobOutcome("finished")
 
@@ -161,10 +171,10 @@ class RemoteCoordinatorClient:
         """Returns only when the client is closed. Any other end is an OSError."""
         channel.send("coordinator")
         theirs = channel.receive(JobFingerprint)
-        differing = sorted(key for key, own in self.fingerprint.settings.items() if theirs.settings.get(key) != own)
+        differing = sorted(key for key, own in self._fingerprint.settings.items() if theirs.settings.get(key) != own)
         if differing:
             self._refuse(f"run_dir is in use by another job, which differs from this one in {', '.join(differing)}.")
-        self.fingerprint, self._coordinator = theirs, coordinator
+        self._fingerprint, self._coordinator = theirs, coordinator
         self._lease.join_job(theirs.job_id)
         interval, first_refused = 0.0, None
         while not self._closed:

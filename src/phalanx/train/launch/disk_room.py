@@ -4,7 +4,7 @@ import math
 import shutil
 
 from phalanx.checkpoint.directory import CHECKPOINTS, Checkpoint, list_checkpoints
-from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_spared
+from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_anneal_checkpoint
 from phalanx.errors import InputError
 from phalanx.plan.output.units import counted, size
 from phalanx.spec.config.changes import affects_training, changed_settings, dotted
@@ -23,7 +23,8 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
     each = values * (8 if run.train.precision == "fp64" else 4)
     each = max(each, bytes_on_disk(newest) if newest else 0)
     permanent = _steps_never_deleted(job, newest)
-    rotating = [old for old in list_checkpoints(run.run_dir) if old.step not in permanent and not is_spared(old)]
+    saved = list_checkpoints(run.run_dir)
+    rotating = [old for old in saved if old.step not in permanent and not is_anneal_checkpoint(old)]
     room = disk.free + sum(map(bytes_on_disk, rotating)) + uncommitted_bytes(run.run_dir / CHECKPOINTS)
 
     anneal = _anneal_saves_to_come(job, newest)

@@ -74,7 +74,7 @@ class _Node:
         self._server = ForkServer()  # First of all, so that PyTorch is imported while the input is checked.
         stack.callback(lambda: self._server.close())
         self._modules = [WORKER]
-        self._peers: RemoteCoordinatorClient | None = None
+        self._remote_client: RemoteCoordinatorClient | None = None
 
     def run(self, source: RunSource, overrides: Sequence[str]) -> JobOutcome:
         allocation = read_allocation()
@@ -95,10 +95,10 @@ class _Node:
         self._ranks = job.layout.ranks // cluster.nodes
         snapshot_store, self._inputs = SnapshotStore(self._ranks), NodeInputs(job, self._name)
         if cluster.nodes + cluster.spares > 1:
-            client: CoordinatorClient = self._join_peers(job, allocation, snapshot_store)
+            client: CoordinatorClient = self._join_other_nodes(job, allocation, snapshot_store)
         elif self._session.open(job, self._stop):
             self._inputs.adopt(self._session.corpus)
-            runner = CoordinatorRunner(self._coordinator(number=0, usurped=False), self._session, self._clock)
+            runner = CoordinatorRunner(self._coordinator(number=0, failover=False), self._session, self._clock)
             self._stack.callback(runner.close)
             client = LocalCoordinatorClient(runner)
         else:
@@ -118,7 +118,7 @@ class _Node:
             return replace(outcome, message=message)
         return outcome
 
-    def _join_peers(
+    def _join_other_nodes(
         self, job: Job, allocation: Allocation | None, snapshot_store: SnapshotStore
     ) -> RemoteCoordinatorClient:
         cluster = job.run.cluster
@@ -141,17 +141,17 @@ class _Node:
         self._session.display.say(f"Node {self._name} listens at {address}:{port.address[1]}{reach}.")
         fingerprint = JobFingerprint(_shared_settings(job, allocation), layout_choice(job), self._session.folder.job_id)
         environment = gloo_environment(address)
-        self._peers = RemoteCoordinatorClient(
+        self._remote_client = RemoteCoordinatorClient(
             lease, port, fingerprint, self._become_leader, environment, self._clock, cluster.wait_seconds
         )
-        self._stack.callback(self._peers.close)
-        return self._peers
+        self._stack.callback(self._remote_client.close)
+        return self._remote_client
 
     @contextmanager
     def _become_leader(
-        self, number: int, usurped: bool, last_may_live: bool
+        self, number: int, failover: bool, last_may_live: bool
     ) -> Iterator[tuple[Coordinator, Session] | None]:
-        taking_over = self._peers is not None and self._peers.answered
+        taking_over = self._remote_client is not None and self._remote_client.answered
         with ExitStack() as stack:
             # Once ranks have run here, a signal must wait until their snapshots are saved.
             with nullcontext() if self._session.trained else self._stop.at_once():
@@ -160,11 +160,11 @@ class _Node:
                 )
                 if event_writer and not taking_over:
                     self._inputs.adopt(self._session.corpus)
-            if self._peers and self._inputs.corpus:
-                self._peers.fingerprint.decided["files"] = self._inputs.corpus.files
-            yield (self._coordinator(number, usurped), event_writer) if event_writer else None
+            if self._remote_client and self._inputs.corpus:
+                self._remote_client.decide("files", self._inputs.corpus.files)
+            yield (self._coordinator(number, failover), event_writer) if event_writer else None
 
-    def _coordinator(self, number: int, usurped: bool) -> Coordinator:
+    def _coordinator(self, number: int, failover: bool) -> Coordinator:
         cluster, log = self._session.job.run.cluster, self._session.writer.state
         sizes = tuple(jobs_by_nodes(self._session.job))
         config = ElasticConfig(
@@ -176,14 +176,14 @@ class _Node:
             watched_seconds=log.training_seconds,
             saved_step=self._session.saved_step,
         )
-        return Coordinator(config, self._name, number, self._clock(), usurped)
+        return Coordinator(config, self._name, number, self._clock(), failover)
 
     def _agreed_job(self) -> Job:
         """Returns this node's job, under the layout that the first leader chose."""
         job, own = self._session.job, layout_choice(self._session.job)
-        if self._peers is None:
+        if self._remote_client is None:
             return job
-        choice = {key: self._peers.fingerprint.decided[key] for key in own}
+        choice = {key: self._remote_client.decided[key] for key in own}
         if choice == own:
             return job
         return job_with_choice(job.run, choice, job.layout.ranks, self._ranks, job.model)
@@ -196,7 +196,7 @@ class _Node:
         if guard.telemetry and (devices.uuids or hwmon_chips()):
             telemetry_reader = TelemetryReader(devices.uuids_by_rank(self._ranks))
             self._stack.callback(telemetry_reader.close)
-        copies = snapshot_copies(self._peers is not None)
+        copies = snapshot_copies(self._remote_client is not None)
         return WorkerSpec(
             name=self._name,
             entry=f"{WORKER}:train_for_agent",
@@ -216,10 +216,11 @@ class _Node:
         )
 
     def _verdict_on_inputs(self) -> Inputs | None:
-        return self._inputs.verdict(self._peers.fingerprint.decided.get("files") if self._peers else None)
+        files = self._remote_client.decided.get("files") if self._remote_client else None
+        return self._inputs.verdict(files)
 
     def _job_on(self, nodes: int) -> tuple[Job, Corpus | None]:
-        if self._peers and self._peers.coordinator_elsewhere:
+        if self._remote_client and self._remote_client.coordinator_elsewhere:
             self._session.note_ranks_started()
             self._session.display.say(f"Node {self._name} starts its ranks, as one of {nodes}.")
         job = self._agreed_job()

@@ -124,14 +124,15 @@ class Session:
 
     def summarise_conversion(self) -> None:
         """Adds to a finished run's summary how the student compares with its teacher, if it has one."""
-        if self.job.run.moe.distill and (found := conversion.outcome(self.job.run.run_dir)):
+        found = conversion.outcome(self.job.run.run_dir) if self.job.run.moe.distill else None
+        if found:
             self.summary["conversion"] = found
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        """Whatever else ended a job that has lost its folder, the user is told of that, and where to go on."""
+        """Releases the folder. If it was lost, the error says so and where to go on, whatever else ended the job."""
         self.display.end_bar()
         try:
             lost = kind is not KeyboardInterrupt and self._lock is not None and self.folder.lost()
@@ -220,7 +221,7 @@ class Session:
             self.folder_lost = True
 
     def _save_settings(self) -> None:
-        """This waits until the ranks have started, so that settings which they refuse never replace the run's."""
+        """Writes `resolved.yaml` once the ranks have started, so that settings which they refuse are never saved."""
         try:
             if not self.folder.lost():
                 run_folder.save_settings(self.job)

@@ -225,7 +225,10 @@ class _LaunchStore:
         return summary
 
     def wait_for_the_log(self) -> None:
-        """torchrun answers the first exit by ending the other ranks, and rank 0 has an incident to write."""
+        """Waits until rank 0 has written the log.
+
+        torchrun answers the first exit by ending the other ranks, and rank 0 has an incident to write.
+        """
         with suppress(RuntimeError):  # The store may have gone with rank 0.
             if self._world.rank == 0:
                 self._store.set("logged", "")

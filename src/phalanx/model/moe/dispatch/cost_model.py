@@ -107,7 +107,7 @@ class HopCost(NamedTuple):
     on_rail: bool
 
     def seconds(self, machine: Machine) -> float:
-        """The two tiers work at once."""
+        """Returns the hop's time, which is that of the slower tier, since the two work at once."""
         far = max(self.far / machine.alone, self.far_by_node)
         if self.far:
             far += machine.half
@@ -123,7 +123,7 @@ class DispatchCall(NamedTuple):
     """Rows that the busiest rank gathers by index."""
 
     def seconds(self, machine: Machine) -> float:
-        """`alpha` covers the exchanges of counts, and the latency of every hop."""
+        """Returns the call's predicted time. `alpha` covers the exchanges of counts, and the latency of every hop."""
         wire = sum(hop.seconds(machine) for hop in self.hops)
         return machine.alpha[self.dispatch] + wire + machine.chain * self.copied
 

@@ -78,11 +78,11 @@ class Hop:
 
     permutations: tuple[Permutation, Permutation]
     sends: Sequence[int] = ()
-    """It is empty for a hop that stays on the rank."""
+    """The number of rows that go to each rank. It is empty for a hop that stays on the rank."""
     receives: Sequence[int] = ()
     waves: bool = False
     unpacks_gates: bool = False
-    """Before it each row has all its token's gates, and after it only one."""
+    """Whether each row has all its token's gates before this hop, and only one after it."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,10 @@ def rows(sample: np.ndarray, group_of: np.ndarray) -> int:
 
 
 def group_greedily(together: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """`together` counts the tokens that chose both of two experts. A group starts far from those before it."""
+    """Returns a group for each expert, so that experts which are chosen together share one.
+
+    `together` counts the tokens that chose both of two experts. A group starts far from those before it.
+    """
     together = together * (1 - np.eye(len(together)))
     group_of = np.full(len(together), -1)
     for group, size in enumerate(sizes):

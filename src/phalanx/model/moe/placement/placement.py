@@ -81,10 +81,10 @@ class ExpertPlacement:
         """Follows its own state, which has been loaded or zeroed. No values move."""
 
     def begin_pass(self, tokens: int) -> None:
-        """Is called before each pass with gradients over a batch of `tokens`."""
+        """Prepares for a pass with gradients over a batch of `tokens`."""
 
     def update(self, layer_load: Tensor, norm: Tensor) -> None:
-        """Is called after the optimizer's step. It changes nothing if `norm` is not finite."""
+        """Moves experts, if it is time to, after the optimizer's step. It changes nothing if `norm` is not finite."""
 
     def shuffle(self, generator: np.random.Generator) -> None:
         """Takes a placement at random, for checks that must not depend on routing that asks for one."""
@@ -169,7 +169,10 @@ class AffinityPlacement(ExpertPlacement):
         self._apply_order()
 
     def begin_pass(self, tokens: int) -> None:
-        """Routing changes fastest at the start, so updates 1, 2, 4, 8 and so on come before the first interval ends."""
+        """Decides whether this step's routing is sampled.
+
+        Routing changes fastest at the start, so updates 1, 2, 4, 8 and so on come before the first interval ends.
+        """
         number, every = int(self._updates[0]) + 1, self.job.run.moe.place_every
         due = number % every == 0 or (number < every and number.bit_count() == 1)
         self._sampled_share = SAMPLED_TOKENS / tokens if due else 0.0

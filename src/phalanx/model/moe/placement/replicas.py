@@ -44,7 +44,10 @@ def lay_out(load: np.ndarray, ranks: int, slots: int, nodes: int, prices: Prices
 
 
 def proportional(load: np.ndarray, total: int, nodes: int) -> np.ndarray:
-    """Spare slots go to the largest load for each replica. An expert on every node gains one on each at a time."""
+    """Returns each expert's number of replicas.
+
+    Spare slots go to the largest load for each replica. An expert on every node gains one on each at a time.
+    """
     replicas = np.full_like(load, nodes if nodes * load.shape[1] <= total else 1)
     spare, layers = total - replicas.sum(1), np.arange(len(load))
     each, gain = load // replicas, np.where(replicas < nodes, 1, nodes)
@@ -77,7 +80,7 @@ def place(load: np.ndarray, replicas: np.ndarray, ranks: int, nodes: int) -> np.
 
 
 def cost(load: np.ndarray, layout: np.ndarray, ranks: int, nodes: int, prices: Prices) -> np.ndarray:
-    """Traffic is summed over the ranks, and compute is the busiest rank's."""
+    """Returns each layout's cost in seconds. Traffic is summed over the ranks, and compute is the busiest rank's."""
     near, far = slot_loads(load, layout, nodes)
     busiest = (near + far).reshape(len(load), ranks, -1).sum(2).max(1)
     leaves_rank = 1 - nodes / ranks
