@@ -28,8 +28,8 @@ TEST_SECONDS = 300
 # The whole runs take longest, so they begin first.
 TESTS = {"1": ["tests/gpu/test_kernels.py"], "2": ["tests/gpu/test_runs.py", "tests/gpu/test_layouts.py"]}
 CORES_FOR_A_TEST = {"1": 2, "2": 3}
-MOST_TESTS_AT_ONCE = {"1": 8, "2": 5}
-MOST_RANKS = 4
+MAX_TESTS_AT_ONCE = {"1": 8, "2": 5}
+MAX_RANKS = 4
 FINDINGS = "emulated-findings.jsonl"
 DESCRIBE_GPUS = """import torch
 count = torch.cuda.device_count()
@@ -88,7 +88,7 @@ def run_parts(words: list[str]) -> int:
         packages.provide(args.wheels, scratch / "site")
         environment = environment_for(args.rehearse, scratch)
         gpus, heading = describe_gpus(environment, args.rehearse)
-        if 0 < gpus < MOST_RANKS:
+        if 0 < gpus < MAX_RANKS:
             environment["PHALANX_SHARE_GPU"] = "1"
         passed, summaries = True, []
         for part in args.parts or PARTS:
@@ -157,7 +157,7 @@ def start_files(out: Path, part: str, heading: str) -> tuple[Results, Path]:
 
 
 def pytest_arguments(part: str, args: argparse.Namespace, scratch: Path) -> list[str]:
-    workers = min(max(len(os.sched_getaffinity(0)) // CORES_FOR_A_TEST[part], 1), MOST_TESTS_AT_ONCE[part])
+    workers = min(max(len(os.sched_getaffinity(0)) // CORES_FOR_A_TEST[part], 1), MAX_TESTS_AT_ONCE[part])
     plugins = ["-pxdist.plugin", "-ppytest_timeout", "-pbenchmarks.gpu.pytest_plugin", "-pno:cacheprovider"]
     options = [f"--numprocesses={workers}", "--maxschedchunk=1", f"--timeout={TEST_SECONDS}", "-v", "--tb=short"]
     options += [f"--basetemp={scratch / 'tests'}", "--disable-warnings", "-k", " or ".join(args.only)]

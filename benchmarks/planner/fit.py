@@ -20,7 +20,7 @@ from phalanx.plan.time.error_bounds import VALIDATED_FILE, HeldOutRuns, rail_ban
 from phalanx.plan.time.step_time import step_time
 
 FOLD_FILES = [Path(__file__).with_name(f"without_fold_{fold}.json") for fold in (0, 1)]
-MOST_ROWS = 50
+MAX_ROWS = 50
 """A fit takes about this many runs from a table, evenly spaced, so that no table drowns the others."""
 LEANING = 0.02
 """Moving a constant from its first guess by a factor of e weighs as much as this relative error in every run."""
@@ -61,7 +61,7 @@ def predicted_seconds(run: Run, constants: Constants | None = None) -> float:
 def refit() -> None:
     for left_out, path in (*enumerate(FOLD_FILES), (None, FITTED_FILE)):
         tables = [[run for run in runs if folds()[run] != left_out] for runs in fitted_tables().values()]
-        constants = fit([runs[:: -(-len(runs) // MOST_ROWS)] for runs in tables])
+        constants = fit([runs[:: -(-len(runs) // MAX_ROWS)] for runs in tables])
         values = {name: float(f"{value:.4g}") for name, value in asdict(constants).items()}
         path.write_text(json.dumps({"version": FORMAT_VERSION, **values}, indent=2) + "\n", encoding="utf-8")
     fitted.cache_clear()

@@ -20,7 +20,7 @@ from phalanx.plan.workload import PHALANX
 Row = tuple[str, str, str]
 """What the planner is compared with, the target, and the measured result."""
 TARGETS = {"vTrain, many nodes": "mean 10%", "LLM Foundry": "mean 7%", "SimuMax": "mean 5%"}
-FEWEST_LAYOUTS = 3
+MIN_LAYOUTS = 3
 Sweep = list[list[Run]]
 """The repeated runs of each layout and micro-batch."""
 _built_in = cache(load_hardware)
@@ -79,7 +79,7 @@ def sweeps_in(runs: Iterable[Run]) -> list[Sweep]:
     for run in runs:
         key = run.workload, run.layout.ranks, run.hardware.name, run.row.get("section")
         grouped[key][run.layout, run.micro_batch].append(run)
-    return [list(layouts.values()) for layouts in grouped.values() if len(layouts) >= FEWEST_LAYOUTS]
+    return [list(layouts.values()) for layouts in grouped.values() if len(layouts) >= MIN_LAYOUTS]
 
 
 def regret(sweep: Sweep, predict: Callable[[Run], float]) -> float:

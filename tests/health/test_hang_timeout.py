@@ -1,4 +1,4 @@
-from phalanx.health.timeouts import DEFAULT_SECONDS, FIRST_STEP_SECONDS, LEAST_HANG_SECONDS, SAFETY_FACTOR, HangTimeout
+from phalanx.health.timeouts import DEFAULT_SECONDS, FIRST_STEP_SECONDS, MIN_HANG_SECONDS, SAFETY_FACTOR, HangTimeout
 
 
 def taught(*seconds, micro_batches=1, fixed=None):
@@ -11,7 +11,7 @@ def taught(*seconds, micro_batches=1, fixed=None):
 def test_the_first_step_teaches_nothing():
     assert taught().limit(1) == DEFAULT_SECONDS + FIRST_STEP_SECONDS
     assert taught(500).limit(1) == DEFAULT_SECONDS
-    assert taught(500, 0.1).limit(1) == LEAST_HANG_SECONDS
+    assert taught(500, 0.1).limit(1) == MIN_HANG_SECONDS
 
 
 def test_the_limit_follows_the_slowest_recent_step_and_the_batch():

@@ -212,7 +212,7 @@ def test_a_kind_of_run_that_is_predicted_poorly_gets_ratios_and_no_times(model, 
         error_bounds, "validated", lambda: {error_bounds.run_kind(workload, request.layout, hardware): seen}
     )
     found = make_plans(request)
-    text, passed = render_text(found, 400), mean < error_bounds.MOST_MEAN_ERROR
+    text, passed = render_text(found, 400), mean < error_bounds.MAX_MEAN_ERROR
     assert f"{mean:.1%}" in text
     assert ["tokens/s" in text, "$" in text, "ratios only" not in text] == [passed] * 3
     assert bool(found.to_json()["plans"][0]["forecast"]) == passed

@@ -120,7 +120,7 @@ def test_a_copy_at_any_path_never_speaks_to_the_originals_coordinator(tmp_path):
 
 
 def test_a_node_does_not_wait_for_ever_for_a_coordinator_that_lives_out_of_its_reach(tmp_path, monkeypatch):
-    monkeypatch.setattr(election, "LEAST_WAIT_SECONDS", 0.0)
+    monkeypatch.setattr(election, "MIN_WAIT_SECONDS", 0.0)
     holder = LeaderLease(tmp_path)
     with Port(("127.0.0.1", 0), b"another secret") as port:
         assert holder.take(holder.read(), port.address)

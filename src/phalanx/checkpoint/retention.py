@@ -16,7 +16,7 @@ from phalanx.storage.interface import Storage
 
 DETECTION_STEPS = 3
 """A lasting spike is found this long after it began."""
-MOST_ANCHORS = 2
+MAX_ANCHORS = 2
 ROOM_TO_SPARE = 1.05
 
 

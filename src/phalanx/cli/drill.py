@@ -13,7 +13,7 @@ from phalanx.errors import InputError, RunError
 from phalanx.runtime.process.signals import StoppedEarly, StopRequest
 
 USUAL_FAULTS = 10
-MOST_FAULTS, MOST_SIMULATED_FAULTS = 1000, 100_000
+MAX_FAULTS, MAX_SIMULATED_FAULTS = 1000, 100_000
 
 
 def drill(
@@ -21,7 +21,7 @@ def drill(
     overrides: Overrides = None,
     faults: Annotated[
         int | None,
-        typer.Option(min=0, max=MOST_SIMULATED_FAULTS, help="How many. Default: 10; simulated, Llama 3's rate a GPU."),
+        typer.Option(min=0, max=MAX_SIMULATED_FAULTS, help="How many. Default: 10; simulated, Llama 3's rate a GPU."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Decides the faults' order and their victims.")] = 0,
     out: Annotated[Path | None, typer.Option(help="A new folder to work in. Default: one beside run_dir.")] = None,
@@ -39,8 +39,8 @@ def drill(
     tell = partial(say, aside=as_json)
     if not simulate and (days is not None or hardware or assume):
         raise InputError("--days, --hardware and --assume belong to a simulation. Add --simulate, or leave them out.")
-    if not simulate and (faults or 0) > MOST_FAULTS:
-        raise InputError(f"--faults: a real drill injects at most {MOST_FAULTS:,}. Lower it, or add --simulate.")
+    if not simulate and (faults or 0) > MAX_FAULTS:
+        raise InputError(f"--faults: a real drill injects at most {MAX_FAULTS:,}. Lower it, or add --simulate.")
     stop = StopRequest()
     stop.listen()
     try:

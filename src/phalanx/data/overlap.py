@@ -11,7 +11,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from phalanx.data.source import Span
 from phalanx.data.stream import SourceRange
 
-MOST_COMPARED_TOKENS = 2**30
+MAX_COMPARED_TOKENS = 2**30
 """Documents are compared in token files up to this size, and in all text that the run has tokenised."""
 _END_LENGTHS = (32, 128, 1024)
 _WINDOWS, _WINDOW = 16, 256
@@ -53,7 +53,7 @@ def shared_documents(train: Sequence[SourceRange], held: Sequence[SourceRange]) 
 def is_compared(part: SourceRange) -> bool:
     """Whether its documents are compared one by one."""
     token_files = part.source.token_files
-    is_small = part.stop - part.start <= MOST_COMPARED_TOKENS or all(token_file.origin for token_file in token_files)
+    is_small = part.stop - part.start <= MAX_COMPARED_TOKENS or all(token_file.origin for token_file in token_files)
     return is_small and any(token_file.index for token_file in token_files)
 
 

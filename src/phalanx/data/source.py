@@ -14,7 +14,7 @@ from phalanx.errors import InputError
 
 _SCAN_WINDOW = 2**22
 _DIGESTED_WHOLE = 2**24
-_MOST_FILES_DIGESTED = 4096
+_MAX_FILES_DIGESTED = 4096
 _PROBES = 256
 _PROBE_WINDOW = 4096
 
@@ -137,7 +137,7 @@ class TokenSource:
         else:
             windows = self._windows(_PROBES, _PROBE_WINDOW)
             files = list(pairwise(self._starts))
-            files = files[:: -(-len(files) // _MOST_FILES_DIGESTED)]
+            files = files[:: -(-len(files) // _MAX_FILES_DIGESTED)]
             windows += [(start, min(start + _PROBE_WINDOW, stop)) for start, stop in files]
         digest = xxh3_64()
         for window in windows:

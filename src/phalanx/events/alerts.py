@@ -19,8 +19,8 @@ from urllib.error import HTTPError, URLError
 
 ALERT_SECONDS = 30
 LAST_ALERTS_SECONDS = 10
-MOST_WAITING = 100
-MOST_OUTPUT_BYTES = 2**16
+MAX_WAITING = 100
+MAX_OUTPUT_BYTES = 2**16
 
 
 def is_webhook(target: str) -> bool:
@@ -35,7 +35,7 @@ class Alerts:
 
     def __init__(self, target: str, run_dir: Path, on_trouble: Callable[[str], None]) -> None:
         self._target, self._run_dir, self._on_trouble = target, run_dir, on_trouble
-        self._waiting: queue.Queue[bytes | None] = queue.Queue(MOST_WAITING)
+        self._waiting: queue.Queue[bytes | None] = queue.Queue(MAX_WAITING)
         self._thread = threading.Thread(target=self._deliver, name="alerts", daemon=True)
         self._thread.start()
 
@@ -45,7 +45,7 @@ class Alerts:
         try:
             self._waiting.put_nowait(json.dumps(incident | {"run_dir": str(self._run_dir), "text": text}).encode())
         except queue.Full:
-            self._on_trouble(f"guard.on_incident is {MOST_WAITING} incidents behind, so one was not passed on.")
+            self._on_trouble(f"guard.on_incident is {MAX_WAITING} incidents behind, so one was not passed on.")
 
     def close(self) -> None:
         with suppress(queue.Full):
@@ -94,7 +94,7 @@ def _run(command: str, body: bytes) -> None:
                 os.killpg(shell.pid, signal.SIGKILL)
                 raise
         output.seek(0)
-        said = output.read(MOST_OUTPUT_BYTES).decode(errors="replace")
+        said = output.read(MAX_OUTPUT_BYTES).decode(errors="replace")
     sys.stderr.write(_without_words_of(command, said) if shell.returncode else said)
     if shell.returncode:
         raise subprocess.CalledProcessError(shell.returncode, command)

@@ -27,7 +27,7 @@ ENDED_THE_JOB = "ended the job"
 
 FILE_NAME = "events.jsonl"
 VERSION = 1
-MOST_WAITING = 100_000
+MAX_WAITING = 100_000
 """Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
 _COPY_BYTES = 2**22
 _BACKSLASH = ord("\\")
@@ -77,7 +77,7 @@ class EventLog:
         self._in_place = in_place
         self.path = run_dir / FILE_NAME
         self._on_trouble, self._on_incident = on_trouble, on_incident
-        self._waiting: deque[bytes] = deque(maxlen=MOST_WAITING)
+        self._waiting: deque[bytes] = deque(maxlen=MAX_WAITING)
         self._warned = False
         try:
             self._file = self.path.open("a+b", buffering=0)

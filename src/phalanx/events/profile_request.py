@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from phalanx.storage.files import write_atomically
 
 FOLDER = "profiles"
-MOST_STEPS = 100
+MAX_STEPS = 100
 POLL_SECONDS = 0.5
 
 
@@ -21,7 +21,7 @@ class ProfileRequest(BaseModel):
 
     version: Literal[1] = 1
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]{32}$")
-    steps: int = Field(ge=1, le=MOST_STEPS)
+    steps: int = Field(ge=1, le=MAX_STEPS)
     ranks: list[int]
 
     def path(self, run_dir: Path) -> Path:

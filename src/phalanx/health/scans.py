@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
-FEWEST_PEERS = 3
+MIN_PEERS = 3
 SLOW = 0.6
 SLOW_ON_CPU = 0.2
 """These are shares of the median's speed. A sound core runs at half its speed if its sibling thread is busy."""
@@ -68,4 +68,4 @@ def _by_make(scans: Mapping[str, Scan]) -> Iterator[dict[str, Scan]]:
     for name, scan in scans.items():
         if scan.digest:
             groups[scan.make][name] = scan
-    return (peers for peers in groups.values() if len(peers) >= FEWEST_PEERS)
+    return (peers for peers in groups.values() if len(peers) >= MIN_PEERS)

@@ -8,11 +8,11 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 WINDOW = 128
-LEAST_HISTORY = 8
+MIN_HISTORY = 8
 LEVEL_STEPS = 16
 """The loss is held against the median of this many steps, which keeps up with its fall."""
 SIGMAS = 8.0
-LEAST_RISE = 0.3
+MIN_RISE = 0.3
 NORM_TIMES_MEDIAN, NORM_TIMES_LARGEST = 10.0, 3.0
 STEADY_TOKENS = 4096
 """In a smaller batch one odd sample can set the figures, so their limits are wider by the root of the ratio."""
@@ -91,14 +91,14 @@ class SpikeDetector:
         """Holds a step's loss and gradient norm against the history, which it leaves as it is."""
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return Anomaly("the gradient was not finite", outlier=True, severe=True, finite=False)
-        if len(self._losses) < LEAST_HISTORY:
+        if len(self._losses) < MIN_HISTORY:
             return self._judge_with_little_history(loss, norm)
         level, usual = median(list(self._losses)[-LEVEL_STEPS:]), median(self._norms)
         # Only rises count, so that a falling loss does not pass for noise. Their mean is 0.56 sigma.
         rises = [max(0.0, later - earlier) for earlier, later in pairwise(self._losses)]
         leeway = math.sqrt(max(1.0, STEADY_TOKENS / tokens))
         # Each of these two is 1 at its limit.
-        rise = (loss - level) / max(leeway * LEAST_RISE, SIGMAS * fmean(rises) / 0.56, 2 * max(rises))
+        rise = (loss - level) / max(leeway * MIN_RISE, SIGMAS * fmean(rises) / 0.56, 2 * max(rises))
         growth = norm / max(leeway * NORM_TIMES_MEDIAN * usual, NORM_TIMES_LARGEST * max(self._norms), 1e-12)
         if max(rise, growth) <= SUSPICIOUS:
             return None

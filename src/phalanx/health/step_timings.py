@@ -31,13 +31,13 @@ CPU_PROBE_SWING = 1.4
 """A bare matmul swings by this much more: twofold in all, where a sibling thread takes the vector units."""
 UNEVEN = 1.12
 LIKE_WORK = 1.05
-LEAST_DATA_SECONDS = 0.02
+MIN_DATA_SECONDS = 0.02
 LINK_GROWTH = 2.0
-LEAST_LINK_SHARE = 0.2
+MIN_LINK_SHARE = 0.2
 CROWDING = 3
 """A second in which a rank queues for a core excuses this many of waiting: the transport's threads queue too."""
-MOST_SUSPECTS = 3
-MOST_LANES = 8
+MAX_SUSPECTS = 3
+MAX_LANES = 8
 TINY = 1e-9
 
 SuspectKind = Literal["device", "link", "data"]
@@ -92,7 +92,7 @@ class TimingWindow:
 
     def needs_a_closer_look(self) -> bool:
         """Whether a rank starves for data, all wait more than they compute, or one stalls."""
-        starved = self["data"] > LEAST_DATA_SECONDS * self.steps + (UNEVEN - 1) * self["compute"]
+        starved = self["data"] > MIN_DATA_SECONDS * self.steps + (UNEVEN - 1) * self["compute"]
         waiting = sum(self[axis] for axis in AXES if axis != "pp") - CROWDING * self["total_queued"] > self["compute"]
         return bool(starved.any() or waiting.all() or self.stall().max() > UNEVEN)
 
@@ -102,7 +102,7 @@ class TimingWindow:
 
     def lanes(self) -> dict[str, Any]:
         """Splits the steps' time into percentages, for each of a few runs of neighbouring ranks."""
-        size = -(-len(self.table) // MOST_LANES)
+        size = -(-len(self.table) // MAX_LANES)
         lane = np.arange(len(self.table)) // size
         parts = {name: np.bincount(lane, self[name]) / np.bincount(lane) for name in ("compute", "data", *AXES)}
         total = np.maximum(sum(parts.values()), TINY)
@@ -179,7 +179,7 @@ class TimingComparison:
             proven /= 1 + 3 * np.median(np.abs(self._against_peers(window.running) - 1))
         slowdown = stall * np.maximum(speed, 1)
         found = []
-        for rank in np.argsort(-_weight(proven, slowdown))[:MOST_SUSPECTS].tolist():
+        for rank in np.argsort(-_weight(proven, slowdown))[:MAX_SUSPECTS].tolist():
             ratio = slowdown[rank] if speed[rank] > swing or stall[rank] < 1.1 else stall[rank]
             if speed[rank] > stall[rank]:
                 how = "its arithmetic is slow"
@@ -210,7 +210,7 @@ class TimingComparison:
         return speed
 
     def _data(self, window: TimingWindow) -> list[Suspect]:
-        data, least = window["data"], LEAST_DATA_SECONDS * window.steps
+        data, least = window["data"], MIN_DATA_SECONDS * window.steps
         rank, usual = int(data.argmax()), float(np.sort(data)[(len(data) - 1) // 2])
         if data[rank] <= least:
             return []
@@ -228,7 +228,7 @@ class TimingComparison:
         # More queueing for a core looks the same, and so does a slow rank that is also stopped within its waits.
         always = usual["total_queued"] * window.steps / usual.steps if usual else 0
         hindered = (window["total_queued"] + window["stopped"] - always).max(initial=0)
-        noise = CROWDING * hindered + (LEAST_LINK_SHARE + 4 * explained) * window.seconds
+        noise = CROWDING * hindered + (MIN_LINK_SHARE + 4 * explained) * window.seconds
         delays = []
         crossings = np.zeros(self.layout.ranks)  # How many slow groups each rank is in.
         for axis, groups in self.groups.items():

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from phalanx.health.step_timings import MOST_SUSPECTS, Suspect, TimingComparison, TimingWindow
+from phalanx.health.step_timings import MAX_SUSPECTS, Suspect, TimingComparison, TimingWindow
 
 PACE_VERSION = 1
 PACE_SECONDS = 10.0
@@ -99,7 +99,7 @@ class StragglerDetector:
             version=PACE_VERSION,
             step=self._step,
             seconds=round(window.span, 2),
-            suspects=[_identity(each) | {"lateness": round(each.lateness, 3)} for each in suspects[:MOST_SUSPECTS]],
+            suspects=[_identity(each) | {"lateness": round(each.lateness, 3)} for each in suspects[:MAX_SUSPECTS]],
             **window.lanes(),
         )
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from statistics import median, median_low
 from typing import Any, NamedTuple
 
-from phalanx.health.scans import FEWEST_PEERS
+from phalanx.health.scans import MIN_PEERS
 from phalanx.health.sensors import GPU, SensorSample
 from phalanx.health.telemetry import HOTTER, LIMIT_FALL, TURNING_RPM, TelemetryAnomaly, known, like_load
 
-MOST_ANOMALIES = 4
+MAX_ANOMALIES = 4
 _EVENT_FIELDS = {
     "watts": "device_watts",
     "celsius": "device_celsius",
@@ -53,7 +53,7 @@ def summarise(sample: SensorSample, anomalies: list[TelemetryAnomaly]) -> Teleme
         chassis_celsius=_range(value for part, value in celsius.items() if not part.startswith(GPU)),
         rpm=_range(value for value in known(sample, "rpm").values() if value >= TURNING_RPM),
         limit_watts=min(known(sample, "limit_watts").values(), default=None),
-        anomalies=anomalies[:MOST_ANOMALIES],
+        anomalies=anomalies[:MAX_ANOMALIES],
     )
 
 
@@ -63,7 +63,7 @@ def against_peers(nodes: Mapping[str, TelemetrySummary]) -> Iterator[tuple[str, 
     for name, telemetry in nodes.items():
         makes[telemetry.make][name] = telemetry
     for peers in makes.values():
-        if len(peers) >= FEWEST_PEERS:
+        if len(peers) >= MIN_PEERS:
             yield from _outliers(peers)
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-LEAST_HANG_SECONDS = 15.0
+MIN_HANG_SECONDS = 15.0
 SAFETY_FACTOR = 5
 DEFAULT_SECONDS = 600.0
 """The hang timeout until a step has been timed, and for work that is never timed."""
@@ -45,5 +45,5 @@ class HangTimeout:
         elif longest is None:
             limit = DEFAULT_SECONDS
         else:
-            limit = max(LEAST_HANG_SECONDS, SAFETY_FACTOR * longest * micro_batches)
+            limit = max(MIN_HANG_SECONDS, SAFETY_FACTOR * longest * micro_batches)
         return limit if self._past_first_step else limit + FIRST_STEP_SECONDS

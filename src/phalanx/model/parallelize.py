@@ -23,7 +23,7 @@ from phalanx.model.moe.experts import ExpertParallelExperts, GroupedExperts
 from phalanx.model.stage import Model, Stage
 from phalanx.spec.layout.sharding import FsdpUnit
 
-MOST_COMPILED_VARIANTS = 64
+MAX_COMPILED_VARIANTS = 64
 
 
 def parallelize(
@@ -86,7 +86,7 @@ def _check_against_table(stages: list[Stage], model: Model) -> None:
 def _compile(stage: Stage) -> None:
     """Compiles the blocks one by one. They share their code, so compile time does not grow with depth."""
     # Dense or not, windowed or not, training or not: past 8 variants the default would warn and go on eagerly.
-    torch_private.set_recompile_limit(MOST_COMPILED_VARIANTS)
+    torch_private.set_recompile_limit(MAX_COMPILED_VARIANTS)
     for module, name in _regions(stage):
         if not isinstance(module, ExpertParallelExperts):
             setattr(module, name, torch.compile(getattr(module, name), dynamic=False))

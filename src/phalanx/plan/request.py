@@ -11,7 +11,7 @@ from phalanx.errors import InputError
 from phalanx.plan.cluster.hardware import Hardware, load_hardware, with_network
 from phalanx.plan.cluster.this_machine import hardware_without_torch, snapshot_copies
 from phalanx.plan.options import PlanOptions, as_flag, read_layout, read_options
-from phalanx.plan.search.space import MOST_PIPELINE_RANKS, SearchSpace, divisors
+from phalanx.plan.search.space import MAX_PIPELINE_RANKS, SearchSpace, divisors
 from phalanx.plan.workload import Workload
 from phalanx.spec.config.load import load_run
 from phalanx.spec.config.messages import shown
@@ -25,7 +25,7 @@ from phalanx.spec.optimizer_state import states_per_weight
 DEFAULT_HARDWARE = "h100-sxm"
 DEFAULT_SEQ_LEN, DEFAULT_STEP_TOKENS = 4096, 2**22
 DEFAULT_CPU_SEQ_LEN, DEFAULT_CPU_BATCH = 256, 16
-MOST_STAGES = 1024
+MAX_STAGES = 1024
 
 
 @dataclass(frozen=True)
@@ -221,10 +221,10 @@ def _ranks_per_node(ranks: int, cluster: ClusterSettings, hardware: Hardware) ->
 
 
 def _refuse_the_unplannable(layout: Layout, hardware: Hardware) -> None:
-    if layout.pp > MOST_PIPELINE_RANKS * 2 or layout.stages > MOST_STAGES:
+    if layout.pp > MAX_PIPELINE_RANKS * 2 or layout.stages > MAX_STAGES:
         raise InputError(
             f"layout.pp={layout.pp} makes {layout.stages:,} stages, and the planner simulates at most "
-            f"{MOST_PIPELINE_RANKS * 2} pipeline ranks and {MOST_STAGES:,} stages. Lower layout.pp or layout.chunks."
+            f"{MAX_PIPELINE_RANKS * 2} pipeline ranks and {MAX_STAGES:,} stages. Lower layout.pp or layout.chunks."
         )
     if not hardware.on_cpu and hardware.rail_link is None and layout.ranks > hardware.devices_per_node:
         raise InputError(

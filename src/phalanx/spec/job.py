@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from phalanx.errors import InputError
-from phalanx.spec.config.run import MOST_RANKS, RunFile
+from phalanx.spec.config.run import MAX_RANKS, RunFile
 from phalanx.spec.hf.source import ModelSource, read_model
 from phalanx.spec.layout.layout import Layout, with_implied_offloads
 from phalanx.spec.layout.rules import gradient_accumulation_steps, layout_problem, nearest_overrides
@@ -177,8 +177,8 @@ def _ranks(run: RunFile, ranks: int | None, per_node: int | None) -> tuple[int |
     if ranks is None:
         if asked == "auto":
             return None, per_node
-        if nodes * asked > MOST_RANKS:
-            raise InputError(f"{run.origin}: cluster.nodes x cluster.ranks_per_node must be at most {MOST_RANKS}.")
+        if nodes * asked > MAX_RANKS:
+            raise InputError(f"{run.origin}: cluster.nodes x cluster.ranks_per_node must be at most {MAX_RANKS}.")
         return nodes * asked, asked
     per_node = per_node or max(1, ranks // nodes)
     if nodes > 1 and ranks != nodes * per_node:
@@ -216,10 +216,10 @@ def _layout(run: RunFile, shape: ModelShape, ranks: int | None) -> Layout:
     if problem:
         nearest = nearest_overrides(shape, layout, ranks, dp_is_set=asked.dp is not None)
         raise InputError(f"{run.origin}: {problem}. The nearest layout that works: {nearest}")
-    if layout.ranks > MOST_RANKS or layout.ranks % nodes:
+    if layout.ranks > MAX_RANKS or layout.ranks % nodes:
         raise InputError(
             f"{run.origin}: layout.dp x cp x tp x pp is {layout.ranks}. "
-            f"Make it a multiple of cluster.nodes ({nodes}), and at most {MOST_RANKS}."
+            f"Make it a multiple of cluster.nodes ({nodes}), and at most {MAX_RANKS}."
         )
     return layout
 

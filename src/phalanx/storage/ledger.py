@@ -12,7 +12,7 @@ from phalanx.errors import InputError
 from phalanx.spec.config.messages import explain
 from phalanx.storage.folder import open_storage
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 _SWAP_TRIES = 600
 _SWAP_PAUSE_SECONDS = 0.05
 
@@ -29,7 +29,7 @@ def read_ledger(path: Path, kind: type[R], without_it: str) -> R | None:
     storage = open_storage(path.parent)
     try:
         size = storage.size(path.name)
-        if 0 < size <= _MOST_BYTES:
+        if 0 < size <= _MAX_BYTES:
             with storage.open(path.name) as file:
                 return kind.model_validate_json(file.read().decode("utf-8-sig"), strict=True)
         problem = f"it has {size:,} bytes."

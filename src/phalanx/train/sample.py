@@ -16,7 +16,7 @@ from phalanx.train.progress import Progress
 PROMPT_TOKENS = 24
 CONTEXT_TOKENS = 96
 TEMPERATURE = 0.7
-MOST_SECONDS = 3.0
+MAX_SECONDS = 3.0
 """Every token is a whole forward pass on every rank, so a large job stops short."""
 
 
@@ -26,7 +26,7 @@ def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruption
     assert tokenizer is not None
     prompt = interruptions.read(lambda: corpus.train.read(progress.position, [0])).tokens[0, :PROMPT_TOKENS].tolist()
     tokens, generator = list(prompt), torch.Generator().manual_seed(job.run.seed)
-    deadline = time.monotonic() + MOST_SECONDS
+    deadline = time.monotonic() + MAX_SECONDS
     with torch.compiler.set_stance("force_eager"):
         for _ in range(job.run.train.sample_tokens):
             interruptions.check_stop()

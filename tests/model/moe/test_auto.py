@@ -80,7 +80,7 @@ def start(rank, job):
 
 
 def starts(rank, job, on_one_node):
-    survey.MOST_REPEATS, survey.FEWEST_REPEATS, survey.REST_SECONDS = 1, 1, 0
+    survey.MAX_REPEATS, survey.MIN_REPEATS, survey.REST_SECONDS = 1, 1, 0
     measured = start(rank, job)
     kept = start(rank, job)
     torch.distributed.barrier()

@@ -5,7 +5,7 @@ import pytest
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
 from phalanx.runtime.coordinator.rank_assignment import assign_node_ranks, partner_node_rank
-from phalanx.runtime.coordinator.restart_policy import MOST_ALIKE, MOST_WITHOUT_PROGRESS, STRIKE_SECONDS, RestartPolicy
+from phalanx.runtime.coordinator.restart_policy import MAX_ALIKE, MAX_WITHOUT_PROGRESS, STRIKE_SECONDS, RestartPolicy
 from phalanx.runtime.coordinator.snapshot_tracker import complete_snapshots, needed_by, shards_are_missing
 from phalanx.runtime.faults import Fault, find_faults
 from phalanx.runtime.protocol import CoordinatorHistory, Failure, Heartbeat, SnapshotShardId
@@ -42,7 +42,7 @@ def test_a_rank_that_gloo_aborts_is_not_blamed_for_another_ranks_mismatch():
     assert (found.kind, found.rank, found.node) == ("mismatch", 2, "n2")
 
 
-@pytest.mark.parametrize(("kind", "tries"), [("input", 1), ("run", 1), ("error", 3), ("death", MOST_ALIKE)])
+@pytest.mark.parametrize(("kind", "tries"), [("input", 1), ("run", 1), ("error", 3), ("death", MAX_ALIKE)])
 def test_a_failure_that_repeats_without_progress_ends_the_run(kind, tries):
     policy = RestartPolicy(CoordinatorHistory(), 0)
     policy.note_step(7)
@@ -60,8 +60,8 @@ def test_scattered_failures_are_borne_longer_and_lost_nodes_or_progress_for_ever
         assert policy.note_faults(fault("error"), 0) is None
     policy.note_step(100)
     assert not any(policy.note_faults(fault("lost"), 0) for _ in range(100))
-    verdicts = [policy.note_faults(fault("death", rank), 0) for rank in range(MOST_WITHOUT_PROGRESS)]
-    assert verdicts == [None] * (MOST_WITHOUT_PROGRESS - 1) + [MOST_WITHOUT_PROGRESS]
+    verdicts = [policy.note_faults(fault("death", rank), 0) for rank in range(MAX_WITHOUT_PROGRESS)]
+    assert verdicts == [None] * (MAX_WITHOUT_PROGRESS - 1) + [MAX_WITHOUT_PROGRESS]
 
 
 def test_strikes_pass_to_a_policy_with_another_clock_and_expire():

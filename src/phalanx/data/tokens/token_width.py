@@ -11,7 +11,7 @@ from phalanx.data.files import DiskArray
 
 UTF8_TAIL = bytes(range(0x80, 0xC0))
 _WINDOW_BYTES = 1024
-_LEAST_EVIDENCE = 8
+_MIN_EVIDENCE = 8
 _LARGEST_VOCAB = 2**21
 _TYPES = {
     "int64": "<i8",
@@ -45,11 +45,11 @@ def _are_tokens(values: np.ndarray, vocab: int) -> bool:
     # Nearly every file fails on a few values, and a corpus may have thousands of files.
     if not all(0 <= value < _LARGEST_VOCAB and value % 1 == 0 for value in values[:4].tolist()):
         return False
-    if np.count_nonzero(values.view(f"u{values.itemsize}")) < _LEAST_EVIDENCE:
+    if np.count_nonzero(values.view(f"u{values.itemsize}")) < _MIN_EVIDENCE:
         return False
     if values.dtype.kind == "f":
         are_whole = all(0 <= value < vocab and value % 1 == 0 for value in values.tolist())
-        return are_whole and len(np.unique(values)) >= _LEAST_EVIDENCE
+        return are_whole and len(np.unique(values)) >= _MIN_EVIDENCE
     if values.itemsize == 8:
         return bool(values.min() >= 0 and values.max() < _LARGEST_VOCAB)
     # They may come from a larger vocabulary than the model's. Pairs of tiny 16-bit tokens would look the same.
@@ -64,4 +64,4 @@ def _are_characters(data: bytes) -> bool:
         codecs.getincrementaldecoder("utf-8")().decode(data.lstrip(UTF8_TAIL))
     except UnicodeDecodeError:
         return False
-    return len(np.unique(pairs)) >= 32 and len(np.unique(pairs >> 8)) >= _LEAST_EVIDENCE
+    return len(np.unique(pairs)) >= 32 and len(np.unique(pairs >> 8)) >= _MIN_EVIDENCE

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-MOST_DEPTH, MOST_ITEMS = 6, 1000
+MAX_DEPTH, MAX_ITEMS = 6, 1000
 """A module may keep a vocabulary or a long history. Of a long list, the newest items are searched."""
 _PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -21,7 +21,7 @@ def attributes_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     seen: set[int] = set()
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         level, values = values, []
         for value in level:
             if type(value) in _PLAIN or id(value) in seen:
@@ -37,7 +37,7 @@ def _members(value: Any) -> list[Any]:
     members = [*getattr(value, "__dict__", {}).values()]
     members += [getattr(value, name, None) for name in _slots(type(value))]  # type: ignore[arg-type]
     if isinstance(value, list | tuple | dict):
-        members += islice(reversed(value.values() if isinstance(value, dict) else value), MOST_ITEMS)
+        members += islice(reversed(value.values() if isinstance(value, dict) else value), MAX_ITEMS)
     return members
 
 

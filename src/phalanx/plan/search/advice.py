@@ -12,7 +12,7 @@ from phalanx.plan.search.space import SearchSpace, divisors
 SMALLEST_GAIN = 1.05
 """Smaller gains are inside the model's error, and are not advised."""
 SHORTEST_SEQ_LEN = 128
-MOST_DEVICES_ADVISED = 2**16
+MAX_DEVICES_ADVISED = 2**16
 
 
 def nearest_fits(space: SearchSpace, candidate: Candidate) -> Iterator[str]:
@@ -82,7 +82,7 @@ def fewer_devices(space: SearchSpace, seconds: float) -> Iterator[str]:
 def _more_devices(space: SearchSpace) -> Iterator[str]:
     """Tries the sizes of cluster that people rent: a part of a node, and 1, 2, 3, 4, 6, 8, 12 and more nodes."""
     per_node = space.hardware.devices_per_node
-    most = MOST_DEVICES_ADVISED if space.hardware.rail_link else per_node
+    most = MAX_DEVICES_ADVISED if space.hardware.rail_link else per_node
     counts = {per_node // 4, per_node // 2, *(per_node * odd * 2**power for odd in (1, 3) for power in range(16))}
     larger = [replace(space, ranks=count) for count in sorted(counts) if space.ranks < count <= most]
     safe = _first_safe(larger)

@@ -13,11 +13,11 @@ from phalanx.plan.workload import Workload
 from phalanx.spec.layout.layout import Layout, Offload, PipelineSchedule, Recompute
 from phalanx.spec.layout.rules import layout_problem
 
-MOST_PIPELINE_RANKS = 128
-MOST_CHUNKS = 8
-FEWEST_CONTEXT_TOKENS = 256
+MAX_PIPELINE_RANKS = 128
+MAX_CHUNKS = 8
+MIN_CONTEXT_TOKENS = 256
 """A sequence is cut in two at will, and further only while each context rank keeps this much of it."""
-MOST_MICRO_BATCH_TOKENS = 2**18
+MAX_MICRO_BATCH_TOKENS = 2**18
 _STATE: tuple[Offload, ...] = ("parameters", "gradients", "optimizer")
 OFFLOADS: tuple[tuple[Offload, ...], ...] = (
     ("optimizer",),
@@ -78,8 +78,8 @@ class SearchSpace:
 
         replicas = self.fixed.get("replicas", 1)
         for pp, cp, tp in product(
-            [pp for pp in up_to("pp", min(shape.layers, MOST_PIPELINE_RANKS)) if self.pipelines(pp)],
-            up_to("cp", max(2, self.workload.seq_len // FEWEST_CONTEXT_TOKENS)),
+            [pp for pp in up_to("pp", min(shape.layers, MAX_PIPELINE_RANKS)) if self.pipelines(pp)],
+            up_to("cp", max(2, self.workload.seq_len // MIN_CONTEXT_TOKENS)),
             up_to("tp", shape.heads),
         ):
             dp, spare_ranks = divmod(self.ranks, pp * cp * tp)
@@ -100,7 +100,7 @@ class SearchSpace:
         for power in range(share.bit_length() + 1):
             num_micro_batches = -(-share // 2**power)
             sizes.add(-(-share // num_micro_batches))
-        most = max(1, MOST_MICRO_BATCH_TOKENS // self.workload.seq_len)
+        most = max(1, MAX_MICRO_BATCH_TOKENS // self.workload.seq_len)
         return sorted(size for size in sizes if size <= most)
 
     def pipelines(self, pp: int) -> list[PipelineSettings]:
@@ -108,7 +108,7 @@ class SearchSpace:
         if pp == 1:
             return [PipelineSettings("1f1b", None)]
         # The embedding and the head can each be a stage without layers.
-        most = min(MOST_CHUNKS, (self.workload.shape.layers + 2) // pp)
+        most = min(MAX_CHUNKS, (self.workload.shape.layers + 2) // pp)
         chunks = self._options("chunks", [count for count in range(1, most + 1) if count in (1, 2, 3, 4, 6, most)])
         schedules = self._options("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipe"])
         found = []

@@ -14,10 +14,10 @@ from phalanx.spec.layout.layout import Layout
 VALIDATED_FILE = Path(__file__).with_name("validated.json")
 
 # These limits were fixed before any constant was fitted. A kind of run that misses one gets ratios only.
-MOST_MEAN_ERROR = 0.15
-MOST_TAIL_ERROR = 0.30
+MAX_MEAN_ERROR = 0.15
+MAX_TAIL_ERROR = 0.30
 """The limit on the 90th percentile."""
-FEWEST_RUNS = 5
+MIN_RUNS = 5
 
 SAME_DEVICE_WITHIN = 0.05
 """A device whose rates are this close to those of a built-in one counts as that device."""
@@ -42,8 +42,8 @@ class ErrorBounds:
     def margin(self) -> float:
         """The relative error that days and cost allow for. Beyond the measured runs, their error is not enough."""
         if self.error is None:
-            return MOST_TAIL_ERROR
-        return max(self.error, MOST_MEAN_ERROR) if self.extrapolation else self.error
+            return MAX_TAIL_ERROR
+        return max(self.error, MAX_MEAN_ERROR) if self.extrapolation else self.error
 
 
 class RunTraits(NamedTuple):
@@ -137,12 +137,12 @@ def rail_bandwidth(layout: Layout, hardware: Hardware) -> float | None:
 def accuracy_problem(held_out: HeldOutRuns) -> str | None:
     """Says why a kind of run gets ratios only, if it does."""
     runs, mean, tail = held_out["runs"], held_out["mean"], held_out["tail"]
-    if runs < FEWEST_RUNS:
-        return f"only {runs} held-out runs of this kind exist, and {FEWEST_RUNS} are needed"
-    if mean > MOST_MEAN_ERROR:
-        return f"the mean error on held-out runs is {mean:.1%}, over the limit of {MOST_MEAN_ERROR:.0%}"
-    if tail > MOST_TAIL_ERROR:
-        return f"one held-out run in ten is off by {tail:.1%} or more, over the limit of {MOST_TAIL_ERROR:.0%}"
+    if runs < MIN_RUNS:
+        return f"only {runs} held-out runs of this kind exist, and {MIN_RUNS} are needed"
+    if mean > MAX_MEAN_ERROR:
+        return f"the mean error on held-out runs is {mean:.1%}, over the limit of {MAX_MEAN_ERROR:.0%}"
+    if tail > MAX_TAIL_ERROR:
+        return f"one held-out run in ten is off by {tail:.1%} or more, over the limit of {MAX_TAIL_ERROR:.0%}"
     return None
 
 

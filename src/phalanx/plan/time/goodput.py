@@ -13,11 +13,11 @@ from phalanx.spec.model.parameters import parameter_count
 DAY = 86400
 LONGEST_INTERVAL = DAY
 """Even where failures are very rare, nobody wants to lose more than this."""
-MOST_STORAGE_BANDWIDTH = 2e12
+MAX_STORAGE_BANDWIDTH = 2e12
 """This is what Llama 3's storage sustained (arXiv 2407.21783)."""
-LEAST_STALL = 1.0
+MIN_STALL = 1.0
 """The assumed seconds that any save costs: the queue of kernels drains, and the writer's thread slows the loop."""
-LEAST_GOODPUT = 1e-6
+MIN_GOODPUT = 1e-6
 DISK_SHARE = 0.05
 """The assumed share of failures that snapshots cannot mend. Of Llama 3's, 1.4% were corruption, which voids them."""
 LONGEST_COVERED_SECONDS = 1800.0
@@ -68,19 +68,19 @@ def forecast(
     writers = layout.dense_shards * layout.tp * layout.pp
     writing_nodes = math.ceil(nodes * writers / layout.ranks)
     copy_bandwidth = hardware.memory_bandwidth / 2 if hardware.on_cpu else hardware.host_bandwidth
-    stall = LEAST_STALL + size / writers / copy_bandwidth
+    stall = MIN_STALL + size / writers / copy_bandwidth
     failures = [nodes * rate / 1000 for rate in hardware.failures_per_1000_node_days]
 
     intervals, goodputs = [], []
     for per_day, scenario in zip(failures, (_BEST_CASE, _WORST_CASE), strict=True):
         between_failures = DAY / per_day if per_day else math.inf
-        write = size / min(scenario.node_storage_bandwidth * writing_nodes, MOST_STORAGE_BANDWIDTH)
-        read = size / min(scenario.node_storage_bandwidth * nodes, MOST_STORAGE_BANDWIDTH)
+        write = size / min(scenario.node_storage_bandwidth * writing_nodes, MAX_STORAGE_BANDWIDTH)
+        read = size / min(scenario.node_storage_bandwidth * nodes, MAX_STORAGE_BANDWIDTH)
         interval = max(min(young_daly_seconds(stall, between_failures), LONGEST_INTERVAL), write, step_seconds)
         # A failure while a save is still being written falls back to the one before.
         restart = scenario.restart_seconds + read + write
         intervals.append(interval)
-        goodputs.append(max(goodput(interval, stall, restart, between_failures), LEAST_GOODPUT))
+        goodputs.append(max(goodput(interval, stall, restart, between_failures), MIN_GOODPUT))
 
     days = dollars = None
     if tokens:

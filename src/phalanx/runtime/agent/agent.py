@@ -39,7 +39,7 @@ from phalanx.storage.claim import Claim
 
 DYING_SECONDS = 60.0
 """Ranks that outlast SIGKILL for this long are caught in a driver, and this node is of no more use."""
-MOST_SERVER_DEATHS = 3
+MAX_SERVER_DEATHS = 3
 LONGEST_GAP_SECONDS = 1.0
 
 
@@ -257,7 +257,7 @@ class Agent:
     def _replace_server(self, error: RunError) -> None:
         """Replaces a fork server that has died, and its ranks with it."""
         self._server_deaths += 1
-        if self._server_deaths >= MOST_SERVER_DEATHS:
+        if self._server_deaths >= MAX_SERVER_DEATHS:
             raise error
         self._scanner.cancel()
         self._workers.close()

@@ -17,7 +17,7 @@ from phalanx.runtime.coordinator.membership import Node
 from phalanx.runtime.faults import Fault
 from phalanx.runtime.protocol import CoordinatorHistory
 
-MOST_TRANSIENT_CORRUPTIONS = 2
+MAX_TRANSIENT_CORRUPTIONS = 2
 TELEMETRY_SECONDS = 60.0
 DEPRIORITISED = "kept the node as a last resort"
 
@@ -113,7 +113,7 @@ class NodeHealth:
         """Counts a wrong result that did not repeat. Returns the fields to change in its incident."""
         self._transient_corruptions[name] += 1
         count = self._transient_corruptions[name]
-        if count < MOST_TRANSIENT_CORRUPTIONS or name in self.deprioritised:
+        if count < MAX_TRANSIENT_CORRUPTIONS or name in self.deprioritised:
             return {}
         self.deprioritised.add(name)
         then = f"replaced node {name} with a spare" if spare_ready else f"node {name} gives way when a spare is ready"

@@ -9,9 +9,9 @@ from phalanx.runtime.protocol import OUT_OF_MEMORY, CoordinatorHistory, FaultKin
 STRIKES = 3
 STRIKE_SECONDS = 3600.0
 """A node is a suspect once it has been blamed `STRIKES` times within this long."""
-MOST_BLAMED = 2
+MAX_BLAMED = 2
 """When more nodes than this fail at once, the fault lies with something that they share."""
-MOST_TRIES: dict[FaultKind, int] = {
+MAX_TRIES: dict[FaultKind, int] = {
     "input": 1,
     "run": 1,
     "unsound": 1,
@@ -21,14 +21,14 @@ MOST_TRIES: dict[FaultKind, int] = {
     "oom kill": 3,  # The kernel may kill a rank for memory that another program took.
 }
 """This many faults of a kind end the run, when no new step was reached between them."""
-MOST_ALIKE = 5
+MAX_ALIKE = 5
 """This many faults of any one kind on one rank, such as a segmentation fault, also end the run."""
-MOST_ERRORS_ALIKE = 3
+MAX_ERRORS_ALIKE = 3
 """This many exceptions on one rank, the last on another node, also end the run.
 
 On different ranks they may be two broken nodes.
 """
-MOST_WITHOUT_PROGRESS = 12
+MAX_WITHOUT_PROGRESS = 12
 """This many faults of any kinds also end the run, when no new step was reached between them."""
 STEPS_THAT_SHOW_A_FIT = 1000
 """A run that is out of memory after this many steps without a restart may have fragmented it, so it tries again."""
@@ -76,9 +76,9 @@ class RestartPolicy:
         of_its_kind = Counter(kind for kind, _ in self._without_progress)[root.kind]
         alike = self._without_progress.count((root.kind, root.rank))
         hopeless = (
-            of_its_kind >= MOST_TRIES.get(root.kind, MOST_WITHOUT_PROGRESS)
-            or alike >= (MOST_ERRORS_ALIKE if root.kind == "error" else MOST_ALIKE)
-            or len(self._without_progress) >= MOST_WITHOUT_PROGRESS
+            of_its_kind >= MAX_TRIES.get(root.kind, MAX_WITHOUT_PROGRESS)
+            or alike >= (MAX_ERRORS_ALIKE if root.kind == "error" else MAX_ALIKE)
+            or len(self._without_progress) >= MAX_WITHOUT_PROGRESS
         )
         return of_its_kind if hopeless else None
 
@@ -102,7 +102,7 @@ class RestartPolicy:
 
     def _add_strikes(self, faults: Sequence[Fault], now: float) -> None:
         root, blamed = faults[0], {fault.node for fault in faults if fault.node}
-        if len(blamed) > MOST_BLAMED:
+        if len(blamed) > MAX_BLAMED:
             return
         if root.kind in PROVEN:
             strikes = STRIKES

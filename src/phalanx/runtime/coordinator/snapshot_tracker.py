@@ -11,7 +11,7 @@ from phalanx.runtime.faults import Fault
 from phalanx.runtime.protocol import Address, CompleteSnapshot, Heartbeat, JobOutcome
 
 SNAPSHOTS_OFFERED = 2
-MOST_RESCUES = 2
+MAX_RESCUES = 2
 
 
 class SnapshotTracker:
@@ -56,7 +56,7 @@ class SnapshotTracker:
 
     def needs_rescue(self, snapshots: Sequence[CompleteSnapshot]) -> bool:
         on_disk = 0 if self._folder_lost else self._saved_step
-        return bool(snapshots) and snapshots[0].step > on_disk and self._rescues < MOST_RESCUES
+        return bool(snapshots) and snapshots[0].step > on_disk and self._rescues < MAX_RESCUES
 
     def allow_more_rescues(self) -> None:
         self._rescues = 0
@@ -70,7 +70,7 @@ class SnapshotTracker:
         A rescue that lost a node or a rank is tried again. One that the disk refused has used its own tries.
         """
         if saved or any(fault.kind == "run" for fault in faults):
-            self._rescues = MOST_RESCUES
+            self._rescues = MAX_RESCUES
         self._failed_rescue = faults[0] if faults else None
 
     def with_unsaved_steps(self, outcome: JobOutcome) -> JobOutcome:

@@ -15,7 +15,7 @@ DEAD_SECONDS = 1.0
 """A lease that stands still this long may be taken if nothing listens at its holder's address."""
 STRANDED_SECONDS = 4.0
 """A node that has had no answer for this long is stranded."""
-LEAST_WAIT_SECONDS = 6 * LOST_SECONDS
+MIN_WAIT_SECONDS = 6 * LOST_SECONDS
 """However short `cluster.wait_seconds` is, a node tries for this long to reach a coordinator that is alive."""
 
 
@@ -43,7 +43,7 @@ class Election:
     def __init__(self, address: Address, wait_seconds: float, now: float) -> None:
         self.record: LeaseRecord | None = None
         """The lease as it was last seen."""
-        self.wait_seconds = max(wait_seconds, LEAST_WAIT_SECONDS)
+        self.wait_seconds = max(wait_seconds, MIN_WAIT_SECONDS)
         self._address = address
         self._records_seen = 0
         self._belongs = False

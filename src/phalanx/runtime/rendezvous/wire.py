@@ -35,7 +35,7 @@ SIGNATURE_BYTES = 32
 HANDSHAKE_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
 BULK_BYTES = 1 << 22
-MOST_UNPROVEN = 256
+MAX_UNPROVEN = 256
 """Past this many callers in their handshake the oldest is dropped, so that strangers cannot use up the descriptors."""
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -192,7 +192,7 @@ class Port(socketserver.ThreadingTCPServer):
     def _prove(self, request: socket.socket) -> Channel:
         with self._lock:
             self._unproven[request] = None
-            if len(self._unproven) > MOST_UNPROVEN:
+            if len(self._unproven) > MAX_UNPROVEN:
                 oldest = next(iter(self._unproven))
                 del self._unproven[oldest]
                 with suppress(OSError):

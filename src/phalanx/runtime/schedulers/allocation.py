@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from phalanx.errors import InputError
 from phalanx.runtime.schedulers.slurm import SlurmStep, allocated_nodes, read_step, whole_number
 from phalanx.runtime.schedulers.torchrun import copied_from_slurm, has_rank_and_world_size, under_torchrun
-from phalanx.spec.config.run import MOST_RANKS, ClusterSettings, RunFile
+from phalanx.spec.config.run import MAX_RANKS, ClusterSettings, RunFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +122,8 @@ def _read_pods() -> Allocation:
         fewest, nodes = int(elastic[1]), int(elastic[2])
     else:
         fewest = nodes = whole_number(source)
-    if not 1 <= fewest <= nodes <= MOST_RANKS:
-        raise InputError(f"{source} is {os.environ[source]}. It must count from 1 to {MOST_RANKS} nodes.")
+    if not 1 <= fewest <= nodes <= MAX_RANKS:
+        raise InputError(f"{source} is {os.environ[source]}. It must count from 1 to {MAX_RANKS} nodes.")
     name = socket.gethostname()
     variable = next((each for each in ("PET_NODE_RANK", "RANK", "JOB_COMPLETION_INDEX") if each in os.environ), None)
     if variable:
@@ -136,8 +136,8 @@ def _read_pods() -> Allocation:
     ranks = None
     if os.environ.get("PET_NPROC_PER_NODE", "auto").lower() not in ("auto", "gpu", "xpu", "cpu"):
         ranks = whole_number("PET_NPROC_PER_NODE")
-        if not 1 <= ranks <= MOST_RANKS:
-            raise InputError(f"PET_NPROC_PER_NODE is {ranks}. It must be auto, or from 1 to {MOST_RANKS}.")
+        if not 1 <= ranks <= MAX_RANKS:
+            raise InputError(f"PET_NPROC_PER_NODE is {ranks}. It must be auto, or from 1 to {MAX_RANKS}.")
     host, port = _master(source) if nodes > 1 else (name, 0)
     return Allocation(
         source=source,

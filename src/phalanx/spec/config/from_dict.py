@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import shown
-from phalanx.spec.config.reader import MOST_DEPTH
+from phalanx.spec.config.reader import MAX_DEPTH
 
 ORIGIN = "the run's settings"
 """What messages say where they would name the run file."""
@@ -22,8 +22,8 @@ def tree_from_dict(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _converted(value: Any, keys: tuple[str, ...], depth: int = 1) -> Any:
-    if depth > MOST_DEPTH:
-        raise InputError(f"{keys[0]} nests more than {MOST_DEPTH} deep. Flatten it.")
+    if depth > MAX_DEPTH:
+        raise InputError(f"{keys[0]} nests more than {MAX_DEPTH} deep. Flatten it.")
     match value:
         case None:
             return None

@@ -13,7 +13,7 @@ from phalanx.spec.config.from_dict import ORIGIN, tree_from_dict
 from phalanx.spec.config.messages import SECRET, explain, key_of, nearest, shown
 from phalanx.spec.config.moe import LimitSettings, RailAnchor, RailSettings
 from phalanx.spec.config.paths import anchor_paths, was_once_at
-from phalanx.spec.config.reader import MOST_DEPTH, parse_yaml, read_small_text
+from phalanx.spec.config.reader import MAX_DEPTH, parse_yaml, read_small_text
 from phalanx.spec.config.resolved import RESOLVED, with_recorded_init
 from phalanx.spec.config.run import AdaGCSettings, DataSource, FaultSettings, RampStage, RunFile, SpamSettings
 from phalanx.spec.config.values import TRUTHS, Settings, as_word, is_off
@@ -103,7 +103,7 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
         dotted, equals, text = override.partition("=")
         dotted = dotted.strip().lower()
         *sections, last = keys = dotted.split(".")
-        if not equals or not all(keys) or len(keys) > MOST_DEPTH:
+        if not equals or not all(keys) or len(keys) > MAX_DEPTH:
             raise InputError(f"the override {shown(override)} must be key=value, such as train.steps=100.")
         try:
             patch: Any = text if text.startswith("*") else parse_yaml(text)  # A star begins a glob, not an alias.

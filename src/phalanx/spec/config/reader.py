@@ -12,9 +12,9 @@ import yaml
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import shown
 
-MOST_BYTES = 2 * 2**20
-MOST_DEPTH = 32
-MOST_VALUES = 200_000
+MAX_BYTES = 2 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
 _NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"^(?:[^#\n]*[:-])? *\xa0", re.MULTILINE)
 
 
@@ -22,11 +22,11 @@ def read_small_text(path: Path, what: str) -> str:
     """Reads UTF-8 text, with or without a byte-order mark. `what` is the kind of file, for messages."""
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read as {what}: {error.strerror}. Check the path.") from None
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is over {MOST_BYTES // 2**20} MiB, too large for {what}. Check the path.")
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large for {what}. Check the path.")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -71,10 +71,10 @@ class _Reader(yaml.SafeLoader):
 
     def count(self, depth: int) -> None:
         self.values += 1
-        if depth > MOST_DEPTH:
-            raise InputError(f"it nests more than {MOST_DEPTH} deep. Flatten it.")
-        if self.values > MOST_VALUES:
-            raise InputError(f"it holds more than {MOST_VALUES:,} values, counting aliases. Shorten it.")
+        if depth > MAX_DEPTH:
+            raise InputError(f"it nests more than {MAX_DEPTH} deep. Flatten it.")
+        if self.values > MAX_VALUES:
+            raise InputError(f"it holds more than {MAX_VALUES:,} values, counting aliases. Shorten it.")
 
     def plain(self, node: yaml.Node, depth: int = 1) -> Any:
         """Converts a node to dicts, lists, None and text, and applies merge keys."""

@@ -43,7 +43,7 @@ from phalanx.spec.config.values import (
 from phalanx.spec.layout.layout import Offload, PipelineSchedule, Recompute
 from phalanx.spec.model.attention import AttentionKernel
 
-MOST_RANKS = 2**20
+MAX_RANKS = 2**20
 
 
 def _name(value: Any) -> str:
@@ -59,7 +59,7 @@ def _form(value: Any) -> str:
 
 
 Name = Annotated[str, BeforeValidator(_name)]
-Degree = Annotated[int, whole(1, MOST_RANKS)]
+Degree = Annotated[int, whole(1, MAX_RANKS)]
 Beta = Annotated[float, real(below=1)]
 Size = Annotated[int, whole(1, 2**30)]
 TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
@@ -333,7 +333,7 @@ class ClusterSettings(Settings):
     """`cluster`: the nodes, their spares, and where they meet."""
 
     nodes: Degree = 1
-    ranks_per_node: Annotated[Literal["auto"] | int, whole(1, MOST_RANKS, auto=True)] = "auto"
+    ranks_per_node: Annotated[Literal["auto"] | int, whole(1, MAX_RANKS, auto=True)] = "auto"
     spares: CountOrZero = 0
     min_nodes: Degree | None = None
     """None means `nodes`."""

@@ -22,7 +22,7 @@ from phalanx.spec.config.values import (
 )
 
 Keys = TypeVar("Keys", bound=BaseModel)
-MOST_KEYS = 1000
+MAX_KEYS = 1000
 ROPE_KEYS = ("rope_scaling", "rope_parameters")
 """Where a config has both, the first and older spelling wins."""
 Width = Annotated[int, whole(1, 2**24)]
@@ -152,8 +152,8 @@ def tidy_keys(config: dict[str, Any], known: set[str]) -> None:
 
     Configs carry many keys that nothing reads, so only a near miss of an absent key counts as a mistake.
     """
-    if len(config) > MOST_KEYS:
-        raise InputError(f"it has more than {MOST_KEYS:,} keys. Give a Hugging Face config.json.")
+    if len(config) > MAX_KEYS:
+        raise InputError(f"it has more than {MAX_KEYS:,} keys. Give a Hugging Face config.json.")
     for key in [key for key in config if key not in known]:
         plain = key.strip().lower()
         if plain in known:

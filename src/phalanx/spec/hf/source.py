@@ -9,7 +9,7 @@ from typing import Any
 
 from phalanx.errors import InputError
 from phalanx.spec.config.messages import shown
-from phalanx.spec.config.reader import MOST_DEPTH, read_small_text
+from phalanx.spec.config.reader import MAX_DEPTH, read_small_text
 from phalanx.spec.hf.config import shape_of
 from phalanx.spec.hf.explicit_config import ignored_keys
 from phalanx.spec.hf.families import ALL_FAMILIES, Family
@@ -104,9 +104,9 @@ def parse_config(text: str, kind: str) -> dict[str, Any]:
     """Parses one JSON object. `kind` is the file's usual name, for messages."""
     try:
         config = json.loads(text, object_pairs_hook=_without_duplicates)
-        _check_depth(config, MOST_DEPTH)
+        _check_depth(config, MAX_DEPTH)
     except RecursionError:
-        raise InputError(f"it nests more than {MOST_DEPTH} deep. Give a Hugging Face {kind}.") from None
+        raise InputError(f"it nests more than {MAX_DEPTH} deep. Give a Hugging Face {kind}.") from None
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 20) : error.pos + 20]
         raise InputError(

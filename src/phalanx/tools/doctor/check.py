@@ -16,7 +16,7 @@ from phalanx.runtime.process.launch import launch
 from phalanx.tools.doctor.readings import AttentionCase, Case, DoctorReadings, MatmulCase
 
 WORKER = "phalanx.tools.doctor.worker"
-MOST_CPU_RANKS = 8
+MAX_CPU_RANKS = 8
 SLOW = 0.8
 """A rank below this share of the median's speed is named."""
 
@@ -37,7 +37,7 @@ class NodeDiagnosis:
 def examine_node(device: str, ranks: int | None, seconds: float) -> NodeDiagnosis:
     with ForkServer() as server:
         devices = find_devices(device, server)
-        ranks = ranks or devices.count or min(max(2, cores()), MOST_CPU_RANKS)
+        ranks = ranks or devices.count or min(max(2, cores()), MAX_CPU_RANKS)
         if devices.count is not None and devices.count < ranks:
             fix = f"Use --ranks {devices.count}" if devices.count else "Use --device cpu"
             raise InputError(f"PyTorch finds {devices.count} {devices.type} devices on this node. {fix}.")

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from phalanx.errors import InputError
-from phalanx.health.scans import FEWEST_PEERS, Scan, slow, wrong
+from phalanx.health.scans import MIN_PEERS, Scan, slow, wrong
 
 HERE = "this node"
 
@@ -42,8 +42,8 @@ def compare_with_peers(own: Scan, peers: dict[str, Scan]) -> tuple[list[str], li
     fault = outliers.pop(HERE, None)
     agreeing = sum(scan.digest == own.digest for scan in alike.values())
     notes = [f"{len(alike)} of {len(peers)} peers have this hardware and software, and {agreeing} gave the same bits."]
-    if len(everyone) < FEWEST_PEERS:
-        notes.append(f"It takes {FEWEST_PEERS - 1} such peers to judge a node.")
+    if len(everyone) < MIN_PEERS:
+        notes.append(f"It takes {MIN_PEERS - 1} such peers to judge a node.")
     notes += [f"{name} is suspect: {why}." for name, why in outliers.items()]
     faults = [f"against its peers: {fault}"] if fault and not own.faults else []
     return faults, notes

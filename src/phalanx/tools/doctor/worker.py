@@ -26,7 +26,7 @@ from phalanx.tools.doctor.scan import check_collectives, check_matmul, check_mem
 from phalanx.train.autotune.device import has_fast_bf16
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
-FEWEST_PASSES, MOST_PASSES, PASS_SECONDS = 3, 30, 2
+MIN_PASSES, MAX_PASSES, PASS_SECONDS = 3, 30, 2
 """Everything is timed in each pass."""
 SLICES = 60
 """A pass is divided among about this many timings."""
@@ -41,7 +41,7 @@ def examine(seconds: float, rank_context: RankContext) -> DoctorReadings:
     device, _ = join_ranks(rank_context, COLLECTIVE_TIMEOUT, TrainSettings(compile=False))
     group = all_ranks()
     torch.manual_seed(rank_context.rank)
-    passes = min(max(FEWEST_PASSES, int(seconds / PASS_SECONDS)), MOST_PASSES)
+    passes = min(max(MIN_PASSES, int(seconds / PASS_SECONDS)), MAX_PASSES)
     timer = _Timer(device, seconds / passes / SLICES)
     faults: list[str] = []
     attention, notes = attention_tasks(_precisions(device)[0], device)

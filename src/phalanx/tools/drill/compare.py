@@ -13,7 +13,7 @@ from phalanx.events.reader import read_events
 from phalanx.events.surviving import surviving_steps
 from phalanx.storage.files import checksum
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 
 
 def compare(run_dir: Path, twin_dir: Path, steps: int) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def compare(run_dir: Path, twin_dir: Path, steps: int) -> dict[str, Any]:
         "identical": not unlike and first is None,
         "tensors": len(theirs),
         "steps": len(mine),
-        "unlike_tensors": unlike[:MOST_NAMED],
+        "unlike_tensors": unlike[:MAX_NAMED],
         "first_unlike_step": first,
     }
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phalanx.errors import InputError
-from phalanx.health.timeouts import LEAST_HANG_SECONDS, SAFETY_FACTOR
+from phalanx.health.timeouts import MIN_HANG_SECONDS, SAFETY_FACTOR
 from phalanx.plan.costing import Plan
-from phalanx.plan.time.goodput import DAY, MOST_STORAGE_BANDWIDTH, save_interval
+from phalanx.plan.time.goodput import DAY, MAX_STORAGE_BANDWIDTH, save_interval
 from phalanx.spec.config.messages import nearest, shown
 from phalanx.spec.job import Job
 
@@ -55,7 +55,7 @@ def costs_of(
         return asked.setdefault(name, value)
 
     run, hardware, ranks = job.run, plan.space.hardware, job.layout.ranks
-    disk = plan.forecast.checkpoint_bytes / min(NODE_STORAGE_BANDWIDTH * nodes, MOST_STORAGE_BANDWIDTH)
+    disk = plan.forecast.checkpoint_bytes / min(NODE_STORAGE_BANDWIDTH * nodes, MAX_STORAGE_BANDWIDTH)
     scaled = "published: ByteCheckpoint's {} s on 8,960 GPUs, scaled by GPUs; at least the bytes at 0.5 GB/s a node"
     step = take("step_seconds", plan.time.seconds, f"the planner, for {hardware.name}")
     stall = take("stall_seconds", plan.forecast.stall_seconds, "the planner: a copy to the host, and 1 s assumed")
@@ -75,7 +75,7 @@ def costs_of(
     fixed = run.guard.hang_seconds
     take(
         "hang_seconds",
-        max(LEAST_HANG_SECONDS, SAFETY_FACTOR * step) if fixed == "auto" else fixed,
+        max(MIN_HANG_SECONDS, SAFETY_FACTOR * step) if fixed == "auto" else fixed,
         "guard.hang_seconds",
     )
     take("regroup_seconds", 4.1 * nodes / 2048, "measured: the coordinator's CPU time, 4.1 s for 2,048 nodes")

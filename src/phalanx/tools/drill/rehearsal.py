@@ -28,7 +28,7 @@ from phalanx.tools.drill.script import KINDS, SAVE_EVERY, ScriptedFault, write_s
 from phalanx.tools.report.goodput import ledger_of
 
 VERSION = 1
-LEAST_HANG_SECONDS = 300.0
+MIN_HANG_SECONDS = 300.0
 
 
 class Rehearsal:
@@ -124,7 +124,7 @@ class Rehearsal:
     def _hang_timeout(self, twin: list[Record]) -> float:
         longest = max(later["time"] - earlier["time"] for earlier, later in pairwise(twin))
         fixed = self._run.guard.hang_seconds
-        return LEAST_HANG_SECONDS + 20 * longest + (0 if fixed == "auto" else fixed)
+        return MIN_HANG_SECONDS + 20 * longest + (0 if fixed == "auto" else fixed)
 
     def _bitwise_promise(self, records: list[Record]) -> dict[str, Any]:
         numerics, why = self._run.train.numerics, None

@@ -82,7 +82,7 @@ SAVE_EVERY = 10
 FIRST_SLOW_STEPS, SLOW_STEPS = 26, 60
 """A straggler must show in four windows of timings. These are short at a start, and grow with every step after it."""
 SLOW_STEP_SECONDS = 0.5
-LEAST_SLOWDOWN, MOST_SLOWDOWN = 3.0, 100.0
+MIN_SLOWDOWN, MAX_SLOWDOWN = 3.0, 100.0
 
 
 @dataclass
@@ -106,7 +106,7 @@ class ScriptedFault:
     def entry(self, step_seconds: float) -> dict[str, Any]:
         """Returns its entry under `faults:`. For a fault from outside, the rank hangs or slows down to wait for it."""
         if self.kind in ("slow", "preempt", "storage"):
-            factor = min(max(SLOW_STEP_SECONDS / step_seconds, LEAST_SLOWDOWN), MOST_SLOWDOWN)
+            factor = min(max(SLOW_STEP_SECONDS / step_seconds, MIN_SLOWDOWN), MAX_SLOWDOWN)
             factor = 1 if self.kind == "storage" else round(factor, 1)
             return {"kind": "slow", "step": self.step, "rank": self.rank, "steps": self.steps, "factor": factor}
         kind = self.kind if self.kind in ("crash", "bitflip") else "hang"

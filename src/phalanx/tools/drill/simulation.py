@@ -30,8 +30,8 @@ from phalanx.tools.report.goodput import ledger_of
 
 VERSION = 1
 LLAMA_3_GPUS = 16384
-MOST_DAYS = 1000
-MOST_SAVES_LOGGED = 20_000
+MAX_DAYS = 1000
+MAX_SAVES_LOGGED = 20_000
 
 
 def simulate(
@@ -46,8 +46,8 @@ def simulate(
 ) -> dict[str, Any]:
     """Simulates `days` of the run under `count` faults. Returns the result, which it also writes as `drill.json`."""
     days = script.DAYS if days is None else days
-    if not 0.01 <= days <= MOST_DAYS:
-        raise InputError(f"--days is {days:g}. Give a number from 0.01 to {MOST_DAYS:,}.")
+    if not 0.01 <= days <= MAX_DAYS:
+        raise InputError(f"--days is {days:g}. Give a number from 0.01 to {MAX_DAYS:,}.")
     run = load_run(run_file, overrides)
     if not (hardware or run.cluster.hardware) and run.train.device != "cpu" and run.cluster.nodes > 1:
         hardware = DEFAULT_HARDWARE  # A login node says nothing of the cluster's devices.
@@ -68,7 +68,7 @@ def simulate(
 
     def intervals(interval: float, audit: int = 0, snapshot: int = 0) -> Intervals:
         save = max(1, round(interval / costs.step_seconds))
-        merged = math.ceil(seconds / (save * costs.step_seconds) / MOST_SAVES_LOGGED)
+        merged = math.ceil(seconds / (save * costs.step_seconds) / MAX_SAVES_LOGGED)
         return Intervals(audit, snapshot, save, save * merged)
 
     fits, audit = takes_snapshots(job, plan), settings_of(job)["guard"]["audit_every"]

@@ -21,7 +21,7 @@ from phalanx.spec.job import Job, resolve_job
 from phalanx.train.launch.planning import refuse_missing_devices
 
 WORKER = "phalanx.tools.replay.worker"
-MOST_LISTED = 100
+MAX_LISTED = 100
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class ReplayResult:
             "step": self.step,
             "from_step": self.from_step,
             **json_safe(self.figures),
-            "differences": [asdict(difference) for difference in self.differences[:MOST_LISTED]],
+            "differences": [asdict(difference) for difference in self.differences[:MAX_LISTED]],
             "checkpoint_compared": self.checkpoint_compared,
-            "unlike_checkpoint": self.unlike_checkpoint[:MOST_LISTED],
+            "unlike_checkpoint": self.unlike_checkpoint[:MAX_LISTED],
         }
 
 

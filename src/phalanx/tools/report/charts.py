@@ -11,8 +11,8 @@ from phalanx.plan.output.units import amount
 
 SIDE = 1000
 COLUMNS = 800
-MOST_BRANCHES = 60
-_MOST_RATIO_FOR_LINEAR = 12
+MAX_BRANCHES = 60
+_MAX_RATIO_FOR_LINEAR = 12
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ChartAxis:
         if from_zero:
             return cls(0, max(1.08 * high, 1e-9))
         least = float(values[values > 0].min(initial=math.inf))
-        if low >= 0 and high > _MOST_RATIO_FOR_LINEAR * least:
+        if low >= 0 and high > _MAX_RATIO_FOR_LINEAR * least:
             margin = (high / least) ** 0.04
             return cls(least / margin, high * margin, log=True)
         margin = max(0.06 * (high - low), 1e-3 * abs(high), 1e-9)
@@ -114,7 +114,7 @@ def _line(across: np.ndarray, up: np.ndarray) -> str:
 
 def _branches(steps: np.ndarray, across: np.ndarray, up: np.ndarray) -> str:
     breaks = np.flatnonzero(np.diff(steps) != 1) + 1
-    if len(breaks) >= MOST_BRANCHES:  # Too many to tell apart, so those that overlap are merged.
+    if len(breaks) >= MAX_BRANCHES:  # Too many to tell apart, so those that overlap are merged.
         order = np.argsort(across, kind="stable")
         across, up = across[order], up[order]
         breaks = np.flatnonzero((np.diff(across) > 1 / COLUMNS) & (np.diff(steps[order]) > 1)) + 1

@@ -15,7 +15,7 @@ from phalanx.tools.report.fields import integer, positive, text, timestamp
 from phalanx.tools.report.goodput import GoodputTracker
 from phalanx.tools.report.steps import NO_STEPS, SAMPLED, SECONDS, STEP, records_and_steps
 
-MOST_SAMPLES = 256
+MAX_SAMPLES = 256
 
 
 class CheckpointRecord(NamedTuple):
@@ -58,7 +58,7 @@ class RecordSample:
     def add(self, record: Record) -> None:
         if self._seen % self.stride == 0:
             self.records.append(record)
-            if len(self.records) > MOST_SAMPLES:
+            if len(self.records) > MAX_SAMPLES:
                 self.records, self.stride = self.records[::2], 2 * self.stride
         self._seen += 1
 

@@ -21,7 +21,7 @@ from phalanx.tools.report.status import status_of
 from phalanx.tools.report.steps import LOSS, NORM, RATE, STEP, TIME
 
 TEMPLATE = Path(__file__).with_name("page.html")
-MOST_ROWS = 200
+MAX_ROWS = 200
 MARK_GAP = 0.035
 """Marks nearer than this share of a chart's width are merged."""
 SPIKE_WINDOW = 1000
@@ -187,7 +187,7 @@ def _positions(axis: ChartAxis, values: np.ndarray) -> list[float]:
 
 
 def _both_ends(rows: Sequence[_Row]) -> list[_Row]:
-    return list(rows) if len(rows) <= MOST_ROWS else [*rows[: MOST_ROWS // 2], *rows[-MOST_ROWS // 2 :]]
+    return list(rows) if len(rows) <= MAX_ROWS else [*rows[: MAX_ROWS // 2], *rows[-MAX_ROWS // 2 :]]
 
 
 def _routed(history: RunHistory) -> str:

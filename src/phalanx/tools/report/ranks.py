@@ -25,11 +25,11 @@ PARTS = {
     "all": "job-wide sums",
     "pp": "pipeline bubble",
 }
-MOST_RANKS_NAMED = 128
-MOST_TILES = 2048
-MOST_LANES = 8
-MOST_BARS = 256
-_MOST_ACTIONS = 4096
+MAX_RANKS_NAMED = 128
+MAX_TILES = 2048
+MAX_LANES = 8
+MAX_BARS = 256
+_MAX_ACTIONS = 4096
 _ACTIONS = {"forward": 1, "input-gradient": 1, "weight-gradient": 1, "backward": 2}
 """The planner's kinds of action, in its order, with the length that each is drawn at."""
 
@@ -63,8 +63,8 @@ def node_map(history: RunHistory) -> Record:
         where = " ".join(f"{axis}{coords[axis]}" for axis in axes)
         return {"rank": rank, "where": where, "hue": 215 - stage * 180 // layout.pp, "blamed": rank in blamed_ranks}
 
-    named, names, tiles = len(workers) <= MOST_RANKS_NAMED, list(nodes), []
-    together = -(-len(names) // MOST_TILES) or 1
+    named, names, tiles = len(workers) <= MAX_RANKS_NAMED, list(nodes), []
+    together = -(-len(names) // MAX_TILES) or 1
     for first in range(0, len(names), together):
         group = names[first : first + together]
         ranks = [rank for name in group for rank in nodes[name]]
@@ -122,7 +122,7 @@ def schedule(history: RunHistory) -> Record | None:
     if not (sequences and micro_batch and 1 < layout.pp <= 32 and layout.stages <= 256):
         return None
     micro_batches = gradient_accumulation_steps(layout, min(sequences, 2**40), micro_batch)
-    shown = micro_batches if micro_batches * layout.stages <= _MOST_ACTIONS // 3 else 2 * layout.pp
+    shown = micro_batches if micro_batches * layout.stages <= _MAX_ACTIONS // 3 else 2 * layout.pp
     with suppress(AssertionError, LookupError):  # An edited log can hold a layout that cannot run.
         ends, free, drawn = [0], [0] * layout.pp, defaultdict(list)
         for rank, _, action, awaited in execution_order(layout.schedule, layout.pp, layout.stages_per_rank, shown):
@@ -175,7 +175,7 @@ def load_bars(record: Record, key: str) -> Record | None:
     loads = np.array(numbers(record, key))
     if not loads.sum():
         return None
-    drawn = np.maximum.reduceat(loads, np.arange(0, len(loads), -(-len(loads) // MOST_BARS))) / loads.max()
+    drawn = np.maximum.reduceat(loads, np.arange(0, len(loads), -(-len(loads) // MAX_BARS))) / loads.max()
     width = 1 / len(drawn)
     return {
         "path": boxes(
@@ -195,7 +195,7 @@ def imbalance(record: Record, key: str) -> float:
 
 def _lanes(pace: Record) -> tuple[np.ndarray, tuple[int, int]]:
     """Returns the shares by part and lane, and then the number of lanes with the ranks in each."""
-    rows = [numbers(mapping(pace, "split"), part)[:MOST_LANES] for part in PARTS]
+    rows = [numbers(mapping(pace, "split"), part)[:MAX_LANES] for part in PARTS]
     count = max(map(len, rows))
     shares = np.array([row + [0] * (count - len(row)) for row in rows], dtype=float)
     return shares / np.maximum(shares.sum(0), 1e-30), (count, integer(pace, "ranks_per_lane") or 1)

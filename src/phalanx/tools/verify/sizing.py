@@ -13,14 +13,14 @@ from phalanx.spec.optimizer_state import states_per_weight
 from phalanx.tools.verify.remainders import step_batches
 from phalanx.tools.verify.twin import small_layout, twin_of, with_little_data
 
-DEFAULT_MOST_RANKS = 16
-MOST_PARAMETERS = 50_000_000
+DEFAULT_MAX_RANKS = 16
+MAX_PARAMETERS = 50_000_000
 """Each parameter is written, read and compared four times a step, which outlasts a small batch's arithmetic."""
-MOST_FLOPS = 5e11
+MAX_FLOPS = 5e11
 LAYER_CALL_FLOPS = 2e8
 """The arithmetic that takes as long as one rank's calls and messages for one layer and micro-batch."""
 RANK_BYTES = 2**28
-MOST_ACTIVATION_BYTES = 2**31
+MAX_ACTIVATION_BYTES = 2**31
 """The activations that one device may hold at a time."""
 
 
@@ -40,7 +40,7 @@ def job_to_run(
     if most_ranks is None and accelerators >= fewest:
         most_ranks = accelerators
     elif most_ranks is None:
-        most_ranks = min(DEFAULT_MOST_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
+        most_ranks = min(DEFAULT_MAX_RANKS, host_memory_bytes() // (2 * RANK_BYTES))
     if job.layout.ranks > max(most_ranks, fewest):
         return twin_of(job, most_ranks, same_kernels), f"the job has {job.layout.ranks:,} ranks"
     reason = _too_slow(job) or _too_big(job)
@@ -54,19 +54,19 @@ def job_to_run(
 
 def one_device_rows(job: Job) -> int:
     """The reference's micro-batch: the whole batch, or as much of it as memory allows."""
-    return max(1, min(job.timeline.batches[-1], MOST_ACTIVATION_BYTES // _sequence_bytes(job)))
+    return max(1, min(job.timeline.batches[-1], MAX_ACTIVATION_BYTES // _sequence_bytes(job)))
 
 
 def _too_slow(job: Job) -> str | None:
     shape, layout, seq_len = job.shape, job.layout, job.run.data.seq_len
     parameters = parameter_count(shape)
-    if parameters > MOST_PARAMETERS:
+    if parameters > MAX_PARAMETERS:
         return f"the model has {parameters:,} parameters"
     multiplies = shape.vocab * shape.hidden + sum(layer_multiplies(shape, at, seq_len) for at in range(shape.layers))
     batches = step_batches(job)
     num_micro_batches = sum(gradient_accumulation_steps(layout, batch, job.micro_batch) for batch in batches)
     calls = num_micro_batches * shape.layers * layout.stage_ranks
-    if 6 * multiplies * seq_len * sum(batches) + LAYER_CALL_FLOPS * calls > MOST_FLOPS:
+    if 6 * multiplies * seq_len * sum(batches) + LAYER_CALL_FLOPS * calls > MAX_FLOPS:
         return f"steps of {batches[-1] * seq_len:,} tokens would take too long"
     return None
 

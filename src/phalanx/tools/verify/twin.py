@@ -32,7 +32,7 @@ SMALL_DEGREES = {
     "replicas": (2, 3),
     "dp": (2, 3, 4, 6, 8),
 }
-MOST_CHUNKS = 4
+MAX_CHUNKS = 4
 HEAD_DIM = 16
 """The smallest that a GPU's fused attention takes."""
 QUERY_RANK, KV_RANK, ROPE_DIM = 20, 12, 8
@@ -121,7 +121,7 @@ def _similar_layouts(job: Job) -> Iterator[Layout]:
         return layout.dense_shards > 1, job.shape.experts is not None and layout.expert_shards > 1
 
     real = job.layout
-    chunks = min(real.chunks, MOST_CHUNKS) if real.chunks else None
+    chunks = min(real.chunks, MAX_CHUNKS) if real.chunks else None
     choices = [
         [*(degree for degree in degrees if degree < getattr(real, axis)), getattr(real, axis)]
         for axis, degrees in SMALL_DEGREES.items()

@@ -28,7 +28,7 @@ from phalanx.storage.attention_choices import (
 from phalanx.train.autotune.device import choose_precision
 from phalanx.train.interruptions import on_rank_0
 
-MARGIN, LEAST_SAVING_SECONDS = 0.1, 1e-4
+MARGIN, MIN_SAVING_SECONDS = 0.1, 1e-4
 """A kernel must save this much to displace a preferred one, so that noise does not make like runs differ."""
 
 
@@ -108,7 +108,7 @@ def with_attention(job: Job, kernel: AttentionKernel) -> Job:
 def fastest(seconds: Mapping[AttentionKernel, float]) -> AttentionKernel:
     """Returns the most preferred kernel that no other clearly beats."""
     least = min(seconds.values())
-    allowed = max(least / (1 - MARGIN), least + LEAST_SAVING_SECONDS)
+    allowed = max(least / (1 - MARGIN), least + MIN_SAVING_SECONDS)
     return next(kernel for kernel in KERNELS if kernel in seconds and seconds[kernel] <= allowed)
 
 

@@ -25,7 +25,7 @@ NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
 """A node's mean time between failures, until the run has its own: the worse of two in arXiv 2410.21680."""
 FIRST_SAVE_SECONDS = 60.0
 """The first save comes early, to measure the stall and to find out that saving works."""
-LEAST_SECONDS = 5.0
+MIN_SECONDS = 5.0
 LAST_SAVE_TRIES = 6
 RETRY_SECONDS = 5.0
 LOOK_SECONDS = 2.0
@@ -165,7 +165,7 @@ class DiskCheckpoints:
         if start and start.failures:
             watched = start.watched_seconds + time.monotonic() - self._began
             between_failures = min(between_failures, watched / start.failures)
-        return max(LEAST_SECONDS, save_interval(self._stall, between_failures, self._survives_node_loss))
+        return max(MIN_SECONDS, save_interval(self._stall, between_failures, self._survives_node_loss))
 
     def _log(self, outcomes: list[SaveSucceeded | SaveFailed]) -> None:
         for outcome in outcomes:

@@ -38,7 +38,7 @@ from phalanx.train.guards.fault_injection import FaultInjector
 from phalanx.train.guards.known_answer import wrong_rows
 from phalanx.train.guards.layer_hooks import LayerHooks
 
-MOST_PASSES = 4
+MAX_PASSES = 4
 TRIAL_SUMS = 64
 REDUCED = ChecksumSite("the gradient after its sum over ranks", received=True, detail=True, summed="after the pass")
 NORM = REDUCED._replace(detail=False)
@@ -155,7 +155,7 @@ class SdcChecker:
             elsewhere = self.compute(batch_of(shift), sizes=True, shift=shift)
         passes = [first]
         blames: list[Blame] = []
-        while len(passes) < MOST_PASSES:
+        while len(passes) < MAX_PASSES:
             latest = self.compute(batch, thorough=True, sizes=elsewhere is not None)
             compared = [self._compare(earlier, latest) for earlier in passes]
             passes.append(latest)
@@ -197,7 +197,7 @@ class SdcChecker:
 
     def _never_agreed(self, blames: list[Blame]) -> CorruptionFinding:
         """Kernels are called into question only if the passes all differed in them, and not in sums."""
-        evidence = f"no two of {MOST_PASSES} passes over the same batch gave the same bits, first in "
+        evidence = f"no two of {MAX_PASSES} passes over the same batch gave the same bits, first in "
         summed = [each.site for each in blames if each.site.summed]
         if summed:
             return CorruptionFinding("transient", [], evidence + summed[0].what)

@@ -21,7 +21,7 @@ from phalanx.train.data_loader import PreparedStep
 from phalanx.train.engine import DeviceMetrics, Engine
 from phalanx.train.guards.corruption import CorruptionFinding, SdcChecker
 from phalanx.train.guards.host_metrics import HostMetrics, Votes, read_metrics
-from phalanx.train.guards.spikes import MOST_ROLLBACKS, SpikePolicy
+from phalanx.train.guards.spikes import MAX_ROLLBACKS, SpikePolicy
 from phalanx.train.progress import Progress
 
 THOROUGH_STEPS = 1000
@@ -160,9 +160,9 @@ class Guard:
         elif finding.kind == "unrepeatable":
             self._sdc_checker.stop_checksums()
             report("incident", **incident, action="stopped auditing, since the kernels do not repeat their bits")
-        elif finding.kind == "replicas" and self._spike_policy.attempts("replicas", step) >= MOST_ROLLBACKS:
+        elif finding.kind == "replicas" and self._spike_policy.attempts("replicas", step) >= MAX_ROLLBACKS:
             raise CorruptState(
-                f"{incident['evidence']} That is so after {MOST_ROLLBACKS} rollbacks. Run `phalanx doctor`."
+                f"{incident['evidence']} That is so after {MAX_ROLLBACKS} rollbacks. Run `phalanx doctor`."
             )
         else:
             raise RollbackRequired(Rollback(cause=finding.kind, found_at=step, sound_step=self.sound_step), incident)

@@ -18,9 +18,9 @@ from phalanx.train.engine import Engine
 from phalanx.train.guards.corruption import SdcChecker
 from phalanx.train.guards.host_metrics import Votes, read_metrics
 
-MOST_ROLLBACKS = 3
+MAX_ROLLBACKS = 3
 """The run gives up after this many rollbacks that do not get it past the same step."""
-MOST_SKIPS_IN_A_ROW = 10
+MAX_SKIPS_IN_A_ROW = 10
 
 
 class SpikePolicy:
@@ -59,10 +59,10 @@ class SpikePolicy:
         incident = {"cause": "spike", "step": after.step, "evidence": evidence}
         lasting = in_a_row >= LASTING_STEPS
         attempts = self.attempts("spike", after.step)
-        may_be_the_settings = after.step - self.changed_at <= self._settings.rollback_steps * 2**MOST_ROLLBACKS
+        may_be_the_settings = after.step - self.changed_at <= self._settings.rollback_steps * 2**MAX_ROLLBACKS
         if mode == "auto" and lasting and anomaly.severe:
             spike = incident | {"evidence": f"{in_a_row} steps in a row were out of line; in the last, {evidence}"}
-            if attempts < MOST_ROLLBACKS:
+            if attempts < MAX_ROLLBACKS:
                 rollback = self._past_the_spike(step, in_a_row, attempts)
                 if rollback.sound_step == self.changed_at and self._new_settings_spoilt_the_weights():
                     raise self._blame_the_settings(spike, rollback.sound_step)
@@ -73,12 +73,12 @@ class SpikePolicy:
             if in_a_row == 1:
                 self._report("incident", **incident, action="applied the update, as guard.spikes is report")
             return True
-        if anomaly.finite and (in_a_row >= MOST_SKIPS_IN_A_ROW or (lasting and not anomaly.severe)):
+        if anomaly.finite and (in_a_row >= MAX_SKIPS_IN_A_ROW or (lasting and not anomaly.severe)):
             self._report("incident", **incident, action="applied the update, and took these figures as the new usual")
             self._detector.forget()
             return True
         self._report("incident", **incident, action="skipped the update")
-        if in_a_row >= MOST_SKIPS_IN_A_ROW:
+        if in_a_row >= MAX_SKIPS_IN_A_ROW:
             diverged = f"{in_a_row} steps up to step {after.step} were skipped, and in the last {evidence}"
             if may_be_the_settings and attempts:
                 raise self._blame_the_settings(incident | {"evidence": diverged}, self._furthest_rollback(after.step))
@@ -136,7 +136,7 @@ class SpikePolicy:
 
     def _rollbacks_near(self, cause: str, step: int) -> list[Rollback]:
         """Returns the rollbacks that were made near this step, under the present settings."""
-        near = step - self._settings.rollback_steps - 2 * MOST_SKIPS_IN_A_ROW
+        near = step - self._settings.rollback_steps - 2 * MAX_SKIPS_IN_A_ROW
         return [
             entry
             for entry in self._rollbacks

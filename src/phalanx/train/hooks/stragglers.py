@@ -23,7 +23,7 @@ from phalanx.train.engine import Engine
 WINDOW_SECONDS, CLOSE_WINDOW_SECONDS = 2.5, 1.25
 SECONDS_FOR_EACH_RANK = 0.002
 """Windows lengthen with the job, so that judging them stays a small part of rank 0's time."""
-LEAST_WINDOW_STEPS = 2
+MIN_WINDOW_STEPS = 2
 STRIDE = 12
 """One step in this many is timed, since timing a tiny model's step costs a few percent of it."""
 CLOSE_WINDOWS = 4
@@ -53,7 +53,7 @@ class StragglerWatch:
         if rank_context.rank == 0:
             comparison = TimingComparison(job.layout, job.shape, self._on_cpu)
             self._detector = StragglerDetector(comparison, job.timeline.total_steps, rank_context.report)
-        self._length = LEAST_WINDOW_STEPS
+        self._length = MIN_WINDOW_STEPS
         self._steps = 0
         self._since = time.monotonic()
         self._windows = self._close_windows = self._rows = self._step_rows = 0
@@ -124,7 +124,7 @@ class StragglerWatch:
         self._close_windows = CLOSE_WINDOWS if window.needs_a_closer_look() else max(self._close_windows - 1, 0)
         seconds = CLOSE_WINDOW_SECONDS if self._close_windows else WINDOW_SECONDS
         fitting = round((seconds + SECONDS_FOR_EACH_RANK * self._ranks) * steps / window.span)
-        self._length = max(min(fitting, 4 * steps), LEAST_WINDOW_STEPS)
+        self._length = max(min(fitting, 4 * steps), MIN_WINDOW_STEPS)
         self._windows += 1
         if self._detector:
             self._detector.add(window, sent.last_step, steps)

@@ -4,7 +4,7 @@ import math
 import shutil
 
 from phalanx.checkpoint.directory import CHECKPOINTS, Checkpoint, list_checkpoints
-from phalanx.checkpoint.retention import MOST_ANCHORS, bytes_on_disk, changed_at, is_anneal_checkpoint
+from phalanx.checkpoint.retention import MAX_ANCHORS, bytes_on_disk, changed_at, is_anneal_checkpoint
 from phalanx.errors import InputError
 from phalanx.plan.output.units import counted, size
 from phalanx.spec.config.changes import affects_training, changed_settings, dotted
@@ -40,7 +40,7 @@ def check_disk_room(job: Job, newest: Checkpoint | None) -> str | None:
             f"({run.checkpoint.keep}) with the one being written{for_anneal}. Free space, lower checkpoint.keep, or "
             "choose another run_dir."
         )
-    if run.guard.spikes == "auto" and min(needed + MOST_ANCHORS, most) * each > room:
+    if run.guard.spikes == "auto" and min(needed + MAX_ANCHORS, most) * each > room:
         return (
             f"The disk has room for {room / each:.1f} checkpoints of {size(each)}. Those kept beyond checkpoint.keep "
             "for a rollback will give way to new ones, so a rollback may go back less far than guard.rollback_steps."

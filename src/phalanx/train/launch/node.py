@@ -9,7 +9,7 @@ from dataclasses import replace
 from phalanx.data.corpus import Corpus
 from phalanx.errors import ExcludedNode, InputError, RunError, TooFewNodes
 from phalanx.health.sensors import hwmon_chips
-from phalanx.health.timeouts import LEAST_HANG_SECONDS
+from phalanx.health.timeouts import MIN_HANG_SECONDS
 from phalanx.plan.cluster.this_machine import host_memory_bytes, snapshot_copies, snapshot_room
 from phalanx.runtime.agent.agent import Agent, AwakeClock, CoordinatorClient, WorkerSpec
 from phalanx.runtime.agent.scans import ScanSpec
@@ -207,7 +207,7 @@ class _Node:
             # On CPUs the bits depend on the threads, which must then not depend on how the ranks are spread.
             threads=choose_threads(job.run.train.threads, devices.type, job.layout.ranks if on_cpu else self._ranks),
             snapshot_room=snapshot_room(host_memory_bytes(), on_cpu, copies) // (self._ranks * copies),
-            frozen_seconds=LEAST_HANG_SECONDS if fixed == "auto" else fixed,
+            frozen_seconds=MIN_HANG_SECONDS if fixed == "auto" else fixed,
             say=self._session.display.say,
             scan=ScanSpec(f"{SCAN}:scan", devices.type, scanned, limit) if guard.admission else None,
             telemetry_reader=telemetry_reader,

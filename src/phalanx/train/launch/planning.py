@@ -17,7 +17,7 @@ from phalanx.spec.config.run import LayoutSettings, RunFile
 from phalanx.spec.hf.source import ModelSource
 from phalanx.spec.job import Job, jobs_by_nodes, resolve_job
 
-LEAST_RANK_BYTES = 2**27
+MIN_RANK_BYTES = 2**27
 
 
 def refuse_missing_devices(run: RunFile, devices: Devices, needed: int) -> None:
@@ -49,7 +49,7 @@ def planned_job(run: RunFile, devices: Devices, ranks: int | None, ranks_per_nod
             raise InputError(f"{error} (or add --share-gpu, to try this layout on the GPUs at hand)") from None
         raise
     # With no devices to count, a cluster's run file would fork thousands of ranks on a login node.
-    here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // LEAST_RANK_BYTES
+    here, most = job.layout.ranks // run.cluster.nodes, host_memory_bytes() // MIN_RANK_BYTES
     if ranks is None and here > most:
         raise InputError(
             f"{run.origin}: the layout would start {here:,} ranks on this node, and its memory holds {most:,}. "

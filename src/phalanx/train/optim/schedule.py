@@ -11,7 +11,7 @@ from phalanx.spec.job import Job
 from phalanx.spec.timeline import Timeline
 
 WSD_DECAY_SHARE = 0.1
-LEAST_REWARM_STEPS = 10
+MIN_REWARM_STEPS = 10
 
 
 class Schedule:
@@ -25,7 +25,7 @@ class Schedule:
         rate, curve = learning_rate(self._settings, self._timeline, step, tokens), self._curve
         if curve.rewarm_step is None:
             return rate
-        share = (step - curve.rewarm_step) / max(self._settings.warmup_steps, LEAST_REWARM_STEPS)
+        share = (step - curve.rewarm_step) / max(self._settings.warmup_steps, MIN_REWARM_STEPS)
         return rate if share >= 1 else min(rate, curve.rewarm_rate + (rate - curve.rewarm_rate) * share)
 
     def ends_anneal_part(self, step_before: int, tokens_before: int, tokens: int) -> bool:

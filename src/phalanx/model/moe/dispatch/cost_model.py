@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from phalanx.plan.output.units import duration, rate
 
-MOST_MEDIAN_ERROR, MOST_ERROR = 0.20, 0.35
+MAX_MEDIAN_ERROR, MAX_ERROR = 0.20, 0.35
 """The authors' first tier, which covers single calls. Their gate for whole steps failed."""
 DRAWS = 400
 CLEAR_GAIN = 1.1
@@ -94,7 +94,7 @@ class GateResult(NamedTuple):
 
 def gate(predicted_and_timed: Iterable[tuple[float, float]]) -> GateResult:
     errors = [abs(predicted / timed - 1) for predicted, timed in predicted_and_timed]
-    return GateResult(median(errors), max(errors), median(errors) <= MOST_MEDIAN_ERROR and max(errors) <= MOST_ERROR)
+    return GateResult(median(errors), max(errors), median(errors) <= MAX_MEDIAN_ERROR and max(errors) <= MAX_ERROR)
 
 
 class HopCost(NamedTuple):
@@ -182,7 +182,7 @@ def choose(survey: Survey) -> dict[str, Any]:
     errors = f"is off by {result.median_error:.0%} at the median of {len(trials)} timed calls"
     errors += f" and by {result.worst_error:.0%} at worst"
     if not result.passed:
-        limits = f"{MOST_MEDIAN_ERROR:.0%} and {MOST_ERROR:.0%}"
+        limits = f"{MAX_MEDIAN_ERROR:.0%} and {MAX_ERROR:.0%}"
         return {"choice": "plain", "text": f"The cost model {errors}, and its gate allows {limits}.", **found}
 
     seconds = {name: survey.seconds(name, machine) * survey.correction(name) for name in survey.calls}

@@ -21,7 +21,7 @@ Task = Callable[[], object]
 
 LAYERS = 3
 SECONDS = 2.5
-FEWEST_REPEATS, MOST_REPEATS = 3, 9
+MIN_REPEATS, MAX_REPEATS = 3, 9
 PROBE_SECONDS, PROBES_A_TRIAL = 0.06, 2
 """On slow links the payloads are cut to this much time on the wire, and a trial to this many probes."""
 REST_SECONDS = 0.01
@@ -149,7 +149,7 @@ class _Bench:
         """Takes the best of some repeats, since noise only adds. A slow spell falls on probes and trials alike."""
         repeats: list[list[float]] = []
         began, spent = time.perf_counter(), 0.0
-        while len(repeats) < FEWEST_REPEATS or (len(repeats) < MOST_REPEATS and spent < SECONDS):
+        while len(repeats) < MIN_REPEATS or (len(repeats) < MAX_REPEATS and spent < SECONDS):
             repeats.append([self._time(task) for task in tasks.values()])
             spent = float(self._gather([time.perf_counter() - began]).max())
         return dict(zip(tasks, map(min, zip(*repeats, strict=True)), strict=True))

@@ -8,13 +8,13 @@ import numpy as np
 
 LOAD_CAP = 1.15
 """A rank's load over the mean. No move goes beyond this, unless the placement before it was worse."""
-LEAST_GAIN = 0.02
+MIN_GAIN = 0.02
 """Experts move only for a placement that saves this share of the rows."""
 NODE_ROWS = 4
 """A row to another node costs as much as this many more within one."""
 OVERLOAD_ROWS = 100
 """A token above a group's cap costs as much as this many rows."""
-MOST_SWAP_PASSES = 64
+MAX_SWAP_PASSES = 64
 
 
 def sample_of(chosen: np.ndarray, experts: int) -> np.ndarray:
@@ -38,7 +38,7 @@ def regroup(sample: np.ndarray, held_out: np.ndarray, rank_of: np.ndarray, node_
     # The placement that is only mended comes first, since it moves fewer experts.
     for afresh in (False, True):
         found = _by_node_and_rank(sample, rank_of, node_ranks, cap, afresh)
-        if np.bincount(found, load).max() <= allowed and cost(found) < (1 - LEAST_GAIN) * cost(best):
+        if np.bincount(found, load).max() <= allowed and cost(found) < (1 - MIN_GAIN) * cost(best):
             best = found
     return best
 
@@ -66,7 +66,7 @@ def group_greedily(together: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def swap(sample: np.ndarray, group_of: np.ndarray, cap: int) -> np.ndarray:
     """Swaps pairs of experts while that lowers the groups' load above `cap`, or else the rows."""
     group_of, load = group_of.copy(), sample.sum(0, dtype=np.float64)
-    for _ in range(MOST_SWAP_PASSES):
+    for _ in range(MAX_SWAP_PASSES):
         met = _choices_by_group(sample, group_of)
         alone = np.where((met == 1)[:, group_of], sample, 0)
         # At [i, j], what comes of i leaving its group for j's. A token that chose both is where it was.
