@@ -1,7 +1,6 @@
 """Starts a rank: takes its device, sets its numerics and CPU affinity, and initializes the default process group."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -37,7 +36,7 @@ def join_ranks(
     apply_numerics(settings, device)
     if device.type == "cuda":
         bind_to_gpu(device.index)
-    elif device.type == "cpu" and sys.platform == "linux":
+    elif device.type == "cpu":
         # Gloo's threads inherit this, and then do not preempt the sender as they wake, which delays small messages.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -5,7 +5,6 @@ A hook on the process groups marks each wait. On an accelerator the marks are ev
 
 import math
 import os
-import sys
 import threading
 import time
 import zlib
@@ -199,8 +198,6 @@ class WaitTimingHook(CollectiveHook):
 
 def _scheduling_pool() -> int:
     """Returns a number that is the same for ranks under one kernel with the same cores, priority and control groups."""
-    if sys.platform != "linux":
-        return 0
     terms: list[object] = [sorted(os.sched_getaffinity(0)), os.getpriority(os.PRIO_PROCESS, 0)]
     for path in ("/proc/sys/kernel/random/boot_id", "/proc/thread-self/cgroup"):
         with suppress(OSError):

@@ -6,7 +6,6 @@ It also says how much of the host's memory a run's snapshots may take.
 import os
 import re
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -123,7 +122,7 @@ def snapshot_copies(has_peers: bool) -> int:
 
 def cores() -> int:
     """The cores that this process may run on, or its cgroup's quota if that is less."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(allowed, -(-quota // period))
