@@ -94,7 +94,9 @@ def plain_step(model: nn.Module, work: Work, context: Callable[[], AbstractConte
         micro_batches = batch.split(work.micro_batch)
         losses = []
         for samples in micro_batches:
-            with context():
+            # DDP need sum the gradients over the ranks only once a step.
+            defers_sum = isinstance(model, nn.parallel.DistributedDataParallel) and samples is not micro_batches[-1]
+            with context(), model.no_sync() if defers_sum else nullcontext():
                 objective, loss = model(samples)
                 (objective / len(micro_batches)).backward()
             losses.append(whole(loss))

@@ -37,7 +37,7 @@ UNGUARDED |= {"guard.spikes": "report"}
 
 SUITES = {
     "data": Suite(
-        ("dense", "moe"),
+        ("dense-accumulated", "moe-accumulated", "dense", "moe"),
         (
             Contestant("phalanx-zero1", "phalanx", zero=1),
             Contestant("phalanx-zero2", "phalanx", zero=2),

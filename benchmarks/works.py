@@ -87,5 +87,8 @@ _LLAMA_1B = _DENSE | {
 WORKS = {
     "dense": Work(_DENSE),
     "moe": Work(_MOE),
+    # These train as real jobs do, with gradient accumulation over four micro-batches a rank.
+    "dense-accumulated": Work(_DENSE, micro_batch=2),
+    "moe-accumulated": Work(_MOE | {"router_aux_loss_coef": 0.001}, micro_batch=2),
     "1b": Work(_LLAMA_1B, seq_len=4096, micro_batch=4, ranks=1, device="cuda", precision="bf16"),
 }
