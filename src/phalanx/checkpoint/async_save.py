@@ -75,7 +75,8 @@ class AsyncCheckpointWriter:
         margin: int = 0,
         claim: Claim | None = None,
     ) -> None:
-        """A save fails if a rank has not written its part within `timeout` seconds, or if `fence` is gone.
+        """Sets up this rank's saves. A save fails if a rank has not written its part within `timeout` seconds, or if
+        `fence` is gone.
 
         If rank 0's `claim` on `run_dir` is lost, saves go to its rescue folder.
         """
@@ -143,7 +144,7 @@ class AsyncCheckpointWriter:
         return copies
 
     def _lead(self, step: int, copies: dict[str, TensorShard], metadata: CheckpointMetadata, started: float) -> None:
-        """The thread of rank 0."""
+        """Does rank 0's part of a save, on its thread: begins the checkpoint, writes, commits and prunes."""
         pending, announcement = None, None
         try:
             try:
@@ -179,7 +180,7 @@ class AsyncCheckpointWriter:
         return False
 
     def _follow(self, copies: dict[str, TensorShard]) -> None:
-        """The thread of every other rank."""
+        """Does any other rank's part of a save, on its thread: writes where rank 0 says, and waits for the end."""
         # Rank 0 reports a save that failed. If it or the store is gone, the job is ending with an error of its own.
         with suppress(dist.DistError):
             if self._wait_until(lambda: self._store.check([self._key("folder")])):

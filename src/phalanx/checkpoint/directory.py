@@ -72,12 +72,12 @@ class Checkpoint:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of every logical tensor, by name."""
+        """Returns the shape of every logical tensor, by name."""
         return {name: groups[0].shape for name, groups in self.groups.items()}
 
     @cached_property
     def groups(self) -> dict[str, list[TensorGroup]]:
-        """For each tensor, the groups that list its boxes."""
+        """Returns, for each tensor, the groups that list its boxes."""
         miscovered = badly_covered(self.manifest.groups)
         if miscovered is not None:
             raise DamagedCheckpoint(self.path / MANIFEST, f"its boxes do not cover {miscovered} exactly once")

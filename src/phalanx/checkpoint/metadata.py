@@ -80,7 +80,9 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     @field_validator("history", mode="wrap")
     @classmethod
     def _ignore_unreadable_history(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> TrainingHistory | None:
-        """The tensors are usable without it, and the event log can stand in for it."""
+        """Reads an invalid history as None. The tensors are usable without it, and the event log can stand
+        in for it.
+        """
         with suppress(ValidationError):
             return validate(value)
         return None
@@ -91,7 +93,7 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
     @property
     def has_legacy_reading(self) -> bool:
-        """Whether the run turns its files into tokens by the first release's rules."""
+        """Returns whether the run turns its files into tokens by the first release's rules."""
         return self.data.get("reading", LEGACY_READING) == LEGACY_READING
 
     @property
@@ -100,7 +102,7 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
     @property
     def routing_limit(self) -> dict[str, Any] | None:
-        """The model's `moe.limit`, as JSON."""
+        """Returns the model's `moe.limit`, as JSON."""
         experts = self.shape.get("experts") or {}
         return experts.get("limit")
 

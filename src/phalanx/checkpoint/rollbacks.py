@@ -42,7 +42,7 @@ class RollbackRequired(Exception):
     """The state cannot be trusted. The loop enters `rollback` in the ledger and goes back."""
 
     def __init__(self, rollback: Rollback, incident: dict[str, Any], ends_with: str | None = None) -> None:
-        """With `ends_with`, the run goes back and then ends with that message."""
+        """Describes a rollback. With `ends_with`, the run goes back and then ends with that message."""
         self.rollback, self.incident, self.ends_with = rollback, incident, ends_with
 
 

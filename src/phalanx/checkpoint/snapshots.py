@@ -133,7 +133,7 @@ class SnapshotManager:
         return self.free() and (not self._costs or statistics.median(self._costs) <= allowed)
 
     def end_step(self) -> float:
-        """Call this as each step's update is queued. Returns the seconds that snapshots cost since the last call."""
+        """Returns the seconds that snapshots cost since the last call. Call it as each step's update is queued."""
         cost = self._staging_cost.end_step(time.monotonic())
         if cost is not None:
             self._record_cost(cost)

@@ -14,7 +14,7 @@ Defer = Callable[[Callable[[], object]], None]
 
 
 def at_once(wait: Callable[[], object]) -> None:
-    """The `Defer` of a caller that cannot tell when the state will change."""
+    """Waits right away. This is the `Defer` of a caller that cannot tell when the state will change."""
     wait()
 
 
@@ -36,7 +36,7 @@ class Staging:
 
     @property
     def overlaps(self) -> bool:
-        """Whether any of the copying runs beside training."""
+        """Returns whether any of the copying runs beside training."""
         return bool(self._copies)
 
     def finish(self) -> None:
@@ -65,7 +65,7 @@ class StagingCost:
         self._staging, self._host_seconds, self._needed_at = staging, host_seconds, None
 
     def end_step(self, now: float) -> float | None:
-        """Call this as each step's update is queued. Returns a copy's cost once, when it is known."""
+        """Returns a copy's cost once, when it is known. Call it as each step's update is queued."""
         last_step_at, self._last_step_at = self._last_step_at, now
         staging = self._staging
         if staging is None:

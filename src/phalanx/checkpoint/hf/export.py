@@ -84,7 +84,9 @@ def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_
 
 
 def _stored_as(name: str, dtype: torch.dtype) -> torch.dtype:
-    """Routers' biases may differ by far less than bf16 can tell, and `transformers` keeps them in fp32."""
+    """Returns `dtype`, or fp32 for a router's bias. Those may differ by far less than bf16 can tell, and `transformers`
+    keeps them in fp32.
+    """
     return torch.float32 if name.endswith(ROUTER_BIAS) else dtype
 
 

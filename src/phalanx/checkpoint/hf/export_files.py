@@ -92,7 +92,9 @@ def _settle_tokens(
 
 
 def _recovered_record(run_dir: Path, config: dict[str, Any], warn: Callable[[str], None]) -> ModelRecord:
-    """A run that kept no record still names its sources. They count only while they hold what it trained with."""
+    """Rebuilds the record of a run that kept none, from the sources that it names. They count only while they hold what
+    it trained with.
+    """
     if not (model := recorded_section(run_dir, "model").get("source")):
         return ModelRecord()
     words = recorded_section(run_dir, "data").get("tokenizer") or model
