@@ -149,7 +149,7 @@ def _plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _follows_qwens_rules(pipeline: dict[str, Any]) -> bool:
-    """Whether `Qwen2Tokenizer`, which keeps only the vocabulary and the merges, builds the same pipeline."""
+    """Returns whether `Qwen2Tokenizer`, which keeps only the vocabulary and the merges, builds the same pipeline."""
     model, steps = pipeline["model"], (pipeline.get("pre_tokenizer") or {}).get("pretokenizers", [])
     split = {"type": "Split", "pattern": {"Regex": _QWEN_PATTERN}, "behavior": "Isolated", "invert": False}
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}

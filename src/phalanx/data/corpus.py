@@ -199,7 +199,9 @@ class _Opener:
         return self._cache.cuts(files, settings, lambda: shared_documents(train, held))
 
     def _eos(self, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-        """The model's end tokens, unless the tokenizer contradicts them, as it does a config left at its defaults."""
+        """Returns the model's end tokens, unless the tokenizer contradicts them, as it does a config left at its
+        defaults.
+        """
         ends = self._job.shape.eos_tokens
         if tokenizer is None or tokenizer.eos is None or tokenizer.eos in ends:
             return ends

@@ -110,7 +110,7 @@ class FileReader:
         self._first_seen: dict[Path, _Version] = {}
 
     def __getstate__(self) -> dict[Path, _Version]:
-        """A rank gets its agent's reader, without the descriptors."""
+        """Leaves the descriptors out of the pickle, by which a rank gets its agent's reader."""
         return self._first_seen
 
     def __setstate__(self, first_seen: dict[Path, _Version]) -> None:
@@ -140,7 +140,9 @@ class FileReader:
         return data
 
     def _refuse_another_file(self, path: Path, descriptor: _Descriptor) -> None:
-        """A file may have grown at its end, or come back as a copy, so only the bytes that it first had count."""
+        """Raises `DataUnavailable` if the file has changed since it was first seen. A file may have grown at its end,
+        or come back as a copy, so only the bytes that it first had count.
+        """
         if descriptor.is_checked:
             return
         status, first = os.fstat(descriptor.number), self._first_seen.get(path)

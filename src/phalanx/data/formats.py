@@ -94,7 +94,9 @@ def _suffix(path: Path) -> str:
 
 
 def _looks_like_records(head: bytes) -> bool:
-    """Half of the lines are enough, so that damaged records, or a file split inside one, are refused by their line."""
+    """Returns whether a file begins like JSON records. Half of the lines are enough, so that damaged records, or a file
+    split inside one, are refused by their line.
+    """
     text = head.removeprefix(codecs.BOM_UTF8).strip()
     if re.match(rb'\[\s*\{\s*"', text) and re.search(rb'"text"\s*:', text):
         return True

@@ -51,7 +51,7 @@ def shared_documents(train: Sequence[SourceRange], held: Sequence[SourceRange]) 
 
 
 def is_compared(part: SourceRange) -> bool:
-    """Whether its documents are compared one by one."""
+    """Returns whether its documents are compared one by one."""
     token_files = part.source.token_files
     is_small = part.stop - part.start <= MAX_COMPARED_TOKENS or all(token_file.origin for token_file in token_files)
     return is_small and any(token_file.index for token_file in token_files)

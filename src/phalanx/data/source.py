@@ -113,7 +113,7 @@ class TokenSource:
         return starts
 
     def _uses_layout(self, token_file: TokenFile) -> bool:
-        """Whether documents are told by an index, or by being a file each, rather than by a separator."""
+        """Returns whether documents are told by an index, or by being a file each, rather than by a separator."""
         assert self._separators is not None
         if self._separators.stated is not None:
             return False

@@ -96,7 +96,7 @@ class SampleStream(_Sampler):
 
     @property
     def epoch_samples(self) -> int:
-        """How many different samples there are."""
+        """Returns how many different samples there are."""
         return sum(size for size, weight in zip(self.sizes, self._weights, strict=True) if weight)
 
     def start(self, saved: dict[str, Any] | None = None) -> Position:

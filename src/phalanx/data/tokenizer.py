@@ -38,7 +38,7 @@ class Tokenizer(ABC):
 
     @property
     def bos(self) -> int | None:
-        """The token that begins each document, if any does."""
+        """Returns the token that begins each document, if any does."""
         return self.before[0] if self.before else None
 
     def encode(self, text: str) -> list[int]:
@@ -133,7 +133,9 @@ class _FileTokenizer(Tokenizer):
             self._config |= {"add_bos_token": bool(self.before), "add_eos_token": bool(self.after)}
 
     def _leaves_eos_to_gpt2(self, special: dict[str, Any]) -> bool:
-        """GPT-2's settings name no end token, since its class in `transformers` has one by default."""
+        """Returns whether the end token is GPT-2's default. GPT-2's settings name no end token, since its class in
+        `transformers` has one by default.
+        """
         silent = "tokenizer_config.json" in self._files and "eos_token" not in self._config | special
         return (
             silent and "GPT2" in (self._config.get("tokenizer_class") or "GPT2") and self._id_of(_GPT2_EOS) is not None

@@ -94,7 +94,9 @@ def _parquet_batches(stream: BinaryIO, key: str) -> tuple[list[str], Iterable[An
 
 
 def _arrow_batches(stream: Any) -> tuple[list[str], Iterable[Any]]:
-    """Hugging Face's `datasets` writes Arrow's stream format, and Feather is its file format."""
+    """Returns the column names and the record batches of either Arrow format. Hugging Face's `datasets` writes Arrow's
+    stream format, and Feather is its file format.
+    """
     import pyarrow.ipc
 
     if stream.peek(len(ARROW_FILE)).startswith(ARROW_FILE):

@@ -52,7 +52,9 @@ def describe(reader: FileReader, path: Path, size: int) -> tuple[np.dtype | None
 
 
 def _stated_width(reader: FileReader, path: Path) -> int | None:
-    """The first line is the tokenizer's name, which newer releases follow with `|` and the bytes in a token."""
+    """Returns the token width that the file states, or None. Its first line is the tokenizer's name, which newer
+    releases follow with `|` and the bytes in a token.
+    """
     if not path.is_file():
         return None
     stated = re.match(rb".*\|([24])\r?\n", reader.read(path, 0, min(path.stat().st_size, 2**13)))

@@ -90,7 +90,7 @@ def _undo(prefix: Path) -> None:
 
 
 def _remove_unlocked_staging(prefix: Path) -> None:
-    """Release 0.1 staged in folders with a random name and no lock."""
+    """Removes the staging folders of release 0.1, which had a random name and no lock."""
     for path in prefix.parent.iterdir():
         # One with a lock belongs to a longer prefix, such as PREFIX.shard_01.
         if re.fullmatch(rf"\.{re.escape(prefix.name)}\.\w{{8}}\.partial", path.name) and not (path / LOCK).exists():

@@ -44,7 +44,7 @@ class TokenFile:
 
     @property
     def identity(self) -> tuple[int, int]:
-        """The device and the inode, which are the same for every name and link of a file."""
+        """Returns the device and the inode, which are the same for every name and link of a file."""
         try:
             status = self.tokens.path.stat()
         except OSError as error:
@@ -145,7 +145,7 @@ def _damaged_header(path: Path, kind: str) -> InputError:
 
 
 def _refuse_as_bare(path: Path, size: int, head: bytes) -> None:
-    """Any bytes can pass for a bare array, so this looks for signs that the file is something else."""
+    """Refuses a file that shows signs of being something other than a bare array, for which any bytes can pass."""
     if head.startswith(b"PK\3\4"):
         raise InputError(
             f"{path} is a zip archive, as torch.save and numpy.savez write; save the tokens with numpy.save"

@@ -58,7 +58,9 @@ def _are_tokens(values: np.ndarray, vocab: int) -> bool:
 
 
 def _are_characters(data: bytes) -> bool:
-    """Among many different wide tokens, some would have a byte that UTF-8 does not allow there."""
+    """Returns whether the data is varied and still valid UTF-8. Among many different wide tokens, some would have a
+    byte that UTF-8 does not allow there.
+    """
     pairs = np.frombuffer(data, "<u2")
     try:
         codecs.getincrementaldecoder("utf-8")().decode(data.lstrip(UTF8_TAIL))
