@@ -30,7 +30,7 @@ class Precision:
 
     @property
     def name(self) -> str:
-        """The compute dtype, as `train.precision` spells it."""
+        """Returns the compute dtype, as `train.precision` spells it."""
         return next(name for name, dtype in DTYPES.items() if dtype == self.compute)
 
 

@@ -71,7 +71,7 @@ class ActivationOffload:
             self._arriving.popitem()[1].wait()
 
     def _end_unit(self, *_: Any) -> None:
-        """The computation waits here for the unit's copies, so the device holds one unit's activations at most."""
+        """Waits for the unit's copies, so that the device holds one unit's activations at most."""
         if self._leaving:
             self._leaving[-1].wait()  # They share a stream, and so end in order.
             self._leaving.clear()

@@ -103,7 +103,7 @@ def base_of(view: Tensor) -> Tensor | None:
 
 
 def keeps_running_statistics(module: nn.Module) -> bool:
-    """Whether the module is a batch or instance norm that tracks a mean and a variance."""
+    """Returns whether the module is a batch or instance norm that tracks a mean and a variance."""
     return isinstance(module, _find(_NORM_BASE)) and bool(module.track_running_stats)
 
 
@@ -141,7 +141,7 @@ class FsdpState:
         self._state._pre_backward(grad)
 
     def has_reduced(self) -> bool:
-        """Whether the gradients have been reduced since `enter_backward`."""
+        """Returns whether the gradients have been reduced since `enter_backward`."""
         return bool(self._group) and self._group._training_state != self._phases.PRE_BACKWARD
 
     def release(self) -> None:

@@ -28,7 +28,8 @@ class ChecksumRecorder:
     """Takes one pass's checksums in order. Nothing leaves the device until `checksums` is called."""
 
     def __init__(self, device: torch.device, thorough: bool, sizes: bool = False, ordered_sums: bool = False) -> None:
-        """`thorough` takes in every exchange within a layer too. `sizes` notes each tensor's norm beside its bits.
+        """Starts an empty record. `thorough` takes in every exchange within a layer too. `sizes` notes each tensor's
+        norm beside its bits.
 
         With `ordered_sums` the ranks of a layer add their terms themselves, in a fixed order.
         """

@@ -56,7 +56,7 @@ class DeviceProgress:
     """
 
     def __init__(self, recorder: FlightRecorder, module: Any) -> None:
-        """`module` is the device's, such as `torch.cuda`."""
+        """Tracks the queues of a device. `module` is the device's, such as `torch.cuda`."""
         self._recorder, self._module = recorder, module
         self._queued: deque[_Queued] = deque()
         """In the host's order, over all streams. A stream can only be held up by what was queued before."""

@@ -77,7 +77,9 @@ def _describe_call(operation: str, group: dist.ProcessGroup, args: tuple[Any, ..
 
 
 def _patch(owner: type, method: str, hook_method: str, describe: Callable[..., tuple[Any, ...]]) -> None:
-    """`describe` turns the object and the positional arguments of a call into the arguments of `hook_method`."""
+    """Routes every call of `owner.method` through the hooks. `describe` turns the object and the positional arguments
+    of a call into the arguments of `hook_method`.
+    """
     original = getattr(owner, method)
 
     def patched(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ class HostTimer:
         self._last_mark = self._read_at = time.perf_counter()
 
     def holds_up(self, stream: Any = None) -> bool:
-        """Whether a wait at this point delays the step."""
+        """Returns whether a wait at this point delays the step."""
         return threading.get_ident() == self._thread
 
     def mark(self, part: str) -> None:
@@ -74,7 +74,9 @@ class HostTimer:
         return {**taken, "pool": _scheduling_pool()}
 
     def _account(self) -> None:
-        """Where computing and waiting share one reading, the doubt goes to queueing, which accuses nobody."""
+        """Divides the compute time in which the thread did not run into queued and stopped time. Where computing and
+        waiting share one reading, the doubt goes to queueing, which accuses nobody.
+        """
         before, self._clocks, step = self._clocks, self._read_clocks(), self._step
         ran, queued = self._clocks.running - before.running, self._clocks.queued - before.queued
         idle = max(step["compute"] - self._computed - ran, 0)
@@ -84,7 +86,9 @@ class HostTimer:
         self._computed, self._read_at = step["compute"], self._last_mark
 
     def _read_clocks(self) -> _Clocks:
-        """Where the system does not say, all time counts as running."""
+        """Reads how long this thread has run, and waited for a core. Where the system does not say, all time counts as
+        running.
+        """
         if self._schedstat is None:
             return _Clocks(time.perf_counter(), 0.0)
         return _Clocks(time.thread_time(), int(os.pread(self._schedstat.fileno(), 80, 0).split()[1]) / 1e9)

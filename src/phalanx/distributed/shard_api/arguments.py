@@ -111,5 +111,7 @@ def _named_units(model: nn.Module, units: Any) -> set[nn.Module]:
 
 
 def needs_fp32(module: nn.Module) -> bool:
-    """Whether the module must stay in fp32, as batch norm must: its kernels want its running statistics' dtype."""
+    """Returns whether the module must stay in fp32, as batch norm must: its kernels want its
+    running statistics' dtype.
+    """
     return torch_private.keeps_running_statistics(module)

@@ -223,7 +223,9 @@ class DdpCompatibility:
         torch_private.after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
-        """As on one device, a parameter that no rank used has no gradient, and so no weight decay."""
+        """Settles the gradients after a backward pass. As on one device, a parameter that no rank used has no gradient,
+        and so no weight decay.
+        """
         flags = torch.tensor([weight.has_grad for weight in self.weights], dtype=torch.uint8, device="cpu")
         dist.all_reduce(flags, dist.ReduceOp.MAX, self.hosts)
         self.unsynced = set() if self.syncs else self.unsynced | self.in_this_backward

@@ -42,7 +42,9 @@ def _members(value: Any) -> list[Any]:
 
 
 def write_backs(original: Any, copy: Any) -> Iterator[Callable[[], None]]:
-    """FSDP2 hands a module copies of the containers among its arguments, in which it has replaced tensors.
+    """Yields functions to call after a module, which do to the caller's containers what the module did to its copies,
+    such as appending a loss. FSDP2 hands a module copies of the containers among its arguments, in which it has
+    replaced tensors.
 
     Called after the module, these functions do to the caller's containers what the module did to the copies, such as
     appending a loss.

@@ -85,7 +85,9 @@ def _with_whole_inputs(backward: Callable[..., None]) -> Callable[..., None]:
 
 
 def _explaining_mixed_losses(backward: Callable[..., None]) -> Callable[..., None]:
-    """PyTorch lets a plain scalar be added to a `DTensor`, and fails only in the backward pass, far from the sum."""
+    """Wraps `backward` to explain a loss that mixes plain and sharded tensors. PyTorch lets a plain scalar be added to
+    a `DTensor`, and fails only in the backward pass, far from the sum.
+    """
 
     @wraps(backward)
     def explaining_mixed_losses(*args: Any, **kwargs: Any) -> None:
@@ -103,7 +105,9 @@ def _explaining_mixed_losses(backward: Callable[..., None]) -> Callable[..., Non
 
 
 def _of_the_whole(read: Callable[[Tensor], Any]) -> Callable[[DTensor], Any]:
-    """A shard's norm or sum is still to be reduced over the ranks, and PyTorch would read only this rank's part."""
+    """Wraps `read` so that it reduces a partial `DTensor` first. A shard's norm or sum is still to be reduced over the
+    ranks, and PyTorch would read only this rank's part.
+    """
 
     @wraps(read)
     def read_whole(tensor: DTensor) -> Any:
@@ -118,5 +122,7 @@ def _is_partial(tensor: DTensor) -> bool:
 
 
 def _format(tensor: DTensor, spec: str) -> str:
-    """A norm is a `DTensor`, for which PyTorch's own `f"{norm:.3f}"` raises an error."""
+    """Formats a scalar `DTensor` as a number. A norm is a `DTensor`, for which PyTorch's own `f"{norm:.3f}"` raises an
+    error.
+    """
     return format(tensor.item(), spec) if spec and tensor.ndim == 0 else object.__format__(tensor, spec)

@@ -73,7 +73,9 @@ class ShardedUnit:
         self._reducing = []
 
     def _revise_held_gradients(self, reducing: list[Weight]) -> None:
-        """Since the last backward pass in `no_sync`, the loop has cleared gradients or unfrozen parameters."""
+        """Revises the gradients held since the last backward pass in `no_sync`, after the loop has cleared gradients or
+        unfrozen parameters.
+        """
         fsdp, kept = self.fsdp, {weight for weight in self._reducing if not weight.dropped}
         accumulated = (fsdp.accumulated(weight.shard) for weight in self._reducing)
         in_fp32 = next((grad for grad in accumulated if grad is not None), None)
