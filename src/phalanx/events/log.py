@@ -174,7 +174,8 @@ def parse_line(line: bytes, path: Path) -> Record | None:
 
 
 def _parse_with_escapes(line: bytes) -> Any:
-    """Python spells a byte of a path that is not UTF-8 as a lone surrogate, which the parser refuses.
+    """Parses a line of JSON that may hold lone surrogates. Python spells a byte of a path that is not UTF-8 as a lone
+    surrogate, which the parser refuses.
 
     So each passes through the parser as a private-use character.
     """

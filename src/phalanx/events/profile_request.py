@@ -36,7 +36,7 @@ class ProfileRequestWatcher:
     """Finds requests in a run's folder. A thread does the looking, so that a slow disk holds up no step."""
 
     def __init__(self, run_dir: Path, in_place: Callable[[], bool] | None = None) -> None:
-        """`in_place` says whether `run_dir` is still this job's."""
+        """Starts a thread that watches for requests. `in_place` says whether `run_dir` is still this job's."""
         self._in_place = in_place
         self.request: ProfileRequest | None = None
         """The request that was found. Set it to None to get the next."""

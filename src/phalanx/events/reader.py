@@ -20,7 +20,7 @@ class LogReader:
     """A position in a run's log, from which each record is read once."""
 
     def __init__(self, run_dir: Path, offset: int = 0, end: float = math.inf) -> None:
-        """It reads the lines that begin from byte `offset` up to `end`."""
+        """Prepares to read the lines that begin from byte `offset` up to `end`."""
         self.path = run_dir / FILE_NAME
         self.offset, self._end = offset, end
 

@@ -91,7 +91,7 @@ class WeightsAndBiases:
             self._run.log({"step": step, **figures})
 
     def flush(self) -> None:
-        """There is nothing to do, since W&B's service keeps a file of its own."""
+        """Does nothing, since W&B's service keeps a file of its own."""
 
     def close(self) -> None:
         self._run.finish()

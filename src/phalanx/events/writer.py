@@ -96,6 +96,6 @@ class LogWriter:
 
 
 def _is_failure(incident: Record) -> bool:
-    """A node that fails its scan has interrupted no training."""
+    """Returns whether an incident counts as a failure. A node that fails its scan has interrupted no training."""
     kind = incident.get("kind")
     return kind != "scan" and (incident.get("cause") in FAILURES or kind == "persistent")
