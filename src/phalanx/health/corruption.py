@@ -28,7 +28,7 @@ class ChecksumSite(NamedTuple):
 
     @property
     def is_local_result(self) -> bool:
-        """Whether it is a layer's or a weight's own result, and no exchange between ranks."""
+        """Returns whether it is a layer's or a weight's own result, and no exchange between ranks."""
         return not (self.detail or self.summed)
 
 
@@ -76,7 +76,9 @@ def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Diff
 
 
 def _layer_after(site: ChecksumSite) -> int:
-    """An exchange between ranks has no layer of its own, and belongs to the one that the pass has entered since."""
+    """Returns the layer that the pass is in after `site`. An exchange between ranks has no layer of its own, and
+    belongs to the one that the pass has entered since.
+    """
     if site.layer is None:
         return 0
     return site.layer if site.backward or site.received else site.layer + 1
@@ -111,7 +113,7 @@ def _precedence(site: ChecksumSite) -> int:
 
 
 def far_apart(one: float, other: float) -> bool:
-    """Whether two norms differ by more than any rounding explains."""
+    """Returns whether two norms differ by more than any rounding explains."""
     smaller, larger = sorted(size if math.isfinite(size) else math.inf for size in (one, other))
     return larger > FAR_APART * smaller > 0
 

@@ -43,7 +43,9 @@ class FlightRecord:
 
     @property
     def blocked_in(self) -> list[CollectiveCall]:
-        """The oldest call that it waits for on each channel. A host that runs ahead of its device has several."""
+        """Returns the oldest call that it waits for on each channel. A host that runs ahead of its
+        device has several.
+        """
         oldest: dict[str, CollectiveCall] = {}
         for call in self.calls:
             if call.waiting:

@@ -129,7 +129,9 @@ def _reached(record: FlightRecord) -> dict[str, int]:
 
 
 def _stuck_in_a_kernel(stuck: Sequence[FlightRecord], ranks: int, ranks_per_node: int) -> HangDiagnosis:
-    """Devices of several nodes, or all of a job's, do not fail at once. They share a kernel that never ends."""
+    """Diagnoses devices that are stuck in a kernel. Devices of several nodes, or all of a job's, do not fail at once.
+    They share a kernel that never ends.
+    """
     first, numbers = stuck[0], [record.rank for record in stuck]
     where = f"It never reached {first.unreached}." if first.unreached else "No collective is queued behind it."
     evidence = f"The device of rank {first.rank} is stuck in a kernel while {first.phase}. {where}"
@@ -140,7 +142,9 @@ def _stuck_in_a_kernel(stuck: Sequence[FlightRecord], ranks: int, ranks_per_node
 
 
 def _stuck_together(records: Sequence[FlightRecord]) -> HangDiagnosis:
-    """Nobody is in a recorded call, as while the ranks connect. The odd one out is the one that stands elsewhere."""
+    """Diagnoses a hang in which no rank is in a recorded call, as while the ranks connect. The odd one out is the one
+    that stands elsewhere.
+    """
     stacks = Counter(record.stack for record in records)
     odd = min(records, key=lambda record: stacks[record.stack])
     alone = stacks[odd.stack] < max(stacks.values())
@@ -149,7 +153,9 @@ def _stuck_together(records: Sequence[FlightRecord]) -> HangDiagnosis:
 
 
 def _out_of_order(records: Sequence[FlightRecord], waits: Sequence[_Wait]) -> HangDiagnosis:
-    """Some wait for each other, in different calls. Blames the one that waits where fewest do, if there is one."""
+    """Diagnoses ranks that wait for each other in different calls. Blames the one that waits where fewest do, if there
+    is one.
+    """
     waiting = {rank: wait for wait in reversed(waits) for rank in wait.waiters}
     path: dict[int, CollectiveCall] = {}
     rank = min(waiting)

@@ -63,7 +63,9 @@ def read_nvml(uuids: Sequence[str]) -> SensorSample:
 
 
 def _gpu_handle(nvml: Any, uuid: str) -> Any:
-    """PyTorch does not say whether an id is a MIG instance's. An instance has no sensors, so its GPU's are read."""
+    """Returns NVML's handle of a GPU. PyTorch does not say whether an id is a MIG instance's. An instance has no
+    sensors, so its GPU's are read.
+    """
     try:
         return nvml.nvmlDeviceGetHandleByUUID(uuid)
     except nvml.NVMLError:

@@ -8,7 +8,8 @@ from phalanx.errors import InputError
 
 
 def spike_score(series: Iterable[float], window: int = 1000, sigmas: float = 7) -> float:
-    """The percentage of points at least `sigmas` standard deviations from the mean of the `window` points before.
+    """Returns the percentage of points at least `sigmas` standard deviations from the mean of the `window` points
+    before.
 
     The first `window` points are never spikes, but count in the total. A point that is not finite, or is None as in
     the event log, is a spike wherever it lies, and stays out of every window.
@@ -24,7 +25,9 @@ def spike_score(series: Iterable[float], window: int = 1000, sigmas: float = 7) 
 
 @np.errstate(over="ignore", invalid="ignore")
 def _outliers(values: np.ndarray, window: int, sigmas: float) -> int:
-    """A window is the end of one block and the start of the next. Running sums would never recover from a 1e30."""
+    """Counts the points that lie `sigmas` deviations from their window's mean. A window is the end of one block and the
+    start of the next. Running sums would never recover from a 1e30.
+    """
     if len(values) <= window:
         return 0
     blocks = np.pad(values, (0, -len(values) % window), constant_values=np.nan).reshape(-1, window)

@@ -74,12 +74,12 @@ class TimingWindow:
 
     @property
     def seconds(self) -> float:
-        """The time that the timed steps took, as a mean over the ranks."""
+        """Returns the time that the timed steps took, as a mean over the ranks."""
         return max(float((self["compute"] + self["data"] + sum(self[axis] for axis in AXES)).mean()), TINY)
 
     @property
     def running(self) -> np.ndarray:
-        """The seconds for which each rank really had a core or a device, and computed."""
+        """Returns the seconds for which each rank really had a core or a device, and computed."""
         return np.maximum(self["compute"] - self["queued"] - self["stopped"], TINY)
 
     @property
@@ -91,7 +91,7 @@ class TimingWindow:
         return against_others(self.fair_compute / self.running)
 
     def needs_a_closer_look(self) -> bool:
-        """Whether a rank starves for data, all wait more than they compute, or one stalls."""
+        """Returns whether a rank starves for data, all wait more than they compute, or one stalls."""
         starved = self["data"] > MIN_DATA_SECONDS * self.steps + (UNEVEN - 1) * self["compute"]
         waiting = sum(self[axis] for axis in AXES if axis != "pp") - CROWDING * self["total_queued"] > self["compute"]
         return bool(starved.any() or waiting.all() or self.stall().max() > UNEVEN)
@@ -193,7 +193,9 @@ class TimingComparison:
         return [each for each in found if each.slowdown > 1.01]
 
     def _speed(self, window: TimingWindow, usual: TimingWindow | None) -> np.ndarray:
-        """A rank with more of anything than its peers is allowed to be slower by that whole ratio."""
+        """Returns how many times slower each rank computes than it should. A rank with more of anything than its peers
+        is allowed to be slower by that whole ratio.
+        """
         work = np.vstack([self.shard_ratios, self._against_peers(window["rows"] + 1)])
         speed = self._against_peers(window.running) / np.maximum(work.max(0), 1)
         # The probe decides where no peer does like work. On an accelerator it always counts, since the peers of a
@@ -224,7 +226,9 @@ class TimingComparison:
         return [self._blame("data", rank, ratio, proven, data[rank] - usual, evidence, window)]
 
     def _link(self, window: TimingWindow, usual: TimingWindow | None, explained: float) -> list[Suspect]:
-        """The last rank to arrive waits only for the transfer, so a group in which all wait long has a slow link."""
+        """Finds a slow link. The last rank to arrive waits only for the transfer, so a group in which all wait long has
+        a slow link.
+        """
         # More queueing for a core looks the same, and so does a slow rank that is also stopped within its waits.
         always = usual["total_queued"] * window.steps / usual.steps if usual else 0
         hindered = (window["total_queued"] + window["stopped"] - always).max(initial=0)
@@ -272,7 +276,9 @@ class TimingComparison:
         evidence: str,
         window: TimingWindow,
     ) -> Suspect:
-        """Lateness is signed, so that what a rank lost in one group is not held against it in the next."""
+        """Builds the `Suspect` for a rank, with its lateness and the share of time that it costs. Lateness is signed,
+        so that what a rank lost in one group is not held against it in the next.
+        """
         lateness = 0.0
         for axis, groups in self.groups.items():
             members = groups[(groups == rank).any(1)][0]
@@ -308,5 +314,7 @@ def against_others(values: np.ndarray) -> np.ndarray:
 
 
 def _weight(proven: Any, slowdown: Any) -> Any:
-    """What may be noise still counts for a little, so that a small lasting slowdown comes to the top."""
+    """Returns a suspect's weight in the ranking. What may be noise still counts for a little, so that a small lasting
+    slowdown comes to the top.
+    """
     return proven + (slowdown - proven) / 5

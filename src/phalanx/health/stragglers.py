@@ -110,7 +110,7 @@ def _identity(suspect: Suspect) -> dict[str, Any]:
 
 
 def _episode(suspect: Suspect) -> tuple[str, int | None]:
-    """A link is one episode, whether or not a block could tell its rank."""
+    """Returns the key of a suspect's episode. A link is one episode, whether or not a block could tell its rank."""
     return suspect.kind, None if suspect.kind == "link" else suspect.rank
 
 

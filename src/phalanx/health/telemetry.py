@@ -38,7 +38,7 @@ class TelemetryAnomaly:
     """Whether the node should be replaced."""
 
     def bears_on(self, local_rank: int) -> bool:
-        """Whether it could slow the rank: it is in that rank's GPU, or in a part that the whole node shares."""
+        """Returns whether it could slow the rank: it is in that rank's GPU, or in a part that the whole node shares."""
         return not self.part.startswith(GPU) or self.part == f"{GPU}{local_rank}"
 
 
@@ -77,7 +77,9 @@ class TelemetryHistory:
         return {part: (value, median(past)) for part, (value, past) in pasts.items() if len(past) >= samples}
 
     def _fans(self, sample: SensorSample) -> Iterator[TelemetryAnomaly]:
-        """A controller slows its fans together, and because something has cooled."""
+        """Yields an anomaly for each fan that seems to be failing. A controller slows its fans together, and because
+        something has cooled.
+        """
         rises = [now - usual for now, usual in self._usual(sample, "celsius").values()]
         cooled, warmed = min(rises, default=0) < -DRIFT, max(rises, default=0) > DRIFT
         fans = {part: (now, usual) for part, (now, usual) in self._usual(sample, "rpm").items() if usual >= TURNING_RPM}

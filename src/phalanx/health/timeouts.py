@@ -30,7 +30,7 @@ class HangTimeout:
 
     @property
     def micro_batch_seconds(self) -> float | None:
-        """The longest that a micro-batch has recently taken. A restarted rank begins with it."""
+        """Returns the longest that a micro-batch has recently taken. A restarted rank begins with it."""
         return max(self._recent_seconds, default=None)
 
     def learn(self, seconds: float, micro_batches: int) -> None:
