@@ -138,7 +138,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale
 
 
 def _flash_attention_3(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """It is called directly, since PyTorch's switch for it is a prototype and replaces the whole process's kernel."""
+    """Calls FlashAttention-3 directly, since PyTorch's switch for it is a prototype and replaces the whole process's
+    kernel.
+    """
     from flash_attn_interface import flash_attn_func  # type: ignore[import-not-found]
 
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -148,5 +150,7 @@ def _flash_attention_3(query: Tensor, key: Tensor, value: Tensor, scale: float |
 
 @cache
 def _fused_flex() -> Callable[..., Tensor]:
-    """Uncompiled, FlexAttention builds the whole score matrix, so it is compiled even where the blocks are not."""
+    """Returns compiled FlexAttention. Uncompiled, FlexAttention builds the whole score matrix, so it is compiled even
+    where the blocks are not.
+    """
     return torch.compile(flex_attention, dynamic=False)

@@ -30,7 +30,9 @@ def initialise(shape: ModelShape, seed: int, tensor_shards: Iterable[TensorShard
 
 
 def _fill_normal(tensor_shard: TensorShard, seed: int, std: float) -> None:
-    """Each block of rows has a generator of its own, so a rank draws only the blocks that it overlaps."""
+    """Fills a shard with normal values. Each block of rows has a generator of its own, so a rank draws only the blocks
+    that it overlaps.
+    """
     rows, columns = tensor_shard.box
     height = max(BLOCK_ELEMENTS // tensor_shard.shape[1], 1)
     for top in range(rows.start - rows.start % height, rows.stop, height):

@@ -55,7 +55,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, deferred:
 def grouped_linear(
     inputs: Tensor, weight: Tensor, ends: Tensor, deferred: DeferredWgrad | None, deliver: Deliver | None = None
 ) -> Tensor:
-    """A grouped GEMM: the rows up to `ends[0]` meet the first expert's matrix, and so on.
+    """Runs a grouped GEMM: the rows up to `ends[0]` meet the first expert's matrix, and so on.
 
     `weight` is the matrices stacked by rows. `deliver` takes a deferred gradient, where `weight` is only a copy.
     """

@@ -209,7 +209,8 @@ def _logsumexp_and_target_logit(logits: Tensor, targets: Tensor) -> tuple[Tensor
 def _overwrite_with_logit_grad(
     logits: Tensor, logsumexp: Tensor, targets: Tensor, weights: Tensor, softmax_factor: Tensor | None
 ) -> Tensor:
-    """The gradient is the softmax less the targets, which are tokens or else a probability for each logit.
+    """Overwrites the logits with their gradient. The gradient is the softmax less the targets, which are tokens or else
+    a probability for each logit.
 
     The z-loss's gradient is a multiple of the softmax, so it comes in as `softmax_factor`.
     """

@@ -61,7 +61,9 @@ class GroupedExperts(UnitModule):
         return _TakeRows.apply(rows, inverse, order, 1).view(*chosen.shape, -1).sum(1)
 
     def _swiglu_mlp(self, rows: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
-        """The gates scale the narrow rows within an expert, so that its wide results need not be kept."""
+        """Runs each expert's SwiGLU MLP on its rows. The gates scale the narrow rows within an expert, so that its wide
+        results need not be kept.
+        """
         ends = counts.cumsum(0).int()
         gate_up, down = self._product("gate_up", ends), self._product("down", ends)
 
@@ -71,7 +73,9 @@ class GroupedExperts(UnitModule):
         return self.selective_checkpoint(project_down, gate_up(rows), gates)
 
     def _product(self, name: str, ends: Tensor) -> Callable[[Tensor], Tensor]:
-        """The weight is looked up at each use: ZeRO may have freed it and gathered it again before a recomputation."""
+        """Returns the grouped GEMM with the weight `name`. The weight is looked up at each use: ZeRO may have freed it
+        and gathered it again before a recomputation.
+        """
         return lambda rows: grouped_linear(rows, getattr(self, name), ends, self.deferred_wgrad)
 
 

@@ -61,7 +61,9 @@ def _choose(choice_scores: Tensor, experts: MoeShape) -> Tensor:
 
 
 def _best_groups_only(choice_scores: Tensor, groups: int, kept: int, judged_by: int) -> Tensor:
-    """A group is as good as its `judged_by` best experts together: one in Occult's pruning, two in DeepSeek's limit."""
+    """Masks the scores of all experts outside a token's `kept` best groups. A group is as good as its `judged_by` best
+    experts together: one in Occult's pruning, two in DeepSeek's limit.
+    """
     grouped = choice_scores.unflatten(-1, (groups, -1))
     best = grouped.topk(judged_by).values.sum(-1).topk(kept).indices
     excluded = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(-1, best, False)
@@ -69,7 +71,9 @@ def _best_groups_only(choice_scores: Tensor, groups: int, kept: int, judged_by: 
 
 
 def _equally_from_groups(choice_scores: Tensor, limit: RoutingLimit, each: int) -> Tensor:
-    """This is T-Route's choice. A group is as good as the experts that the token would take from it."""
+    """Chooses `each` experts from each of a token's best groups, as T-Route does. A group is as good as the experts
+    that the token would take from it.
+    """
     grouped = choice_scores.unflatten(-1, (limit.groups, -1))
     values, within = grouped.topk(each)
     best = values.sum(-1).topk(limit.per_token).indices[..., None]

@@ -81,7 +81,7 @@ class ShardedExperts(ExpertParallelExperts):
         return [torch.cat(matrices, 1).view(-1, columns)]
 
     def _reduce_gradients(self, heights: list[int], payload: Payload) -> Payload:
-        """This is the transpose of `_gather`: each owner gets its rows of every replica's gradient, and sums them."""
+        """Sends each owner its rows of every replica's gradient, which it sums. This is the transpose of `_gather`."""
         columns, matrices = payload[0].shape[1], payload[0].unflatten(0, (-1, sum(heights)))
         rows_each = len(matrices) // self._slots_here * heights[self._ep_group.ep.index]
         receives, sends = self._sizes(heights, rows_each)

@@ -51,7 +51,9 @@ class MultiHopRouteBuilder:
 
     @property
     def ranks(self) -> Tensor:
-        """For each row here and each of its choices, the rank where that ends. Meaningless for one gone elsewhere."""
+        """Returns the rank where each choice of each row here ends. That is meaningless for a choice that has gone
+        elsewhere.
+        """
         return self._slots.rank_of[self._chosen]
 
     def hop(self, via: Tensor, waves: bool = False) -> None:
@@ -87,19 +89,23 @@ class MultiHopRouteBuilder:
 
 
 def dedup(ep_group: EpGroup, slots: ExpertSlots, chosen: Tensor, row_bytes: int) -> Route:
-    """Occult: sends one copy of a token for each device."""
+    """Routes as Occult does, sending one copy of a token for each device."""
     return MultiHopRouteBuilder(ep_group, slots, chosen).finish()
 
 
 def two_hop(ep_group: EpGroup, slots: ExpertSlots, chosen: Tensor, row_bytes: int) -> Route:
-    """TerraceMoE: sends one copy for each node over the slow links, and from there one for each device."""
+    """Routes as TerraceMoE does, sending one copy for each node over the slow links, and from there one for each
+    device.
+    """
     builder = MultiHopRouteBuilder(ep_group, slots, chosen)
     builder.cross_nodes()
     return builder.finish(last_hop=ep_group.node_ranks > 1)
 
 
 def rail(ep_group: EpGroup, slots: ExpertSlots, chosen: Tensor, row_bytes: int) -> Route:
-    """RailWave: two hops, with each node's outgoing tokens levelled over its rails and sent to one node at a time."""
+    """Routes as RailWave does: in two hops, with each node's outgoing tokens levelled over its rails and sent to one
+    node at a time.
+    """
     builder, width, nodes = MultiHopRouteBuilder(ep_group, slots, chosen), ep_group.node_ranks, ep_group.nodes
     node_of = builder.ranks // width
     records = torch.zeros(len(chosen), nodes, dtype=torch.long, device=chosen.device).scatter_(1, node_of, 1)

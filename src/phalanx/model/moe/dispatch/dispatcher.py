@@ -107,7 +107,9 @@ class TokenDispatcher:
 
     @property
     def algorithm(self) -> str:
-        """The name of the dispatch algorithm. Under `moe.dispatch: auto` it is `plain` until `select` is called."""
+        """Returns the name of the dispatch algorithm. Under `moe.dispatch: auto` it is `plain` until `select` is
+        called.
+        """
         return self._algorithm
 
     def select(self, algorithm: str, node_ranks: int | None = None) -> None:

@@ -211,7 +211,9 @@ class AffinityPlacement(ExpertPlacement):
             self._samples[block.unit.layer].append(torch.cat([purposes[:, None], chosen[positions]], 1).int())
 
     def _regroup_all_layers(self) -> None:
-        """The ranks of a stage share out its layers. All meet after each, or a long silence would pass for a hang."""
+        """Regroups the experts of every layer, and migrates them if any has moved. The ranks of a stage share out its
+        layers. All meet after each, or a long silence would pass for a hang.
+        """
         stage_ranks = self.job.layout.stage_ranks
         own = list(zip(self.blocks, self._gather_samples(), strict=True))[dist.get_rank() % stage_ranks :: stage_ranks]
         changes, figures = np.zeros_like(self._order), np.zeros(3, np.int64)
