@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def snapshot_bytes(self) -> int:
-        """The host memory that a rank's snapshots need. Past `space.snapshot_room` the run takes none."""
+        """Returns the host memory that a rank's snapshots need. Past `space.snapshot_room` the run takes none."""
         return self.space.snapshot_copies * self.memory.snapshot
 
     def to_json(self, best_seconds: float) -> dict[str, Any]:

@@ -74,7 +74,9 @@ def _suggestion(unknown_key: str) -> str:
 
 
 def _parse_pairs(text: str, option: str) -> dict[str, Any]:
-    """Commas or spaces separate the pairs. Brackets, quotes, letter case and a leading `layout.` do not matter."""
+    """Parses `key=value` pairs. Commas or spaces separate the pairs. Brackets, quotes, letter case and a leading
+    `layout.` do not matter.
+    """
     text = re.sub(r"[\[\]'\"]", "", text.lower())
     text = re.sub(r"\s*=\s*", "=", text)
     settings: dict[str, Any] = {}

@@ -43,7 +43,7 @@ class PlanRequest:
 
     @property
     def assumed(self) -> list[str]:
-        """The options that nothing stated, with the values that were taken for them."""
+        """Returns the options that nothing stated, with the values that were taken for them."""
         if self.from_run_file:
             return []
         taken = {
@@ -56,7 +56,9 @@ class PlanRequest:
 
     @property
     def nodes(self) -> int:
-        """The nodes of a run on the planned devices. A run's nodes are equal, so an awkward count takes more."""
+        """Returns the nodes of a run on the planned devices. A run's nodes are equal, so an awkward
+        count takes more.
+        """
         ranks, stated = self.space.ranks, self.job.run.cluster.nodes
         if stated > 1:
             return stated
@@ -109,7 +111,7 @@ def make_request(source: str | os.PathLike[str], overrides: Sequence[str], given
 
 
 def search_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> SearchSpace:
-    """The job in the planner's terms. A batch ramp is planned at its largest batch."""
+    """Returns the job in the planner's terms. A batch ramp is planned at its largest batch."""
     train, data, moe = job.run.train, job.run.data, job.run.moe
     ranks, cluster = job.layout.ranks, job.run.cluster
     precision = train.precision
@@ -140,7 +142,7 @@ def search_space(job: Job, hardware: Hardware, fixed: Mapping[str, Any]) -> Sear
 
 
 def run_with(job: Job, layout: Layout, micro_batch: int) -> RunFile:
-    """The job's run file with another layout and micro-batch."""
+    """Returns the job's run file with another layout and micro-batch."""
     return job.run.with_layout(LayoutSettings(**asdict(layout)), micro_batch)
 
 
@@ -209,7 +211,7 @@ def _fixed_settings(given: Any) -> dict[str, Any]:
 
 
 def _default_ranks(run: RunFile, settings: LayoutSettings, hardware: Hardware, from_run_file: bool) -> int | None:
-    """The ranks when --gpus is not given: whole nodes, or None where the run file or the layout states them."""
+    """Returns the ranks when --gpus is not given: whole nodes, or None where the run file or the layout states them."""
     if settings.dp or run.cluster.ranks_per_node != "auto" or (hardware.on_cpu and from_run_file):
         return None
     whole_nodes = run.cluster.nodes * hardware.devices_per_node

@@ -47,7 +47,7 @@ class PlanResult:
         return self.request.job.shape.family in FAMILIES
 
     def power(self, plan: Plan) -> Power | None:
-        """The whole job's power, or None for hardware without rated watts."""
+        """Returns the whole job's power, or None for hardware without rated watts."""
         settings = self.request.job.run.power
         draw = device_draw(settings, plan.space.hardware)
         if draw is None:
@@ -55,7 +55,7 @@ class PlanResult:
         return site_power(draw.times(plan.layout.ranks), plan.time.seconds, plan.time.parts, settings.max_ramp)
 
     def run_file_lines(self, plan: Plan) -> str:
-        """The YAML that, merged into a run file, makes the run that was planned."""
+        """Returns the YAML that, merged into a run file, makes the run that was planned."""
         layout = dict(pair.split("=") for pair in plan.layout.describe().split(","))
         if plan.layout.offload:
             layout["offload"] = f"[{', '.join(plan.layout.offload)}]"
@@ -126,7 +126,7 @@ def _cost_one_layout(request: PlanRequest, layout: Layout) -> tuple[list[Plan], 
 
 
 def _preference(plan: Plan) -> tuple[int, float]:
-    """Of plans that fit the faster is better, and of those that do not, the smaller."""
+    """Returns a plan's sort key. Of plans that fit the faster is better, and of those that do not, the smaller."""
     return _BEST_FIRST.index(plan.verdict), plan.memory.total if plan.verdict == "oom" else plan.time.seconds
 
 
@@ -193,7 +193,9 @@ def _host_warnings(space: SearchSpace, plan: Plan) -> Iterator[str]:
 
 
 def _run_settings(request: PlanRequest, plan: Plan) -> dict[str, dict[str, object]]:
-    """The sizes on which a plan rests, and each setting that an option changed, by section and spelt as YAML."""
+    """Returns the sizes on which a plan rests, and each setting that an option changed, by section and
+    spelt as YAML.
+    """
     workload, options = request.space.workload, request.options
     cluster: dict[str, object] = {"nodes": request.nodes, "ranks_per_node": request.space.ranks // request.nodes}
     if options.hardware or not request.from_run_file:
@@ -209,7 +211,9 @@ def _run_settings(request: PlanRequest, plan: Plan) -> dict[str, dict[str, objec
 
 
 def _hardware_setting(name_or_file: str) -> str:
-    """A run file's paths start from its own folder, so a file's is made absolute."""
+    """Spells `cluster.hardware` for a run file. A run file's paths start from its own folder, so a file's is made
+    absolute.
+    """
     name = name_or_file.strip().lower()
     if name in (*built_in_names(), "local"):
         return name
@@ -217,7 +221,7 @@ def _hardware_setting(name_or_file: str) -> str:
 
 
 def _moe_settings(request: PlanRequest) -> dict[str, object]:
-    """Those that an option gave, or that are not the defaults."""
+    """Returns the `moe` settings that an option gave, or that are not the defaults."""
     moe, shape = request.job.run.moe, request.job.shape
     settings = {
         "dispatch": moe.dispatch,

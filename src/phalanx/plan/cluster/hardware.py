@@ -121,7 +121,9 @@ class Hardware:
 
     @property
     def measured(self) -> bool:
-        """Whether the memory's and the node link's rates are measured ones, to which no fitted efficiency applies."""
+        """Returns whether the memory's and the node link's rates are measured ones, to which no fitted efficiency
+        applies.
+        """
         return self.on_cpu or bool(self.matmuls)
 
     def peak_flops(self, precision: str) -> float:
@@ -219,7 +221,7 @@ def _from_fields(fields: dict[str, Any], origin: str) -> Hardware:
 
 
 def _with_dependent_figures(hardware: Hardware, base: Hardware, stated: dict[str, Any]) -> Hardware:
-    """An inherited figure that depends on a changed one keeps its ratio to that one."""
+    """Scales each inherited figure that depends on a changed one, so that it keeps its ratio to that one."""
     for dependent, source in _FOLLOWS.items():
         inherited = getattr(base, dependent)
         if dependent not in stated and inherited is not None:

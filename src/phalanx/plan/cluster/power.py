@@ -157,7 +157,7 @@ def waveform(phases: Sequence[Phase], least_watts: float = 0.0) -> Waveform:
 
 
 def duty_cycle(level: float, rank: int, ranks: int, node_ranks: int) -> float:
-    """The share of its time that a rank works for the job to draw `level` of its swing, from 0 to 1.
+    """Returns the share of its time that a rank works for the job to draw `level` of its swing, from 0 to 1.
 
     Ranks come in one node after another, so that every rack ramps with the site.
     """

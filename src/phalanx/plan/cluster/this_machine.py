@@ -64,7 +64,9 @@ def local_hardware(kind: str, count: int | None, name: str | None, memory_bytes:
 
 
 def hardware_without_torch(device: str) -> Hardware:
-    """What a run with this `train.device` would find here, as far as `doctor`'s file or NVIDIA's own tool can tell."""
+    """Returns what a run with this `train.device` would find here, as far as `doctor`'s file or NVIDIA's own tool can
+    tell.
+    """
     if device != "cpu":
         with suppress(InputError):
             local = load_hardware("local")
@@ -98,7 +100,7 @@ def guess_hardware(kind: str, count: int | None, name: str | None, memory_bytes:
 
 
 def host_memory_bytes() -> int:
-    """The machine's memory, or its cgroup's limit if that is less."""
+    """Returns the machine's memory, or its cgroup's limit if that is less."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -106,7 +108,7 @@ def host_memory_bytes() -> int:
 
 
 def snapshot_room(host_bytes: int, on_cpu: bool, copies: int) -> int:
-    """What `copies` snapshots may take together of this much memory.
+    """Returns what `copies` snapshots may take together of this much memory.
 
     Beside a device the checkpoint saver keeps a pinned copy of its own, which comes out of the same share. On a CPU the
     share is half as large, since the ranks compute and save there too.
@@ -116,12 +118,14 @@ def snapshot_room(host_bytes: int, on_cpu: bool, copies: int) -> int:
 
 
 def snapshot_copies(has_peers: bool) -> int:
-    """Two generations of a rank's own state, and two of the state that it keeps for a rank on another node."""
+    """Returns the number of snapshots in a rank's memory: two generations of its own state and, with peers, two of the
+    state that it keeps for a rank on another node.
+    """
     return 4 if has_peers else 2
 
 
 def cores() -> int:
-    """The cores that this process may run on, or its cgroup's quota if that is less."""
+    """Returns the cores that this process may run on, or its cgroup's quota if that is less."""
     allowed = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -130,7 +134,7 @@ def cores() -> int:
 
 
 def _nvidia_cards() -> list[tuple[str, int]]:
-    """The name and the memory of each visible card."""
+    """Returns the name and the memory of each visible card."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     cards = []
     try:

@@ -165,7 +165,7 @@ class _DecoderOps:
         return [norm, up, activation, *down]
 
     def router(self, experts: MoeShape) -> list[Op]:
-        """The router, after the shared expert if there is one."""
+        """Returns the operators of the router, after the shared expert if there is one."""
         scores = self.own_tokens * experts.count * self.upcast_element
         choices = self.own_tokens * experts.top_k * (_INDEX_BYTES + 2 * self.upcast_element)
         route = Op(self.hidden, scores + choices, scratch=2 * scores)
@@ -174,7 +174,9 @@ class _DecoderOps:
         return [self._norm(self.hidden), route._replace(saved=route.saved + self.hidden)]
 
     def experts(self, experts: MoeShape, ep: int) -> list[Op]:
-        """Dispatch, the grouped matmuls and combine, if every expert takes an equal share of the tokens."""
+        """Returns the operators of dispatch, the grouped matmuls and combine, if every expert takes an equal share of
+        the tokens.
+        """
         row = self.shape.hidden * self.element
         sent_rows = self.own_tokens * experts.top_k
         received_rows = sent_rows * ep * -(-experts.count // ep) // experts.count
@@ -209,7 +211,7 @@ class _DecoderOps:
         return [*dispatch, up, activation, down, *combine]
 
     def checkpointed_inputs(self, ep: int) -> tuple[int, int]:
-        """What full checkpointing keeps of a dense layer, and of a layer with experts.
+        """Returns what full checkpointing keeps of a dense layer, and of a layer with experts.
 
         FarSkip checkpoints its parts one by one, and keeps the inputs of each. If any layer has it, all count so.
         """
@@ -231,7 +233,7 @@ class _DecoderOps:
         return angles + self._cpu_mask_elements() * copies * self.element
 
     def whole_loss(self) -> LossMemory:
-        """A head that makes all of a micro-batch's logits at once, as other trainers' do."""
+        """Returns the memory of a head that makes all of a micro-batch's logits at once, as other trainers' do."""
         trainer = self.trainer
         vocab = -(-self.shape.vocab // self.tp)
         norm = self._norm(self.hidden, compiled=False)
@@ -251,7 +253,9 @@ class _DecoderOps:
         return LossMemory(inputs + saved, inputs + in_cross_entropy, backward_peak)
 
     def chunked_loss(self, deferred: bool) -> LossMemory:
-        """Phalanx's head, which makes its gradients chunk by chunk in the forward pass unless they are `deferred`."""
+        """Returns the memory of Phalanx's head, which makes its gradients chunk by chunk in the forward pass unless
+        they are `deferred`.
+        """
         vocab = -(-self.shape.vocab // self.tp)
         norm = self._norm(self.hidden, compiled=False)
         weights = vocab * self.shape.hidden
@@ -281,7 +285,7 @@ class _DecoderOps:
         return LossMemory(saved, in_chunk, max(saved + self.hidden, in_norm))
 
     def _route_indices(self, experts: MoeShape, ep: int) -> int:
-        """The index tensors that the dispatcher saves in order to undo its permutations."""
+        """Returns the index tensors that the dispatcher saves in order to undo its permutations."""
         if ep == 1:
             return self.own_tokens * experts.top_k * _INDEX_BYTES
         relayed_rows = 0.0
@@ -290,7 +294,9 @@ class _DecoderOps:
         return round(self.own_tokens * (1 + 8 * experts.top_k + 3 * relayed_rows)) * _INDEX_BYTES
 
     def _cpu_mask_elements(self) -> int:
-        """The masks of a CPU's tiled attention, one for each window. The last context rank's are as large as any."""
+        """Counts the elements in the masks of a CPU's tiled attention, one for each window. The last context rank's are
+        as large as any.
+        """
         shape, keys = self.shape, self.positions * self.cp
         windows = {shape.window_of(layer) for layer in range(shape.layers)} if shape.window else {None}
         half = self.positions // 2
@@ -303,14 +309,16 @@ class _DecoderOps:
         return elements
 
     def _norm(self, size: int, compiled: bool = True) -> Op:
-        """PyTorch has no RMSNorm kernel for CPUs. Its eager steps keep the input and the normalised input, upcast."""
+        """Returns a norm's operator. PyTorch has no RMSNorm kernel for CPUs. Its eager steps keep the input and the
+        normalised input, upcast.
+        """
         if (self.fused and compiled) or not self.on_cpu:
             return Op(size, saved=size)
         upcast = size * self.upcast_element // self.element
         return Op(size, saved=2 * upcast, scratch=2 * (upcast - size) + size)
 
     def _column_parallel(self, columns: int) -> tuple[Op, Op]:
-        """A norm, and then a column-parallel linear with its all-gather of the tokens."""
+        """Returns the operators of a norm, and then a column-parallel linear with its all-gather of the tokens."""
         norm = self._norm(self.hidden)
         keeps_gathered = self.trainer.keeps_gathered_tokens or self.gathered == self.hidden
         saved = self.gathered if keeps_gathered else self.hidden
@@ -325,7 +333,7 @@ class _DecoderOps:
         return norm, matmul
 
     def _row_parallel(self, columns: int, saved: int, recomputed: int = 0) -> list[Op]:
-        """A row-parallel linear, and then the sum into the residual stream."""
+        """Returns the operators of a row-parallel linear, and then the sum into the residual stream."""
         matmul = Op(
             output=self.gathered,
             saved=saved,
@@ -339,11 +347,13 @@ class _DecoderOps:
         return [matmul, Op(0, saved=dropout_mask + output_norm, input=0)]
 
     def _activation(self, inner: int, gated: bool, fused: bool) -> Op:
-        """SwiGLU saves both of its inputs, and when it is not fused also the result of SiLU."""
+        """Returns the activation function's operator. SwiGLU saves both of its inputs, and when it is not fused also
+        the result of SiLU.
+        """
         if not gated:
             return Op(inner, saved=inner)
         return Op(inner, saved=2 * inner if fused else 3 * inner)
 
     def _recomputed(self, activation: Op, inner: int, kept: int) -> int:
-        """What selective checkpointing drops of an MLP: all that follows the first matmul's output, `kept`."""
+        """Returns what selective checkpointing drops of an MLP: all that follows the first matmul's output, `kept`."""
         return activation.saved + inner - kept if self.recomputes_elementwise else 0

@@ -49,7 +49,7 @@ def verdict(memory: Memory, device_bytes: int) -> MemoryVerdict:
 def estimate_memory(
     workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool = False, trainer: Trainer = PHALANX
 ) -> Memory:
-    """The memory of the busiest device."""
+    """Returns the memory of the busiest device."""
     placed = placements(layout, trainer, on_cpu)
     rank = RankSetup(
         placements=placed,
@@ -72,7 +72,9 @@ def estimate_memory(
 
 @lru_cache(maxsize=1024)
 def _may_be_busiest(stages: tuple[tuple[StageSizes, ...], ...], defers_weight_grads: bool) -> list[int]:
-    """Of the middle ranks with the same numbers of layers, the first has most in flight, and the last most deferred."""
+    """Returns the pipeline ranks that may need most memory. Of the middle ranks with the same numbers of layers, the
+    first has most in flight, and the last most deferred.
+    """
     alike: dict[tuple[int, int], list[int]] = {}
     for pp_rank in range(1, len(stages) - 1):
         own = stages[pp_rank]
@@ -194,7 +196,9 @@ class _StepMemory:
         return _ModelState(parameters, gradients, optimizer, persistent)
 
     def _with_accumulation(self, stage: StageSizes, totals: _StageTotals, gradients: int) -> _StepPeak:
-        """The step without a pipeline. One micro-batch in the middle of it stands for all that are there."""
+        """Returns the peak of the step without a pipeline. One micro-batch in the middle of it stands for all that are
+        there.
+        """
         always_gathers = self.rank.placements.parameters.in_step is Mode.GATHERED
         always_reduces = self.rank.placements.gradients.in_step is Mode.SHARDED
 
@@ -219,7 +223,9 @@ class _StepMemory:
         return _StepPeak(peak, totals.saved, totals.offloaded)
 
     def _with_pipeline(self, pp_rank: int, stages: tuple[StageSizes, ...], totals: list[_StageTotals]) -> _StepPeak:
-        """The step as a pipeline schedule runs it. With flat buffers it also serves for a single stage."""
+        """Returns the peak of the step as a pipeline schedule runs it. With flat buffers it also serves for a single
+        stage.
+        """
         rank, layout, count = self.rank, self.layout, self.num_micro_batches
         pipeline = [self._pipeline_bytes(stage, total) for stage, total in zip(stages, totals, strict=True)]
         throughout = count * sum(each.receive_buffers for each in pipeline)
@@ -252,7 +258,9 @@ class _StepMemory:
         return _StepPeak(throughout + peak, most_saved, most_offloaded)
 
     def _pipeline_bytes(self, stage: StageSizes, totals: _StageTotals) -> _PipelineBytes:
-        """PyTorch has a buffer for every message of the step, and most of its schedules keep what they have sent."""
+        """Returns the bytes that a stage saves, sends and keeps as receive buffers. PyTorch has a buffer for every
+        message of the step, and most of its schedules keep what they have sent.
+        """
         if self.layout.pp == 1 or not self.trainer.torch_pipelining:
             return _PipelineBytes(totals.saved, sent_forward=0, sent_backward=0, receive_buffers=0)
         hidden = self.rank.activations.hidden
@@ -265,7 +273,7 @@ class _StepMemory:
         return _PipelineBytes(saved, sent_forward=outputs, sent_backward=inputs, receive_buffers=inputs + outputs)
 
     def _rise_in_passes(self, stage: StageSizes, is_first: bool) -> int:
-        """How far one micro-batch's passes rise above the level between them."""
+        """Returns how far one micro-batch's passes rise above the level between them."""
         if (stage, is_first) not in self._rise_cache:
             use = micro_batch_memory(self.rank, stage, FsdpActions(is_first, is_last=False))
             self._rise_cache[stage, is_first] = use.peak - use.left
@@ -291,7 +299,7 @@ class _StepMemory:
         return self._totals_cache[stage]
 
     def _gathered_weights(self, totals: list[_StageTotals]) -> int:
-        """The bytes of the weights that stay gathered during a step, if those are the largest stages'."""
+        """Returns the bytes of the weights that stay gathered during a step, if those are the largest stages'."""
         largest = sorted(each.padded_parameters for each in totals)[-GATHERED_STAGES:]
         return self.rank.element_bytes.compute * sum(largest)
 

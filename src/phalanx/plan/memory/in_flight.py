@@ -43,7 +43,7 @@ class _PassOrder(NamedTuple):
 
     @property
     def cycle(self) -> int:
-        """The number of passes that take a group through all of the rank's stages."""
+        """Returns the number of passes that take a group through all of the rank's stages."""
         return self.stages * self.group_size
 
     def forward_stage(self, index: int) -> int:
@@ -53,7 +53,7 @@ class _PassOrder(NamedTuple):
         return self.stages - 1 - self.forward_stage(index)
 
     def forwards_by_stage(self, passes: int) -> tuple[int, ...]:
-        """How the first so many forward passes divide among the stages."""
+        """Returns how the first so many forward passes divide among the stages."""
         cycles, rest = divmod(max(min(passes, self.passes), 0), self.cycle)
         stages_ahead, part = divmod(rest, self.group_size)
         done = cycles * self.group_size
@@ -67,7 +67,9 @@ class _PassOrder(NamedTuple):
 def peak_candidates(
     schedule: PipelineSchedule, pp: int, stages: int, num_micro_batches: int, rank: int
 ) -> tuple[InFlight, ...]:
-    """The moments at which memory can peak: where the rank moves from one stage to another, late in the step."""
+    """Returns the moments at which memory can peak: where the rank moves from one stage to another, late
+    in the step.
+    """
     if schedule == "dualpipe" and pp > 1:
         return _dualpipe_candidates(pp, num_micro_batches, rank)
     order = _pass_order(schedule, pp, stages, num_micro_batches, rank)
@@ -95,7 +97,7 @@ def peak_candidates(
 def stage_gathers(
     schedule: PipelineSchedule, pp: int, stages: int, num_micro_batches: int, rank: int
 ) -> tuple[int, ...]:
-    """How often each of a rank's stages has its weights all-gathered in a step."""
+    """Returns how often each of a rank's stages has its weights all-gathered in a step."""
     if stages <= GATHERED_STAGES:
         return (1,) * stages
     order = _pass_order(schedule, pp, stages, num_micro_batches, rank)
@@ -120,7 +122,8 @@ def _pass_order(schedule: PipelineSchedule, pp: int, stages: int, num_micro_batc
 
 
 def _dualpipe_candidates(pp: int, num_micro_batches: int, rank: int) -> tuple[InFlight, ...]:
-    """Three moments around the end of the steady state, and two around the stretch that defers weight gradients.
+    """Returns three moments around the end of the steady state, and two around the stretch that defers weight
+    gradients.
 
     A rank has one stage on the way down the V, and one on the way up.
     """
@@ -139,7 +142,9 @@ def _dualpipe_candidates(pp: int, num_micro_batches: int, rank: int) -> tuple[In
 
 
 def _count_gathers(order: _PassOrder) -> tuple[int, ...]:
-    """Keeping the next few stages gathered is, with time reversed, a least-recently-used cache."""
+    """Counts the all-gathers of each stage. Keeping the next few stages gathered is, with time reversed, a
+    least-recently-used cache.
+    """
     uses = []
     for index in range(-order.warm_up, order.passes + order.weight_grad_delay):
         if index + order.warm_up < order.passes:

@@ -37,7 +37,7 @@ class RankSetup:
         return self.placements.activations.in_step is Mode.RECOMPUTED
 
     def layer_saved(self, sparse: bool) -> int:
-        """What a layer leaves for its backward pass, whether on the device or on the host."""
+        """Returns what a layer leaves for its backward pass, whether on the device or on the host."""
         if self.recomputes_layers:
             return self.activations.sparse_checkpoint if sparse else self.activations.dense_checkpoint
         return sum(trace.saved for trace in self.traces(sparse))
@@ -69,7 +69,7 @@ class MemoryUse(NamedTuple):
 
 
 def micro_batch_memory(rank: RankSetup, stage: StageSizes, fsdp: FsdpActions) -> MemoryUse:
-    """One micro-batch's forward and backward pass through a stage."""
+    """Returns the memory of one micro-batch's forward and backward pass through a stage."""
     tracker = _PeakTracker(rank, stage, fsdp)
     tracker.forward()
     left = tracker.level
@@ -78,7 +78,9 @@ def micro_batch_memory(rank: RankSetup, stage: StageSizes, fsdp: FsdpActions) ->
 
 
 def final_reduction_memory(rank: RankSetup, stage: StageSizes) -> MemoryUse:
-    """The end of a pipeline's step, when every group's whole gradient is reduced and its weights are freed."""
+    """Returns the memory at the end of a pipeline's step, when every group's whole gradient is reduced and its weights
+    are freed.
+    """
     tracker = _PeakTracker(rank, stage, FsdpActions(is_first=False, is_last=True))
     tracker.reduce_all()
     return MemoryUse(tracker.peak, tracker.level)
@@ -183,7 +185,9 @@ class _PeakTracker:
         self.level -= self.reduce_buffer
 
     def _layers(self) -> list[_Layer]:
-        """Within a run of like layers the level moves in a straight line, so the middle ones are followed as one."""
+        """Returns the stage's layers to follow. Within a run of like layers the level moves in a straight line, so the
+        middle ones are followed as one.
+        """
         rank, layers = self.rank, []
         for run in self.stage.runs:
             saved = 0 if rank.offloads_activations else rank.layer_saved(run.sparse)
@@ -231,7 +235,7 @@ class _PeakTracker:
                 self._after_backward(group, hidden)
 
     def _after_backward(self, group: ParameterGroup, input_grad: int, is_gathered: bool = True) -> None:
-        """FSDP2's hook after a group's backward pass, which has left a gradient in the compute precision."""
+        """Follows FSDP2's hook after a group's backward pass, which has left a gradient in the compute precision."""
         if self.rank.flat_buffers:
             return
         self.level += input_grad
@@ -291,11 +295,15 @@ class _PeakTracker:
         self.prefetched = size
 
     def _prefetch_head(self) -> None:
-        """FSDP2 prefetches whatever ran before a group, and before the embedding ran the last micro-batch's head."""
+        """Prefetches the head, unless it uses the embedding. FSDP2 prefetches whatever ran before a group, and before
+        the embedding ran the last micro-batch's head.
+        """
         self._prefetch(None if self.head_uses_embedding else self.units.head)
 
     def _prefetched_activations(self) -> int:
-        """The offloaded activations of earlier layers, which are fetched while a layer's backward pass runs."""
+        """Returns the bytes of the offloaded activations of earlier layers, which are fetched while a layer's backward
+        pass runs.
+        """
         rank, runs = self.rank, self.stage.runs
         if not rank.offloads_activations or not runs:
             return 0
@@ -303,7 +311,9 @@ class _PeakTracker:
         return min(PREFETCH_BYTES, offloaded - rank.layer_saved(runs[-1].sparse))
 
     def _new_gradient(self, group: ParameterGroup) -> int:
-        """A group's largest gradient on its way to be added up. Upcasting it makes a copy, and so does rounding it."""
+        """Returns the bytes of a group's largest gradient on its way to be added up. Upcasting it makes a copy, and so
+        does rounding it.
+        """
         element = self.bytes.reduce if self.rank.defers_weight_grads else self.bytes.compute
         if self.rank.exact:
             return group.largest_tensor * 2 * element

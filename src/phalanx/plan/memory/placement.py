@@ -23,7 +23,7 @@ class Mode(Enum):
     OFFLOADED = "offloaded"
 
     def resident(self, whole: int, shard: int) -> int:
-        """What stays on a device, apart from the unit that is in use."""
+        """Returns what stays on a device, apart from the unit that is in use."""
         if self is Mode.REPLICATED:
             return whole
         return shard if self in (Mode.SHARDED, Mode.GATHERED) else 0
@@ -46,11 +46,11 @@ class Placements:
     activations: StatePlacement
 
     def all_gathers(self, num_micro_batches: int) -> int:
-        """The number of all-gathers of a layer's weights in a step."""
+        """Returns the number of all-gathers of a layer's weights in a step."""
         return 2 * num_micro_batches if self.parameters.in_step is Mode.GATHERED else 1
 
     def reduce_scatters(self, num_micro_batches: int) -> int:
-        """The number of reduce-scatters of a layer's gradients in a step."""
+        """Returns the number of reduce-scatters of a layer's gradients in a step."""
         return 1 if self.gradients.in_step is Mode.REPLICATED else num_micro_batches
 
 
@@ -66,7 +66,9 @@ class Sharding(NamedTuple):
         return self.shard * self.shards
 
     def sent_bytes(self, all_gathers: int, reduce_scatters: int, weight_bytes: int, gradient_bytes: int) -> int:
-        """What one device sends in a step: those collectives between the shards, and an all-reduce between copies."""
+        """Returns what one device sends in a step: those collectives between the shards, and an all-reduce between
+        copies.
+        """
         for_each_element = all_gathers * weight_bytes + reduce_scatters * gradient_bytes
         between_shards = (self.shards - 1) * self.shard * for_each_element
         return between_shards + all_reduce_bytes(self.shard * gradient_bytes, self.copies)
@@ -82,13 +84,15 @@ class PaperFigures(NamedTuple):
 
 
 def placements(layout: Layout, trainer: Trainer = PHALANX, on_cpu: bool = False) -> Placements:
-    """Where a trainer keeps each state. On CPU ranks the host is the device, so offloading moves nothing."""
+    """Returns where a trainer keeps each state. On CPU ranks the host is the device, so offloading moves nothing."""
     offload = () if on_cpu else layout.offload
     return _placements(layout.zero, layout.pp > 1, layout.recompute, offload, trainer.sharding == "flat")
 
 
 def paper_figures(parameters: int, devices: int, zero: int, num_micro_batches: int = 1) -> PaperFigures:
-    """The ZeRO paper counts 2 bytes for a weight, 2 for its gradient and 12 for its optimizer state."""
+    """Returns memory and traffic as the ZeRO paper has them. It counts 2 bytes for a weight, 2 for its gradient and 12
+    for its optimizer state.
+    """
     placed = _paper_placements(zero)
     shards = devices if placed.optimizer.at_rest is Mode.SHARDED else 1
     sharding = Sharding(-(-parameters // shards), shards, devices // shards)
@@ -101,12 +105,12 @@ def paper_figures(parameters: int, devices: int, zero: int, num_micro_batches: i
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:
-    """What each rank sends in a ring all-reduce of `size` bytes."""
+    """Returns what each rank sends in a ring all-reduce of `size` bytes."""
     return 2 * (ranks - 1) * size // ranks
 
 
 def _paper_placements(zero: int) -> Placements:
-    """Each of the ZeRO paper's stages shards one more state."""
+    """Returns the placements at one of the ZeRO paper's stages, each of which shards one more state."""
 
     def from_stage(stage: int, mode: Mode) -> StatePlacement:
         mode = mode if zero >= stage else Mode.REPLICATED

@@ -89,7 +89,7 @@ def element_bytes(workload: Workload, trainer: Trainer) -> ElementBytes:
 
 
 def local_seq_len(seq_len: int, tp: int, cp: int) -> int:
-    """One context-parallel rank's positions, with the padding that lets every axis divide them."""
+    """Counts one context-parallel rank's positions, with the padding that lets every axis divide them."""
     return padded_length(seq_len, tp, cp) // cp
 
 
@@ -102,19 +102,19 @@ def unit_sizes(shape: ModelShape, layout: Layout) -> UnitSizes:
 
 
 def rank_stages(workload: Workload, layout: Layout, trainer: Trainer) -> tuple[tuple[StageSizes, ...], ...]:
-    """The stages of each pipeline rank."""
+    """Returns the stages of each pipeline rank."""
     v_shaped = layout.schedule == "dualpipe"
     chunks = layout.stages_per_rank
     return _rank_stages(workload.shape, layout.pp, chunks, v_shaped, workload.seq_len, trainer.even_stages)
 
 
 def layer_groups(stage: StageSizes, units: UnitSizes) -> list[tuple[ParameterGroup, int]]:
-    """Each kind of parameter group in a stage's layers, and how many of it there are."""
+    """Returns each kind of parameter group in a stage's layers, and how many of it there are."""
     return [(group, run.layers) for run in stage.runs for group in units.layer(run.sparse)]
 
 
 def stage_groups(stage: StageSizes, units: UnitSizes) -> list[tuple[ParameterGroup, int]]:
-    """The groups of `layer_groups`, with the embedding and the head where the stage has them."""
+    """Returns the groups of `layer_groups`, with the embedding and the head where the stage has them."""
     groups = layer_groups(stage, units)
     if stage.is_first:
         groups.insert(0, (units.embedding, 1))
@@ -125,7 +125,9 @@ def stage_groups(stage: StageSizes, units: UnitSizes) -> list[tuple[ParameterGro
 
 @lru_cache(maxsize=256)
 def fullest_tensor_rank(shape: ModelShape, tp: int) -> int:
-    """The first rank has most heads, unless a replicated KV head is left with fewer ranks to divide its query heads."""
+    """Returns the tensor-parallel rank with most heads. That is the first, unless a replicated KV head is left with
+    fewer ranks to divide its query heads.
+    """
     if shape.kv_heads >= tp:
         return 0
     first_with_last_kv_head = even_split(tp, shape.kv_heads, shape.kv_heads - 1).start

@@ -123,7 +123,7 @@ def _card(result: PlanResult, plan: Plan, slowest: float) -> dict[str, Any]:
 
 
 def _rank_map(plan: Plan) -> dict[str, Any]:
-    """For each axis in use, the ranks of some nodes with their index on it. Rank 0's group is marked."""
+    """Returns, for each axis in use, the ranks of some nodes with their index on it. Rank 0's group is marked."""
     layout = plan.layout
     per_node = plan.space.hardware.ranks_per_node(layout.ranks)
     count = -(-layout.ranks // per_node)
@@ -146,7 +146,9 @@ def _rank_map(plan: Plan) -> dict[str, Any]:
 
 
 def _drawn_nodes(count: int) -> list[int]:
-    """The first few nodes show the inner axes, and nodes spread over the rest show the outer ones."""
+    """Chooses the nodes to draw. The first few nodes show the inner axes, and nodes spread over the rest show the outer
+    ones.
+    """
     if count <= NODES_DRAWN:
         return list(range(count))
     first = NODES_DRAWN * 2 // 3

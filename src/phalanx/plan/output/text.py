@@ -19,7 +19,7 @@ Row = dict[str, str]
 
 
 def render_text(result: PlanResult, width: int) -> str:
-    """What `phalanx plan` prints on a terminal of this width."""
+    """Returns what `phalanx plan` prints on a terminal of this width."""
     best = result.plans[0]
     blocks = [
         f"{result.model_name}: {subject(result)}",
@@ -38,7 +38,7 @@ def render_text(result: PlanResult, width: int) -> str:
 
 
 def subject(result: PlanResult) -> str:
-    """Two sentences on what was planned."""
+    """Returns two sentences on what was planned."""
     space = result.request.space
     workload, hardware = space.workload, space.hardware
     if hardware.on_cpu:
@@ -52,7 +52,7 @@ def subject(result: PlanResult) -> str:
 
 
 def headline(result: PlanResult) -> str | None:
-    """A warning, unless the first plan is safe."""
+    """Returns a warning, unless the first plan is safe."""
     best, searched = result.plans[0], result.request.layout is None
     if best.verdict == "oom":
         lead = "Nothing fits. This layout comes nearest." if searched else "This layout does not fit."
@@ -114,7 +114,7 @@ def time_shares(plan: Plan) -> dict[str, float]:
 
 
 def facts(result: PlanResult, plan: Plan) -> Iterator[tuple[str, str]]:
-    """Labelled sentences on one plan. The terminal and the page each show memory and time in their own way."""
+    """Yields labelled sentences on one plan. The terminal and the page each show memory and time in their own way."""
     yield "wall", plan.time.bottleneck
     sent = ", ".join(f"{axis} {size(count)}" for axis, count in vars(plan.traffic).items() if count)
     yield "traffic", f"{sent}, sent by a device in a step" if sent else "none"

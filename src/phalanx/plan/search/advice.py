@@ -16,7 +16,7 @@ MAX_DEVICES_ADVISED = 2**16
 
 
 def nearest_fits(space: SearchSpace, candidate: Candidate) -> Iterator[str]:
-    """For a layout that does not fit, names each setting that would make it fit by itself, on the same mesh."""
+    """Names each setting that would by itself make a layout fit which does not, on the same mesh."""
     search, layout, micro_batch = Search(space), candidate.layout, candidate.micro_batch
     smaller_micro_batches = reversed(divisors(micro_batch)[:-1])
     # Each setting's values go from the mildest change to the strongest.

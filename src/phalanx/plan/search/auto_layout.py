@@ -22,7 +22,9 @@ _FREE_UNDER_EXACT_NUMERICS = ("dp", "zero", "replicas")
 
 
 def settle_job(run: RunFile, ranks: int | None, ranks_per_node: int | None, hardware: Hardware) -> Job:
-    """`resolve_job`, with the planner's choice of layout where the run leaves it open, and its warnings as notices."""
+    """Resolves the job as `resolve_job` does, with the planner's choice of layout where the run leaves it open, and its
+    warnings as notices.
+    """
     job = resolve_job(run.with_layout(run.layout, run.train.micro_batch), ranks, ranks_per_node)
     asked = run.cluster.ranks_per_node
     per_node = asked if isinstance(asked, int) else ranks_per_node or job.layout.ranks // run.cluster.nodes
@@ -72,7 +74,9 @@ def _choose(job: Job, hardware: Hardware) -> tuple[Candidate, str]:
 
 
 def _earlier_layouts(job: Job) -> list[Candidate]:
-    """The layouts on which the run has taken a step, oldest first. One that never got so far may not have fitted."""
+    """Returns the layouts on which the run has taken a step, oldest first. One that never got so far may not have
+    fitted.
+    """
     choices: list[Candidate] = []
     start: dict[str, Any] | None = None
     for record in read_events(job.run.run_dir):

@@ -48,7 +48,9 @@ def advise(job: Job, hardware: Hardware, ranks_per_node: int, on_host: bool) -> 
 
 
 def _nearest(search: Search, failed: Candidate, limit: float) -> Candidate | None:
-    """The fewest changes on the same mesh, or else the fastest other mesh. Offloading is slow, and comes last."""
+    """Returns the candidate that fits with the fewest changes on the same mesh, or else the fastest other mesh.
+    Offloading is slow, and comes last.
+    """
     space = search.space
     for offload in (False, True):
         fitting = [
@@ -82,7 +84,9 @@ def _on_the_same_mesh(search: Search, failed: Candidate, offload: bool) -> Itera
 
 
 def _for_the_host(job: Job, search: Search, failed: Candidate) -> str:
-    """Beside an accelerator, the host holds snapshots and what is offloaded."""
+    """Returns advice for a host that ran out of memory. Beside an accelerator, the host holds snapshots and what is
+    offloaded.
+    """
     overrides, uses, needed = [], [], search.memory(failed)
     if job.run.checkpoint.snapshots:
         uses.append(f"its snapshots take up to {size(search.space.snapshot_copies * needed.snapshot)}")
@@ -103,7 +107,9 @@ def _changes(failed: Candidate, fit: Candidate) -> dict[str, Any]:
 
 
 def _overrides(fit: Candidate) -> list[str]:
-    """The layout is given whole, since the run file may say `layout: auto`, into which no dotted key can reach."""
+    """Returns the overrides that select `fit`. The layout is given whole, since the run file may say `layout: auto`,
+    into which no dotted key can reach.
+    """
     defaults = asdict(Layout(dp=1))
     settings = {key: value for key, value in asdict(fit.layout).items() if key == "dp" or value != defaults[key]}
     if "offload" in settings:

@@ -60,14 +60,16 @@ class Search:
         self._sequence_bytes = cache(self._saved_sequence_bytes)
 
     def best(self, wanted: int) -> list[Candidate]:
-        """The fastest safe candidates; failing that, the safe ones that offload; failing that, the tight ones."""
+        """Returns the fastest safe candidates; failing that, the safe ones that offload; failing that,
+        the tight ones.
+        """
         for share, offload in ((SAFE_SHARE, False), (SAFE_SHARE, True), (1.0, False), (1.0, True)):
             if found := self.fastest(wanted, share, offload):
                 return found
         return []
 
     def fastest(self, wanted: int, share: float, offload: bool = False, under: float = math.inf) -> list[Candidate]:
-        """The best candidate on each of the `wanted` best meshes.
+        """Returns the best candidate on each of the `wanted` best meshes.
 
         Each takes at most `share` of a device's memory, and less than `under` seconds.
         """
@@ -99,17 +101,19 @@ class Search:
         return any(tree.might_fit(mesh, self.space.smallest_micro_batch) for mesh in self.meshes)
 
     def leanest(self) -> Candidate:
-        """The candidate that comes nearest to fitting."""
+        """Returns the candidate that comes nearest to fitting."""
         tree, micro_batch = _SearchTree(self, 1.0, offload=False), self.space.smallest_micro_batch
         candidates = (Candidate(layout, micro_batch) for mesh in self.meshes for layout in tree.leanest(mesh))
         return min(candidates, key=lambda candidate: self.memory(candidate).total)
 
     def sequence_seconds(self, mesh: Layout, micro_batch: int, recompute: Recompute) -> float:
-        """The least that one sequence costs a pipeline rank, if the stages were equal."""
+        """Returns the least that one sequence costs a pipeline rank, if the stages were equal."""
         return self._sequence_seconds(mesh.tp, mesh.cp, mesh.ep, micro_batch, recompute) / mesh.pp
 
     def sequence_bytes(self, mesh: Layout, recompute: Recompute) -> int:
-        """What one sequence saves in all layers. A pipeline's first rank holds about as much for its micro-batches."""
+        """Returns what one sequence saves in all layers. A pipeline's first rank holds about as much for its
+        micro-batches.
+        """
         return self._sequence_bytes(mesh.tp, mesh.cp, recompute)
 
     def _memory(self, candidate: Candidate) -> Memory:
@@ -156,7 +160,9 @@ class _SearchTree:
         return memory.total <= self.device_limit and memory.offloaded <= self.space.host_bytes
 
     def leanest(self, mesh: Layout) -> Iterator[Layout]:
-        """One of these needs least memory: many chunks hold more activations, but fewer gathered weights."""
+        """Yields layouts of which one needs least memory: many chunks hold more activations, but fewer gathered
+        weights.
+        """
         recompute, pipelines = self.space.recomputations()[-1], self.search.pipelines(mesh.pp)
         most_chunks = max(pipelines, key=lambda pipeline: pipeline.chunks or 1)
         for schedule, chunks in dict.fromkeys([pipelines[0], most_chunks]):
@@ -190,7 +196,7 @@ class _SearchTree:
             yield _Node(micro_batch_seconds * (num_micro_batches + bubble), children)
 
     def _by_recomputation(self, mesh: Layout, candidate: Candidate, recomputations: list[Recompute]) -> Iterator[_Node]:
-        """Only the fastest of `recomputations` is listed here. `_by_sharding` comes back for the rest."""
+        """Yields a node for the fastest of `recomputations` only. `_by_sharding` comes back for the rest."""
         micro_batch = candidate.micro_batch
         # The smallest micro-batch needs least, but for one that is the whole step and so accumulates no gradients.
         is_whole_step = mesh.pp == 1 and micro_batch * mesh.dp >= self.workload.global_batch
@@ -217,7 +223,7 @@ class _SearchTree:
             yield _Node(bound, partial(self._by_recomputation, mesh, candidate, leaner))
 
     def _possible_recomputations(self, mesh: Layout, micro_batch: int) -> list[Recompute]:
-        """The kinds of recomputation that a quick count of memory cannot rule out, fastest first."""
+        """Returns the kinds of recomputation that a quick count of memory cannot rule out, fastest first."""
         state = (1 + self.workload.optimizer_states) * self.weight_bytes / self.space.ranks
         # A pipeline keeps its gradients unsharded during a step.
         gradients = self.weight_bytes / (mesh.pp * mesh.tp * mesh.ep) if mesh.pp > 1 else 0.0

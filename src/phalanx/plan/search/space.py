@@ -61,16 +61,16 @@ class SearchSpace:
 
     @property
     def host_bytes(self) -> int:
-        """A rank's share of its node's host memory."""
+        """Returns a rank's share of its node's host memory."""
         return self.hardware.host_memory_bytes // self.hardware.ranks_per_node(self.ranks)
 
     @property
     def snapshot_room(self) -> int:
-        """The host memory that a rank's snapshots may take. A run that needs more goes without them."""
+        """Returns the host memory that a rank's snapshots may take. A run that needs more goes without them."""
         return snapshot_room(self.host_bytes, self.hardware.on_cpu, self.snapshot_copies)
 
     def meshes(self) -> Iterator[Layout]:
-        """Each way to lay dp, tp, pp, cp and ep over the ranks, sharded as far as it may be."""
+        """Yields each way to lay dp, tp, pp, cp and ep over the ranks, sharded as far as it may be."""
         shape, factors = self.workload.shape, divisors(self.ranks)
 
         def up_to(axis: str, most: int) -> Sequence[int]:
@@ -92,7 +92,9 @@ class SearchSpace:
                     yield mesh
 
     def micro_batch_sizes(self, dp: int) -> list[int]:
-        """The sizes that divide a data rank's share of the batch, and those near a power of two that pad it least."""
+        """Returns the sizes that divide a data rank's share of the batch, and those near a power of two that pad it
+        least.
+        """
         if self.micro_batch:
             return [self.micro_batch]
         share = -(-self.workload.global_batch // dp)
@@ -104,7 +106,9 @@ class SearchSpace:
         return sorted(size for size in sizes if size <= most)
 
     def pipelines(self, pp: int) -> list[PipelineSettings]:
-        """The plainest comes first. GPipe is never faster than 1F1B and holds more, so it is tried only if named."""
+        """Returns the pipeline schedules and chunk counts to try. The plainest comes first. GPipe is never faster than
+        1F1B and holds more, so it is tried only if named.
+        """
         if pp == 1:
             return [PipelineSettings("1f1b", None)]
         # The embedding and the head can each be a stage without layers.
@@ -119,11 +123,13 @@ class SearchSpace:
         return found
 
     def recomputations(self) -> Sequence[Recompute]:
-        """The kinds of activation checkpointing, from the fastest to the leanest."""
+        """Returns the kinds of activation checkpointing, from the fastest to the leanest."""
         return self._options("recompute", get_args(Recompute))
 
     def shardings(self, layout: Layout) -> list[Layout]:
-        """The layout at each ZeRO stage and number of replicas, leanest first. In a pipeline, 2 and 3 act as 1."""
+        """Returns the layout at each ZeRO stage and number of replicas, leanest first. In a pipeline, 2 and 3
+        act as 1.
+        """
         stages = (3, 2, 1, 0) if layout.pp == 1 else (1, 0)
         pairs = product(self._options("replicas", self._replicas(layout)), self._options("zero", stages))
         layouts = (replace(layout, zero=zero, replicas=replicas) for replicas, zero in pairs)
@@ -133,7 +139,7 @@ class SearchSpace:
         return self._options("offload", OFFLOADS if needed and not self.hardware.on_cpu else [()])
 
     def _replicas(self, layout: Layout) -> list[int]:
-        """One replica, and the numbers of replicas that each span up to 1, 4, 16 and more nodes."""
+        """Returns one replica, and the numbers of replicas that each span up to 1, 4, 16 and more nodes."""
         counts, nodes = {1}, 1
         while True:
             most_dp = nodes * self.hardware.ranks_per_node(self.ranks) // (layout.cp * layout.tp)

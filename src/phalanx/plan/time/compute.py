@@ -31,7 +31,9 @@ def embedding_cost(setup: MicroBatchSetup) -> UnitCost:
 
 
 def head_cost(setup: MicroBatchSetup) -> UnitCost:
-    """The chunked loss makes its gradients in the forward pass. Here they count as the backward, which follows it."""
+    """Returns the cost of the final norm, the head and the loss. The chunked loss makes its gradients in the forward
+    pass. Here they count as the backward, which follows it.
+    """
     counter, shape, loss = CostCounter(setup), setup.workload.shape, setup.trainer.loss
     compiled = setup.workload.compiled
     vocab = -(-shape.vocab // setup.tp)
@@ -92,7 +94,9 @@ def layer_cost(setup: MicroBatchSetup, layer: int) -> UnitCost:
 
 @lru_cache(maxsize=1024)
 def _dense_parameters(shape: ModelShape, tp: int, layer: int) -> tuple[FusedParameter, ...]:
-    """A layer's parameters without the experts, on the first tensor-parallel rank, whose are never the smaller."""
+    """Returns a layer's parameters without the experts, on the first tensor-parallel rank, whose are
+    never the smaller.
+    """
     layout = Layout(tp=tp, ep=shape.experts.count if shape.experts else 1)
     return layer_units(shape, layout, Layout().coordinates(0), layer)[0].fused_parameters
 
@@ -108,7 +112,7 @@ def _count_norms_and_residual(counter: CostCounter) -> None:
 
 
 def _count_attention(counter: CostCounter, layer: int) -> None:
-    """All of attention but its projections."""
+    """Counts all of attention but its projections."""
     shape, trainer, kernels = counter.shape, counter.trainer, counter.kernels
     tp, cp = counter.setup.tp, counter.setup.cp
     ranges = tensor_ranges(shape, tp, 0)
@@ -167,7 +171,7 @@ def _fused_attention(counter: CostCounter, layer: int, heads: int, kv_elements: 
 
 
 def _unfused_attention(counter: CostCounter, heads: int) -> PassSeconds:
-    """Two batched matmuls, with the whole matrix of scores in memory between them."""
+    """Returns the times of two batched matmuls, with the whole matrix of scores in memory between them."""
     shape, kernels, seq_len = counter.shape, counter.kernels, counter.seq_len
     count, rows = counter.setup.micro_batch * heads, seq_len // counter.setup.cp
     matmuls = [
@@ -192,7 +196,9 @@ def _allowed_kernels(counter: CostCounter, window: int) -> list[AttentionKernel]
 
 
 def _cpu_tiles(counter: CostCounter, window: int) -> int:
-    """The number of tiles into which a CPU rank cuts its queries. It is 0 where the plain causal kernel serves."""
+    """Returns the number of tiles into which a CPU rank cuts its queries. It is 0 where the plain
+    causal kernel serves.
+    """
     seq_len, cp = counter.seq_len, counter.setup.cp
     if cp > 1:
         return 2 * len(attention_tiles((range(seq_len // (2 * cp)),), None))

@@ -68,7 +68,7 @@ class Constants:
 
 @cache
 def fitted() -> Constants:
-    """The constants that ship with the package."""
+    """Returns the constants that ship with the package."""
     return read_constants(FITTED_FILE)
 
 

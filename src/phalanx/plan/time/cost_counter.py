@@ -172,7 +172,9 @@ class CostCounter:
         self.weight_grad += seconds
 
     def _wait_for_host(self, device_seconds: float, ops: int, touched_bytes: float) -> float:
-        """A GPU waits only if the host falls behind, and the change from one regime to the other is gradual."""
+        """Returns the seconds that launching the operators adds. A GPU waits only if the host falls behind, and the
+        change from one regime to the other is gradual.
+        """
         host_seconds = self.kernels.host_seconds(ops, touched_bytes)
         if self.kernels.on_cpu:
             return host_seconds

@@ -139,7 +139,7 @@ def _collectives(setup: MicroBatchSetup, layout: Layout, rank: RankCost) -> _Col
 
 
 def _host_transfers(layout: Layout, gather_count: int, reduction_count: int, state_passes: float) -> float:
-    """How often in a step offloading moves a tensor of the size of the rank's shard to or from the host."""
+    """Returns how often in a step offloading moves a tensor of the size of the rank's shard to or from the host."""
     if "parameters" in layout.offload:
         # The update then runs on the host, whose memory feeds each rank at about the speed of its link.
         return gather_count + reduction_count + UPDATE_PASSES + state_passes

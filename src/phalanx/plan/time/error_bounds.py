@@ -40,7 +40,9 @@ class ErrorBounds:
 
     @property
     def margin(self) -> float:
-        """The relative error that days and cost allow for. Beyond the measured runs, their error is not enough."""
+        """Returns the relative error that days and cost allow for. Beyond the measured runs, their error
+        is not enough.
+        """
         if self.error is None:
             return MAX_TAIL_ERROR
         return max(self.error, MAX_MEAN_ERROR) if self.extrapolation else self.error
@@ -128,7 +130,7 @@ def run_traits(workload: Workload, layout: Layout, hardware: Hardware) -> RunTra
 
 
 def rail_bandwidth(layout: Layout, hardware: Hardware) -> float | None:
-    """A device's bandwidth between nodes, if the layout uses it."""
+    """Returns a device's bandwidth between nodes, if the layout uses it."""
     if hardware.rail_link is None or layout.ranks <= hardware.devices_per_node:
         return None
     return hardware.rail_link.bandwidth
@@ -148,7 +150,7 @@ def accuracy_problem(held_out: HeldOutRuns) -> str | None:
 
 @cache
 def validated() -> dict[str, HeldOutRuns]:
-    """The held-out runs by kind, as `python -m benchmarks.planner --refit` recorded them."""
+    """Returns the held-out runs by kind, as `python -m benchmarks.planner --refit` recorded them."""
     return json.loads(VALIDATED_FILE.read_text(encoding="utf-8"))["kinds"]
 
 
@@ -164,7 +166,9 @@ def _outside(traits: RunTraits, held_out: HeldOutRuns) -> list[str]:
 
 
 def _unusual_rates(layout: Layout, hardware: Hardware, held_out: HeldOutRuns) -> list[str]:
-    """A generation's efficiencies were fitted on its built-in devices, and say little of a device with other rates."""
+    """Describes each rate that lies outside those that were fitted or measured. A generation's efficiencies were fitted
+    on its built-in devices, and say little of a device with other rates.
+    """
     reasons = []
     # Rates that `doctor` measured are an extrapolation of their own, and replace the fitted efficiencies.
     built_in = [] if hardware.measured else _built_in_rates(hardware.generation)
@@ -180,7 +184,7 @@ def _unusual_rates(layout: Layout, hardware: Hardware, held_out: HeldOutRuns) ->
 
 
 def _device_rates(hardware: Hardware) -> dict[tuple[str, str], float]:
-    """The rates by their key and unit. One that is not stated is 0."""
+    """Returns the rates by their key and unit. One that is not stated is 0."""
     return {
         ("bf16_flops", "FLOP"): hardware.bf16_flops,
         ("best_matmul_flops", "FLOP"): hardware.best_matmul_flops or 0.0,

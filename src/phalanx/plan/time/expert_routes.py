@@ -46,14 +46,16 @@ def ep_ranks_per_node(workload: Workload, ep: int) -> int:
 
 
 def local_experts(workload: Workload, experts: MoeShape, ep: int) -> int:
-    """The number of experts with which a rank computes."""
+    """Returns the number of experts with which a rank computes."""
     if workload.placement == "balanced" and ep > 1:
         return workload.slots or -(-2 * experts.count // ep)
     return -(-experts.count // ep)
 
 
 def gathered_elements(workload: Workload, experts: MoeShape, ep: int) -> int:
-    """The weights of the whole experts that `balanced` placement brings to a rank for each forward pass of a layer."""
+    """Returns the weights of the whole experts that `balanced` placement brings to a rank for each forward pass of a
+    layer.
+    """
     if workload.placement != "balanced" or ep == 1:
         return 0
     return local_experts(workload, experts, ep) * 3 * workload.shape.hidden * experts.width
@@ -82,7 +84,9 @@ def dispatch_hops(workload: Workload, experts: MoeShape, ep: int) -> list[HopTra
 
 
 def destinations_per_token(experts: MoeShape, destinations: int, clustering: float = 0.0) -> float:
-    """Of so many devices or nodes that hold equal runs of the experts, the expected number with one of a token's."""
+    """Returns how many devices or nodes are expected to hold one of a token's experts, out of `destinations` that hold
+    equal runs of the experts.
+    """
     if experts.limit and not experts.limit.order:
         groups, open_groups = experts.limit.groups, experts.limit.per_token
     else:
@@ -90,7 +94,7 @@ def destinations_per_token(experts: MoeShape, destinations: int, clustering: flo
     open_experts = open_groups * (experts.count / groups)
 
     def chance_to_miss(count: float) -> float:
-        """The chance that a token chooses none of so many of the experts that are open to it."""
+        """Returns the chance that a token chooses none of so many of the experts that are open to it."""
         return math.prod(max(1 - count / (open_experts - chosen), 0) for chosen in range(experts.top_k))
 
     # A destination has a part of one group, or some whole groups, of which `shared` are open to the token.
@@ -109,7 +113,7 @@ def destinations_per_token(experts: MoeShape, destinations: int, clustering: flo
 def expert_parallel_bytes(
     workload: Workload, experts: MoeShape, ep: int, tokens: int, element: int, passes: PassCounts
 ) -> BytesByTier:
-    """What the rank with most experts sends in a step, if a micro-batch leaves it `tokens` to route."""
+    """Returns what the rank with most experts sends in a step, if a micro-batch leaves it `tokens` to route."""
     per_node, hops = ep_ranks_per_node(workload, ep), dispatch_hops(workload, experts, ep)
     balanced = workload.placement == "balanced"
     # It keeps more of its own rows than the mean rank does, and returns more of the others'.

@@ -95,7 +95,9 @@ def forecast(
 
 
 def goodput(interval: float, stall: float, restart: float, between_failures: float) -> float:
-    """The share of time that goes to work which is kept. The formula is exact for failures that come at random."""
+    """Returns the share of time that goes to work which is kept. The formula is exact for failures that
+    come at random.
+    """
     if math.isinf(between_failures):
         return interval / (interval + stall)
     exposure = (interval + stall) / between_failures
@@ -104,7 +106,9 @@ def goodput(interval: float, stall: float, restart: float, between_failures: flo
 
 
 def save_interval(stall_seconds: float, seconds_between_failures: float, covered: bool) -> float:
-    """The seconds between checkpoints. A run is `covered` if its snapshots outlive a node and it can go on without."""
+    """Returns the seconds between checkpoints. A run is `covered` if its snapshots outlive a node and it can go on
+    without.
+    """
     uncovered = young_daly_seconds(stall_seconds, seconds_between_failures)
     if not covered:
         return uncovered
@@ -113,7 +117,9 @@ def save_interval(stall_seconds: float, seconds_between_failures: float, covered
 
 
 def young_daly_seconds(stall_seconds: float, seconds_between_failures: float) -> float:
-    """The work between checkpoints that loses least to stalls and failures together: Daly's form of Young's rule."""
+    """Returns the work between checkpoints that loses least to stalls and failures together: Daly's form of Young's
+    rule.
+    """
     if stall_seconds >= 2 * seconds_between_failures or math.isinf(seconds_between_failures):
         return seconds_between_failures
     ratio = stall_seconds / (2 * seconds_between_failures)

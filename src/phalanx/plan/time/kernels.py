@@ -122,7 +122,7 @@ class Kernels:
         self._linear_cache: dict[tuple[float, int, int, int], LinearSeconds] = {}
 
     def linear(self, rows: float, inner: int, columns: int, count: int = 1) -> LinearSeconds:
-        """`count` products of `rows x inner` by `inner x columns` in one kernel."""
+        """Returns the times of `count` products of `rows x inner` by `inner x columns` in one kernel."""
         key = (rows, inner, columns, count)
         if key not in self._linear_cache:
             if self.measured_matmuls:
@@ -138,7 +138,9 @@ class Kernels:
         return self._linear_cache[key]
 
     def attention(self, call: AttentionCall, family: str) -> PassSeconds:
-        """Fused attention on the fastest of the call's kernels. `family` is the trainer's `attention_kernel`."""
+        """Returns the times of fused attention on the fastest of the call's kernels. `family` is the trainer's
+        `attention_kernel`.
+        """
         both_passes = self._attention_as_measured(call)
         if both_passes is not None:
             shares = 1 + ATTENTION_BACKWARD_RATIO
@@ -155,16 +157,18 @@ class Kernels:
         return min(filter(None, times), key=lambda each: each.forward + each.backward, default=fitted)
 
     def host_seconds(self, ops: int, touched_bytes: float) -> float:
-        """The time to launch so many operators, in a unit whose tensors take `touched_bytes`."""
+        """Returns the time to launch so many operators, in a unit whose tensors take `touched_bytes`."""
         cold_share = touched_bytes / (touched_bytes + CORE_CACHE_BYTES) if self.on_cpu else 0.0
         return ops * self.op_seconds * (1 + COLD_OPERATOR * cold_share)
 
     def memory_seconds(self, elements: float) -> float:
-        """The time to read or write so many elements in the compute precision."""
+        """Returns the time to read or write so many elements in the compute precision."""
         return elements * self.element / self.bandwidth
 
     def _matmul(self, rows: float, inner: float, columns: float, count: int) -> float:
-        """A roofline with whole tiles, in which arithmetic and memory traffic hide each other only in part."""
+        """Returns a matmul's seconds by a roofline with whole tiles, in which arithmetic and memory traffic hide each
+        other only in part.
+        """
         if self.on_cpu:
             return 2 * count * rows * inner * columns / (self._matmul_rate * self._matmul_speed_up)
         outputs = count * TILE * TILE * math.ceil(rows / TILE) * math.ceil(columns / TILE)
@@ -173,7 +177,9 @@ class Kernels:
         return max(arithmetic, traffic) + self.constants.matmul_traffic * min(arithmetic, traffic)
 
     def _attention_as_measured(self, call: AttentionCall) -> float | None:
-        """Both passes on the fastest kernel that `doctor` timed and the run may take. A CPU has one kernel."""
+        """Returns the seconds of both passes on the fastest kernel that `doctor` timed and the run may take. A CPU has
+        one kernel.
+        """
         times = []
         for (kernel, deterministic), measurements in self._measured_attention.items():
             is_allowed = kernel in (call.kernels or ("sdpa",)) and (deterministic or not call.deterministic)
@@ -212,7 +218,7 @@ def kernels(hardware: Hardware, precision: str, threads: int, constants: Constan
 
 
 def _interpolated_rate(sizes: Sequence[float], measurements: Sequence[_Measurement]) -> float:
-    """A harmonic mean of the measured rates in which the nearest shapes, by ratio, count for most."""
+    """Returns a harmonic mean of the measured rates in which the nearest shapes, by ratio, count for most."""
     weights = []
     for measurement in measurements:
         distance = sum(math.log(size / other) ** 2 for size, other in zip(sizes, measurement.sizes, strict=True))

@@ -66,7 +66,7 @@ def count_experts(counter: CostCounter, experts: MoeShape, farskip: bool) -> int
 
 
 def limiting_expert_tier(setup: MicroBatchSetup, experts: MoeShape) -> Tier:
-    """The tier of the network that limits the all-to-alls in which a layer's experts spend most time."""
+    """Returns the tier of the network that limits the all-to-alls in which a layer's experts spend most time."""
     counter = CostCounter(setup)
     row = counter.shape.hidden * counter.kernels.element
     seconds: dict[Tier, float] = defaultdict(float)
@@ -80,7 +80,9 @@ def limiting_expert_tier(setup: MicroBatchSetup, experts: MoeShape) -> Tier:
 
 
 def busiest_expert_rank(experts: MoeShape, ep: int, rows: float, balanced: bool = False) -> float:
-    """The load of the busiest rank over the mean load of `rows`: the expected largest of `ep` sums of experts."""
+    """Returns the load of the busiest rank over the mean load of `rows`: the expected largest of `ep`
+    sums of experts.
+    """
     if balanced:
         own_experts, expert_spread = experts.count / ep, 0.0
     else:
@@ -91,7 +93,9 @@ def busiest_expert_rank(experts: MoeShape, ep: int, rows: float, balanced: bool 
 
 
 def _count_all_to_alls(counter: CostCounter, experts: MoeShape, overlap: _Overlap) -> None:
-    """Dispatch and combine, less what the compute beside them hides. The backward pass has twice as much compute."""
+    """Counts dispatch and combine, less what the compute beside them hides. The backward pass has twice as much
+    compute.
+    """
     workload, ep, element = counter.workload, counter.setup.ep, counter.kernels.element
     hidden, ep_group = workload.shape.hidden, counter.ep_group
     is_plain = workload.dispatch == "plain"
@@ -124,7 +128,9 @@ def _count_all_to_alls(counter: CostCounter, experts: MoeShape, overlap: _Overla
 
 
 def _farskip_overlap(counter: CostCounter) -> _Overlap:
-    """Attention's core and output run beside the dispatch, and the other matmuls beside every combine but the last."""
+    """Returns the compute time that FarSkip overlaps with the all-to-alls. Attention's core and output run beside the
+    dispatch, and the other matmuls beside every combine but the last.
+    """
     shape = counter.shape
     heads = -(-shape.heads // counter.setup.tp)
     output_projection = counter.kernels.linear(counter.tokens, heads * shape.value_dim, shape.hidden).forward

@@ -48,7 +48,7 @@ class Send(NamedTuple):
 
 
 def collective_group(size: int, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> CollectiveGroup:
-    """The slowest group of an axis, in a job of `ranks`."""
+    """Returns the slowest group of an axis, in a job of `ranks`."""
     span, per_node = size * stride, hardware.devices_per_node
     has_several_nodes = hardware.rail_link is not None and ranks > per_node
     if size > 1 and has_several_nodes and span <= per_node and per_node % span:
@@ -58,7 +58,7 @@ def collective_group(size: int, stride: int, ranks: int, hardware: Hardware, con
 
 
 def send(size_bytes: float, stride: int, ranks: int, hardware: Hardware, constants: Constants) -> Send:
-    """The slowest of the sends from each rank to the one `stride` further on."""
+    """Returns the slowest of the sends from each rank to the one `stride` further on."""
     if hardware.rail_link is None or ranks <= hardware.devices_per_node:
         link = _node_link(2, hardware, constants)
         return Send(link.latency + size_bytes / link.bandwidth, "node")
@@ -103,7 +103,7 @@ def _collective_group(size: int, stride: int, hardware: Hardware, constants: Con
 
 
 def _node_link(members: int, hardware: Hardware, constants: Constants) -> Link:
-    """What collectives among so many of a node's devices reach, as opposed to what the hardware states."""
+    """Returns what collectives among so many of a node's devices reach, as opposed to what the hardware states."""
     link = hardware.node_link
     if hardware.measured:
         return link

@@ -53,7 +53,7 @@ class LowerBound(NamedTuple):
 def finish_times(
     layout: Layout, num_micro_batches: int, stages: Sequence[StageSeconds], send_seconds: float
 ) -> list[float]:
-    """When each pipeline rank is done.
+    """Returns when each pipeline rank is done.
 
     Once the pipeline is full every further micro-batch adds the same time, so long steps are extrapolated.
     """
@@ -70,7 +70,7 @@ def finish_times(
 def simulate(
     layout: Layout, num_micro_batches: int, stages: Sequence[StageSeconds], send_seconds: float
 ) -> list[float]:
-    """When each pipeline rank is done, from playing out every action."""
+    """Returns when each pipeline rank is done, from playing out every action."""
     seconds = [
         {
             FORWARD: stage.forward,
@@ -94,7 +94,9 @@ def simulate(
 
 
 def lower_bounds(layout: Layout, stages: Sequence[StageSeconds]) -> list[LowerBound]:
-    """A bound for each rank that no schedule beats: the rank must wait for its first input, and then do its work."""
+    """Returns a bound for each rank that no schedule beats: the rank must wait for its first input, and then do its
+    work.
+    """
     bounds, waiting = [], 0.0
     for rank in range(layout.pp):
         bounds.append(LowerBound(waiting, _rank_seconds(layout, rank, stages)))
@@ -104,7 +106,7 @@ def lower_bounds(layout: Layout, stages: Sequence[StageSeconds]) -> list[LowerBo
 
 
 def forward_only_length(layout: Layout, num_micro_batches: int) -> float:
-    """The length of a forward-only pass in which all stages advance together.
+    """Returns the length of a forward-only pass in which all stages advance together.
 
     The unit is the time that a rank takes for one micro-batch on all its stages.
     """
@@ -116,7 +118,7 @@ def forward_only_length(layout: Layout, num_micro_batches: int) -> float:
 
 @lru_cache(maxsize=256)
 def execution_order(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_batches: int) -> list[ScheduledAction]:
-    """All ranks' actions, each after whatever it waits for."""
+    """Returns all ranks' actions, each after whatever it waits for."""
     layout = Layout(pp=pp, schedule=schedule, chunks=chunks)
     rank_of = {stage: rank for rank in range(pp) for stage in layout.stages_of(rank)}
     remaining = [deque(rank_actions(schedule, pp, chunks, num_micro_batches, rank)) for rank in range(pp)]
@@ -147,7 +149,7 @@ def execution_order(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_
 
 
 def rank_actions(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_batches: int, rank: int) -> list[Action]:
-    """One rank's actions, in PyTorch's order."""
+    """Returns one rank's actions, in PyTorch's order."""
     if schedule == "dualpipe":
         return _dualpipe_actions(pp, num_micro_batches, rank)
     group_size = num_micro_batches // max(1, num_micro_batches // pp) if chunks > 1 else 1
@@ -175,7 +177,9 @@ def rank_actions(schedule: PipelineSchedule, pp: int, chunks: int, num_micro_bat
 
 
 def _dualpipe_actions(pp: int, num_micro_batches: int, rank: int) -> list[Action]:
-    """DeepSeek's DualPipeV. PyTorch runs the two halves of an overlapped pair one after the other."""
+    """Returns one rank's actions in DeepSeek's DualPipeV. PyTorch runs the two halves of an overlapped pair one after
+    the other.
+    """
     down, up = rank, 2 * pp - 1 - rank
     later_ranks = pp - 1 - rank
     forward_down, forward_up = Action(FORWARD, down), Action(FORWARD, up)

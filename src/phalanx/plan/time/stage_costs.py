@@ -75,7 +75,7 @@ def _layer_kinds(shape: ModelShape) -> list[int]:
 def _unit_counts(
     shape: ModelShape, seq_len: int, layout: Layout, even_stages: bool
 ) -> tuple[list[UnitCounts], list[UnitCounts]]:
-    """The units of each stage, and those of each pipeline rank."""
+    """Returns the units of each stage, and those of each pipeline rank."""
     count, kinds = layout.stages, _layer_kinds(shape)
     if even_stages:
         split = tuple(even_split(shape.layers, count, stage) for stage in range(count))

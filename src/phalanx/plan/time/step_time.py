@@ -54,13 +54,17 @@ def step_time(
 def least_seconds(
     workload: Workload, layout: Layout, micro_batch: int, hardware: Hardware, trainer: Trainer = PHALANX
 ) -> float:
-    """A cheap lower bound on `step_time`, which is usually close. ZeRO stage, replicas and offload do not change it."""
+    """Returns a cheap lower bound on `step_time`, which is usually close. ZeRO stage, replicas and offload do not
+    change it.
+    """
     return _Step(workload, layout, micro_batch, hardware, trainer, fitted()).lower_bound()
 
 
 @lru_cache(maxsize=64)
 def model_flops(workload: Workload) -> float:
-    """A step's useful arithmetic, for MFU: no recomputation, no padding, and only the keys that a query sees."""
+    """Returns a step's useful arithmetic, for MFU: no recomputation, no padding, and only the keys that
+    a query sees.
+    """
     shape = workload.shape
     layers = sum(layer_multiplies(shape, layer, workload.seq_len) for layer in range(shape.layers))
     return 6.0 * (layers + shape.vocab * shape.hidden) * workload.step_tokens
@@ -153,7 +157,9 @@ class _Step:
         return {"pp": sending + self._tied_embedding_seconds(), "bubble": idle_seconds - sending}
 
     def _data_parallel_parts(self, data: list[DataCosts], finish: list[float]) -> dict[str, float]:
-        """`data` has each pipeline rank's costs, and `finish` the time at which its last backward pass ends."""
+        """Returns the seconds of copies, data-parallel communication, the optimizer and offloading. `data` has each
+        pipeline rank's costs, and `finish` the time at which its last backward pass ends.
+        """
         if self.layout.pp > 1 and self.trainer.torch_pipelining and self.layout.schedule in ("gpipe", "1f1b"):
             # In these a stage starts to gather its weights only when its first input arrives.
             gathers = sum(each.gathers for each in data)
@@ -172,7 +178,7 @@ class _Step:
         }
 
     def _activation_send(self) -> Send:
-        """The message from one pipeline stage to the next."""
+        """Returns the message from one pipeline stage to the next."""
         workload, layout = self.workload, self.layout
         seq_len = padded_length(workload.seq_len, layout.tp, layout.cp)
         tokens = self.setup.micro_batch * seq_len // (layout.tp * layout.cp)
@@ -182,7 +188,9 @@ class _Step:
         return send(size, layout.stage_ranks, layout.ranks, self.hardware, self.constants)
 
     def _tied_embedding_seconds(self) -> float:
-        """The two ends of a pipeline swap their gradients of a tied embedding. In DualPipeV they are one rank."""
+        """Returns the seconds in which the two ends of a pipeline swap their gradients of a tied embedding. In
+        DualPipeV they are one rank.
+        """
         layout = self.layout
         if not self.workload.shape.tied or layout.schedule == "dualpipe":
             return 0.0
@@ -194,7 +202,7 @@ class _Step:
         return send(size, layout.stage_ranks, layout.ranks, self.hardware, self.constants).seconds
 
     def _routing_seconds(self) -> float:
-        """The forward passes for a global auxiliary loss, which stop before the head."""
+        """Returns the seconds of the forward passes for a global auxiliary loss, which stop before the head."""
         if not self.routing_passes:
             return 0.0
         head = self.costs.units[HEAD].seconds.forward
@@ -202,12 +210,14 @@ class _Step:
         return slowest * forward_only_length(self.layout, self.routing_passes)
 
     def _straggler_share(self) -> float:
-        """A pipeline's queues absorb a slow moment, so only the nodes within a stage count."""
+        """Returns the share by which stragglers lengthen a step. A pipeline's queues absorb a slow moment, so only the
+        nodes within a stage count.
+        """
         nodes = self.layout.ranks / self.layout.pp / self.hardware.devices_per_node
         return self.constants.stragglers * math.log2(nodes) if nodes > 1 and self.hardware.rail_link else 0.0
 
     def _wait_for_cores(self, undisturbed: float, parts: dict[str, float], data: list[DataCosts]) -> float:
-        """What a step gains in length where there are more CPU ranks than cores.
+        """Returns what a step gains in length where there are more CPU ranks than cores.
 
         The ranks of a stage always compete for the cores, while a stage that waits leaves its share to the others.
         """
@@ -232,7 +242,9 @@ class _Step:
         return f"{name} over {_TIER_NAMES[self._limiting_tier(axis, data)]}"
 
     def _limiting_tier(self, axis: str, data: list[DataCosts]) -> Tier:
-        """A ring pools its node's rails and an all-to-all cannot, so the tier depends on the axis's collective."""
+        """Returns the network tier that limits an axis. A ring pools its node's rails and an all-to-all cannot, so the
+        tier depends on the axis's collective.
+        """
         layout, experts = self.layout, self.workload.shape.experts
         if axis == "dp":
             return max(data, key=lambda each: each.gathers + each.reductions).tier

@@ -54,13 +54,15 @@ def traffic(workload: Workload, layout: Layout, micro_batch: int, trainer: Train
 
 
 def expert_traffic(workload: Workload, layout: Layout, micro_batch: int) -> BytesByTier:
-    """The `ep` field of `traffic`, divided into what stays within a node and what leaves it."""
+    """Returns the `ep` field of `traffic`, divided into what stays within a node and what leaves it."""
     step = _StepTraffic(workload, layout, micro_batch, PHALANX)
     return max(map(step.expert_parallel, rank_stages(workload, layout, PHALANX)), key=lambda sent: sent.total)
 
 
 def routing_passes(workload: Workload, layout: Layout, num_micro_batches: int, trainer: Trainer = PHALANX) -> int:
-    """The extra forward passes with which a global auxiliary loss first learns how the whole batch is routed."""
+    """Returns the extra forward passes with which a global auxiliary loss first learns how the whole
+    batch is routed.
+    """
     experts = workload.shape.experts
     if not (experts and experts.balance_weight and workload.balance == "global" and trainer.routing_pass):
         return 0
