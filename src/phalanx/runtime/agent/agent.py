@@ -99,7 +99,7 @@ class Agent:
         stop: StopRequest,
         clock: Callable[[], float],
     ) -> None:
-        """`live_server` returns the fork server, and makes a new one if the last has died."""
+        """Sets up the node's agent. `live_server` returns the fork server, and makes a new one if the last has died."""
         self._spec = spec
         self._client = client
         self._snapshot_store = snapshot_store
@@ -278,7 +278,9 @@ class Agent:
         return WorkerGroup(self._server, self._on_rank_report, self._spec.frozen_seconds)
 
     def _new_store_socket(self) -> socket.socket:
-        """The `TCPStore`'s port is bound here and handed to rank 0, so that no other program can take it in between."""
+        """Binds the `TCPStore`'s port, which is then handed to rank 0, so that no other program can take
+        it in between.
+        """
         host = self._client.address[0]
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)

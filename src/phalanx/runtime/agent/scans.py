@@ -33,7 +33,7 @@ class DeviceScanner:
     """Scans at the start, after repeated crashes, after a hang with no suspect, and now and then on a spare."""
 
     def __init__(self, spec: ScanSpec | None) -> None:
-        """Without a `spec` it never scans."""
+        """Sets up the node's scans. Without a `spec` it never scans."""
         self.result: Scan | None = None
         self.admitted = spec is None
         """The first scan is over."""
@@ -117,7 +117,7 @@ def scan_device(entry: str, rank_context: RankContext) -> Scan:
 
 
 def _scan_of_a_death(failure: Failure) -> Scan | None:
-    """SIGKILL says nothing of the device, and so gives no result."""
+    """Returns the result of a scan whose process died. SIGKILL says nothing of the device, and so gives no result."""
     if failure.signal == SIGKILL:
         return None
     how = describe_exit(-failure.signal) if failure.signal else "ended without a result"

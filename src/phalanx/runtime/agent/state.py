@@ -57,7 +57,9 @@ class AgentState:
         start_workers: Callable[[Start], Workers],
         now: float,
     ) -> None:
-        """`workers` is an empty group, which stands in until `start_workers` is first called."""
+        """Sets up the state of an agent that has not joined yet. `workers` is an empty group, which stands in until
+        `start_workers` is first called.
+        """
         self.fenced_generation = 0
         self.generation = 0
         self.node_rank = 0

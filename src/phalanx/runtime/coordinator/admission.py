@@ -63,7 +63,9 @@ class Admission:
         return True
 
     def _choose_reference(self, contents: dict[Node, dict[str, str]], waited: float) -> Node | None:
-        """A node that has trained is right about the data. Before that most nodes are, and in a tie the coordinator."""
+        """Returns the node with whose data the others must agree, or None while that is undecided. A node that has
+        trained is right about the data. Before that most nodes are, and in a tie the coordinator.
+        """
         if have_begun(contents):
             return max(contents, key=lambda node: (node.heartbeat.generation, len(node.heartbeat.snapshot_shards)))
         own = next((each for node, each in contents.items() if node.name == self._coordinator), None)

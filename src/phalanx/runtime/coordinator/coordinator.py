@@ -68,7 +68,9 @@ class Coordinator:
     """The state of the whole job, as its leader knows it."""
 
     def __init__(self, config: ElasticConfig, name: str, number: int, now: float, failover: bool = False) -> None:
-        """`number` is that of the lease that made `name` the leader. In a `failover` the last one did not hand over."""
+        """Starts in the state ELECTED. `number` is that of the lease that made `name` the leader. In a `failover` the
+        last one did not hand over.
+        """
         self.state = State.ELECTED
         self.name = name
         self.number = number
@@ -193,7 +195,9 @@ class Coordinator:
         self.state = state
 
     def _end_for(self, node: Node) -> JobOutcome | None:
-        """An excluded node stays until the job has no more need of its snapshots, or of it as the coordinator."""
+        """Returns the outcome with which a node should leave, or None if it stays. An excluded node stays until the job
+        has no more need of its snapshots, or of it as the coordinator.
+        """
         if node.name in self._admission.refused:
             return JobOutcome("refused", self._admission.refused[node.name])
         if evidence := self._health.excluded.get(node.name):
@@ -231,7 +235,9 @@ class Coordinator:
             self._log_stop(generation, fields)
 
     def _log_stop(self, generation: Generation, fields: dict[str, Any]) -> None:
-        """A stop that the coordinator asked for, to start again on other nodes, is no stop of the job."""
+        """Logs that the ranks have stopped. A stop that the coordinator asked for, to start again on other nodes, is no
+        stop of the job.
+        """
         signal = next((node.heartbeat.leaving for node in self._leaving()), None)
         if generation.purpose and not signal:
             self._events.notice(f"Saved step {fields['step']}, to {generation.purpose}.")
@@ -366,14 +372,18 @@ class Coordinator:
     # ELECTED.
 
     def _job_is_new(self) -> bool:
-        """Whether nothing shows that the job had a coordinator before. A node that comes later may yet show it."""
+        """Returns whether nothing shows that the job had a coordinator before. A node that comes later may
+        yet show it.
+        """
         own = self.nodes.get(self.name)
         if own is None:
             return False
         return not (self._failover or own.first_heartbeat.known_nodes or have_begun(self.nodes.values()))
 
     def _may_take_over(self, now: float) -> bool:
-        """The last coordinator's ranks may live until their leases end, and the nodes with the state may be late."""
+        """Returns whether this coordinator may take over a job that had another. The last coordinator's ranks may live
+        until their leases end, and the nodes with the state may be late.
+        """
         if self.name not in self.nodes or self._job_is_new() or not self._all_fenced():
             return False
         return all_back(self.nodes.values(), self.number - 1) or now - self._elected_at >= LOST_SECONDS

@@ -71,7 +71,9 @@ class EventBuffer:
 
 
 def describe_restart(members: Sequence[Heartbeat], suspects: Collection[str], last: int, full_size: int) -> str:
-    """Words an incident's `action`. `last` is the generation before, and `full_size` the most nodes the job can use."""
+    """Returns the text of an incident's `action`. `last` is the generation before, and `full_size` the most nodes the
+    job can use.
+    """
     left_out = sorted(set(suspects) - {member.name for member in members})
     changes = [f"left out node {name}, which keeps failing" for name in left_out]
     changes += [f"node {member.name} took over" for member in members if member.generation < last]

@@ -27,7 +27,9 @@ class Generation:
         purpose: str | None,
         now: float,
     ) -> None:
-        """`members` is by node rank. `start` is the first member's, with every holder of its snapshots."""
+        """Starts to track a generation at its launch. `members` is by node rank. `start` is the first member's, with
+        every holder of its snapshots.
+        """
         self.members = members
         self.number = start.generation
         self.save_only = start.save_only
@@ -55,7 +57,7 @@ class Generation:
 
     @property
     def state(self) -> State:
-        """The coordinator's state for as long as it lets this generation run."""
+        """Returns the coordinator's state for as long as it lets this generation run."""
         if self.save_only:
             return State.SAVING
         if self.stop_requested:
@@ -64,12 +66,12 @@ class Generation:
 
     @property
     def halted(self) -> bool:
-        """Whether none of its ranks lives, or ever will."""
+        """Returns whether none of its ranks lives, or ever will."""
         return all(member.lost or member.has_fenced(self.number) for member in self.members)
 
     @property
     def stopped_unasked(self) -> bool:
-        """Whether a rank was signalled and not its agent. That speaks for the whole job."""
+        """Returns whether a rank was signalled and not its agent. That speaks for the whole job."""
         asked = self.stop_requested or self.save_only or any(member.heartbeat.leaving for member in self.members)
         return self.last_event == "stopped" and not asked
 
@@ -153,7 +155,9 @@ class Generation:
         return [member.heartbeat for member in self.members if member.heartbeat.generation == self.number]
 
     def _evidence(self, member: Node) -> Heartbeat:
-        """A member that never began may still be telling of the generation before."""
+        """Returns a member's heartbeat with only this generation's failures and flight records. A member that never
+        began may still be telling of the generation before.
+        """
         if member.heartbeat.generation == self.number:
             return member.heartbeat
         return replace(member.heartbeat, failures=[], flight_records=[])

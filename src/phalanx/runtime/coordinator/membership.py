@@ -30,7 +30,7 @@ class Node:
         return self.heartbeat.warm and not self.heartbeat.running
 
     def has_fenced(self, generation: int) -> bool:
-        """Whether it has no ranks, and has promised to start none of that generation or an earlier one."""
+        """Returns whether it has no ranks, and has promised to start none of that generation or an earlier one."""
         return not self.heartbeat.running and self.heartbeat.fenced_generation >= generation
 
     def update(self, heartbeat: Heartbeat, now: float) -> None:
@@ -46,12 +46,12 @@ class Node:
 
 
 def have_begun(nodes: Collection[Node]) -> bool:
-    """Whether any of these nodes has had ranks of this job, or holds a snapshot of them."""
+    """Returns whether any of these nodes has had ranks of this job, or holds a snapshot of them."""
     return any(node.heartbeat.generation or node.heartbeat.snapshot_shards for node in nodes)
 
 
 def all_back(nodes: Collection[Node], last_generation: int) -> bool:
-    """Whether only one of the last coordinator's nodes is missing, and its generation is known to be broken."""
+    """Returns whether only one of the last coordinator's nodes is missing, and its generation is known to be broken."""
     counts = [node.first_heartbeat.known_nodes for node in nodes if node.first_heartbeat.known_nodes]
     has_a_member = last_generation > 0 and any(node.first_heartbeat.generation == last_generation for node in nodes)
     # A spare has snapshots only of a job on one node, which then is the missing one.

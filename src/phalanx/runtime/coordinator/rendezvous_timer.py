@@ -29,7 +29,7 @@ class ElasticConfig:
 
     @property
     def all_nodes(self) -> int:
-        """The number of nodes in the job at its full size, with its spares."""
+        """Returns the number of nodes in the job at its full size, with its spares."""
         return max(self.sizes) + self.spares
 
 
@@ -44,7 +44,7 @@ class RendezvousTimer:
         self._said_waiting = False
 
     def settled(self, holds: bool, now: float) -> bool:
-        """Whether a condition has held at every call for `SETTLE_SECONDS`."""
+        """Returns whether a condition has held at every call for `SETTLE_SECONDS`."""
         if not holds:
             self._settled_at = None
             return False
@@ -53,7 +53,9 @@ class RendezvousTimer:
         return now >= self._settled_at
 
     def awaits_more(self, nodes: Collection[Node], now: float) -> bool:
-        """Before the first start, waits a while for the rest of the job. Afterwards, runs on whatever is at hand."""
+        """Returns whether to wait for more nodes. The first start waits a while for the rest of the job, and later ones
+        run on whatever is at hand.
+        """
         ready = sum(node.ready for node in nodes)
         if have_begun(nodes) or ready >= self._config.all_nodes:
             return False

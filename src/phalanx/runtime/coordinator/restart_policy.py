@@ -84,7 +84,7 @@ class RestartPolicy:
 
     @property
     def doubts_links(self) -> bool:
-        """Whether a dead link may be why the run gets no further."""
+        """Returns whether a dead link may be why the run gets no further."""
         return any(kind in LIKE_A_DEAD_LINK for kind, _ in self._without_progress)
 
     def backoff_seconds(self, fault: Fault) -> float:

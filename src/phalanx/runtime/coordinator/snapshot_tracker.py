@@ -88,7 +88,9 @@ class SnapshotTracker:
         return replace(outcome, status=status, message=f"{outcome.message} {fault.evidence}".lstrip())
 
     def _without_stale_shards(self, node: Heartbeat) -> Heartbeat:
-        """A node that has been idle since before a rollback holds snapshots that look further on."""
+        """Returns the heartbeat without the shards from before the last rollback. A node that has been idle since
+        before a rollback holds snapshots that look further on.
+        """
         shards = [shard for shard in node.snapshot_shards if shard.generation >= self._rollback_generation]
         return replace(node, snapshot_shards=shards)
 
@@ -109,7 +111,7 @@ def complete_snapshots(nodes: Iterable[Heartbeat]) -> list[CompleteSnapshot]:
 
 
 def shards_are_missing(nodes: Iterable[Heartbeat], complete: Sequence[CompleteSnapshot], saved_step: int) -> bool:
-    """Whether a snapshot that was once complete is ahead of all that can be restored now."""
+    """Returns whether a snapshot that was once complete is ahead of all that can be restored now."""
     best = max(saved_step, complete[0].step) if complete else saved_step
     ahead = {shard.step for node in nodes for shard in node.snapshot_shards if shard.step > best}
     # One snapshot past a complete one proves nothing, since it may have been under way.

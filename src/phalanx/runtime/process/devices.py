@@ -31,7 +31,7 @@ class Devices:
 
     @property
     def most_ranks(self) -> int | None:
-        """How many ranks this node takes, or None if it takes as many as the layout has."""
+        """Returns how many ranks this node takes, or None if it takes as many as the layout has."""
         return None if self.shared else self.count
 
     def identity(self) -> str:

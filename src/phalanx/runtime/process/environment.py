@@ -42,7 +42,9 @@ def agent_environment(node: str) -> dict[str, str]:
 
 
 def _compile_cache(node: str) -> dict[str, str]:
-    """Each node has a folder of its own. Clusters share the home folder, and Triton's cache is not safe on NFS."""
+    """Returns the variable that places the compile cache. Each node has a folder of its own. Clusters share the home
+    folder, and Triton's cache is not safe on NFS.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "phalanx" / "compile" / f"node-{quote(node, safe='@')}"
     # Containers often have a home that cannot be written. PyTorch then keeps its cache in the temporary folder.

@@ -86,5 +86,5 @@ def _is_lost_peer(error: BaseException) -> bool:
 
 
 def _is_pytorchs(error: BaseException, class_name: str) -> bool:
-    """This is `isinstance` for a class of PyTorch's, which this package may not import."""
+    """Stands in for `isinstance` for a class of PyTorch's, which this package may not import."""
     return any(each.__name__ == class_name and each.__module__.startswith("torch") for each in type(error).__mro__)

@@ -104,7 +104,7 @@ class FlightRecorder:
 
     @property
     def timeout(self) -> float:
-        """How many seconds the rank may now go without progress."""
+        """Returns how many seconds the rank may now go without progress."""
         _, seconds = self._phase()
         return max(seconds, COMPILING_SECONDS) if self._counters[_COMPILING] else seconds
 
@@ -135,7 +135,9 @@ class FlightRecorder:
         return name.rstrip(b"\0").decode(), seconds
 
     def _name(self, value: Hashable) -> int:
-        """Once the table is full, new values share a last name that no reader shows."""
+        """Returns a value's number in the table of names, and adds the value if it is new. Once the table is full, new
+        values share a last name that no reader shows.
+        """
         known = self._names.get(value)
         if known is not None:
             return known

@@ -67,13 +67,13 @@ class ForkServer:
 
     @property
     def killed_by(self) -> int | None:
-        """The signal that ended the server, if one has."""
+        """Returns the signal that ended the server, if one has."""
         code = self._process.poll()
         return None if code is None else signal_of(code)
 
     @property
     def warm(self) -> bool:
-        """Whether `fork` would be quick, as of the last `collect_all`."""
+        """Returns whether `fork` would be quick, as of the last `collect_all`."""
         return not self._importing
 
     def fork(self, work: Callable[..., None], fds: Sequence[int]) -> int:
@@ -179,7 +179,9 @@ def _serve(control: Connection, launcher: int) -> NoReturn:
 
 
 def _import(module: str) -> None:
-    """Garbage collections would slow the import, and later make each rank copy every page that it filled."""
+    """Imports a module without garbage collection. Garbage collections would slow the import, and later make each rank
+    copy every page that it filled.
+    """
     gc.disable()
     with suppress(Exception):  # The rank that needs the module meets the same error, and reports it.
         import_module(module)

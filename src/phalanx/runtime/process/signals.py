@@ -41,7 +41,7 @@ class StopRequest:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """In this block a signal raises `StoppedEarly`, until `defer` says that there is something to save."""
+        """Lets a signal raise `StoppedEarly` in this block, until `defer` says that there is something to save."""
         self._deferred = False
         try:
             if self.signal_name:

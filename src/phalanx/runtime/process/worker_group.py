@@ -73,7 +73,9 @@ class WorkerGroup:
     def __init__(
         self, server: ForkServer, report: Callable[..., None] = discard_report, frozen_seconds: float = math.inf
     ) -> None:
-        """`report` gets the ranks' events. A rank counts as frozen once it has been suspended for `frozen_seconds`."""
+        """Makes an empty group. `report` gets the ranks' events. A rank counts as frozen once it has been suspended for
+        `frozen_seconds`.
+        """
         self.results: dict[int, Any] = {}
         """What each rank's function has returned."""
         self.flight_records: list[FlightRecord] = []
@@ -124,7 +126,7 @@ class WorkerGroup:
 
     @property
     def connections(self) -> list[Connection]:
-        """One of these is readable when `poll` has something to take in."""
+        """Returns the connections, of which one is readable when `poll` has something to take in."""
         return [*self._pipes, self._server.connection]
 
     @property
@@ -137,19 +139,21 @@ class WorkerGroup:
 
     @property
     def failures(self) -> list[Failure]:
-        """It is empty until the ranks are halted, when the causes and not only the complaints are in."""
+        """Returns the ranks' failures. The list is empty until the ranks are halted, when the causes and not only the
+        complaints are in.
+        """
         return list(self._failures.values()) if self.halted else []
 
     @property
     def result(self) -> RankOutcome | None:
-        """How training ended, once every rank has returned whether it finished."""
+        """Returns how training ended, once every rank has returned whether it finished."""
         if not self._workers or len(self.results) < len(self._workers):
             return None
         return "finished" if all(self.results.values()) else "stopped"
 
     @property
     def hang_timeout(self) -> float:
-        """The longest timeout that a rank has set in its recorder."""
+        """Returns the longest timeout that a rank has set in its recorder."""
         return max(worker.recorder.timeout for worker in self._workers.values())
 
     def poll(self, now: float) -> bool:

@@ -79,11 +79,13 @@ class RemoteCoordinatorClient:
 
     @property
     def decided(self) -> Mapping[str, Any]:
-        """What the job's first leader has decided for all nodes, or this node's own choices until it has heard."""
+        """Returns what the job's first leader has decided for all nodes, or this node's own choices until
+        it has heard.
+        """
         return self._fingerprint.decided
 
     def decide(self, key: str, value: Any) -> None:
-        """As the leader, adds to what this node's server tells every node that joins."""
+        """Adds to what this node's server, as the leader, tells every node that joins."""
         self._fingerprint.decided[key] = value
 
     def post(self, heartbeat: Heartbeat) -> None:
@@ -161,7 +163,9 @@ class RemoteCoordinatorClient:
             self._deliver(decision)
 
     def _consider_leaving(self) -> None:
-        """Without a lease no node can take over. One that a failing disk hides may come back, and a lost one cannot."""
+        """Fails the job on this node if there has been no leader for too long. Without a lease no node can take over.
+        One that a failing disk hides may come back, and a lost one cannot.
+        """
         waited = self._election.seconds_without_a_leader(self._clock())
         if waited > self._election.wait_seconds or (waited > LOST_SECONDS and self._lease.folder_lost()):
             words = f"No coordinator has answered for {waited:.0f} s, and {self._lease.folder} names none."
@@ -194,7 +198,9 @@ class RemoteCoordinatorClient:
                 )
 
     def _refuse(self, message: str) -> None:
-        """A lease that stands still belongs to no job in this folder, so then there is nothing to complain of."""
+        """Raises `ConnectionError`, and also refuses the job if the lease's holder is active. A lease that stands still
+        belongs to no job in this folder, so then there is nothing to complain of.
+        """
         self._read_lease()
         if self._election.holder_is_active(self._clock()):
             self._deliver(JobOutcome("refused", message))

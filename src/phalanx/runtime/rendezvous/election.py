@@ -28,7 +28,7 @@ class TakeLease:
 
     @property
     def failover(self) -> bool:
-        """Whether the last leader was lost, and did not hand over."""
+        """Returns whether the last leader was lost, and did not hand over."""
         return self.record.holder != FREE and not self.record.ended
 
 
@@ -73,7 +73,9 @@ class Election:
 
     @property
     def has_seen_renewal(self) -> bool:
-        """A copy of a live run's folder has that run's secret and address, but a lease that never changes."""
+        """Returns whether the lease has been seen to change. A copy of a live run's folder has that run's secret and
+        address, but a lease that never changes.
+        """
         return self._records_seen > 1
 
     def holder_is_active(self, now: float) -> bool:
@@ -121,6 +123,6 @@ class StrandedNodes:
         self._marked_at |= dict.fromkeys(nodes, now)
 
     def outnumber(self, in_touch: int, now: float) -> bool:
-        """Whether more nodes cannot reach the leader than can, so that the leader's side is the one cut off."""
+        """Returns whether more nodes cannot reach the leader than can, so that the leader's side is the one cut off."""
         stranded = sum(now - when < STRANDED_SECONDS for when in self._marked_at.values())
         return stranded > max(1, in_touch)

@@ -61,7 +61,9 @@ class LeaderLease:
     """One node's access to the lease, to the job's secret, and to the marks of stranded nodes."""
 
     def __init__(self, run_dir: Path, claim: Claim | None = None) -> None:
-        """Nothing is read or changed while `claim` is not in place. The job's secret becomes a part of that claim."""
+        """Opens the lease's folder, and creates it if need be. Nothing is read or changed while `claim` is not in
+        place. The job's secret becomes a part of that claim.
+        """
         self.folder = run_dir / FOLDER
         self._claim = claim
         self._missing_since: float | None = None
@@ -152,7 +154,9 @@ class LeaderLease:
         return self._claim is None or self._claim.in_place()
 
     def _note_missing(self) -> None:
-        """Another node has taken it only if it is there under another name. Otherwise someone has removed it."""
+        """Responds to a lease that is not where it was. Another node has taken it only if it is there under another
+        name. Otherwise someone has removed it.
+        """
         if seen := self.read() or self.read():  # One read may fall in the middle of a rename.
             if self._held and seen.name != self._held.name:
                 self._held = None

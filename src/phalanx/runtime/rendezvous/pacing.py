@@ -26,7 +26,8 @@ class BurstSize:
         self._latency = math.inf
 
     def learn(self, sent: int, acknowledged_seconds: float, arrival_seconds: float) -> None:
-        """The sender timed a burst up to its acknowledgement, and the receiver from its first byte to its last.
+        """Adjusts the size of a burst to the last one's timings. The sender timed a burst up to its acknowledgement,
+        and the receiver from its first byte to its last.
 
         The sender's time can only be too long, so it is safe to grow by. Shrinking by it would let a queue that others
         keep full bring the transfer to a halt, so that goes by the receiver's.

@@ -137,7 +137,9 @@ class Channel:
         return self._signature(data, not self._calling, self._received)
 
     def _signature(self, data: bytes, by_caller: bool, count: int) -> bytes:
-        """The sender and the count are signed too, so that nothing can be replayed or sent back."""
+        """Returns a message's HMAC. The sender and the count are signed too, so that nothing can be replayed or sent
+        back.
+        """
         return hmac.digest(self._key, bytes([by_caller]) + count.to_bytes(8, "big") + data, "sha256")
 
     def _read_signed(self, count: int) -> bytes:
@@ -147,7 +149,9 @@ class Channel:
         return data[:count]
 
     def _read(self, count: int) -> bytes:
-        """Memory grows with what has arrived, and not with what was announced."""
+        """Reads `count` bytes in blocks, so that memory grows with what has arrived, and not with
+        what was announced.
+        """
         blocks = []
         for start in range(0, count, BULK_BYTES):
             block = bytearray(min(BULK_BYTES, count - start))

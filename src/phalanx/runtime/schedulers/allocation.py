@@ -44,7 +44,9 @@ def read_allocation() -> Allocation | None:
 
 
 def in_pod() -> bool:
-    """Whether this is a Kubernetes pod. One that fails is replaced under its old name, perhaps on another machine."""
+    """Returns whether this is a Kubernetes pod. One that fails is replaced under its old name, perhaps on another
+    machine.
+    """
     return _has_pod_variables() and not _step_in_charge()
 
 
@@ -109,13 +111,17 @@ def _has_pod_variables() -> bool:
 
 
 def _step_in_charge() -> SlurmStep | None:
-    """Other launchers' variables come before Slurm's, unless a script has merely copied those from these."""
+    """Returns the Slurm step, if it is what describes this job. Other launchers' variables come before Slurm's, unless
+    a script has merely copied those from these.
+    """
     step = read_step()
     return step if step and (not _has_pod_variables() or os.environ.get("WORLD_SIZE") == str(step.tasks)) else None
 
 
 def _read_pods() -> Allocation:
-    """PET_NNODES comes first, since later releases of the Training Operator count ranks in WORLD_SIZE."""
+    """Reads the allocation from a pod's variables. PET_NNODES comes first, since later releases of the Training
+    Operator count ranks in WORLD_SIZE.
+    """
     source = "PET_NNODES" if "PET_NNODES" in os.environ else "WORLD_SIZE"
     elastic = re.fullmatch("([0-9]{1,9}):([0-9]{1,9})", os.environ[source])
     if elastic:

@@ -104,7 +104,9 @@ def _directives(options: BatchOptions) -> list[str]:
 
 
 def _directive(name: str, value: object) -> str:
-    """sbatch reads these lines by rules of its own: a backslash escapes, and nothing can hold a line break."""
+    """Returns one `#SBATCH` line. sbatch reads these lines by rules of its own: a backslash escapes, and nothing can
+    hold a line break.
+    """
     if value is True:
         return f"#SBATCH --{name}"
     text = str(value)

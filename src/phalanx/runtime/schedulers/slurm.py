@@ -107,7 +107,7 @@ def rank_variables(step: SlurmStep) -> dict[str, str]:
 
 
 def binds_gpus_to_tasks() -> bool:
-    """Whether a task that sees one GPU, as device 0, has it to itself.
+    """Returns whether a task that sees one GPU, as device 0, has it to itself.
 
     Each of srun's options for binding reaches the task as SLURMD_TRES_BIND, such as `gres/gpu:per_task:1`. The other
     variables are set only where the option was given to sbatch or salloc.
@@ -120,7 +120,9 @@ def binds_gpus_to_tasks() -> bool:
 
 
 def _in_lone_shell() -> bool:
-    """A batch script, `salloc` and `srun --pty bash` are told of the whole job, yet run a command just once."""
+    """Returns whether this process was started alone, and not as one of a step's tasks. A batch script, `salloc` and
+    `srun --pty bash` are told of the whole job, yet run a command just once.
+    """
     if "SLURM_PROCID" not in os.environ or whole_number("SLURM_STEP_ID", default=0) >= FIRST_SPECIAL_STEP:
         return True
     if "SLURM_PTY_PORT" in os.environ:

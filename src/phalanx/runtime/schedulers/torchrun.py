@@ -10,7 +10,7 @@ _PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LO
 
 
 def has_rank_and_world_size() -> bool:
-    """Whether `RANK` and `WORLD_SIZE` are set.
+    """Returns whether `RANK` and `WORLD_SIZE` are set.
 
     Alone, these two may number ranks or whole nodes: Kubeflow's Training Operator numbers pods with them.
     """
@@ -18,12 +18,12 @@ def has_rank_and_world_size() -> bool:
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun, or a launcher that works like it, has made this process one rank."""
+    """Returns whether torchrun, or a launcher that works like it, has made this process one rank."""
     return has_rank_and_world_size() and "LOCAL_RANK" in os.environ and not copied_from_slurm()
 
 
 def copied_from_slurm() -> bool:
-    """Whether `WORLD_SIZE` and its companions only repeat Slurm's variables, and so say nothing of their own.
+    """Returns whether `WORLD_SIZE` and its companions only repeat Slurm's variables, and so say nothing of their own.
 
     enroot's PyTorch hook copies them into every container, as many job scripts do by hand. A rank's own number plays
     no part here, since all processes of a job must come to the same answer.
@@ -41,7 +41,9 @@ def copied_from_slurm() -> bool:
 
 
 def refuse_other_ranks_per_node(run: RunFile, started: int) -> None:
-    """A run may leave some of a node's GPUs idle, but it must use every rank that torchrun has `started` there."""
+    """Refuses a `cluster.ranks_per_node` that contradicts the launcher. A run may leave some of a node's GPUs idle, but
+    it must use every rank that torchrun has `started` there.
+    """
     if run.cluster.ranks_per_node not in ("auto", started):
         raise InputError(
             f"{run.origin}: cluster.ranks_per_node is {run.cluster.ranks_per_node}, but the launcher has {started} on "
