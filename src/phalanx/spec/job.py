@@ -44,14 +44,18 @@ class Job:
         return self.model.shape
 
     def evaluates_after(self, step: int) -> bool:
-        """Whether an evaluation is due. Distillation also evaluates step 0, to show what the rewiring has cost."""
+        """Returns whether an evaluation is due. Distillation also evaluates step 0, to show what the
+        rewiring has cost.
+        """
         if step == 0:
             return self.run.moe.distill
         every = self.run.train.eval_every
         return every > 0 and step % every == 0
 
     def saves_after(self, step: int) -> bool:
-        """Whether a checkpoint is due. Distillation may collapse late, so it saves every step that it evaluates."""
+        """Returns whether a checkpoint is due. Distillation may collapse late, so it saves every step that it
+        evaluates.
+        """
         every = self.run.checkpoint.every
         if every != "auto" and every > 0 and step % every == 0:
             return True

@@ -42,7 +42,7 @@ class Timeline:
 
     @property
     def batches(self) -> tuple[int, ...]:
-        """The sizes of the batches that the run takes, smallest first."""
+        """Returns the sizes of the batches that the run takes, smallest first."""
         return tuple(sorted({phase.batch for phase in self._phases if phase.step < self.total_steps}))
 
     def batch_at(self, tokens_seen: int) -> int:
@@ -50,17 +50,23 @@ class Timeline:
         return self._ramp[bisect_right(self._ramp, tokens_seen, key=lambda stage: stage.from_tokens) - 1].batch
 
     def finished(self, step: int, tokens_seen: int) -> bool:
-        """Whether the run is over. After a resume with another batch size, neither count follows from the other."""
+        """Returns whether the run is over. After a resume with another batch size, neither count follows from the
+        other.
+        """
         return step >= self.total_steps if self._train.tokens is None else tokens_seen >= self._train.tokens
 
     def reached(self, step: int, tokens_seen: int) -> int:
-        """How far along `total_tokens` a run is. With a length in steps that follows the step, whatever came before."""
+        """Returns how far along `total_tokens` a run is. With a length in steps that follows the step, whatever came
+        before.
+        """
         if self._train.tokens is None:
             return self.tokens_after(step)
         return self.total_tokens if tokens_seen >= self._train.tokens else tokens_seen
 
     def steps_reached(self, step: int, tokens_seen: int) -> float:
-        """How far along `total_steps` a run is. With a length in tokens that follows the tokens, whatever the batch."""
+        """Returns how far along `total_steps` a run is. With a length in tokens that follows the tokens, whatever the
+        batch.
+        """
         if self._train.tokens is None:
             return step
         phase = self._phases[bisect_right(self._phases, tokens_seen, key=lambda phase: phase.tokens) - 1]

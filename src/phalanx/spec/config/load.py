@@ -132,7 +132,9 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], starts: list[Path]
 
 
 def _drop_unset(tree: dict[str, Any], prefix: str = "") -> None:
-    """A heading with nothing under it takes its defaults, and `wandb: off` does not name a project."""
+    """Deletes the keys that only say that they are unset. A heading with nothing under it takes its defaults, and
+    `wandb: off` does not name a project.
+    """
     for key, value in list(tree.items()):
         dotted = prefix + key
         word = as_word(value) if isinstance(value, str) else ""

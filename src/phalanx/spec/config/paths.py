@@ -56,7 +56,7 @@ def expand_path(text: str, what: str, starts: Sequence[Path] = (Path(),)) -> str
 
 
 def exists(path: str) -> bool:
-    """Whether `path` names a file, a token-file prefix or a glob that matches."""
+    """Returns whether `path` names a file, a token-file prefix or a glob that matches."""
     return any(os.path.lexists(path + end) for end in ("", ".idx", ".bin")) or any(glob.iglob(path))  # noqa: PTH207
 
 
@@ -99,7 +99,9 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
 
 
 def was_once_at(folder: Path, run_dir: Any) -> bool:
-    """Whether the run in `folder` trained at `run_dir` before a move or a copy. If not, someone chose that path."""
+    """Returns whether the run in `folder` trained at `run_dir` before a move or a copy. If not, someone chose that
+    path.
+    """
     with suppress(OSError), (folder / "events.jsonl").open("rb") as log:
         return isinstance(run_dir, str) and any(json.dumps(run_dir).encode() in line for line in log)
     return (folder / "checkpoints").is_dir()

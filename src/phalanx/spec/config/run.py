@@ -458,12 +458,14 @@ class RunFile(Settings):
 
     @property
     def origin(self) -> str:
-        """The file that these settings came from, for messages."""
+        """Returns the file that these settings came from, for messages."""
         return self._origin
 
     @property
     def auto_layout(self) -> bool:
-        """Whether the file says `layout: auto`. Then `layout` means nothing until the planner has filled it in."""
+        """Returns whether the file says `layout: auto`. Then `layout` means nothing until the planner has
+        filled it in.
+        """
         return self._auto_layout
 
     def with_origin(self, origin: str, auto_layout: bool = False) -> Self:

@@ -53,13 +53,13 @@ def as_share(value: Any) -> Decimal | None:
 
 
 def is_off(value: Any) -> bool:
-    """Whether `value` is one of the words by which people leave an optional setting out."""
+    """Returns whether `value` is one of the words by which people leave an optional setting out."""
     word = as_word(str(value))
     return word in ("none", "null") or TRUTHS.get(word) is False
 
 
 def names_files(value: Any) -> bool:
-    """Whether a setting that takes paths, a share, or a word that turns it off has been given paths."""
+    """Returns whether a setting that takes paths, a share, or a word that turns it off has been given paths."""
     return as_share(value) is None and not is_off(value) and as_word(str(value)) not in TRUTHS
 
 

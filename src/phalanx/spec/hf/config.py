@@ -116,7 +116,9 @@ def _kv_heads_and_head_dim(config: dict[str, Any], keys: ConfigKeys, family: Fam
 
 
 def _pad_token(keys: ConfigKeys) -> int | None:
-    """A negative number counts from the end of the vocabulary, as it does in `torch.nn.Embedding`."""
+    """Returns the padding token's id, or None. A negative number counts from the end of the vocabulary, as it does in
+    `torch.nn.Embedding`.
+    """
     pad = keys.pad_token_id
     if pad is None:
         return None

@@ -88,7 +88,9 @@ def _is_inert(key: str) -> bool:
 
 
 def _rope_keys(config: dict[str, Any], shape: ModelShape) -> dict[str, Any]:
-    """`transformers` 5 reads `rope_parameters`, and earlier releases read `rope_theta` and `rope_scaling`."""
+    """Returns the config's RoPE keys in both spellings. `transformers` 5 reads `rope_parameters`, and earlier releases
+    read `rope_theta` and `rope_scaling`.
+    """
     rope, given = shape.rope, rope_section(config)
     scaling: dict[str, Any] = {"rope_type": rope.kind}
     if rope.kind != "default":

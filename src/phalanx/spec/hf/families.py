@@ -44,18 +44,18 @@ class Family:
 
     @property
     def keys(self) -> set[str]:
-        """The keys that it reads, in their usual spelling."""
+        """Returns the keys that it reads, in their usual spelling."""
         common = CommonKeys.model_fields if self.trainable else ["tie_word_embeddings"]
         return {*common, *self.defaults}
 
     @property
     def sigmoid_router(self) -> bool:
-        """Whether it routes as DeepSeek-V3 does, and balances the load with a bias and no auxiliary loss."""
+        """Returns whether it routes as DeepSeek-V3 does, and balances the load with a bias and no auxiliary loss."""
         return "scoring_func" in self.defaults
 
     @property
     def partial_rotary(self) -> bool:
-        """Whether RoPE may cover only a part of each head."""
+        """Returns whether RoPE may cover only a part of each head."""
         return "partial_rotary_factor" in self.defaults
 
 

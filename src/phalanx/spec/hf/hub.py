@@ -35,14 +35,14 @@ class Listing(BaseModel, frozen=True):
 
 
 def is_hub_name(source: str, start: Path = Path()) -> bool:
-    """Whether `source` reads as `owner/name` rather than as a path from `start`, even a mistyped one."""
+    """Returns whether `source` reads as `owner/name` rather than as a path from `start`, even a mistyped one."""
     shaped = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}" + _REVISION, source, re.ASCII)
     local = source.lower().endswith(".json") or os.path.isdir(start / source.partition("/")[0])  # noqa: PTH112
     return bool(shaped) and not local
 
 
 def is_tokenizer_name(source: str, start: Path = Path()) -> bool:
-    """Whether `source` is a hub name. Some tokenizers in wide use, such as `gpt2`, have no owner in theirs."""
+    """Returns whether `source` is a hub name. Some tokenizers in wide use, such as `gpt2`, have no owner in theirs."""
     ownerless = re.fullmatch(r"\w[\w-]{0,95}" + _REVISION, source, re.ASCII) and not os.path.lexists(start / source)
     return bool(ownerless) or is_hub_name(source, start)
 
@@ -72,7 +72,9 @@ def hub_folder(name: str, files: Sequence[str], extras: Sequence[str] = ()) -> P
 
 
 def is_cached(name: str, file: str) -> bool | None:
-    """Whether the cache has the file: False if the hub is known not to have it, and None if nothing is known."""
+    """Returns whether the cache has the file: False if the hub is known not to have it, and None if
+    nothing is known.
+    """
     found = _look_up(name, file)
     return None if found is None else isinstance(found, str)
 
@@ -105,7 +107,9 @@ def list_files(name: str, wanted: str, folder: Path | None) -> Listing:
 
 
 def _listing_path(name: str, folder: Path) -> Path:
-    """The hub's library keeps a folder for other libraries' files, `HF_HOME/assets`."""
+    """Returns where a repository's list of files is cached. The hub's library keeps a folder for other libraries'
+    files, `HF_HOME/assets`.
+    """
     from huggingface_hub import cached_assets_path
 
     repository, commit = _split(name, folder)

@@ -40,7 +40,9 @@ class ModelSource:
 
     @property
     def prediction_layers(self) -> range:
-        """The multi-token prediction layers, which a model's files hold after the others and nothing here uses."""
+        """Returns the multi-token prediction layers, which a model's files hold after the others and
+        nothing here uses.
+        """
         extra = self._read_value("num_nextn_predict_layers") or 0
         return range(self.shape.layers, self.shape.layers + extra)
 

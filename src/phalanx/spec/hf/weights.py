@@ -84,7 +84,7 @@ def find_weights(model: ModelSource) -> WeightFiles:
 
 
 def holds_weights(model: ModelSource) -> bool:
-    """Whether the model's folder has weights, in a format that Phalanx reads or not. Downloads none of them."""
+    """Returns whether the model's folder has weights, in a format that Phalanx reads or not. Downloads none of them."""
     folder = model.folder()
     if any(_ANY_WEIGHTS.fullmatch(path.name) for path in folder.glob("*")):
         return True
@@ -120,7 +120,7 @@ def mixtral_name(name: str) -> str:
 
 
 def _is_ignored(key: str, header: _Header, model: ModelSource) -> bool:
-    """Whether a stored tensor is rightly no parameter of the model."""
+    """Returns whether a stored tensor is rightly no parameter of the model."""
     if key.endswith("rotary_emb.inv_freq"):  # Old releases of `transformers` saved what every release computes afresh.
         return True
     if 0 in header.shape:  # Without shared experts, `transformers` still saves their empty matrices.

@@ -63,7 +63,7 @@ class Layout:
 
     @property
     def stage_ranks(self) -> int:
-        """The ranks at one position of the pipeline."""
+        """Returns the number of ranks at one position of the pipeline."""
         return self.dp * self.cp * self.tp
 
     @property
@@ -78,7 +78,7 @@ class Layout:
 
     @property
     def splits_backward(self) -> bool:
-        """Whether weight gradients are put off to fill the pipeline's idle time."""
+        """Returns whether weight gradients are put off to fill the pipeline's idle time."""
         return self.pp > 1 and self.schedule in ("zero-bubble", "dualpipe")
 
     @property

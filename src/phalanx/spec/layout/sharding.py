@@ -58,7 +58,7 @@ class FusedParameter:
         return math.prod(self.shape)
 
     def is_primary(self, coordinates: ShardCoordinates) -> bool:
-        """Whether this rank's shard is the one copy that counts towards norms and goes into checkpoints."""
+        """Returns whether this rank's shard is the one copy that counts towards norms and goes into checkpoints."""
         if coordinates.copy > 0 or self.tied_copy:
             return False
         return self.tp_replication is None or self.tp_replication.first

@@ -40,7 +40,7 @@ def stage_layers(shape: ModelShape, stages: int, seq_len: int) -> tuple[range, .
     before = [0, *accumulate(costs)]
 
     def reaches(limit: int) -> list[int]:
-        """How far the first 0, 1, 2... stages get if none costs more than `limit`."""
+        """Returns how far the first 0, 1, 2... stages get if none costs more than `limit`."""
         ends = [0]
         for _ in range(stages):
             ends.append(bisect_right(before, before[ends[-1]] + limit) - 1)
