@@ -121,7 +121,9 @@ class FolderStorage:
         return disk.free if disk.total else None  # Some mounted buckets report no size.
 
     def _check_may_write(self, fenced: bool) -> None:
-        """Only changes that could undo a later generation's work need to be `fenced`."""
+        """Raises an error if this job may no longer write here. Only changes that could undo a later generation's work
+        need to be `fenced`.
+        """
         if self.claim:
             if self.root != self.claim.path:
                 return  # This is the rescue folder, of which no other job or generation knows.
