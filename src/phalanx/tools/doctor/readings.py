@@ -57,7 +57,7 @@ class DoctorReadings:
 
 
 def sustained(rates: list[float]) -> float:
-    """The rate of a long job. A shared core flips between two speeds, and the median would pick one of them.
+    """Returns the rate of a long job. A shared core flips between two speeds, and the median would pick one of them.
 
     No timing counts as less than half the median, so that one stall spoils nothing.
     """

@@ -107,7 +107,7 @@ def _digest(dtypes: list[torch.dtype], device: torch.device) -> str:
 
 
 def _best_flops(dtype: torch.dtype, device: torch.device) -> float:
-    """The best of many short timings, since other work can only make one longer."""
+    """Returns the matmul rate from the best of many short timings, since other work can only make one longer."""
     side, timings = (CPU_TIMED_SIDE, 50) if device.type == "cpu" else (GPU_TIMED_SIDE, 30)
     square, product = torch.ones(2, side, side, dtype=dtype, device=device)
     wait, seconds = torch.get_device_module(device).synchronize, []

@@ -89,7 +89,7 @@ class _Timer:
 
 
 def _precisions(device: torch.device) -> list[PrecisionName]:
-    """The one that training uses by default comes first."""
+    """Returns the precisions to test. The one that training uses by default comes first."""
     if not has_fast_bf16(device):
         return ["fp32", "bf16", "fp64"]
     lacks_fp64 = device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
@@ -117,7 +117,7 @@ def _matmul(case: MatmulCase, device: torch.device) -> TimedTask:
 
 
 def _large_words(device: torch.device) -> int:
-    """The number of four-byte words in a tensor that no cache holds."""
+    """Returns the number of four-byte words in a tensor that no cache holds."""
     return CPU_LARGE_WORDS if device.type == "cpu" else GPU_LARGE_WORDS
 
 
@@ -160,7 +160,9 @@ def _time_links(timer: _Timer, group: dist.ProcessGroup) -> None:
 
 
 def _seconds_amid_compute(exchange: Callable[[], object], calls: int) -> float:
-    """Gloo's thread must win a core from the arithmetic, which can take many times a message on an idle machine."""
+    """Returns an exchange's mean seconds when matmuls run between the calls. Gloo's thread must win a core from the
+    arithmetic, which can take many times a message on an idle machine.
+    """
     square, seconds = torch.ones(256, 256), 0.0
     for _ in range(calls):
         for _ in range(5):

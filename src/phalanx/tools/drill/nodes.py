@@ -54,7 +54,9 @@ class Nodes:
     """Starts and signals the nodes. As a context manager, it kills all that is left of them."""
 
     def __init__(self, words: Sequence[str], environments: Environments, output: Path) -> None:
-        """`words` follow `phalanx train`. What a node prints goes to `output`, with its name added."""
+        """Prepares to start nodes. `words` follow `phalanx train`. What a node prints goes to `output`, with its name
+        added.
+        """
         self._words, self._environments, self._output = words, environments, output
         self._agents: dict[str, psutil.Popen] = {}
         self._seen: set[psutil.Process] = set()

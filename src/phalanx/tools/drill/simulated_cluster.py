@@ -81,7 +81,9 @@ class SimulatedCluster:
     def __init__(
         self, jobs: dict[int, Job], costs: Costs, intervals: Intervals, chance: Random, cold: bool = False
     ) -> None:
-        """`jobs` is by the number of nodes. A `cold` restart's health check finds a broken node at the first try."""
+        """Sets up the cluster. `jobs` is by the number of nodes. A `cold` restart's health check finds a broken node at
+        the first try.
+        """
         self.records: list[dict[str, Any]] = []
         self.jobs_ended = 0
         self.injected: list[tuple[float, str]] = []
@@ -168,7 +170,7 @@ class SimulatedCluster:
     # The clock.
 
     def _after(self, seconds: float, action: Callable[[], None] = lambda: None) -> None:
-        """Without an action, the timer only keeps the clock from jumping past that moment."""
+        """Sets a timer. Without an action, the timer only keeps the clock from jumping past that moment."""
         heapq.heappush(self._timers, _Timer(self._now + seconds, next(self._serials), None, action))
 
     def _after_unless_halted(self, seconds: float, action: Callable[[], None] = lambda: None) -> None:
@@ -182,7 +184,9 @@ class SimulatedCluster:
                 self._changed = True
 
     def _longest_wait(self, quiet_rounds: int) -> float:
-        """Each quiet round passes the next of the times that the coordinator itself may be waiting out."""
+        """Returns how far the clock may jump. Each quiet round passes the next of the times that the coordinator itself
+        may be waiting out.
+        """
         waits = [self._round_seconds, self._round_seconds, SETTLE_SECONDS]
         if not self._members:
             waits += [LOST_SECONDS, FIRST_RENDEZVOUS_SECONDS, self._config.wait_seconds]
@@ -382,7 +386,7 @@ class SimulatedCluster:
             node.workers.overdue = True
 
     def _report_corruption(self, node: _Node) -> None:
-        """The snapshots are void, so the run goes back to its last checkpoint."""
+        """Fails a node as a bad device. The snapshots are void, so the run goes back to its last checkpoint."""
         self._fail(node, "bad device")
         for each in self._nodes.values():
             each.snapshot_shards = []

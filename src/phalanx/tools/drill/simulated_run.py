@@ -39,7 +39,7 @@ class SimulatedRun:
     """Says which step the ranks have reached at any time, and writes the events that they would have sent."""
 
     def __init__(self, job: Job, costs: Costs, intervals: Intervals, share: float, step: int, now: float) -> None:
-        """The ranks go on from `step`, on `share` of the job's nodes."""
+        """Starts the ranks from `step`, on `share` of the job's nodes."""
         self.first = self.step = step
         self.began, self._origin = now, now + costs.trace_seconds
         self._job, self._costs, self._intervals = job, costs, intervals

@@ -112,7 +112,9 @@ def simulate(
 
 
 def _cold(costs: Costs) -> Costs:
-    """The published time for a restart covers all from the alarm to the first step."""
+    """Returns the costs under cold restarts. The published time for a restart covers all from the alarm to the first
+    step.
+    """
     included = dict.fromkeys(("read_seconds", "regroup_seconds", "kill_seconds", "trace_seconds"), 0.0)
     return replace(costs, join_seconds=costs.cold_restart_seconds, hang_seconds=costs.timeout_seconds, **included)
 

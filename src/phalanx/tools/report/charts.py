@@ -104,7 +104,7 @@ def _drawable(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _line(across: np.ndarray, up: np.ndarray) -> str:
-    """Each column keeps its lowest and its highest point, so that no spike is lost."""
+    """Returns the SVG path of a line. Each column keeps its lowest and its highest point, so that no spike is lost."""
     starts = np.flatnonzero(np.diff((across * COLUMNS).astype(int), prepend=-1))
     if len(starts) < len(up):
         lows, highs = np.minimum.reduceat(up, starts), np.maximum.reduceat(up, starts)

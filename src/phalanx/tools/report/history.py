@@ -76,7 +76,9 @@ class RunHistory:
     """A run's steps, incidents, checkpoints and goodput, as far as its log has been read."""
 
     def __init__(self, run_dir: Path, listener: Listener | None = None) -> None:
-        """`run_dir` may be the log itself. `listener` gets the records too, with one for each stretch of steps."""
+        """Reads the run's log. `run_dir` may be the log itself. `listener` gets the records too, with one for each
+        stretch of steps.
+        """
         self.run_dir = run_dir.parent if run_dir.name == FILE_NAME else run_dir
         self._path, self._listener = self.run_dir / FILE_NAME, listener
         self._forget(ClockCorrector())

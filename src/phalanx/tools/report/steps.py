@@ -56,7 +56,7 @@ def rows_of(steps: list[Record]) -> np.ndarray:
 
 
 def _read_chunks(readers: list[LogReader]) -> Iterator[_Chunk]:
-    """Parsing holds the GIL, so a long log is shared among processes."""
+    """Yields each reader's chunk, in order. Parsing holds the GIL, so a long log is shared among processes."""
     if len(readers) <= PROCESSES:  # Too little to be worth starting them.
         yield from map(_read_chunk, readers)
         return
@@ -85,7 +85,7 @@ def _read_chunk(reader: LogReader) -> _Chunk:
 
 
 def _as_rows(cells: list[Any]) -> np.ndarray:
-    """A figure that is no number, or cannot be right, becomes NaN."""
+    """Converts the cells to rows of floats. A figure that is no number, or cannot be right, becomes NaN."""
     rows = np.fromiter(_FLOATS.validate_python(cells), float, len(cells)).reshape(-1, len(_KEYS))
     least, most = np.zeros(len(_KEYS)), np.full(len(_KEYS), 1e30)
     least[LOSS] = -1e300

@@ -61,7 +61,7 @@ class VerifyResult:
 
     @property
     def kept(self) -> list[str]:
-        """The job's remainders that the job which ran has too."""
+        """Returns the job's remainders that the job which ran has too."""
         met = remainders(self.ran or self.job)
         return [case for case in remainders(self.job) if case in met]
 
@@ -165,7 +165,9 @@ class _EngineCheck:
 
 
 def _resolve(run: RunFile, devices: Devices) -> Job:
-    """Where the run file leaves the ranks open, they are those that `train` would start on nodes like this one."""
+    """Resolves the job. Where the run file leaves the ranks open, they are those that `train` would start on nodes like
+    this one.
+    """
     if run.auto_layout:
         hardware = local_hardware(devices.type, devices.count, devices.name, devices.memory_bytes)
         if devices.most_ranks and run.cluster.ranks_per_node == "auto":
@@ -186,7 +188,9 @@ def _with_train(job: Job, **settings: object) -> Job:
 
 
 def _with_short_adagc_warmup(job: Job) -> Job:
-    """The check would otherwise end before AdaGC clips any tensor on its own."""
+    """Returns the job with one step of AdaGC warm-up. The check would otherwise end before AdaGC clips any tensor on
+    its own.
+    """
     settings = job.run.optimizer
     settings = settings.model_copy(update={"adagc": settings.adagc.model_copy(update={"warmup_steps": 1})})
     return replace(job, run=job.run.model_copy(update={"optimizer": settings}))

@@ -75,7 +75,7 @@ class Comparison:
 
     @property
     def may_be_rerouting(self) -> bool:
-        """Whether tokens that met other experts could explain every finding.
+        """Returns whether tokens that met other experts could explain every finding.
 
         A few of them can be most of a router's gradient, and two unrelated gradients differ by the root of two.
         The experts' own gradients are pooled, and move far less.
@@ -116,13 +116,15 @@ def compare(job: Job, reference: TrialReadings, by_rank: list[TrialReadings]) ->
 
 
 def _most_telling_first(finding: Finding, order: list[str]) -> tuple[object, ...]:
-    """Causes come before their effects, then the largest errors, rounded so that like errors go by name."""
+    """Returns a finding's sort key. Causes come before their effects, then the largest errors, rounded so that like
+    errors go by name.
+    """
     position = order.index(finding.check) if finding.check in order else len(order)
     return finding.step, position, -float(f"{finding.error or math.inf:.1e}"), finding.tensor
 
 
 def _errors(job: Job, precision: str, tensors: dict[str, list[Reading]]) -> Iterator[_TensorError]:
-    """The errors of one step's tensors, from their primary shards."""
+    """Returns the errors of one step's tensors, from their primary shards."""
     load_differs = any(reading.squared_error for reading in tensors.get("expert load", []))
     rerouted = job.shape.experts is not None and (precision == "bf16" or (precision == "fp32" and load_differs))
     gradients = [reading for name in tensors if name.startswith("gradient/") for reading in tensors[name]]
@@ -147,7 +149,7 @@ def _errors(job: Job, precision: str, tensors: dict[str, list[Reading]]) -> Iter
 
 
 def _fixed_point_rounding(job: Job, quantity: str, norm: float, size: int) -> float:
-    """The most that `numerics: exact` can round off a quantity of `size` values, as a norm."""
+    """Returns the most that `numerics: exact` can round off a quantity of `size` values, as a norm."""
     if job.run.train.numerics != "exact":
         return 0.0
     terms = 2 * -(-job.timeline.batches[-1] // job.micro_batch) * job.layout.cp * job.layout.tp
@@ -190,7 +192,7 @@ def _describe_factor(ratio: float) -> str:
 
 
 def _unequal_copies(layout: Layout, shards: list[_RankReading]) -> list[Finding]:
-    """The first problem among the copies of one tensor's boxes, if there is any."""
+    """Returns the first problem among the copies of one tensor's boxes, if there is any."""
     by_box = defaultdict(list)
     for shard in shards:
         by_box[shard.reading.offset, shard.reading.shape].append(shard)

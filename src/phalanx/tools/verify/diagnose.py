@@ -65,7 +65,7 @@ def _one_at_a_time(layout: Layout) -> Iterator[tuple[str, Layout]]:
 
 
 def _cause(job: Job, finding: Finding, axis: str | None) -> str:
-    """A clause on the usual mistakes along this axis that would give the finding's factor, or else nothing."""
+    """Returns a clause on the usual mistakes along this axis that would give the finding's factor, or else nothing."""
     if finding.axis and finding.check == "gradient":
         return f": not summed over {axis}"
     if finding.ratio is None:

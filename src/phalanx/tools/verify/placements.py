@@ -61,14 +61,14 @@ def check_placements(job: Job) -> list[Finding]:
 
 
 def micro_batch_samples(job: Job, batch: int, dp_index: int) -> list[range]:
-    """The samples in each of a data rank's micro-batches, as `train.batch.read_batch` takes them."""
+    """Returns the samples in each of a data rank's micro-batches, as `train.batch.read_batch` takes them."""
     size, dp = job.micro_batch, job.layout.dp
     firsts = ((index * dp + dp_index) * size for index in range(gradient_accumulation_steps(job.layout, batch, size)))
     return [range(first, min(first + size, batch)) for first in firsts]
 
 
 def context_positions(layout: Layout, seq_len: int, cp_index: int) -> list[range]:
-    """A context rank's positions without the padding, as `train.batch.cut_micro_batch` takes them."""
+    """Returns a context rank's positions without the padding, as `train.batch.cut_micro_batch` takes them."""
     if layout.cp == 1:
         return [range(seq_len)]
     padded = seq_len + -seq_len % sequence_multiple(layout)
@@ -124,7 +124,9 @@ def _check_groups(job: Job, all_ranks: list[RankCoordinates]) -> Iterator[Findin
 
 
 def _group_problem(producers: list[int], members: list[ShardCoordinates], stride: int) -> str | None:
-    """A rank's sum runs over `copies x shards` ranks, `stride` apart, and its coordinates say which it is."""
+    """Says why the ranks do not sum over exactly the `producers`, or returns None. A rank's sum runs over `copies x
+    shards` ranks, `stride` apart, and its coordinates say which it is.
+    """
     for rank, sharding in zip(producers, members, strict=True):
         size = sharding.copies * sharding.shards
         first = rank - (sharding.copy * sharding.shards + sharding.shard) * stride
@@ -188,7 +190,7 @@ def _rows(part: ParameterSlice) -> range:
 
 
 def _check_tiling(parameter: Parameter, boxes: list[_Box]) -> Iterator[Finding]:
-    """The distinct boxes that ranks hold must cover the tensor exactly once."""
+    """Checks that the distinct boxes that ranks hold cover the tensor exactly once."""
     if parameter.expert is not None:
         axis = "ep"
     elif boxes:
@@ -205,7 +207,9 @@ def _check_tiling(parameter: Parameter, boxes: list[_Box]) -> Iterator[Finding]:
 
 
 def _check_copies(name: str, holders: list[_Holder], job: Job) -> Iterator[Finding]:
-    """Every holder of a box produces a part of its gradient, so one sum must join them, and one copy must count."""
+    """Checks that one sum joins the holders of a box, since each produces a part of its gradient, and that one copy
+    counts.
+    """
     axis = holders[0].axis if len({holder.position for holder in holders}) > 1 else "pp"
     if len(holders) > 1:
         # The head may be a tied copy of the embedding, so only its shape is compared.

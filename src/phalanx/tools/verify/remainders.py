@@ -58,7 +58,7 @@ def batch_remainders(layout: Layout, batch: int, micro_batch: int) -> dict[str, 
 
 
 def uneven_shards(job: Job) -> set[str]:
-    """The remainders of ZeRO's sharding."""
+    """Returns the remainders of ZeRO's sharding."""
     layout = job.layout
     # Splits hand their extra rows to the first ranks, so the two ends hold every size.
     ends = [layout.coordinates(rank) for rank in {0, layout.tp - 1, layout.ep - 1}]
@@ -72,12 +72,14 @@ def uneven_shards(job: Job) -> set[str]:
 
 
 def sequence_multiple(layout: Layout) -> int:
-    """Sequences are padded to a multiple of this."""
+    """Returns the multiple to which sequences are padded."""
     return layout.cp * math.lcm(layout.tp, 2 if layout.cp > 1 else 1)
 
 
 def step_batches(job: Job) -> list[int]:
-    """The batch of each step to check: at least two steps, with each kind of batch in a ramp and its largest."""
+    """Returns the batch of each step to check: at least two steps, with each kind of batch in a ramp
+    and its largest.
+    """
     batches = job.timeline.batches
     kinds = {tuple(batch_remainders(job.layout, batch, job.micro_batch).values()): batch for batch in batches[::-1]}
     chosen = sorted({*kinds.values(), batches[-1]})

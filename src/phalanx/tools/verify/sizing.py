@@ -53,7 +53,7 @@ def job_to_run(
 
 
 def one_device_rows(job: Job) -> int:
-    """The reference's micro-batch: the whole batch, or as much of it as memory allows."""
+    """Returns the reference's micro-batch: the whole batch, or as much of it as memory allows."""
     return max(1, min(job.timeline.batches[-1], MAX_ACTIVATION_BYTES // _sequence_bytes(job)))
 
 
@@ -89,7 +89,9 @@ def _too_big(job: Job) -> str | None:
 
 
 def _sequence_bytes(job: Job) -> int:
-    """One sequence's activations in fp64, for which attention may keep its whole matrix of scores."""
+    """Returns the bytes of one sequence's activations in fp64, for which attention may keep its whole
+    matrix of scores.
+    """
     shape, seq_len = job.shape, job.run.data.seq_len
     width = max(shape.mlp_width, shape.experts.width * shape.experts.top_k if shape.experts else 0)
     layer = 8 * shape.hidden + shape.heads * (4 * shape.head_dim + seq_len) + 4 * width

@@ -72,19 +72,21 @@ def twin_of(job: Job, most_ranks: int, same_kernels: bool = False) -> Job:
 
 
 def with_little_data(job: Job, same_kernels: bool = False) -> Job:
-    """The real model on the real layout, with few and short sequences."""
+    """Returns the real model on the real layout, with few and short sequences."""
     return _with_little_data(job, job.layout, job.shape, same_kernels)
 
 
 def shrunk(job: Job, twin: Job) -> dict[str, tuple[object, object]]:
-    """The sizes that differ, each as the real one and then the twin's."""
+    """Returns the sizes that differ, each as the real one and then the twin's."""
 
     small = _sizes(twin)
     return {name: (real, small[name]) for name, real in _sizes(job).items() if real != small[name]}
 
 
 def small_layout(job: Job, most_ranks: int) -> Layout:
-    """The layout within `most_ranks`, or else the smallest, that changes the fewest and least important degrees."""
+    """Returns the layout within `most_ranks`, or else the smallest, that changes the fewest and least important
+    degrees.
+    """
     real = job.layout
     if real.ranks <= most_ranks:
         return real
@@ -115,7 +117,7 @@ def _sizes(job: Job) -> dict[str, object]:
 
 
 def _similar_layouts(job: Job) -> Iterator[Layout]:
-    """The layouts with the same axes in use, and with the same kinds of tensor sharded."""
+    """Yields the layouts with the same axes in use, and with the same kinds of tensor sharded."""
 
     def sharded(layout: Layout) -> tuple[bool, bool]:
         return layout.dense_shards > 1, job.shape.experts is not None and layout.expert_shards > 1
@@ -137,14 +139,16 @@ def _similar_layouts(job: Job) -> Iterator[Layout]:
 
 
 def _small_node_ranks(job: Job, ep: int) -> int | None:
-    """Nodes for a group of `ep` ranks that give the dispatcher the tiers that it really has, if there are any."""
+    """Returns nodes for a group of `ep` ranks that give the dispatcher the tiers that it really has, if
+    there are any.
+    """
     met = node_remainders(job, job.layout.ep, job.node_ranks)
     sizes = [job.node_ranks] if ep == job.layout.ep else range(1, ep + 1)
     return next((size for size in sizes if ep % size == 0 and node_remainders(job, ep, size) == met), None)
 
 
 def _sends_two_streams(job: Job) -> bool:
-    """Whether FarSkip sends two streams from one stage to the next."""
+    """Returns whether FarSkip sends two streams from one stage to the next."""
     return 2 in residual_streams(job.shape, job.layout.stages, job.run.data.seq_len)
 
 
@@ -153,7 +157,7 @@ def _smallest(least: int, fits: Callable[[int], bool]) -> int:
 
 
 def _same_remainder(size: int, parts: int, small_parts: int) -> Callable[[int], bool]:
-    """A test for the numbers that leave the remainder of `size / parts` when divided by `small_parts`.
+    """Returns a test for the numbers that leave the remainder of `size / parts` when divided by `small_parts`.
 
     Where the divisors differ, any remainder is kept as a remainder of 1.
     """
@@ -204,7 +208,9 @@ def _small_shape(job: Job, layout: Layout) -> ModelShape:
 
 
 def _with_same_kernels(small: ModelShape, job: Job, layout: Layout) -> ModelShape:
-    """The real sizes of a head, and widths that the grouped kernel takes exactly if it takes the real ones."""
+    """Returns the small shape with the real sizes of a head, and widths that the grouped kernel takes exactly if it
+    takes the real ones.
+    """
 
     def alike(size: int, real: int, step: int = 1) -> int:
         is_taken = real % KERNEL_WIDTH_MULTIPLE == 0
@@ -246,7 +252,9 @@ def _with_small_heads(shape: ModelShape) -> ModelShape:
 
 def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
     def finer_points(heads: int, kv_heads: int, tp: int) -> tuple[bool, ...]:
-        """These are kept where tp allows: several KV heads, replicated unevenly, or several heads on a rank."""
+        """Returns the traits that are kept where tp allows: several KV heads, replicated unevenly, or several heads on
+        a rank.
+        """
         return kv_heads > 1, kv_heads < tp and tp % kv_heads > 0, kv_heads > tp, heads > tp
 
     met = head_remainders(shape.heads, shape.kv_heads, real_tp)
@@ -265,7 +273,7 @@ def _small_heads(shape: ModelShape, real_tp: int, tp: int) -> tuple[int, int]:
 
 
 def _real_layers(shape: ModelShape, real: Layout, layout: Layout) -> list[int]:
-    """For each of the twin's layers, the real layer that it takes after. Every kind of layer is among them."""
+    """Returns, for each of the twin's layers, the real layer that it takes after. Every kind of layer is among them."""
 
     def kind(layer: int) -> tuple[bool, ...]:
         awaits_combine = shape.farskips(layer - 1) and shape.has_experts(layer - 1)
@@ -324,7 +332,9 @@ def _small_batch(job: Job, batch: int, layout: Layout, micro_batch: int) -> int:
     alike = (size for size in sizes if batch_remainders(layout, size, micro_batch) == met)
 
     def preference(size: int) -> tuple[bool, int, int]:
-        """Best is at least one whole micro-batch, then the wanted number of them, and then the larger batch."""
+        """Returns a sort key that prefers at least one whole micro-batch, then the wanted number of them, and then the
+        larger batch.
+        """
         return size < micro_batch, abs(-(-size // across_dp) - num_micro_batches), -size
 
     return min(alike, key=preference)

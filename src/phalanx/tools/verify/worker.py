@@ -93,7 +93,9 @@ def examine(trial: Trial, rank_context: RankContext) -> TrialReadings:
 
 
 def _randomise(job: Job, seed: int, tensor_shards: list[TensorShard]) -> None:
-    """Norms at one and biases at zero would hide a fault that skips them, or applies them twice."""
+    """Initialises the weights, and adds noise to the constant ones. Norms at one and biases at zero would hide a fault
+    that skips them, or applies them twice.
+    """
     initialise(job.shape, seed, tensor_shards)
     neutral = {each.name: at for at, each in enumerate(stored_table(job.shape)) if each.init != "normal"}
     for tensor_shard in tensor_shards:
@@ -105,7 +107,8 @@ def _randomise(job: Job, seed: int, tensor_shards: list[TensorShard]) -> None:
 
 @contextmanager
 def _skewed_routing(engine: Engine, fixed: bool) -> Iterator[None]:
-    """Every token takes the first expert, and none the later half, so that whole ranks and nodes get no rows.
+    """Biases the routers so that every token takes the first expert, and none the later half, so that whole ranks and
+    nodes get no rows.
 
     With `fixed`, every token prefers the experts in the order of their numbers.
     """
@@ -145,7 +148,7 @@ def _figures(job: Job, device_metrics: DeviceMetrics) -> list[TensorShard]:
 
 
 def _as_shard(name: str, figure: Tensor) -> TensorShard:
-    """Every rank has the whole of a figure, so all but the first hold copies."""
+    """Wraps a figure as a shard. Every rank has the whole of a figure, so all but the first hold copies."""
     return TensorShard(name, (figure.numel(),), (0,), figure.view(-1), primary=dist.get_rank() == 0)
 
 
