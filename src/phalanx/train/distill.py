@@ -64,7 +64,9 @@ class Distillation(Objective):
         return {"teacher_loss": self._teacher_of(engine)}
 
     def _teacher_of(self, student: Engine) -> Engine:
-        """The teacher's tokens travel as the student's do, which under `moe.dispatch: auto` is decided late."""
+        """Returns the teacher, set to dispatch its tokens as the student does. Under `moe.dispatch: auto` that is
+        decided late.
+        """
         own, students = self._teacher.token_dispatcher, student.token_dispatcher
         own.select(students.algorithm, students.ep_group.node_ranks)
         return self._teacher

@@ -118,7 +118,9 @@ def on_rank_0(work: Callable[[], Any], device: torch.device) -> Any:
 
 
 def all_ranks_failed(store: dist.Store, step: int, ranks: int) -> bool:
-    """Whether every rank calls this with the same step. It makes no collective, since the others may be in one."""
+    """Returns whether every rank calls this with the same step. It makes no collective, since the others may
+    be in one.
+    """
     key, deadline = f"failed-after/{step}", time.monotonic() + FAILING_SECONDS
     count = store.add(key, 1)
     while count < ranks and time.monotonic() < deadline:

@@ -26,7 +26,7 @@ class Progress:
 
     @property
     def offset(self) -> int:
-        """How many tokens of the data stream lie behind, trained on or skipped."""
+        """Returns how many tokens of the data stream lie behind, trained on or skipped."""
         return self.tokens + self.skipped
 
     def next_batch_size(self, job: Job) -> int:

@@ -163,7 +163,9 @@ def _collective_timeout(job: Job, rank_context: RankContext) -> timedelta:
 def _set_up_snapshots(
     engine: Engine, rank_context: RankContext, report_to_agent: Callable[..., None]
 ) -> SnapshotManager | None:
-    """Snapshots need an agent, which owns their memory, and room for them on every node."""
+    """Returns the snapshot manager, or None if the run takes no snapshots. Snapshots need an agent, which owns their
+    memory, and room for them on every node.
+    """
     agent = rank_context.agent_resources
     if agent is None or not engine.job.run.checkpoint.snapshots:
         return None

@@ -171,7 +171,7 @@ def _length(job: Job) -> int:
 
 
 def _sizes(job: Job, device: torch.device) -> AttentionSizes:
-    """Tensor ranks may have unequal numbers of heads, and each tries its own."""
+    """Returns this rank's attention sizes. Tensor ranks may have unequal numbers of heads, and each tries its own."""
     shape, layout = job.shape, job.layout
     ranges = tensor_ranges(shape, layout.tp, dist.get_rank() % layout.tp)
     heads, dtype = (len(ranges["heads"]), len(ranges["kv_heads"])), choose_precision(job.run.train, device).compute
@@ -179,7 +179,9 @@ def _sizes(job: Job, device: torch.device) -> AttentionSizes:
 
 
 def _key(job: Job, device: torch.device) -> dict[str, Any]:
-    """Neither the layout nor the micro-batch is in it: a run that shrinks or grows keeps its kernel."""
+    """Returns the key under which the choice of kernel is stored. Neither the layout nor the micro-batch is in it: a
+    run that shrinks or grows keeps its kernel.
+    """
     kind = device.type
     if kind == "cuda":
         kind = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
@@ -210,7 +212,9 @@ def _stored_choice(job: Job, device: torch.device, has_snapshots: bool) -> tuple
 
 
 def _store(job: Job, device: torch.device, found: Selection, rank_context: RankContext) -> None:
-    """A run that could not note its kernel might resume on another, so it does not start."""
+    """Stores the chosen kernel in the run's folder. A run that could not note its kernel might resume on another, so it
+    does not start.
+    """
     run_dir = job.run.run_dir
 
     def write() -> None:

@@ -34,7 +34,7 @@ def choose_compilation(settings: TrainSettings, device: torch.device) -> tuple[b
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether bf16 is the default on this device.
+    """Returns whether bf16 is the default on this device.
 
     CPUs stay in fp32: most emulate bf16, several times slower, and a resumed run must choose as it did before.
     """

@@ -75,7 +75,9 @@ def apply_stored_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchCho
 
 
 def _key(engine: Engine) -> dict[str, Any]:
-    """Neither `dp` nor the nodes are in it: a run that shrinks, or is replayed on one machine, keeps its choice."""
+    """Returns the key under which the choice of algorithm is stored. Neither `dp` nor the nodes are in it: a run that
+    shrinks, or is replayed on one machine, keeps its choice.
+    """
     job = engine.job
     return {
         **{axis: getattr(job.layout, axis) for axis in ("ep", "tp", "cp")},

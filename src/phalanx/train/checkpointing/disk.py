@@ -95,7 +95,9 @@ class DiskCheckpoints:
             self._watch.expected, self._watch.removed = expected, False
 
     def is_overdue(self) -> bool:
-        """Whether a save is due by time or as a retry. Only rank 0 says so, and never while a save is under way."""
+        """Returns whether a save is due by time or as a retry. Only rank 0 says so, and never while a save is under
+        way.
+        """
         if self._rank_context.rank != 0 or self._writer.busy:
             return False
         if self._watch and self._watch.expected and self._watch.removed:
@@ -139,7 +141,9 @@ class DiskCheckpoints:
         raise RunError(failures[0])
 
     def has_gone(self, step: int) -> bool:
-        """Whether a step that was saved has since been removed, or lost with the run's folder. All ranks call it."""
+        """Returns whether a step that was saved has since been removed, or lost with the run's folder. All ranks call
+        it.
+        """
         gone, claim = False, self._rank_context.claim
         with self._recorder.during("saving", STORAGE_SECONDS):
             if step and claim and self._rank_context.rank == 0:

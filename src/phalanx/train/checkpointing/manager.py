@@ -235,7 +235,9 @@ class CheckpointManager:
         return self._interruptions.wait_until(self._snapshots.free, seconds)
 
     def _next_step_keeps_failing(self) -> bool:
-        """Whether the next step has failed twice. If it ends the job, the ranks get no chance to save this one."""
+        """Returns whether the next step has failed twice. If it ends the job, the ranks get no chance to
+        save this one.
+        """
         agent = self._rank_context.agent_resources
         history = agent.start.history if agent else None
         return history is not None and len(history.without_progress) >= 2 and history.furthest_step == self._step

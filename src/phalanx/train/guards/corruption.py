@@ -61,7 +61,7 @@ class CheckedPass:
         return self.checksum_recorder is not None and self.checksum_recorder.thorough
 
     def far_from(self, other: "CheckedPass") -> bool:
-        """Whether the two passes differ by more than rounding explains."""
+        """Returns whether the two passes differ by more than rounding explains."""
         assert self.checksum_recorder and other.checksum_recorder
         norms = float(self.device_metrics.grad_norm), float(other.device_metrics.grad_norm)
         return far_apart(*norms) or bool(self.checksum_recorder.saw_enormous != other.checksum_recorder.saw_enormous)
@@ -196,7 +196,9 @@ class SdcChecker:
         return CorruptionFinding("replicas", ranks, evidence) if ranks else None
 
     def _never_agreed(self, blames: list[Blame]) -> CorruptionFinding:
-        """Kernels are called into question only if the passes all differed in them, and not in sums."""
+        """Returns the finding for passes of which no two agreed. Kernels are called into question only if the passes
+        all differed in them, and not in sums.
+        """
         evidence = f"no two of {MAX_PASSES} passes over the same batch gave the same bits, first in "
         summed = [each.site for each in blames if each.site.summed]
         if summed:

@@ -42,7 +42,7 @@ def inject_bad_batches(samples: Samples, rows: Sequence[int], before: Progress, 
 
 
 def _covers(fault: FaultSettings, before: Progress, job: Job) -> bool:
-    """Whether a data fault applies to this step. It belongs to a range of tokens, which a rollback can skip."""
+    """Returns whether a data fault applies to this step. It belongs to a range of tokens, which a rollback can skip."""
     first = job.timeline.tokens_after(fault.step - 1)
     last = job.timeline.tokens_after(fault.step - 1 + (fault.steps or 1))
     return first <= before.offset < last
@@ -123,7 +123,9 @@ class FaultInjector:
         return values
 
     def _has_the_bad_gradient(self, fault: FaultSettings, unit: FsdpUnit) -> bool:
-        """Whether the fault is in this unit. By default it is in the first layer of the model, or of its rank."""
+        """Returns whether the fault is in this unit. By default it is in the first layer of the model, or
+        of its rank.
+        """
         if fault.layer is not None:
             return unit.layer == fault.layer
         if fault.rank is None:

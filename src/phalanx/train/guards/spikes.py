@@ -89,7 +89,8 @@ class SpikePolicy:
         return False
 
     def _new_settings_spoilt_the_weights(self) -> bool:
-        """Whether a batch that was ordinary a few steps ago is now an outlier too, which clears the spike's data.
+        """Returns whether a batch that was ordinary a few steps ago is now an outlier too, which clears the spike's
+        data.
 
         A run that was only made longer gets the benefit of the doubt, and its rollbacks.
         """

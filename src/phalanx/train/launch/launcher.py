@@ -28,7 +28,9 @@ class Launcher:
 
     @property
     def prints_result(self) -> bool:
-        """Of the ranks that torchrun has started, only the first does."""
+        """Returns whether this process prints the result. Of the ranks that torchrun has started, only
+        the first does.
+        """
         return self._world is None or self._world.rank == 0
 
     def train(self, source: RunSource, overrides: Sequence[str]) -> dict[str, Any]:

@@ -84,7 +84,9 @@ def check_inputs(
 
 
 def _refuse_to_overwrite(job: Job) -> None:
-    """`run_dir` may be a folder of the user's own, with a tokenizer where a run keeps its copy."""
+    """Refuses to replace a tokenizer that no run wrote. `run_dir` may be a folder of the user's own, with a tokenizer
+    where a run keeps its copy.
+    """
     run_dir = job.run.run_dir
     if not any(lexists(run_dir / name) for name in (LOG, RESOLVED)) and not list_checkpoints(run_dir):
         files = (run_dir / "tokenizer" / name for name in TOKENIZER_FILES)

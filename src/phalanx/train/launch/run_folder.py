@@ -97,7 +97,9 @@ def original_of(run_dir: Path, last_start: Record | None) -> Path | None:
 
 
 def _holds_nothing_but(worthless: set[str], run_dir: Path) -> bool:
-    """Text that took long to tokenise is kept for the next attempt."""
+    """Returns whether `run_dir` holds only the `worthless` names, and few tokens. Text that took long to tokenise is
+    kept for the next attempt.
+    """
     if {path.name for path in run_dir.iterdir()} - worthless:
         return False
     return sum(path.stat().st_size for path in run_dir.glob("data/*")) < TOKEN_BYTES_WORTH_KEEPING

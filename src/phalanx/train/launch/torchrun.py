@@ -235,7 +235,9 @@ class _LaunchStore:
             self._store.wait(["logged"], timedelta(seconds=LOG_SECONDS))
 
     def _wait_until_heard(self) -> None:
-        """Rank 0 is about to leave, and may be the store's host."""
+        """Waits a while for the other ranks to say that they have heard. Rank 0 is about to leave, and may be the
+        store's host.
+        """
         others = [f"heard-{rank}" for rank in range(1, self._world.world_size)]
         with suppress(RuntimeError):
             self._store.wait(others, timedelta(seconds=PARTING_SECONDS))

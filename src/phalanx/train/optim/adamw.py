@@ -45,7 +45,7 @@ class AdamW(Optimizer):
                     self._fused_update(group, lr, divisor, finite)
 
     def _fused_update(self, shards: Sequence[ShardTensors], lr: float, divisor: Tensor, finite: Tensor) -> None:
-        """The shards must all have the same weight decay."""
+        """Updates the shards with PyTorch's fused AdamW. The shards must all have the same weight decay."""
         beta1, beta2 = self.settings.betas
         torch_private.fused_adamw_(
             [each.weight for each in shards],

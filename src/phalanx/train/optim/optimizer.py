@@ -90,7 +90,7 @@ class Optimizer(ABC):
         return ((norm + 1e-6) / self.settings.max_grad_norm).clamp(min=1)
 
     def weight_decay(self, weight: Tensor) -> float:
-        """Matrices decay; norms and biases do not."""
+        """Returns the weight's decay. Matrices decay; norms and biases do not."""
         return self.settings.weight_decay if weight.ndim > 1 else 0.0
 
 

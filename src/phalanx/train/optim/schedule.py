@@ -29,7 +29,9 @@ class Schedule:
         return rate if share >= 1 else min(rate, curve.rewarm_rate + (rate - curve.rewarm_rate) * share)
 
     def ends_anneal_part(self, step_before: int, tokens_before: int, tokens: int) -> bool:
-        """Whether the next step completes one of the equal parts of the anneal, each of which ends in a checkpoint."""
+        """Returns whether the next step completes one of the equal parts of the anneal, each of which ends in a
+        checkpoint.
+        """
         return self._anneal_parts_done(step_before + 1, tokens) > self._anneal_parts_done(step_before, tokens_before)
 
     def _anneal_parts_done(self, step: int, tokens: int) -> int:

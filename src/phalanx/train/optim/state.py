@@ -103,7 +103,7 @@ class TrainState:
         return _on_every_rank(self.placement, optional=True)
 
     def _update_router_biases(self, layer_load: Tensor, norm: Tensor) -> None:
-        """DeepSeek-V3's balancing without an auxiliary loss: each bias moves towards the mean load."""
+        """Moves each router bias towards the mean load. This is DeepSeek-V3's balancing without an auxiliary loss."""
         biases = list(self.router_biases.values())
         # The sign of mean - load, from whole numbers alone.
         direction = (layer_load.sum(1, keepdim=True) - layer_load * layer_load.shape[1]).sign()
