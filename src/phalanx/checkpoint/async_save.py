@@ -49,7 +49,7 @@ class SaveFailed:
     step: int
     message: str
     made_room: bool = False
-    """Whether an anchor was given up, so that another try may succeed."""
+    """Says whether an anchor was given up, so that another try may succeed."""
 
 
 class _Announcement(NamedTuple):
@@ -57,7 +57,7 @@ class _Announcement(NamedTuple):
 
     key: str
     rescue_folder: str | None
-    """The rescue folder, or None for the run's own folder, which another node may reach by another path."""
+    """Holds the rescue folder, or None for the run's own folder, which another node may reach by another path."""
 
 
 class AsyncCheckpointWriter:

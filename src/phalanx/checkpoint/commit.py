@@ -34,7 +34,7 @@ class RankSaveReport(BaseModel):
     error: str | None = None
     files: RankFiles | None = None
     boxes: dict[str, list[int]] = {}
-    """The offset and size of this rank's box in each group of tensors, under a digest of the group."""
+    """Holds the offset and size of this rank's box in each group of tensors, under a digest of the group."""
 
     @classmethod
     def of(cls, index: Index, files: RankFiles) -> "RankSaveReport":

@@ -29,7 +29,7 @@ from phalanx.storage.folder import open_storage
 from phalanx.storage.interface import Storage
 
 CHECKPOINTS = "checkpoints"
-"""The key under which a run's checkpoints lie."""
+"""This is the key under which a run's checkpoints lie."""
 _FOLDER_NAME = re.compile(r"step-([0-9]{8,})")
 _MAX_JSON_BYTES = 1 << 30
 

@@ -31,7 +31,7 @@ class Entry(BaseModel):
     start: StoredCount
     block_rows: StoredSize
     checksums: list[str]
-    """One checksum for each block of rows, so that a reader can verify just the rows that it needs."""
+    """Holds one checksum for each block of rows, so that a reader can verify just the rows that it needs."""
 
     @property
     def row_bytes(self) -> int:
@@ -89,7 +89,7 @@ class Manifest(BaseModel):
     format: StoredSize = FORMAT
     step: StoredCount
     meta: dict[str, Any]
-    """A `CheckpointMetadata`, as JSON."""
+    """Holds a `CheckpointMetadata`, as JSON."""
     ranks: dict[StoredCount, RankFiles]
     groups: list[TensorGroup]
 

@@ -24,7 +24,8 @@ class Curve(StoredRecord, frozen=True):
 
     global_batch: StoredCount | tuple[RampStage, ...]
     seq_len: StoredCount
-    """With a length in tokens, the warm-up and the end stay where this batch and length of sequence put them."""
+    """Holds the sequence length. With a length in tokens, the warm-up and the end stay where this batch and length of
+    sequence put them."""
     rewarm_step: StoredCount | None = None
     rewarm_rate: float = 0.0
     """The rate warms up from this value, which it had at `rewarm_step`."""
@@ -35,16 +36,17 @@ class TrainingHistory(StoredRecord, frozen=True):
 
     version: Literal[1] = 1
     settings: dict[str, Any]
-    """The run file's settings, by dotted key."""
+    """Holds the run file's settings, by dotted key."""
     curve: Curve
     data: dict[str, str] = Field(default_factory=dict)
-    """A digest of each source's tokens, by the number of its shuffle, which stays with a source when it moves."""
+    """Holds a digest of each source's tokens, by the number of its shuffle, which stays with a source when it moves."""
     weights: str | None = None
-    """A digest of the pretrained weights that the run began from."""
+    """Holds a digest of the pretrained weights that the run began from."""
     changed_at: tuple[StoredCount, ...] = ()
-    """The steps after which a resume changed what the run learns. No rollback crosses one, and each stays saved."""
+    """Holds the steps after which a resume changed what the run learns. No rollback crosses one, and each stays
+    saved."""
     changes: tuple[Change, ...] = ()
-    """What changed at the last of them."""
+    """Holds what changed at the last of them."""
 
     @property
     def last_change(self) -> int:
@@ -55,27 +57,27 @@ class CheckpointMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """The `meta` object of a checkpoint's manifest. The names of the fields are its keys on disk."""
 
     tokens: _StrictCount
-    """How many tokens the run has trained on."""
+    """Says how many tokens the run has trained on."""
     data: dict[str, Any]
-    """The data loader's state, from `Position.to_json`. It has a version of its own."""
+    """Holds the data loader's state, from `Position.to_json`. It has a version of its own."""
     skipped: _StrictCount = 0
-    """How many tokens rollbacks have passed over."""
+    """Says how many tokens rollbacks have passed over."""
     trend: SpikeDetectorState = SpikeDetectorState()
-    """The recent losses and gradient norms, against which the spike detector holds the next step."""
+    """Holds the recent losses and gradient norms, against which the spike detector holds the next step."""
     rollbacks: _StrictCount = 0
-    """How many entries the rollback ledger had. Only a later entry can make this state void."""
+    """Says how many entries the rollback ledger had. Only a later entry can make this state void."""
     sound_step: _StrictCount | None = None
-    """The last step after which the checks for silent data corruption passed."""
+    """Holds the last step after which the checks for silent data corruption passed."""
     history: TrainingHistory | None = None
-    """The first release saved none, so use `history_at`."""
+    """Holds the run's history. The first release saved none, so use `history_at`."""
     eval_pending: bool = False
-    """Whether the run was stopped before this step's evaluation had ended."""
+    """Says whether the run was stopped before this step's evaluation had ended."""
     config: dict[str, Any]
-    """The model's Hugging Face config."""
+    """Holds the model's Hugging Face config."""
     shape: dict[str, Any]
-    """The model's architecture, from `shape_to_json`."""
+    """Holds the model's architecture, from `shape_to_json`."""
     spared: bool = False
-    """Whether this is one of an anneal's checkpoints, which retention never deletes."""
+    """Says whether this is one of an anneal's checkpoints, which retention never deletes."""
 
     @field_validator("history", mode="wrap")
     @classmethod
@@ -119,13 +121,13 @@ class SnapshotExtras:
     """What the ranks had measured. A snapshot passes it on to the ranks that follow a restart."""
 
     unsaved_seconds: float = 0.0
-    """The time since the last checkpoint, so that frequent restarts cannot put off saving for ever."""
+    """Holds the time since the last checkpoint, so that frequent restarts cannot put off saving for ever."""
     stall_seconds: float | None = None
-    """How long the last checkpoint held up training."""
+    """Says how long the last checkpoint held up training."""
     longest_micro_batch_seconds: float | None = None
-    """The hang timeout is derived from it."""
+    """Holds the longest time that a micro-batch has taken, from which the hang timeout is derived."""
     recent_events: str = ""
-    """The latest events, as JSON lines. Those just before a failure may never have reached the log."""
+    """Holds the latest events, as JSON lines. Those just before a failure may never have reached the log."""
 
     def events(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.recent_events.splitlines()]
@@ -135,7 +137,7 @@ class SnapshotMetadata(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """All that an in-memory snapshot holds besides its tensors."""
 
     checkpoint: CheckpointMetadata
-    """What a checkpoint of the same step would hold."""
+    """Holds what a checkpoint of the same step would hold."""
     extras: SnapshotExtras = SnapshotExtras()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from phalanx.distributed.shards import TensorShard
 
 Box = tuple[range, ...]
-"""A rectangular part of a logical tensor, as a range of indices for each dimension."""
+"""A box is a rectangular part of a logical tensor, as a range of indices for each dimension."""
 
 ReadRows = Callable[[int, int], Iterable[Tensor]]
 """Reads a stored box from one of its rows up to another, as consecutive blocks of whole rows."""

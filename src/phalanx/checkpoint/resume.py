@@ -17,7 +17,7 @@ from phalanx.errors import InputError
 from phalanx.runtime.protocol import CompleteSnapshot
 
 VOID = "void"
-"""The reason for passing over a state that is whole, but that a rollback has given up."""
+"""This is the reason for passing over a state that is whole, but that a rollback has given up."""
 
 
 class DamagedSnapshot(Exception):
@@ -38,9 +38,9 @@ class ResumePoint(Generic[StateT, Loaded]):
     """The result of `find_resume_point`."""
 
     loaded: Loaded | None
-    """What `load` returned for the chosen state, or None if no state is usable."""
+    """Holds what `load` returned for the chosen state, or None if no state is usable."""
     passed_over: list[tuple[StateT, str]]
-    """The states that were tried before it, each with its damage or with `VOID`."""
+    """Holds the states that were tried before it, each with its damage or with `VOID`."""
 
 
 def find_resume_point(

@@ -26,7 +26,7 @@ class Retention:
 
     keep: int
     margin: int = 0
-    """How many steps a rollback goes back from a spike. 0 for a run that never does."""
+    """A rollback goes back this many steps from a spike. It is 0 for a run that never does."""
 
     def prune(self, storage: Storage, step: int) -> None:
         """Deletes what is older than the `keep` newest whole checkpoints up to `step`, which has just been saved."""

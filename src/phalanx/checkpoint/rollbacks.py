@@ -17,7 +17,7 @@ from phalanx.storage.ledger import StoredRecord, read_ledger, write_ledger
 
 FILE_NAME = "rollbacks.json"
 SETTINGS = "settings"
-"""The cause of a spike that no skipping of data cured."""
+"""This is the cause of a spike that no skipping of data cured."""
 
 
 class Rollback(StoredRecord, frozen=True):

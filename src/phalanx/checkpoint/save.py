@@ -20,7 +20,7 @@ DTYPES = {
     "I32": torch.int32,
     "U8": torch.uint8,
 }
-"""The dtypes, by the names that safetensors gives them."""
+"""Maps the names that safetensors gives to the dtypes."""
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 

@@ -25,7 +25,7 @@ from phalanx.runtime.rendezvous.wire import Channel
 from phalanx.runtime.snapshots import BufferLabel, SnapshotBuffer, SnapshotOffer
 
 CHECKING_SECONDS = 300.0
-"""How long a node may take to answer, since it first verifies the checksum of the whole part."""
+"""A node may take this long to answer, since it first verifies the checksum of the whole part."""
 
 Read = Callable[[int, int], Tensor]
 """Returns the bytes of a part from one position up to another."""

@@ -28,7 +28,7 @@ from phalanx.storage.files import compact
 TIME_SHARE = 0.018
 """Snapshots come as often as they can while taking no more of the run's time than this."""
 TEXT_ROOM = 1 << 20
-"""The bytes that a buffer reserves for the metadata."""
+"""A buffer reserves this many bytes for the metadata."""
 ALIGNMENT = 64
 
 
@@ -39,11 +39,11 @@ class SnapshotEntry:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    """The shape of the whole logical tensor."""
+    """Holds the shape of the whole logical tensor."""
     offset: tuple[int, ...]
     size: tuple[int, ...]
     start: int
-    """Where its bytes begin in the buffer."""
+    """Says where its bytes begin in the buffer."""
     primary: bool
 
 
@@ -62,7 +62,8 @@ class _PendingSnapshot:
     keep: tuple[int, int] | None
     staging: Staging
     source_sums: list[Tensor]
-    """They are on the host once the staging has ended. There are none if the snapshot is not to be compared."""
+    """Holds the source's checksums, which are on the host once the staging has ended. There are none if the snapshot is
+    not to be compared."""
     compared: threading.Event
 
 
@@ -92,7 +93,7 @@ class SnapshotManager:
         self._buffers = [SnapshotBuffer(fd) for fd in agent_resources.snapshot_fds]
         self._targets: dict[SnapshotBuffer, list[Tensor]] = {}
         self._keep: tuple[int, int] | None = None
-        """The generation and step of the snapshot that the next one must not overwrite."""
+        """Holds the generation and step of the snapshot that the next one must not overwrite."""
         self._newest: SnapshotBuffer | None = None
         self._sealing: threading.Thread | None = None
         self._costs: deque[float] = deque(maxlen=9)

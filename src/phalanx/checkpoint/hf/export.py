@@ -25,7 +25,7 @@ from phalanx.storage.files import write_durably
 WEIGHTS = "weights/"
 SHARD_BYTES = 5_000_000_000
 SLAB_VALUES = 1 << 22
-"""How many values are in memory at a time."""
+"""An export keeps this many values in memory at a time."""
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -41,7 +41,7 @@ class Exported:
     files: list[str]
     farskip_layers: int = 0
     limit: str | None = None
-    """The kind of `moe.limit`, which `transformers` does not apply."""
+    """Holds the kind of `moe.limit`, which `transformers` does not apply."""
     warnings: tuple[str, ...] = ()
 
 

@@ -14,7 +14,7 @@ from phalanx.storage.lock import lock_folder
 
 CONFIG = "config.json"
 RECORD = "phalanx-export.json"
-"""Lists the files of an export, which are the only ones that a later export may replace."""
+"""This file lists the files of an export, which are the only ones that a later export may replace."""
 _RECORD_FORMAT = 1
 _INCOMING = ".incoming.json"
 # `transformers` would read these in place of an export's own files, or together with them.

@@ -21,9 +21,9 @@ class ModelRecord:
 
     generation_config: dict[str, Any] = field(default_factory=dict)
     chat_templates: dict[str, str] = field(default_factory=dict)
-    """The templates other than the default one, by name."""
+    """Holds the templates other than the default one, by name."""
     zero_row: int | None = None
-    """The row of the embedding that random initialisation sets to zero."""
+    """Holds the row of the embedding that random initialisation sets to zero."""
 
 
 def read_model_record(run_dir: Path) -> ModelRecord | None:
