@@ -27,7 +27,7 @@ _PATHS_AS_TEXT = {
     "hardware": "--hardware",
     "model": "MODEL",
 }
-"""Parameters that may also be a glob, a prefix or a name, and what messages call them."""
+"""Maps the parameters that may also be a glob, a prefix or a name to what messages call them."""
 
 
 def expanding_paths(command: Callable[..., None]) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from phalanx.cli.arguments import Overrides, RunPath
 from phalanx.events.terminal import harmless
 
 LONGEST_WARNING_SECONDS = 65535
-"""Slurm's `--signal` takes no more."""
+"""Slurm's `--signal` takes no more seconds than this."""
 
 
 def sbatch(
