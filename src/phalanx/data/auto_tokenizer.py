@@ -46,7 +46,7 @@ class ExportedTokenizer:
     bos: int | None = None
     eos: int | None = None
     added: frozenset[int] = frozenset()
-    """The tokens that were added to the vocabulary, and so are no ordinary pieces of text."""
+    """Holds the tokens that were added to the vocabulary, and so are no ordinary pieces of text."""
 
 
 def exported_tokenizer(folder: Path, family: str, legacy: bool = False, read_text: bool = True) -> ExportedTokenizer:

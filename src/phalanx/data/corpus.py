@@ -38,10 +38,10 @@ class Corpus:
     train: SampleStream
     validation: ValidationSet | None
     tokenizer: Tokenizer | None
-    """None where all the data is token files, and neither the run nor the model has a tokenizer."""
+    """This is None where all the data is token files, and neither the run nor the model has a tokenizer."""
     notices: tuple[str, ...] = ()
     files: dict[str, list[str]] = field(default_factory=dict)
-    """What each path or glob of the run file stood for."""
+    """Holds what each path or glob of the run file stood for."""
 
 
 def open_corpus(

@@ -21,7 +21,7 @@ _SCAN_WINDOW = 2**22
 
 
 Cut = tuple[int, int, int]
-"""The number of a training source, and the start and the stop of tokens that it must leave out."""
+"""A cut is the number of a training source, and the start and the stop of tokens that it must leave out."""
 
 
 def shared_files(train: Sequence[SourceRange], held: Sequence[SourceRange]) -> Iterator[Cut]:

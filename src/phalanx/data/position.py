@@ -13,7 +13,8 @@ from phalanx.errors import InputError
 
 _VERSION = 1
 LEGACY_READING: Final = 1
-"""Release 0.1 read files by their suffix, tokenised by tokenizer.json's vocabulary alone, and let sources overlap."""
+"""This is the version of release 0.1's rules for reading data. Release 0.1 read files by their suffix, tokenised by
+tokenizer.json's vocabulary alone, and let sources overlap."""
 READING: Final = 2
 
 
@@ -23,7 +24,7 @@ class Cursor:
 
     path: str
     relative_path: str
-    """The path from the run folder, which may move with its data."""
+    """Holds the path from the run folder, which may move with its data."""
     fingerprint: str
     tokens: NonNegativeInt
     weight: NonNegativeInt
@@ -31,7 +32,7 @@ class Cursor:
     shuffle: int
     """This gives each source an order of its own, which stays with it when the list is rearranged."""
     taken: NonNegativeInt = 0
-    """How many samples were read before the present blend began."""
+    """Says how many samples were read before the present blend began."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,13 @@ class Position:
 
     seq_len: PositiveInt
     cursors: tuple[Cursor, ...]
-    """The stream's sources in order, and then those that have left it."""
+    """Holds the stream's sources in order, and then those that have left it."""
     blended: PositiveInt
-    """How many of `cursors` are the stream's."""
+    """Says how many of `cursors` are the stream's."""
     drawn: NonNegativeInt = 0
-    """How many samples have been read since the present blend began."""
+    """Says how many samples have been read since the present blend began."""
     reading: Literal[1, 2] = LEGACY_READING
-    """The version of the rules by which the run turns its files into tokens. It never changes within a run."""
+    """Holds the version of the rules by which the run turns its files into tokens. It never changes within a run."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {"version": _VERSION, **asdict(self), "cursors": [asdict(cursor) for cursor in self.cursors]}

@@ -19,7 +19,7 @@ class Samples(NamedTuple):
     """Some sequences of tokens. Each has one token more than `seq_len`, so that it holds both inputs and labels."""
 
     tokens: np.ndarray
-    """The token ids as int64, of shape [samples, seq_len + 1]."""
+    """Holds the token ids as int64, of shape [samples, seq_len + 1]."""
     document_starts: np.ndarray | None
     """This is true at the first token of each document, or is None without `data.document_mask`."""
 

@@ -31,7 +31,7 @@ class Tokenizer(ABC):
     eos: int | None = None
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
-    """What the tokenizer's template puts before and after each text."""
+    """Holds what the tokenizer's template puts before and after each text."""
     notice: str | None = None
     fingerprint: str
     """This is equal for tokenizers that give the same tokens."""

@@ -15,7 +15,8 @@ from phalanx.errors import InputError
 
 LONGEST_LINE = 2**28
 LONG_LINE = 2**20
-"""Python would hold several copies of a line that it parsed whole, at up to four bytes a character."""
+"""A line counts as long from this size on. Python would hold several copies of a line that it parsed whole, at up to
+four bytes a character."""
 _OBJECT_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _STRING_OR_BRACKET = re.compile(rb'["\[\]{}]')
 # Part of a string, which never ends inside a character, an escape or a surrogate pair.

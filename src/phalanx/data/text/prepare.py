@@ -38,10 +38,10 @@ class Prepared:
     tokens: int
     dtype: str
     eos: int | None
-    """The token put after each document, if any."""
+    """Holds the token put after each document, if any."""
     bos: int | None
     skipped: int
-    """How many rows had a null text."""
+    """Says how many rows had a null text."""
     file_tokens: tuple[int, ...]
 
 
@@ -50,7 +50,7 @@ class _Chunk(NamedTuple):
 
     text: str
     skip: int
-    """How many tokens at the front belong to the chunk before."""
+    """Says how many tokens at the front belong to the chunk before."""
     begins_document: bool
     ends_document: bool
     file: int

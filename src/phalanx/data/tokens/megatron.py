@@ -30,9 +30,9 @@ class MegatronIndex:
 
     lengths: DiskArray
     offsets: DiskArray
-    """Where each sequence starts, in bytes."""
+    """Says where each sequence starts, in bytes."""
     boundaries: DiskArray
-    """The first sequence of each document, and then the number of sequences."""
+    """Holds the first sequence of each document, and then the number of sequences."""
     width: int
 
     @property

@@ -38,7 +38,7 @@ class TokenFile:
     leading_separator: int | None = None
     is_text: bool = False
     origin: str | None = None
-    """The text that these tokens were made from, to be named in place of the cache."""
+    """Holds the text that these tokens were made from, to be named in place of the cache."""
     advice: str = "the model and the data must share a tokenizer: check model.source and data.tokenizer"
     notice: str | None = None
 
