@@ -19,7 +19,8 @@ from phalanx.spec.config.run import TrainSettings
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 NO_REVERSE_DNS = b"hostname of the client socket cannot be retrieved"
-"""`TCPStore` prints this harmless warning from C++, on every rank at every start, where no name server can be reached.
+"""Identifies a warning to hide. `TCPStore` prints this harmless warning from C++, on every rank at every start, where
+no name server can be reached.
 
 No spelling of the address avoids it, and PyTorch's only filter is a log level, which would hide NCCL's warnings too.
 """

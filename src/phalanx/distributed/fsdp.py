@@ -26,7 +26,7 @@ class Precision:
     compute: torch.dtype
     master: torch.dtype
     reduce: torch.dtype
-    """The dtype in which gradients are accumulated and summed over ranks."""
+    """Holds the dtype in which gradients are accumulated and summed over ranks."""
 
     @property
     def name(self) -> str:

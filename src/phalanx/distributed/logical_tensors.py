@@ -20,7 +20,7 @@ class _Stack(NamedTuple):
     shard: int
     rows: slice
     shape: tuple[int, int, int]
-    """The numbers of slices, of rows and of columns."""
+    """Holds the numbers of slices, of rows and of columns."""
     primary: bool
 
 
@@ -50,11 +50,11 @@ class LogicalTensors:
                     primary += tensors
         position = {tensor: at for at, tensor in enumerate(primary, 1)}
         self._held = self._indices(held)
-        """The number of each slice's tensor."""
+        """Holds the number of each slice's tensor."""
         self._primary = self._indices(primary)
-        """The same for the primary slices alone."""
+        """Holds the number of each primary slice's tensor."""
         self._position = self._indices([position.get(tensor, 0) for tensor in range(self.count)])
-        """Where each tensor is among the primary slices, counted from 1. It is 0 for one that has none here."""
+        """Says where each tensor is among the primary slices, counted from 1. It is 0 for one that has none here."""
 
     def squares(self, grads: Sequence[Tensor]) -> Tensor:
         """Returns each tensor's sum of squares, in fp64. Every rank calls this together."""

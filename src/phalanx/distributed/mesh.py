@@ -36,9 +36,9 @@ class Mesh:
     ep: Axis
     pp: Axis
     dense: DeviceMesh
-    """The ranks that compute with the same dense tensors, as full copies by shards."""
+    """Holds the ranks that compute with the same dense tensors, as full copies by shards."""
     experts: DeviceMesh
-    """The same for the experts' tensors."""
+    """Holds the ranks that compute with the same experts' tensors, as full copies by shards."""
 
 
 def build_mesh(layout: Layout, device: torch.device, timeout: timedelta | None = None) -> Mesh:

@@ -25,7 +25,7 @@ class _Group:
     members: "list[weakref.ref[_Activation]]" = field(default_factory=list)
     """The references are weak, so that an activation goes as soon as autograd has done with it."""
     reached: bool = False
-    """Whether the backward pass has asked for one of them."""
+    """Says whether the backward pass has asked for one of them."""
 
     def last_first(self) -> "list[_Activation]":
         activations = (member() for member in reversed(self.members))

@@ -21,13 +21,13 @@ class TensorShard:
 
     name: str
     shape: tuple[int, ...]
-    """The shape of the whole logical tensor."""
+    """Holds the shape of the whole logical tensor."""
     offset: tuple[int, ...]
     data: Tensor
     primary: bool = True
-    """Whether this shard is no copy. Over all ranks, the primary shards cover each logical tensor exactly once."""
+    """Says whether this shard is no copy. Over all ranks, the primary shards cover each logical tensor exactly once."""
     optional: bool = False
-    """Whether a checkpoint or snapshot may lack the whole tensor, which then loads as zeros."""
+    """Says whether a checkpoint or snapshot may lack the whole tensor, which then loads as zeros."""
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -43,7 +43,8 @@ class ParameterShard:
     parameter: nn.Parameter
     offloaded_grad: Tensor | None = None
     expert_order: Sequence[int] = ()
-    """The expert that is now in the slot of each that the fused parameter names. It is empty while none has moved."""
+    """Holds the expert that is now in the slot of each that the fused parameter names. It is empty while none has
+    moved."""
 
     @property
     def holds_experts(self) -> bool:

@@ -18,7 +18,8 @@ from phalanx.runtime.process.pytorch_version import SUPPORTED, check_pytorch_ver
 
 _REQUIRED: list[str] = []
 _REQUIRED_TO_COMPILE: list[str] = []
-"""These are kept apart because importing the compiler takes seconds, which an eager run need not pay."""
+"""Lists the names that compiling needs. They are kept apart because importing the compiler takes seconds, which an
+eager run need not pay."""
 
 
 def _name(name: str, required: list[str] = _REQUIRED) -> str:
@@ -75,7 +76,7 @@ after_backward = _function("torch.autograd:Variable._execution_engine.queue_call
 """Has the backward pass that is running call a function when it ends."""
 _NORM_BASE = _name("torch.nn.modules.batchnorm:_NormBase")
 next_node_number = _function("torch.autograd:_get_sequence_nr")
-"""Autograd numbers its nodes in the order in which a thread makes them."""
+"""Returns the number of autograd's next node. Autograd numbers its nodes in the order in which a thread makes them."""
 _backward_pass_id = _function("torch:_C._current_graph_task_id")
 _name("torch:Tensor._base")
 _name("torch:Tensor._version")
@@ -201,9 +202,9 @@ COLLECTIVE_METHODS = {
     "send": ("send",),
     "recv": ("recv",),
 }
-"""The methods of `ProcessGroup` behind each operation. Some were renamed in PyTorch 2.13."""
+"""These are the methods of `ProcessGroup` behind each operation. Some were renamed in PyTorch 2.13."""
 BEGIN_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
-"""The methods of `ProcessGroup` between which NCCL collects sends and receives, to launch them together."""
+"""These are the methods of `ProcessGroup` between which NCCL collects sends and receives, to launch them together."""
 _name(f"torch.distributed:ProcessGroup.{BEGIN_BATCH}")
 _name(f"torch.distributed:ProcessGroup.{END_BATCH}")
 _name("torch.distributed:ProcessGroup._get_backend")

@@ -10,7 +10,7 @@ from phalanx.health.corruption import Checksum, ChecksumSite
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ENORMOUS = 1e12
-"""The limit on the norm of a micro-batch's hidden states. A sound model's single values are below a million."""
+"""This is the limit on the norm of a micro-batch's hidden states. A sound model's single values are below a million."""
 
 
 def sum_of_bits(values: Tensor) -> Tensor:

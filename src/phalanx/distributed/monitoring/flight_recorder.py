@@ -59,7 +59,8 @@ class DeviceProgress:
         """Tracks the queues of a device. `module` is the device's, such as `torch.cuda`."""
         self._recorder, self._module = recorder, module
         self._queued: deque[_Queued] = deque()
-        """In the host's order, over all streams. A stream can only be held up by what was queued before."""
+        """Holds the queued work in the host's order, over all streams. A stream can only be held up by what was queued
+        before."""
         self._streams = {module.current_stream()}
         self._host_in_a_call = False
 
@@ -104,7 +105,7 @@ class _RecordingHook(CollectiveHook):
     def __init__(self, recorder: FlightRecorder, device: torch.device) -> None:
         self._recorder, self._device = recorder, device
         self._tickets: dict[int, list[int]] = {}
-        """By the id of a Work: holding the Work itself would keep its tensors alive."""
+        """Holds the tickets by the id of a Work, since holding the Work itself would keep its tensors alive."""
         self._batch: list[int] | None = None
         self._progress = None if device.type == "cpu" else DeviceProgress(recorder, torch.get_device_module(device))
         self._nccl_backends: dict[str, Any] = {}

@@ -159,7 +159,7 @@ class WaitTimingHook(CollectiveHook):
         self._axes = {getattr(mesh, axis).group_name: axis for axis in ("tp", "cp", "ep", "pp")}
         self._axes[all_ranks().group_name] = "all"
         self._axis_of: dict[int, str] = {}
-        """By the id of a Work."""
+        """Maps the id of a Work to its axis."""
 
     def attach(self) -> None:
         global _attached

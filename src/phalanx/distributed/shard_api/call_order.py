@@ -9,7 +9,7 @@ import torch.distributed as dist
 from phalanx.distributed.shard_api.arguments import refusal
 
 TIMEOUT = timedelta(minutes=5)
-"""How long a rank that has left the usual order waits for the others. NCCL's own limit is ten minutes."""
+"""A rank that has left the usual order waits this long for the others. NCCL's own limit is ten minutes."""
 ADVICE = (
     "All must run the same units in the same order. Leave the modules that only some ranks use out of units; "
     "units=[] always works"
@@ -27,7 +27,7 @@ class CallOrder:
     def __init__(self, points: Sequence[str], hosts: dist.ProcessGroup, remember: bool) -> None:
         self._points, self._hosts, self._remember = points, hosts, remember
         self._next: dict[int, int] = {}
-        """For each point, the one that followed it when the ranks last compared."""
+        """Maps each point to the one that followed it when the ranks last compared."""
         self._last = -1
         self._unchecked = 0
 

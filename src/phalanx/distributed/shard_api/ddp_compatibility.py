@@ -40,14 +40,14 @@ class DdpCompatibility:
         self.order = CallOrder(self.points, self.hosts, remember=device.type != "cpu")
         self.wants_sync = self.syncs = True
         self.has_run = False
-        """FSDP2 takes the first unit that runs for the whole model."""
+        """Says whether the whole model has run. FSDP2 takes the first unit that runs for the whole model."""
         self.in_this_backward: set[int] = set()
         self.unsynced: set[int] = set()
         self.arriving: set[Weight] = set()
-        """Those for which this backward pass has computed a gradient, and not yet added it to `.grad`."""
+        """Holds the weights for which this backward pass has computed a gradient, and not yet added it to `.grad`."""
         self.forward = ExitStack()
         self.first_nodes = [0] * len(units)
-        """Autograd's count of its nodes when each unit was last entered."""
+        """Holds autograd's count of its nodes when each unit was last entered."""
         self.arguments: list[Any] = [None] * len(units)
         self.write_backs: list[list[Callable[[], None]]] = [[] for _ in units]
         self.members = _members_by_unit(units)

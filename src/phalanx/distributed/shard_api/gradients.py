@@ -22,15 +22,15 @@ class Weight:
     name: str
     shard: nn.Parameter
     whole: nn.Parameter
-    """The same object at every gathering; in between it holds no memory."""
+    """The whole weight is the same object at every gathering; in between it holds no memory."""
     dtype: torch.dtype
-    """The shard's, as FSDP2 knows it."""
+    """Holds the shard's dtype, as FSDP2 knows it."""
     version: int
-    """The version counter of the whole weight, which nothing may change."""
+    """Holds the version counter of the whole weight, which nothing may change."""
     has_grad: bool = False
-    """Whether this rank would have a gradient on one device. FSDP2 is given zeros for those that would not."""
+    """Says whether this rank would have a gradient on one device. FSDP2 is given zeros for those that would not."""
     dropped: bool = False
-    """Whether the loop has cleared a gradient of which FSDP2 still holds a part."""
+    """Says whether the loop has cleared a gradient of which FSDP2 still holds a part."""
     _placeholder: Tensor | None = None
     _reduced: Tensor | None = None
     _hooks: tuple[RemovableHandle, ...] = ()

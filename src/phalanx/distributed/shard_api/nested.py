@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 MAX_DEPTH, MAX_ITEMS = 6, 1000
-"""A module may keep a vocabulary or a long history. Of a long list, the newest items are searched."""
+"""These limit the search for tensors. A module may keep a vocabulary or a long history. Of a long list, the newest
+items are searched."""
 _PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_buffers"}
 

@@ -22,7 +22,8 @@ class ShardedUnit:
         self.weights = sorted(weights, key=lambda weight: self.fsdp.buffer_index(weight.shard))
         self._trainable: list[Weight] = []
         self._reducing: list[Weight] = []
-        """Those whose gradients go into the unit's reductions, until one of these is the last of its step."""
+        """Holds the weights whose gradients go into the unit's reductions, until one of these is the last of its
+        step."""
 
     def follow_freezing(self) -> None:
         """Brings the unit up to date with the parameters that have been frozen or unfrozen.
