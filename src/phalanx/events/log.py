@@ -21,18 +21,18 @@ from phalanx.storage.files import remove_interrupted_writes, write_atomically
 Record = dict[str, Any]
 
 FAILURES = ("crash", "hang", "node_lost")
-"""The causes of the incidents that end a set of ranks."""
+"""These are the causes of the incidents that end a set of ranks."""
 ENDED_THE_JOB = "ended the job"
-"""The action of the incident whose evidence is the command's own error."""
+"""This is the action of the incident whose evidence is the command's own error."""
 
 FILE_NAME = "events.jsonl"
 VERSION = 1
 MAX_WAITING = 100_000
-"""Records held in memory while the disk takes none. Beyond this the oldest are dropped."""
+"""This many records are held in memory while the disk takes none. Beyond this the oldest are dropped."""
 _COPY_BYTES = 2**22
 _BACKSLASH = ord("\\")
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|\\udc(?P<byte>[89a-f].)")
-"""An escaped backslash, a surrogate pair, or the lone surrogate that stands for a byte of a file's name."""
+"""Matches an escaped backslash, a surrogate pair, or the lone surrogate that stands for a byte of a file's name."""
 _SURROGATE_OF = {0x10FF00 + byte: 0xDC00 + byte for byte in range(0x80, 0x100)}
 
 

@@ -39,7 +39,7 @@ class ProfileRequestWatcher:
         """Starts a thread that watches for requests. `in_place` says whether `run_dir` is still this job's."""
         self._in_place = in_place
         self.request: ProfileRequest | None = None
-        """The request that was found. Set it to None to get the next."""
+        """Holds the request that was found. Set it to None to get the next."""
         self._run_dir, self._closed = run_dir, threading.Event()
         self._look()
         threading.Thread(target=self._watch, name="profile requests", daemon=True).start()

@@ -80,7 +80,8 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
         release = tuple(int(part) for part in wandb.__version__.split(".")[:2])
         self.resumes = not (self._run.offline and release < FIRST_WANDB_TO_RESUME_OFFLINE)
-        """If it cannot, `wandb sync` may not append this start's folder to the run, which must then hold every step."""
+        """Says whether W&B can resume the run. If it cannot, `wandb sync` may not append this start's folder to the
+        run, which must then hold every step."""
 
     def send(self, record: Record, step: int) -> None:
         if record["event"] == "start":

@@ -16,7 +16,7 @@ from pathlib import Path
 from phalanx.errors import InputError
 
 LAST_SECONDS = 10.0
-"""How long a sink gets for the last records. The next start sends any that it missed."""
+"""A sink gets this long for the last records. The next start sends any that it missed."""
 
 
 def refuse_missing_packages(wanted: dict[str, str], origin: str) -> None:

@@ -17,10 +17,10 @@ class LogState:
     """What a writer needs to know of the log so far."""
 
     latest: dict[str, Record] = field(default_factory=dict)
-    """The last record of each event."""
+    """Holds the last record of each event."""
     failures: int = 0
     training_seconds: float = 0.0
-    """The time over which those failures came. It leaves out the wait before each start, which may be days."""
+    """Holds the time over which those failures came. It leaves out the wait before each start, which may be days."""
     _time: float | None = None
 
     def add(self, record: Record) -> None:
