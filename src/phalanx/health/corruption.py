@@ -10,7 +10,8 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 FAR_APART = 2.0
-"""Sound devices of different makes differ in their last bits, and never by this factor."""
+"""Two norms are far apart beyond this factor. Sound devices of different makes differ in their last bits, and never by
+this factor."""
 
 
 class ChecksumSite(NamedTuple):
@@ -19,12 +20,12 @@ class ChecksumSite(NamedTuple):
     what: str
     layer: int | None = None
     received: bool = False
-    """Whether the tensor came from another rank, so that a difference here is no fault of this one."""
+    """Says whether the tensor came from another rank, so that a difference here is no fault of this one."""
     backward: bool = False
     detail: bool = False
-    """Whether only a thorough pass takes this checksum."""
+    """Says whether only a thorough pass takes this checksum."""
     summed: Literal["in a layer", "after the pass"] | None = None
-    """It is a sum over ranks, whose last bits depend on the order in which the library added its terms."""
+    """This is set for a sum over ranks, whose last bits depend on the order in which the library added its terms."""
 
     @property
     def is_local_result(self) -> bool:
@@ -38,7 +39,7 @@ class Checksum(NamedTuple):
     site: ChecksumSite
     bits: int
     size: float
-    """The tensor's norm, which devices of different makes can compare where they cannot compare bits."""
+    """Holds the tensor's norm, which devices of different makes can compare where they cannot compare bits."""
 
 
 class Difference(NamedTuple):
@@ -52,10 +53,11 @@ class Blame(NamedTuple):
     """The ranks that computed wrongly, and the site at which it first showed."""
 
     ranks: list[int]
-    """The ranks to blame. There are several where the checksums cannot tell them apart."""
+    """Holds the ranks to blame. There are several where the checksums cannot tell them apart."""
     site: ChecksumSite
     rounding: bool = False
-    """Whether the site is a sum, and the passes' results are so close that the order of its terms explains them."""
+    """Says whether the site is a sum, and the passes' results are so close that the order of its terms explains
+    them."""
 
 
 def first_difference(one: Sequence[Checksum], other: Sequence[Checksum]) -> Difference | None:

@@ -8,13 +8,14 @@ class CollectiveCall:
     """One collective, send or receive that a rank has issued."""
 
     channel: str
-    """A process group, or one direction between two of its ranks. Every member numbers a channel's calls alike."""
+    """Holds a process group, or one direction between two of its ranks. Every member numbers a channel's calls
+    alike."""
     members: tuple[int, int, int]
-    """The ranks on the channel, as the arguments of `range`."""
+    """Holds the ranks on the channel, as the arguments of `range`."""
     number: int
     operation: str
     payload: str
-    """The type and, where the members must agree on it, the size."""
+    """Holds the type and, where the members must agree on it, the size."""
     site: str
     waiting: bool
 
@@ -29,17 +30,17 @@ class FlightRecord:
     rank: int
     phase: str
     frozen: bool
-    """Whether the process runs no Python at all, so that its calls tell only where it stopped."""
+    """Says whether the process runs no Python at all, so that its calls tell only where it stopped."""
     stack: str
     issued: dict[str, int]
     calls: tuple[CollectiveCall, ...]
-    """The latest calls and any that are still waited for, oldest first."""
+    """Holds the latest calls and any that are still waited for, oldest first."""
     device_computing: bool = False
-    """Whether the accelerator has finished every wait for another rank that it has reached, and runs a kernel."""
+    """Says whether the accelerator has finished every wait for another rank that it has reached, and runs a kernel."""
     unreached: CollectiveCall | None = None
-    """The first call that is queued behind that kernel, if the host got so far."""
+    """Holds the first call that is queued behind that kernel, if the host got so far."""
     suspended: bool = False
-    """Whether the rank is frozen because a signal or a debugger has stopped it."""
+    """Says whether the rank is frozen because a signal or a debugger has stopped it."""
 
     @property
     def blocked_in(self) -> list[CollectiveCall]:

@@ -18,15 +18,15 @@ class Scan:
     make: str = ""
     """This stands for the hardware and the software. Only scans of one make can be compared."""
     digest: str = ""
-    """A digest of the bits that a seeded computation gave."""
+    """Holds a digest of the bits that a seeded computation gave."""
     flops: float = 0.0
     on_cpu: bool = True
     faults: list[str] = field(default_factory=list)
-    """A phrase for each wrong answer."""
+    """Holds a phrase for each wrong answer."""
     trouble: str | None = None
-    """Why the test gave no answers, if it did not run."""
+    """Says why the test gave no answers, if it did not run."""
     hung: bool = False
-    """Whether the trouble is that it ran out of time."""
+    """Says whether the trouble is that it ran out of time."""
 
 
 def wrong(scans: Mapping[str, Scan]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 SensorSample = dict[str, dict[str, float | None]]
-"""The readings of each part, such as `GPU 0` or `nct6775 fan1`."""
+"""A sample holds the readings of each part, such as `GPU 0` or `nct6775 fan1`."""
 
 GPU = "GPU "
 POLL_SECONDS = 5.0

@@ -17,12 +17,13 @@ NORM_TIMES_MEDIAN, NORM_TIMES_LARGEST = 10.0, 3.0
 STEADY_TOKENS = 4096
 """In a smaller batch one odd sample can set the figures, so their limits are wider by the root of the ratio."""
 SUSPICIOUS = 0.5
-"""The share of either limit at which a step is worth computing twice."""
+"""A step is worth computing twice at this share of either limit."""
 SEVERE = 10.0
 """A norm this many times a large batch's limit counts as a spike in the loss would."""
 IMPLAUSIBLE_NORM = 1e4
 EARLY_LOSS_TIMES, EARLY_LOSS_RISE = 2.0, 1.0
-"""The limit on the loss, over the highest so far, while the figures of another batch size or blend are learnt."""
+"""These set the limit on the loss, over the highest so far, while the figures of another batch size or blend are
+learnt."""
 LASTING_STEPS = 3
 """A spike has lasted once this many steps in a row are outliers."""
 
@@ -32,9 +33,9 @@ class Anomaly(NamedTuple):
 
     evidence: str
     outlier: bool = False
-    """Whether it is past the limit. If not, the step is only suspicious."""
+    """Says whether it is past the limit. If not, the step is only suspicious."""
     severe: bool = False
-    """Whether it calls for a rollback if it lasts. A large norm alone is clipped, and mostly passes."""
+    """Says whether it calls for a rollback if it lasts. A large norm alone is clipped, and mostly passes."""
     finite: bool = True
 
 
@@ -46,7 +47,7 @@ class SpikeDetectorState:
     norms: tuple[float, ...] = ()
     regime: str = ""
     rate: float | None = None
-    """The learning rate of the last step."""
+    """Holds the learning rate of the last step."""
     since: int = 0
     outliers: int = 0
 
@@ -59,9 +60,9 @@ class SpikeDetector:
         self._losses, self._norms = deque(saved.losses, WINDOW), deque(saved.norms, WINDOW)
         self._regime, self._rate = saved.regime, saved.rate
         self.since = saved.since
-        """The step after which the batch size or the blend last changed. No rollback goes past it."""
+        """Holds the step after which the batch size or the blend last changed. No rollback goes past it."""
         self.outliers = saved.outliers
-        """How many of the latest steps in a row were outliers."""
+        """Says how many of the latest steps in a row were outliers."""
 
     def state(self) -> SpikeDetectorState:
         losses, norms = tuple(self._losses), tuple(self._norms)

@@ -26,7 +26,8 @@ COLUMNS = (
     "queueing_avoided",  # Seconds by which the rank queued less than the rest of its pool.
 )
 CPU_SWING = 1.6
-"""Cores change speed by a third and more, for minutes, with their clocks and the load on their siblings."""
+"""This factor allows for a core's changing speed. Cores change speed by a third and more, for minutes, with their
+clocks and the load on their siblings."""
 CPU_PROBE_SWING = 1.4
 """A bare matmul swings by this much more: twofold in all, where a sibling thread takes the vector units."""
 UNEVEN = 1.12
@@ -117,13 +118,13 @@ class Suspect:
     kind: SuspectKind
     rank: int | None
     slowdown: float
-    """How many times as long it takes as it should."""
+    """Says how many times as long it takes as it should."""
     proven: float
-    """The part of the slowdown that noise cannot explain."""
+    """Holds the part of the slowdown that noise cannot explain."""
     lateness: float
-    """The share of the time for which its groups wait for it."""
+    """Holds the share of the time for which its groups wait for it."""
     lost_share: float
-    """The share of the job's time that it costs."""
+    """Holds the share of the job's time that it costs."""
     evidence: str
 
 

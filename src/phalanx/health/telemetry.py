@@ -24,7 +24,7 @@ DRIFT, RISE, HOTTER, NEAR_CRITICAL = 4.0, 10.0, 20.0, 3.0
 """These are in degrees Celsius. GPUs at the back of a chassis may run 15 above those at the front."""
 LIKE_LOAD = 0.15
 IDLE_OR_CAPPED, THERMAL, BRAKED = 0x5, 0x60, 0x88
-"""NVML's reasons for a low clock. The power cap, 0x4, is normal under full load."""
+"""These are NVML's reasons for a low clock. The power cap, 0x4, is normal under full load."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TelemetryAnomaly:
     kind: Literal["thermal", "power", "clock", "memory"]
     text: str
     severe: bool = False
-    """Whether the node should be replaced."""
+    """Says whether the node should be replaced."""
 
     def bears_on(self, local_rank: int) -> bool:
         """Returns whether it could slow the rank: it is in that rank's GPU, or in a part that the whole node shares."""

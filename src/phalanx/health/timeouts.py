@@ -5,9 +5,9 @@ from collections import deque
 MIN_HANG_SECONDS = 15.0
 SAFETY_FACTOR = 5
 DEFAULT_SECONDS = 600.0
-"""The hang timeout until a step has been timed, and for work that is never timed."""
+"""This is the hang timeout until a step has been timed, and for work that is never timed."""
 FIRST_STEP_SECONDS = 30.0
-"""The first step of a process also pays for lazy set-up."""
+"""The first step of a process gets this much longer, since it also pays for lazy set-up."""
 COMPILING_SECONDS = 3600.0
 STORAGE_SECONDS = 7200.0
 
