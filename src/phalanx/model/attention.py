@@ -19,7 +19,8 @@ from phalanx.spec.model.attention import AttentionKernel, attention_tiles, gains
 FLEX_BLOCK = 128
 FLEX_SMALLEST_HEAD = 16
 FLEX_OPTIONS = {"BACKEND": "TRITON"}
-"""Below 128 queries the compiler would take its decoding kernel, which has no tile for many shapes of grouped heads."""
+"""These options select FlexAttention's Triton kernel. Below 128 queries the compiler would take its decoding kernel,
+which has no tile for many shapes of grouped heads."""
 
 
 class Tile(NamedTuple):

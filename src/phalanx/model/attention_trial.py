@@ -13,13 +13,13 @@ from phalanx.model.attention import FLEX_SMALLEST_HEAD, Visibility, attend, suit
 from phalanx.spec.model.attention import AttentionKernel
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
-"""The most by which the output or a gradient may miss the fp32 reference, as a share of its norm."""
+"""The output or a gradient may miss the fp32 reference by at most this share of its norm."""
 REPEATS = 5
 REFERENCE_SCORES = 2**25
-"""How many scores the reference holds at a time."""
+"""The reference holds this many scores at a time."""
 
 Passes = Callable[[], tuple[Tensor, ...]]
-"""A forward and a backward pass. Returns the output and the gradients of the queries, keys and values."""
+"""Runs a forward and a backward pass, and returns the output and the gradients of the queries, keys and values."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class KernelTrial(NamedTuple):
 
     seconds: float | None
     problem: str | None
-    """Why the kernel must not be used. It then has no time."""
+    """Says why the kernel must not be used. It then has no time."""
 
 
 def why_unusable(kernel: AttentionKernel, sizes: AttentionSizes, device: torch.device) -> str | None:

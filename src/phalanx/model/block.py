@@ -42,7 +42,7 @@ class Block(UnitModule):
         self.projections = ("qkv",) if self.optional("qkv") is not None else ("q", "kv")
         self.experts = experts
         self.has_mlp = self.optional("gate_up") is not None
-        """Beside routed experts, the MLP is the shared expert."""
+        """Says whether the block has a dense MLP. Beside routed experts, the MLP is the shared expert."""
         order = shape.experts.order_in(unit.layer) if shape.experts else ()
         self.group_order = torch.tensor(order, device=mesh.device) if order else None
 

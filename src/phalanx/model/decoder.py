@@ -74,7 +74,8 @@ class DecoderStage(Stage):
         # A buffer would be left empty when the module comes off the meta device.
         self.rotary_frequencies = frequencies(shape.rope, shape.rotary_dim, dtype).to(mesh.device)
         self.streams = residual_streams(shape, layout.stages, seq_len)
-        """How many terms of the residual each stage receives: two where FarSkip keeps the experts' output apart."""
+        """Says how many terms of the residual each stage receives: two where FarSkip keeps the experts' output
+        apart."""
 
     def layers(self) -> dict[int, Block]:
         return {block.unit.layer: block for block in self.blocks if isinstance(block, Block)}

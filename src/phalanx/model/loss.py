@@ -29,11 +29,11 @@ class LogitFactors(NamedTuple):
     hidden: Callable[[], Tensor]
     """Applies the last norm to this tensor rank's tokens. As a call, it lets them be freed once they are gathered."""
     weight: Tensor
-    """This tensor rank's rows of the output matrix."""
+    """Holds this tensor rank's rows of the output matrix."""
 
 
 HeadOutput = tuple[Tensor, dict[str, Tensor]]
-"""The tensor from which a backward pass would start, and detached results by name."""
+"""A head's output is the tensor from which a backward pass would start, and detached results by name."""
 
 HeadFunction = Callable[[LogitFactors], HeadOutput]
 """Makes a loss, or whatever else a pass is for, of one micro-batch's logits."""
@@ -45,9 +45,9 @@ class LogitChunk(NamedTuple):
     rows: slice
     logits: Tensor
     logsumexp: Tensor
-    """Each token's log-sum-exp over the whole vocabulary."""
+    """Holds each token's log-sum-exp over the whole vocabulary."""
     targets: Tensor
-    """Each token's target, as a column of `logits`. It is out of range where another tensor rank holds it."""
+    """Holds each token's target, as a column of `logits`. It is out of range where another tensor rank holds it."""
 
 
 SoftTargets = Callable[[LogitChunk], tuple[Tensor, dict[str, Tensor]]]

@@ -13,13 +13,13 @@ class MicroBatch:
     tokens: Tensor
     targets: Tensor
     padding_mask: Tensor
-    """True at real tokens and false at padding, which the router's statistics leave out."""
+    """This is true at real tokens and false at padding, which the router's statistics leave out."""
     loss_weights: Tensor
-    """The weight of each target in the loss, as booleans or numbers. A prompt has none, yet is not padding."""
+    """Holds the weight of each target in the loss, as booleans or numbers. A prompt has none, yet is not padding."""
     document_start: Tensor | None
-    """The position at which each token's document begins. With None, attention crosses documents."""
+    """Holds the position at which each token's document begins. With None, attention crosses documents."""
     spans: tuple[range, ...]
-    """The runs of positions in the whole sequence that these columns stand for."""
+    """Holds the runs of positions in the whole sequence that these columns stand for."""
 
     def positions(self) -> Tensor:
         """Returns each column's position in the whole sequence."""

@@ -18,10 +18,10 @@ class ModuleOptions:
     """The settings that all the modules of a stage share."""
 
     dtype: torch.dtype
-    """The dtype of the master weights."""
+    """Holds the dtype of the master weights."""
     selective_checkpointing: bool = False
     deferred_wgrad: DeferredWgrad | None = None
-    """The queue for weight gradients, under a pipeline schedule that splits the backward pass."""
+    """Holds the queue for weight gradients, under a pipeline schedule that splits the backward pass."""
 
 
 class UnitModule(nn.Module):

@@ -26,22 +26,22 @@ class StageInputs:
 
     micro_batch: MicroBatch
     head_function: HeadFunction | None
-    """What the last stage makes of its logits, such as the loss. With None, the head does not run."""
+    """Holds what the last stage makes of its logits, such as the loss. With None, the head does not run."""
     router_biases: Mapping[int, Tensor] = field(default_factory=dict)
-    """By layer, what is added to the experts' scores when a token's experts are chosen."""
+    """Holds, by layer, what is added to the experts' scores when a token's experts are chosen."""
     aux_loss: AuxiliaryLoss | None = None
-    """The auxiliary load-balancing loss, which is given only in a pass with gradients."""
+    """Holds the auxiliary load-balancing loss, which is given only in a pass with gradients."""
     varying_length: bool = False
-    """Whether the length changes from call to call, as it does while text is generated."""
+    """Says whether the length changes from call to call, as it does while text is generated."""
 
 
 class StageResults(NamedTuple):
     """What a stage found for one micro-batch. None of it is attached to the autograd graph."""
 
     head: dict[str, Tensor]
-    """The head function's results. They are empty where the head did not run."""
+    """Holds the head function's results. They are empty where the head did not run."""
     routing: dict[int, RoutingSums]
-    """The routing of each layer that has experts, by the layer's number."""
+    """Holds the routing of each layer that has experts, by the layer's number."""
 
 
 class Stage(nn.Module, ABC):
@@ -51,7 +51,7 @@ class Stage(nn.Module, ABC):
     """
 
     shares_embedding = False
-    """Whether the head computes with this stage's own embedding matrix, which must then stay gathered."""
+    """Says whether the head computes with this stage's own embedding matrix, which must then stay gathered."""
 
     def __init__(
         self,

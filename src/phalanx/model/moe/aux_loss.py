@@ -22,9 +22,9 @@ class RoutingSums(NamedTuple):
     """One layer's routing of one micro-batch. Both have a figure for each expert, and leave out padding."""
 
     load: Tensor
-    """The number of tokens that chose the expert."""
+    """Holds the number of tokens that chose the expert."""
     probability: Tensor
-    """The expert's probability, summed over the tokens."""
+    """Holds the expert's probability, summed over the tokens."""
 
     def detach(self) -> "RoutingSums":
         return RoutingSums(self.load, self.probability.detach())
@@ -36,9 +36,9 @@ class RoutingTotals:
     def __init__(self, shape: ModelShape, device: torch.device) -> None:
         experts = shape.experts.count if shape.experts else 0
         self.layer_load = torch.zeros(shape.layers, experts, dtype=torch.float64, device=device)
-        """The tokens that chose each expert of each layer. A dense layer's row stays zero."""
+        """Holds the tokens that chose each expert of each layer. A dense layer's row stays zero."""
         self.probability = torch.zeros(experts, dtype=torch.float64, device=device)
-        """Each expert's probability, summed over the tokens and the layers."""
+        """Holds each expert's probability, summed over the tokens and the layers."""
 
     def add(self, routing: Mapping[int, RoutingSums]) -> None:
         for layer, sums in routing.items():
@@ -57,9 +57,9 @@ class AuxiliaryLoss:
         self._job, self._experts = job, job.shape.experts
         self._tokens, self._loss_scale, self._dtype = tokens, loss_scale, dtype
         self._load_of_the_rest: Tensor | None = None
-        """This rank's load from all micro-batches but the first, while the first is awaited."""
+        """Holds this rank's load from all micro-batches but the first, while the first is awaited."""
         self.probability_grad: Tensor | None = None
-        """The gradient for each expert's probability, with the loss's coefficient and the loss scale in it."""
+        """Holds the gradient for each expert's probability, with the loss's coefficient and the loss scale in it."""
 
     def prepare(
         self,

@@ -89,7 +89,7 @@ class ExpertParallelExperts(GroupedExperts):
             [len(even_split(count, ranks, rank)) for rank in range(ranks)], token_dispatcher.ep_group.device
         )
         self._slot_of: Tensor | None = None
-        """Each expert's slot, or None while each is in the slot of its own number."""
+        """Holds each expert's slot, or None while each is in the slot of its own number."""
 
     def set_order(self, order: Sequence[int]) -> None:
         """Routes tokens to the experts in this order of the slots. The caller moves the weights."""

@@ -16,7 +16,7 @@ class Routing(NamedTuple):
     load: Tensor
     probability: Tensor
     chosen: Tensor
-    """Every token's experts, as [tokens, top_k]."""
+    """Holds every token's experts, as [tokens, top_k]."""
 
 
 def router_logits(normed: Tensor, router: Tensor, experts: MoeShape) -> Tensor:

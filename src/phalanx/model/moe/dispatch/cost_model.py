@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from phalanx.plan.output.units import duration, rate
 
 MAX_MEDIAN_ERROR, MAX_ERROR = 0.20, 0.35
-"""The authors' first tier, which covers single calls. Their gate for whole steps failed."""
+"""These limits are the authors' first tier, which covers single calls. Their gate for whole steps failed."""
 DRAWS = 400
 CLEAR_GAIN = 1.1
 """Each dispatcher has bits of its own, so one replaces a simpler one only if it gains this much in 95% of the draws."""
 LOOPBACK_RATIO = 10
-"""Noise can make one loopback look like two kinds of link, though not this far apart."""
+"""On loopback, two bandwidths count as different only from this ratio on. Noise can make one loopback look like two
+kinds of link, though not this far apart."""
 LARGEST_RATIO = 1000
 
 
@@ -27,19 +28,19 @@ class Machine:
     """The constants of a cluster's links, in seconds and bytes, for one rank while all send."""
 
     alpha: Mapping[Any, float]
-    """The fixed cost of each kind of call."""
+    """Holds the fixed cost of each kind of call."""
     fast: float
     slow: float
-    """Bandwidths within a node and between nodes."""
+    """`fast` and `slow` are the bandwidths within a node and between nodes."""
     chain: float
-    """The index and gather work for one row."""
+    """Holds the index and gather work for one row."""
     sync: float = 0.0
     half: float = 0.0
-    """The size of a message that reaches half the bandwidth."""
+    """Holds the size of a message that reaches half the bandwidth."""
     on_rail: float = 1.0
-    """How much faster a rank sends to other nodes if it keeps to its own rail."""
+    """Says how much faster a rank sends to other nodes if it keeps to its own rail."""
     alone: float = 1.0
-    """How much faster again if its neighbours are silent. 1 unless they share a link."""
+    """Says how much faster again it sends if its neighbours are silent. This is 1 unless they share a link."""
 
     @property
     def ratio(self) -> float:
@@ -50,7 +51,7 @@ class Machine:
 
 
 Gain = Callable[[Machine], float]
-"""One method's time over another's. Above 1 the second wins."""
+"""Returns one method's time over another's. Above 1 the second wins."""
 
 
 def breakeven(gain: Gain, machine: Machine, most: float = 32) -> float | None:
@@ -103,7 +104,7 @@ class HopCost(NamedTuple):
     near: float
     far: float
     far_by_node: float
-    """The mean over that node's ranks."""
+    """Holds the mean over that node's ranks."""
     on_rail: bool
 
     def seconds(self, machine: Machine) -> float:
@@ -120,7 +121,7 @@ class DispatchCall(NamedTuple):
     dispatch: str
     hops: Sequence[HopCost]
     copied: float
-    """Rows that the busiest rank gathers by index."""
+    """Counts the rows that the busiest rank gathers by index."""
 
     def seconds(self, machine: Machine) -> float:
         """Returns the call's predicted time. `alpha` covers the exchanges of counts, and the latency of every hop."""
@@ -142,7 +143,7 @@ class Survey:
 
     machine: Machine
     calls: Mapping[str, Sequence[DispatchCall]]
-    """For each dispatcher, simplest first, a whole micro-batch in each of some layers."""
+    """Holds, for each dispatcher, simplest first, a whole micro-batch in each of some layers."""
     trials: Sequence[DispatchTrial]
     routing: Mapping[str, float]
     on_loopback: bool

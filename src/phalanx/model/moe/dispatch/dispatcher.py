@@ -30,7 +30,7 @@ class CommStream:
 
     def __init__(self, device: torch.device, overlaps: bool) -> None:
         self.exposed = Stopwatch(device)
-        """The time for which the rank could not compute."""
+        """Holds the time for which the rank could not compute."""
         self._module = torch.get_device_module(device)
         # A second thread could launch NCCL's kernels in another order on each rank, so there it is a second stream.
         self._thread = ThreadPoolExecutor(1, "comm_stream") if overlaps and device.type == "cpu" else None
@@ -136,7 +136,8 @@ class DispatchState:
     """One micro-batch's way to a layer's experts and back."""
 
     route: Route
-    """Known once the tokens have arrived: it is planned on the way, so that its small exchanges are hidden too."""
+    """The route is known once the tokens have arrived: it is planned on the way, so that its small exchanges are hidden
+    too."""
 
     def __init__(self, token_dispatcher: TokenDispatcher, slots: ExpertSlots, chosen: Tensor) -> None:
         self._token_dispatcher, self._slots, self._chosen = token_dispatcher, slots, chosen

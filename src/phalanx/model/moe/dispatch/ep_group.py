@@ -21,9 +21,9 @@ class DispatchTraffic:
     bytes_between_nodes: int = 0
     tokens: int = 0
     rows: int = 0
-    """One for each copy of a token that reached a device, this one included."""
+    """Counts one row for each copy of a token that reached a device, this one included."""
     loads: list[int] | None = None
-    """The rows that this rank's experts computed in each call, if they are being recorded."""
+    """Holds the rows that this rank's experts computed in each call, if they are being recorded."""
 
     def count_dispatch(self, tokens: int, load: int) -> None:
         self.tokens += tokens
@@ -42,7 +42,7 @@ class EpGroup:
     rail: RailSettings = field(default_factory=RailSettings)
     traffic: DispatchTraffic = field(default_factory=DispatchTraffic)
     blocked: Callable[[], AbstractContextManager[None]] = nullcontext
-    """A context that is entered around each exchange, to time it."""
+    """Holds a context that is entered around each exchange, to time it."""
 
     @property
     def nodes(self) -> int:

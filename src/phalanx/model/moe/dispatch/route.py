@@ -18,11 +18,11 @@ class Permutation(NamedTuple):
     """Copies rows by an index, in which a row may come several times. Its transpose sums the copies."""
 
     source: Tensor
-    """For each copy, the row that it is of."""
+    """Holds the row of which each copy is made."""
     by_row: Tensor
-    """The copies, in the order of their rows."""
+    """Holds the copies, in the order of their rows."""
     starts: Tensor
-    """Where each row's copies begin in `by_row`."""
+    """Says where each row's copies begin in `by_row`."""
 
     @classmethod
     def of(cls, index: Tensor, rows: int) -> "Permutation":
@@ -46,14 +46,15 @@ def count(ids: Tensor, kinds: int, amounts: Tensor | None = None) -> Tensor:
 
 
 Payload = Sequence[Tensor]
-"""Hidden states, alone or with their gate weights, which travel too so that a device can sum its experts' results."""
+"""A payload is hidden states, alone or with their gate weights, which travel too so that a device can sum its experts'
+results."""
 
 
 class ExpertSlots(NamedTuple):
     """Where a layer's experts are. Slots are numbered through the ranks in order."""
 
     starts: tuple[int, ...]
-    """The first slot of each rank, and then the number of slots."""
+    """Holds the first slot of each rank, and then the number of slots."""
     rank_of: Tensor
 
     @classmethod
@@ -78,11 +79,11 @@ class Hop:
 
     permutations: tuple[Permutation, Permutation]
     sends: Sequence[int] = ()
-    """The number of rows that go to each rank. It is empty for a hop that stays on the rank."""
+    """Holds the number of rows that go to each rank. It is empty for a hop that stays on the rank."""
     receives: Sequence[int] = ()
     waves: bool = False
     unpacks_gates: bool = False
-    """Whether each row has all its token's gates before this hop, and only one after it."""
+    """Says whether each row has all its token's gates before this hop, and only one after it."""
 
 
 @dataclass(frozen=True)

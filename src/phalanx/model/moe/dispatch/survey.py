@@ -25,7 +25,8 @@ MIN_REPEATS, MAX_REPEATS = 3, 9
 PROBE_SECONDS, PROBES_A_TRIAL = 0.06, 2
 """On slow links the payloads are cut to this much time on the wire, and a trial to this many probes."""
 REST_SECONDS = 0.01
-"""In training a link idles between calls, and a shaped one then lets a burst through."""
+"""The link rests for this long between calls. In training a link idles between calls, and a shaped one then lets a
+burst through."""
 SMALLEST_PROBE, TINY_TOKENS = 2**14, 16
 
 

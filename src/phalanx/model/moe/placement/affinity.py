@@ -7,7 +7,7 @@ order of the tokens nor the processor changes a result.
 import numpy as np
 
 LOAD_CAP = 1.15
-"""A rank's load over the mean. No move goes beyond this, unless the placement before it was worse."""
+"""No move takes a rank's load over the mean beyond this, unless the placement before it was worse."""
 MIN_GAIN = 0.02
 """Experts move only for a placement that saves this share of the rows."""
 NODE_ROWS = 4

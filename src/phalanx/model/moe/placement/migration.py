@@ -20,9 +20,9 @@ class _Transfer(NamedTuple):
     source: int
     target: int
     source_row: int
-    """The first row, in the source's whole stack of experts."""
+    """Holds the first row, in the source's whole stack of experts."""
     target_row: int
-    """The first row, in the target's shard."""
+    """Holds the first row, in the target's shard."""
     rows: int
 
 

@@ -28,7 +28,7 @@ from phalanx.spec.layout.layout import even_split
 
 SAMPLED_TOKENS = 8192
 _FITTED, _HELD_OUT = 1, 2
-"""What a sampled token is for. Padding gets 0."""
+"""These say what a sampled token is for. Padding gets 0."""
 
 
 class MigratableState(Protocol):
@@ -36,7 +36,7 @@ class MigratableState(Protocol):
 
     shards: Sequence[ParameterShard]
     placement: dict[str, Tensor]
-    """The tensors that `ExpertPlacement.new_state` made."""
+    """Holds the tensors that `ExpertPlacement.new_state` made."""
 
     def weight_and_optimizer_state(self, index: int) -> list[Tensor]: ...
 
@@ -49,7 +49,7 @@ class ExpertPlacement:
     """`fixed`: each rank holds an equal range of whole experts, in their own order or in that of `moe.limit`."""
 
     migrates_experts = False
-    """Whether it decides which experts a rank stores, and so must be restored before their weights."""
+    """Says whether it decides which experts a rank stores, and so must be restored before their weights."""
 
     def __init__(
         self, job: Job, mesh: Mesh, token_dispatcher: TokenDispatcher, stages: Sequence[Stage], state: MigratableState
@@ -62,9 +62,9 @@ class ExpertPlacement:
         # Exact numerics keep their bits on any number of nodes.
         self.node_ranks = job.layout.ep if job.run.train.numerics == "exact" else job.node_ranks
         self.event_fields: dict[str, Any] = {}
-        """The fields of a `placement` event, if the latest step makes one."""
+        """Holds the fields of a `placement` event, if the latest step makes one."""
         self._order = np.tile(np.arange(self.experts), (self.layers, 1))
-        """The expert in each of a layer's slots."""
+        """Holds the expert in each of a layer's slots."""
         for layer in range(self.layers):
             listed = job.shape.experts.order_in(layer) if job.shape.experts else None
             if listed:
@@ -192,7 +192,7 @@ class AffinityPlacement(ExpertPlacement):
         ranks = self.mesh.ep.size
         self._updates = self.state.placement["placement/updates"].numpy()
         self._shifts = self._by_layer("placement/shifts")
-        """The order now, less the first."""
+        """Holds the order now, less the first."""
         self._first_order = self._order
         self._rank_of_slot = np.arange(ranks).repeat([len(even_split(self.experts, ranks, at)) for at in range(ranks)])
         self._samples: dict[int, list[Tensor]] = defaultdict(list)
