@@ -36,7 +36,7 @@ class PlanRequest:
     """Where a search is asked for, the job's layout is only a stand-in."""
     space: SearchSpace
     layout: Layout | None
-    """The layout to cost, or None for a search."""
+    """Holds the layout to cost, or None for a search."""
     tokens: int | None
     from_run_file: bool
     options: PlanOptions

@@ -35,7 +35,7 @@ class PlanResult:
     advice: list[str]
     notes: list[str]
     moe_methods: list[MoeMethod]
-    """The first plan under each way to reach the experts, if it has expert parallelism."""
+    """Holds the first plan under each way to reach the experts, if it has expert parallelism."""
 
     @property
     def model_name(self) -> str:

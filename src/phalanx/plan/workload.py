@@ -18,23 +18,23 @@ class Workload:
     precision: Literal["bf16", "fp32", "fp64"] = "bf16"
     compiled: bool = True
     exact: bool = False
-    """Whether gradients are summed in fixed point, as they are under `train.numerics: exact`."""
+    """Says whether gradients are summed in fixed point, as they are under `train.numerics: exact`."""
     document_mask: bool = False
     balance: Literal["global", "previous-step"] = "global"
     dispatch: str = "plain"
     placement: str = "fixed"
     slots: int = 0
-    """The number of experts that a rank gathers under `balanced` placement. 0 takes the default."""
+    """Holds the number of experts that a rank gathers under `balanced` placement. 0 takes the default."""
     node_ranks: int = 0
-    """The number of consecutive ranks that share fast links. 0 means that all do."""
+    """Holds the number of consecutive ranks that share fast links. 0 means that all do."""
     clustering: float = 0.0
-    """The share of tokens whose experts lie on as few devices as can hold them. Only a run can learn it."""
+    """Holds the share of tokens whose experts lie on as few devices as can hold them. Only a run can learn it."""
     deterministic: bool = False
-    """Whether kernels must be bitwise repeatable, as they must unless `train.numerics` is `fast`."""
+    """Says whether kernels must be bitwise repeatable, as they must unless `train.numerics` is `fast`."""
     attention: Literal["auto", AttentionKernel] | None = None
-    """The value of `train.attention`. It is None for another trainer's run, whose `Trainer` names the kernel."""
+    """Holds the value of `train.attention`. It is None for another trainer's run, whose `Trainer` names the kernel."""
     optimizer_states: float = len(ADAM_STATE.names)
-    """The number of values that the optimizer keeps for each weight, as a mean over the model."""
+    """Holds the number of values that the optimizer keeps for each weight, as a mean over the model."""
 
     @property
     def step_tokens(self) -> int:
@@ -51,38 +51,40 @@ class Trainer:
 
     name: str
     sharding: Literal["fsdp", "flat"] = "fsdp"
-    """FSDP gathers weights unit by unit from fp32 shards. `flat` keeps persistent buffers, as the ZeRO paper does."""
+    """Says how weights are sharded. FSDP gathers weights unit by unit from fp32 shards. `flat` keeps persistent
+    buffers, as the ZeRO paper does."""
     half_gradients: bool = False
-    """Whether gradients are summed in the compute precision."""
+    """Says whether gradients are summed in the compute precision."""
     loss: Literal["chunked", "fused", "plain"] = "chunked"
     """Logits are made a chunk at a time, all at once and overwritten by their gradient, or all at once and upcast."""
     sequence_parallel: bool = True
     keeps_gathered_tokens: bool = True
-    """Whether a tensor-parallel rank saves the tokens that it gathered for a matmul. If not, it gathers them again."""
+    """Says whether a tensor-parallel rank saves the tokens that it gathered for a matmul. If not, it gathers them
+    again."""
     flash_attention: bool = True
     attention_kernel: Literal["triton", "pytorch", "tuned"] = "pytorch"
     """The kernel is the Triton one of 2023, PyTorch's, or the device maker's own."""
     fused_kernels: bool = False
-    """Whether norms, activations and rotary embeddings are fused by hand, and so even without a compiler."""
+    """Says whether norms, activations and rotary embeddings are fused by hand, and so even without a compiler."""
     dropout: bool = False
     context: Literal["gather", "all-to-all"] = "gather"
     """Context parallelism either all-gathers keys and values, or exchanges heads for positions as Ulysses does."""
     even_stages: bool = False
-    """Whether pipeline stages get equal numbers of layers, whatever the head costs."""
+    """Says whether pipeline stages get equal numbers of layers, whatever the head costs."""
     torch_pipelining: bool = True
-    """Whether it uses `torch.distributed.pipelining`, which keeps a receive buffer for every micro-batch."""
+    """Says whether it uses `torch.distributed.pipelining`, which keeps a receive buffer for every micro-batch."""
     routing_pass: bool = True
-    """Whether a global auxiliary loss routes the batch once before training on it."""
+    """Says whether a global auxiliary loss routes the batch once before training on it."""
     placeholder_gradients: bool = False
-    """Whether, as in Transformer Engine, weight gradients are added in place and autograd keeps a stand-in."""
+    """Says whether, as in Transformer Engine, weight gradients are added in place and autograd keeps a stand-in."""
     overlaps_data: bool = True
-    """Whether data-parallel all-gathers and gradient reductions overlap with compute."""
+    """Says whether data-parallel all-gathers and gradient reductions overlap with compute."""
     selective: Literal["elementwise", "attention"] = "elementwise"
-    """The work that selective activation checkpointing runs again."""
+    """Holds the work that selective activation checkpointing runs again."""
     even_routing: bool = False
-    """Whether every expert is given the same number of tokens."""
+    """Says whether every expert is given the same number of tokens."""
     gates_inside: bool = True
-    """Whether the router's gates scale the rows within an expert, so that its results need not be saved."""
+    """Says whether the router's gates scale the rows within an expert, so that its results need not be saved."""
 
 
 PHALANX = Trainer("phalanx")

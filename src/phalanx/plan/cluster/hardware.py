@@ -22,7 +22,7 @@ from phalanx.storage.files import write_atomically
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("hardware.yaml")
 _FOLLOWS = {"best_matmul_flops": "bf16", "fp32_flops": "bf16", "fp64_flops": "fp32"}
-"""For each rate that follows a peak when a file changes only that, the precision of the peak."""
+"""Maps each rate that follows a peak, when a file changes only that, to the precision of the peak."""
 _STRICT = ConfigDict(extra="forbid")
 
 PrecisionName = Annotated[Literal["bf16", "fp32", "fp64"], ANY_CASE]
@@ -36,7 +36,8 @@ class Link:
 
     bandwidth: Positive
     latency: PositiveOrZero
-    """The seconds that a tiny message takes. On a CPU it is the mean for an `exchange` between bursts of arithmetic."""
+    """Holds the seconds that a tiny message takes. On a CPU it is the mean for an `exchange` between bursts of
+    arithmetic."""
 
 
 @with_config(_STRICT)
@@ -62,7 +63,7 @@ class AttentionRate:
     flops: Positive
     kernel: Annotated[AttentionKernel, ANY_CASE] = "sdpa"
     deterministic: Switch = False
-    """Whether it was timed in PyTorch's deterministic mode, and repeated its bits."""
+    """Says whether it was timed in PyTorch's deterministic mode, and repeated its bits."""
 
 
 @with_config(_STRICT)
@@ -75,46 +76,49 @@ class Hardware:
 
     name: str
     memory_bytes: Count
-    """The memory of one device. On a CPU it is the whole machine's, which its ranks share."""
+    """Holds the memory of one device. On a CPU it is the whole machine's, which its ranks share."""
     bf16_flops: Positive
-    """The dense peak. On a CPU it is the best rate measured, as are `fp32_flops` and `fp64_flops`."""
+    """Holds the dense peak. On a CPU it is the best rate measured, as are `fp32_flops` and `fp64_flops`."""
     memory_bandwidth: Positive
-    """Bytes read plus bytes written. On a CPU it is measured by adding tensors that are larger than the cache."""
+    """Counts bytes read plus bytes written. On a CPU it is measured by adding tensors that are larger than the
+    cache."""
     node_link: Link
-    """The link within a node, such as NVLink. On a CPU it is measured by two ranks that exchange 8 MiB."""
+    """Holds the link within a node, such as NVLink. On a CPU it is measured by two ranks that exchange 8 MiB."""
     fp32_flops: Positive | None = None
     fp64_flops: Positive | None = None
     devices_per_node: Count = 8
     """On a CPU this counts the cores, which any number of ranks may share."""
     on_cpu: Switch = False
     generation: GpuGeneration = "other"
-    """The generation whose fitted kernel efficiencies apply."""
+    """Holds the generation whose fitted kernel efficiencies apply."""
     best_matmul_flops: Positive | None = None
-    """The best bf16 rate that anyone has measured on it."""
+    """Holds the best bf16 rate that anyone has measured on it."""
     matmuls: tuple[MatmulRate, ...] = ()
-    """Measured rates, which take the place of the fitted efficiencies. Each shape takes after the nearest."""
+    """Holds measured rates, which take the place of the fitted efficiencies. Each shape takes after the nearest."""
     attention: tuple[AttentionRate, ...] = ()
     op_seconds: Positive | None = None
-    """The host's time for one operator: a long chain of tiny ones, forward and backward, over twice its length."""
+    """Holds the host's time for one operator: a long chain of tiny ones, forward and backward, over twice its
+    length."""
     peer_bandwidth: Positive | None = None
-    """Where a node has no switch, the link between two of its devices: a group of n reaches n - 1 times this."""
+    """Where a node has no switch, this is the link between two of its devices: a group of n reaches n - 1 times
+    this."""
     rail_link: Link | None = None
-    """Each device's share of its node's network, such as InfiniBand. None describes a machine on its own."""
+    """Holds each device's share of its node's network, such as InfiniBand. None describes a machine on its own."""
     pod_devices: CountOrZero = 0
-    """The number of devices with full bandwidth between them. 0 means all."""
+    """Holds the number of devices with full bandwidth between them. 0 means all."""
     oversubscription: Positive = 1.0
-    """The factor by which the links between pods fall short of the rails within them."""
+    """Holds the factor by which the links between pods fall short of the rails within them."""
     host_memory_bytes: Count = 2**40
-    """The host memory of a whole node."""
+    """Holds the host memory of a whole node."""
     host_bandwidth: Positive = 25e9
-    """The bandwidth between a device and the host's memory."""
+    """Holds the bandwidth between a device and the host's memory."""
     watts: Positive | None = None
-    """One device's rated power, or the cap that its operator has set."""
+    """Holds one device's rated power, or the cap that its operator has set."""
     idle_watts: PositiveOrZero | None = None
     price_per_hour: tuple[PositiveOrZero, PositiveOrZero] = (0.0, 0.0)
-    """A low and a high price for one device, in US dollars."""
+    """Holds a low and a high price for one device, in US dollars."""
     failures_per_1000_node_days: tuple[PositiveOrZero, PositiveOrZero] = (2.34, 6.5)
-    """A low and a high rate. The defaults are those of Meta's two A100 clusters (arXiv 2410.21680)."""
+    """Holds a low and a high rate. The defaults are those of Meta's two A100 clusters (arXiv 2410.21680)."""
 
     def __hash__(self) -> int:
         return hash((self.name, self.bf16_flops, self.memory_bandwidth))

@@ -15,10 +15,10 @@ from phalanx.plan.output.units import duration, watts
 from phalanx.spec.config.run import PowerSettings
 
 IDLE_SHARE = 0.15
-"""The idle watts as a share of the busy ones, where nobody has stated them."""
+"""The idle watts are this share of the busy ones, where nobody has stated them."""
 SAMPLES = 2**14
 RESONANT_HZ, REGULATED_HZ = (0.2, 3.0), (0.1, 20.0)
-"""The bands in which a grid resonates, and in which utilities limit the swings."""
+"""These are the bands in which a grid resonates, and in which utilities limit the swings."""
 _BUBBLE = ("bubble", "pp")
 _WAITS_AT_THE_END = ("dp", "copies", "offload", "stragglers", "data", "all")
 _WAITS_IN_EACH_LAYER = ("tp", "cp", "ep", "launch")
@@ -54,13 +54,13 @@ class Waveform:
     high_watts: float
     mean_watts: float
     ramp: float
-    """The largest change from one second's mean to the next, in watts a second."""
+    """Holds the largest change from one second's mean to the next, in watts a second."""
     peak_hz: float | None
-    """The strongest frequency, or None for a flat line."""
+    """Holds the strongest frequency, or None for a flat line."""
     resonant_share: float
-    """The share of the spectrum's energy, without the mean, that lies from 0.2 to 3 Hz."""
+    """Holds the share of the spectrum's energy, without the mean, that lies from 0.2 to 3 Hz."""
     regulated_share: float
-    """The share that lies from 0.1 to 20 Hz."""
+    """Holds the share that lies from 0.1 to 20 Hz."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class Power:
     busy_watts: float
     idle_watts: float
     swing_watts: float
-    """The change at a start, a stop, a blocking save or a failure."""
+    """Holds the change at a start, a stop, a blocking save or a failure."""
     step: Waveform
     max_ramp: float | None
     ramp_seconds: float
-    """The time that each start and stop takes under `max_ramp`."""
+    """Holds the time that each start and stop takes under `max_ramp`."""
 
 
 def device_draw(settings: PowerSettings, hardware: Hardware | None) -> PowerDraw | None:

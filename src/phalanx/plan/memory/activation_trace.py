@@ -9,17 +9,18 @@ class Op(NamedTuple):
 
     output: int
     saved: int = 0
-    """What it saves for the backward pass, unless an earlier operation saves that already."""
+    """Holds what it saves for the backward pass, unless an earlier operation saves that already."""
     scratch: int = 0
-    """The temporaries that the backward pass makes on the way to the input's gradient."""
+    """Holds the temporaries that the backward pass makes on the way to the input's gradient."""
     weight_grad: int = 0
-    """The gradient of the matrix, if the operation is a matmul."""
+    """Holds the gradient of the matrix, if the operation is a matmul."""
     input: int | None = None
-    """The input's size, where the input is not the output of the operation before."""
+    """Holds the input's size, where the input is not the output of the operation before."""
     recomputed: int = 0
-    """Of what this and earlier operations save, the part that is dropped, and computed again just before this one."""
+    """Holds the part of what this and earlier operations save that is dropped, and computed again just before this
+    one."""
     still_alive: int = 0
-    """What the forward pass still holds as this runs, though it is neither saved nor this operation's input."""
+    """Holds what the forward pass still holds as this runs, though it is neither saved nor this operation's input."""
 
 
 class ActivationTrace(NamedTuple):
@@ -28,13 +29,13 @@ class ActivationTrace(NamedTuple):
     saved: int
     forward_peak: int
     backward_peak: int
-    """The peak when every weight gradient stays alive until the chain's end."""
+    """Holds the peak when every weight gradient stays alive until the chain's end."""
     backward_peak_in_place: int
-    """The peak when each weight gradient is added to an earlier one and freed."""
+    """Holds the peak when each weight gradient is added to an earlier one and freed."""
     backward_peak_deferred: int
-    """The peak when the weight gradients are deferred, as in a zero-bubble schedule."""
+    """Holds the peak when the weight gradients are deferred, as in a zero-bubble schedule."""
     deferred: int
-    """What deferred weight gradients keep alive: each matmul's input, and the gradient of its output."""
+    """Holds what deferred weight gradients keep alive: each matmul's input, and the gradient of its output."""
 
 
 def trace_ops(ops: Sequence[Op], residual: int) -> ActivationTrace:

@@ -31,20 +31,20 @@ class Activations(NamedTuple):
     """The activations of one micro-batch on one rank."""
 
     hidden: int
-    """The hidden states between two layers."""
+    """Holds the hidden states between two layers."""
     dense: tuple[ActivationTrace, ...]
-    """A trace for each parameter group of a dense layer."""
+    """Holds a trace for each parameter group of a dense layer."""
     sparse: tuple[ActivationTrace, ...]
-    """A trace for each parameter group of a layer with experts."""
+    """Holds a trace for each parameter group of a layer with experts."""
     lookup: int
-    """What the embedding makes beside its result, in either pass."""
+    """Holds what the embedding makes beside its result, in either pass."""
     masks: int
-    """What a stage makes once for all its layers: attention masks and rotary angles."""
+    """Holds what a stage makes once for all its layers: attention masks and rotary angles."""
     loss: LossMemory
     dense_checkpoint: int
-    """What full activation checkpointing keeps of a dense layer."""
+    """Holds what full activation checkpointing keeps of a dense layer."""
     sparse_checkpoint: int
-    """What full activation checkpointing keeps of a layer with experts."""
+    """Holds what full activation checkpointing keeps of a layer with experts."""
 
 
 def activations(workload: Workload, layout: Layout, micro_batch: int, on_cpu: bool, trainer: Trainer) -> Activations:

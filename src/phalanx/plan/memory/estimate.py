@@ -15,7 +15,8 @@ from phalanx.spec.layout.rules import gradient_accumulation_steps
 
 MemoryVerdict = Literal["safe", "tight", "oom"]
 SAFE_SHARE = 0.8
-"""Fujii, Watanabe and Yokota (arXiv 2411.06465) saw no run fail below this share of the device."""
+"""A layout is safe up to this share of a device's memory. Fujii, Watanabe and Yokota (arXiv 2411.06465) saw no run fail
+below this share of the device."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class Memory:
     optimizer: int
     activations: int
     buffers: int
-    """The temporaries: gathered weights, gradients on their way to be reduced, logits, and a pipeline's messages."""
+    """Holds the temporaries: gathered weights, gradients on their way to be reduced, logits, and a pipeline's
+    messages."""
     total: int
     offloaded: int
-    """What the rank keeps in host memory, beside `total`."""
+    """Holds what the rank keeps in host memory, beside `total`."""
     stage: int
-    """The pipeline rank of the device."""
+    """Holds the pipeline rank of the device."""
     snapshot: int
-    """The size of one copy of the rank's weights and optimizer state."""
+    """Holds the size of one copy of the rank's weights and optimizer state."""
 
 
 def verdict(memory: Memory, device_bytes: int) -> MemoryVerdict:
@@ -95,10 +97,10 @@ class _StageTotals(NamedTuple):
     padded_parameters: int
     shard: int
     saved: int
-    """The activations that stay on the device."""
+    """Holds the activations that stay on the device."""
     offloaded: int
     deferred: int
-    """What deferred weight gradients keep alive."""
+    """Holds what deferred weight gradients keep alive."""
 
 
 class _ModelState(NamedTuple):
@@ -108,29 +110,29 @@ class _ModelState(NamedTuple):
     gradients: int
     optimizer: int
     persistent: int
-    """The bytes that stay allocated between steps."""
+    """Holds the bytes that stay allocated between steps."""
 
 
 class _StepPeak(NamedTuple):
     peak: int
-    """The most bytes above the persistent ones."""
+    """Holds the most bytes above the persistent ones."""
     saved: int
-    """The most activations that are on the device at once."""
+    """Holds the most activations that are on the device at once."""
     offloaded: int
-    """The most activations that are on the host at once."""
+    """Holds the most activations that are on the host at once."""
 
 
 class _PipelineBytes(NamedTuple):
     """What each pass through a pipeline stage leaves behind."""
 
     saved: int
-    """The bytes that are kept from a forward pass until its backward pass."""
+    """Holds the bytes that are kept from a forward pass until its backward pass."""
     sent_forward: int
-    """The bytes that are kept from a forward pass until the step's end."""
+    """Holds the bytes that are kept from a forward pass until the step's end."""
     sent_backward: int
-    """The bytes that are kept from a backward pass until the step's end."""
+    """Holds the bytes that are kept from a backward pass until the step's end."""
     receive_buffers: int
-    """The bytes that are kept for one micro-batch throughout the step."""
+    """Holds the bytes that are kept for one micro-batch throughout the step."""
 
 
 class _StepMemory:

@@ -17,13 +17,13 @@ class InFlight(NamedTuple):
     """A rank's progress at the start of a backward pass. The tuples have an entry for each of its stages."""
 
     stage: int
-    """The stage whose backward pass starts."""
+    """Holds the stage whose backward pass starts."""
     forwards: tuple[int, ...]
-    """The forward passes that have finished."""
+    """Holds the forward passes that have finished."""
     backwards: tuple[int, ...]
-    """The backward passes that have finished."""
+    """Holds the backward passes that have finished."""
     deferred: tuple[int, ...]
-    """The finished backward passes whose weight gradients are still to be computed."""
+    """Holds the finished backward passes whose weight gradients are still to be computed."""
 
 
 class _PassOrder(NamedTuple):
@@ -32,10 +32,10 @@ class _PassOrder(NamedTuple):
     stages: int
     num_micro_batches: int
     group_size: int
-    """The number of micro-batches that go through one stage before the rank moves to the next."""
+    """Holds the number of micro-batches that go through one stage before the rank moves to the next."""
     warm_up: int
     weight_grad_delay: int
-    """The number of backward passes by which a weight gradient is deferred."""
+    """Holds the number of backward passes by which a weight gradient is deferred."""
 
     @property
     def passes(self) -> int:

@@ -19,13 +19,13 @@ class RankSetup:
     units: UnitSizes
     activations: Activations
     optimizer_states: float
-    """The number of values that the optimizer keeps for each weight."""
+    """Holds the number of values that the optimizer keeps for each weight."""
     tied: bool
     compiled: bool
     exact: bool
     defers_weight_grads: bool
     flat_buffers: bool
-    """Whether weights and gradients live in persistent flat buffers, as Megatron's do."""
+    """Says whether weights and gradients live in persistent flat buffers, as Megatron's do."""
     on_cpu: bool
 
     @property
@@ -50,14 +50,14 @@ class FsdpActions(NamedTuple):
     """What FSDP does around one micro-batch, which depends on the ZeRO stage and on gradient accumulation."""
 
     is_first: bool
-    """Whether it is the step's first micro-batch, so that no gradient exists yet."""
+    """Says whether it is the step's first micro-batch, so that no gradient exists yet."""
     is_last: bool
     gathers: bool = False
-    """Whether the forward pass finds the weights sharded, and all-gathers them."""
+    """Says whether the forward pass finds the weights sharded, and all-gathers them."""
     reduces: bool = False
-    """Whether the backward pass reduce-scatters the gradients."""
+    """Says whether the backward pass reduce-scatters the gradients."""
     reshards: bool = False
-    """Whether the backward pass frees the gathered weights."""
+    """Says whether the backward pass frees the gathered weights."""
 
 
 class MemoryUse(NamedTuple):
@@ -65,7 +65,7 @@ class MemoryUse(NamedTuple):
 
     peak: int
     left: int
-    """What a micro-batch leaves between its two passes, or what a reduction leaves at its end."""
+    """Holds what a micro-batch leaves between its two passes, or what a reduction leaves at its end."""
 
 
 def micro_batch_memory(rank: RankSetup, stage: StageSizes, fsdp: FsdpActions) -> MemoryUse:

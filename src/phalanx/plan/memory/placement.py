@@ -78,9 +78,9 @@ class PaperFigures(NamedTuple):
     """Plain data parallelism by the ZeRO paper's accounting."""
 
     memory: int
-    """Bytes of parameters, gradients and optimizer state on each device."""
+    """Holds the bytes of parameters, gradients and optimizer state on each device."""
     traffic: int
-    """Bytes that each device sends in a step."""
+    """Holds the bytes that each device sends in a step."""
 
 
 def placements(layout: Layout, trainer: Trainer = PHALANX, on_cpu: bool = False) -> Placements:

@@ -36,7 +36,7 @@ class ParameterGroup(NamedTuple):
     largest_tensor: int
     last_tensor: int
     tp_replicated: int
-    """What the tensor-parallel ranks all-reduce, once a step, because several of them hold it."""
+    """Holds what the tensor-parallel ranks all-reduce, once a step, because several of them hold it."""
 
 
 class UnitSizes(NamedTuple):
@@ -45,7 +45,7 @@ class UnitSizes(NamedTuple):
     embedding: ParameterGroup
     dense: tuple[ParameterGroup, ...]
     sparse: tuple[ParameterGroup, ...]
-    """A layer with experts. They are a second group if they are sharded over other ranks than the rest."""
+    """Holds a layer with experts. They are a second group if they are sharded over other ranks than the rest."""
     head: ParameterGroup
 
     def layer(self, sparse: bool) -> tuple[ParameterGroup, ...]:
@@ -68,7 +68,7 @@ class StageSizes(NamedTuple):
     dense_farskip_layers: int
     sparse_farskip_layers: int
     streams_in: int
-    """The number of hidden-state tensors that it receives, which FarSkip can make two."""
+    """Holds the number of hidden-state tensors that it receives, which FarSkip can make two."""
     streams_out: int
 
     @property
@@ -138,14 +138,14 @@ class _Tensor(NamedTuple):
     rows: int
     columns: int
     versions: int
-    """The number of distinct slices among the tensor-parallel ranks, if they replicate it. Otherwise 0."""
+    """Holds the number of distinct slices among the tensor-parallel ranks, if they replicate it. Otherwise 0."""
 
 
 class _UnitTensors(NamedTuple):
     embedding: list[_Tensor]
     dense_layer: list[_Tensor]
     sparse_layer: list[_Tensor]
-    """A layer with experts, without the experts themselves."""
+    """Holds a layer with experts, without the experts themselves."""
     one_expert: list[_Tensor]
     head: list[_Tensor]
 

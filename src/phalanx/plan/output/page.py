@@ -25,7 +25,7 @@ from phalanx.spec.layout.layout import Layout
 TEMPLATE = Path(__file__).with_name("page.html")
 NODES_DRAWN = 12
 RANKS_DRAWN = 16
-"""The most ranks that are drawn of each node."""
+"""At most this many ranks of each node are drawn."""
 _AXES = {"pp": "pipeline", "dp": "data", "cp": "context", "tp": "tensor", "ep": "expert"}
 _MEMORY_COLOURS = {
     "parameters": "#3565b0",

@@ -20,7 +20,7 @@ class MoeMethod:
     """The cost of one way to reach the experts, for a device and a step."""
 
     name: str
-    """The dispatcher, and after a comma the placement or FarSkip."""
+    """Holds the dispatcher, and after a comma the placement or FarSkip."""
     bytes_in_node: int
     bytes_between_nodes: int
     exposed_seconds: float

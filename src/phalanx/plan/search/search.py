@@ -23,9 +23,10 @@ from phalanx.spec.layout.rules import gradient_accumulation_steps
 from phalanx.spec.model.parameters import parameter_count
 
 SURELY_HELD = 0.8
-"""Of a rough count of activations and gradients, the share that the busiest rank holds under any schedule."""
+"""The busiest rank holds this share of a rough count of activations and gradients, under any schedule."""
 MEASURED_SLACK = 0.5
-"""Measured rates may fall as a micro-batch grows, so with them the largest one bounds the others only loosely."""
+"""This factor loosens a bound that rests on measured rates. Measured rates may fall as a micro-batch grows, so with
+them the largest one bounds the others only loosely."""
 
 
 class Candidate(NamedTuple):
@@ -42,9 +43,9 @@ class _Node(NamedTuple):
     """A node of the search tree."""
 
     seconds: float
-    """The step time of a complete candidate, or else a lower bound on that of any below the node."""
+    """Holds the step time of a complete candidate, or else a lower bound on that of any below the node."""
     content: "Candidate | Callable[[], Iterator[_Node]]"
-    """The candidate, or the function that lists the node's children."""
+    """Holds the candidate, or the function that lists the node's children."""
 
 
 class Search:

@@ -27,7 +27,7 @@ OFFLOADS: tuple[tuple[Offload, ...], ...] = (
     _STATE,
     (*_STATE, "activations"),
 )
-"""The offloads that a search tries. The last takes most off the device."""
+"""These are the offloads that a search tries. The last takes most off the device."""
 
 
 class PipelineSettings(NamedTuple):
@@ -47,9 +47,9 @@ class SearchSpace:
     micro_batch: int | None = None
     """None leaves the micro-batch to the search."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    """The layout settings that are not searched."""
+    """Holds the layout settings that are not searched."""
     snapshot_copies: int = 0
-    """How many snapshots each rank keeps in host memory."""
+    """Says how many snapshots each rank keeps in host memory."""
 
     @property
     def smallest_micro_batch(self) -> int:

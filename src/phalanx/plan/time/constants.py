@@ -15,36 +15,37 @@ class Constants:
     """Efficiencies and overheads. The defaults are first guesses, from which a fit starts and to which it leans."""
 
     matmul_ampere: float = 0.9
-    """The share of the best measured matmul rate that a long run of large matmuls keeps up."""
+    """Holds the share of the best measured matmul rate that a long run of large matmuls keeps up."""
     matmul_hopper: float = 0.9
     matmul_blackwell: float = 0.9
     attention_ampere: float = 0.7
-    """The share of the same rate that the Triton attention kernel of 2023 reaches on long sequences."""
+    """Holds the share of the same rate that the Triton attention kernel of 2023 reaches on long sequences."""
     attention_hopper: float = 0.55
     attention_tuned: float = 0.55
-    """The same share for the device maker's own kernel, which is the only one measured on Blackwell."""
+    """Holds the same share for the device maker's own kernel, which is the only one measured on Blackwell."""
     grouped: float = 0.85
-    """The speed of the experts' grouped matmuls, beside plain ones of their shape."""
+    """Holds the speed of the experts' grouped matmuls, beside plain ones of their shape."""
     tail_outputs: float = 1e6
-    """A kernel's last wave leaves part of the device idle, which costs as much as this many more outputs."""
+    """Holds a kernel's last wave leaves part of the device idle, which costs as much as this many more outputs."""
     matmul_traffic: float = 0.3
-    """The share of a matmul's memory traffic that its arithmetic does not hide."""
+    """Holds the share of a matmul's memory traffic that its arithmetic does not hide."""
     attention_ramp: float = 200.0
-    """What the diagonal's half-empty blocks and the kernel's start cost each query, in keys."""
+    """Holds what the diagonal's half-empty blocks and the kernel's start cost each query, in keys."""
     memory: float = 0.75
-    """The share of the memory bandwidth that elementwise kernels reach."""
+    """Holds the share of the memory bandwidth that elementwise kernels reach."""
     op_seconds: float = 20e-6
-    """The host's time to launch one operator."""
+    """Holds the host's time to launch one operator."""
     node_link: float = 0.7
-    """The share of the stated bandwidth that collectives reach within a node."""
+    """Holds the share of the stated bandwidth that collectives reach within a node."""
     rail_link: float = 0.8
     node_latency: float = 1.5
-    """The factor on the stated latency of each hop."""
+    """Holds the factor on the stated latency of each hop."""
     rail_latency: float = 1.5
     overlap: float = 0.15
-    """Communication beside compute takes cores and memory bandwidth from it: this share of its time is still paid."""
+    """This share of the time of communication is still paid beside compute, from which it takes cores and memory
+    bandwidth."""
     stragglers: float = 0.01
-    """What each doubling of the data-parallel nodes adds, as every step waits for the slowest."""
+    """Holds what each doubling of the data-parallel nodes adds, as every step waits for the slowest."""
 
     def matmul_share(self, generation: str) -> float:
         """Returns the share of the peak that matmuls reach.

@@ -16,13 +16,13 @@ from phalanx.plan.workload import Trainer, Workload
 from phalanx.spec.layout.rules import padded_length
 
 FSDP_FORWARD_OPS, FSDP_BACKWARD_OPS = 15, 25
-"""The host's work in FSDP's hooks for one unit, in operators."""
+"""These count the host's work in FSDP's hooks for one unit, in operators."""
 FUSED_ON_CPU = 1.6
 """A core's fused kernels are bound by their arithmetic, and take this much longer than their passes over memory."""
 _MANY_NODES_OF_RANKS = 2**62
 
 MemoryPasses = tuple[float, float]
-"""How often a kernel reads or writes each element: in the forward pass, and in the backward pass."""
+"""Says how often a kernel reads or writes each element: in the forward pass, and in the backward pass."""
 
 
 class MicroBatchSetup(NamedTuple):
@@ -46,11 +46,11 @@ class UnitCost(NamedTuple):
 
     seconds: StageSeconds
     parts: dict[str, float]
-    """The same seconds by the kind of work, such as `matmul` or `tp`."""
+    """Holds the same seconds by the kind of work, such as `matmul` or `tp`."""
     dense_parameters: int
     expert_parameters: int
     saved_bytes: float
-    """Roughly what the forward pass keeps for the backward pass."""
+    """Holds roughly what the forward pass keeps for the backward pass."""
 
 
 class CostCounter:

@@ -10,9 +10,10 @@ from phalanx.plan.time.stage_costs import RankCost
 from phalanx.spec.layout.layout import Layout
 
 UPDATE_PASSES = 6
-"""Besides its state, an update reads and writes a weight and its gradient. The norm and the next gather read one."""
+"""An update makes this many passes over memory besides those over its state. It reads and writes a weight and its
+gradient. The norm and the next gather read one."""
 UPDATE_OPS = 8
-"""The operators that the optimizer launches for each unit."""
+"""The optimizer launches this many operators for each unit."""
 STEP_ALL_REDUCES = 2
 """A step has two small all-reduces over all ranks: the loss with the norm, and the votes to save or stop."""
 
@@ -21,17 +22,18 @@ class DataCosts(NamedTuple):
     """The seconds that no compute hides."""
 
     gathers: float
-    """The all-gathers of weights, which delay the rank's work."""
+    """Holds the all-gathers of weights, which delay the rank's work."""
     reductions: float
-    """The reductions of gradients, which follow it."""
+    """Holds the reductions of gradients, which follow it."""
     copies: float
-    """The part of those two that stays on the device: FSDP's copies, which a lone data-parallel rank makes too."""
+    """Holds the part of those two that stays on the device: FSDP's copies, which a lone data-parallel rank makes
+    too."""
     optimizer: float
     offload: float
     tier: Tier
-    """The tier that limits the slowest reduction."""
+    """Holds the tier that limits the slowest reduction."""
     communicates: bool
-    """Whether any other rank shares its parameters."""
+    """Says whether any other rank shares its parameters."""
 
 
 class _Collectives(NamedTuple):
@@ -40,7 +42,7 @@ class _Collectives(NamedTuple):
     all_gather: float
     reduce_scatter: float
     all_reduce: float
-    """The sum between the replicas of hybrid sharding."""
+    """Holds the sum between the replicas of hybrid sharding."""
     shard_elements: float
     tier: Tier
     communicates: bool

@@ -16,7 +16,7 @@ VALIDATED_FILE = Path(__file__).with_name("validated.json")
 # These limits were fixed before any constant was fitted. A kind of run that misses one gets ratios only.
 MAX_MEAN_ERROR = 0.15
 MAX_TAIL_ERROR = 0.30
-"""The limit on the 90th percentile."""
+"""This is the limit on the 90th percentile."""
 MIN_RUNS = 5
 
 SAME_DEVICE_WITHIN = 0.05
@@ -31,11 +31,11 @@ class ErrorBounds:
 
     kind: str
     error: float | None
-    """The mean relative error of step times on held-out runs of this kind. It is None if there are none."""
+    """Holds the mean relative error of step times on held-out runs of this kind. It is None if there are none."""
     extrapolation: list[str]
-    """Each way in which the plan lies outside those runs."""
+    """Holds each way in which the plan lies outside those runs."""
     ratios_only: bool
-    """Whether the errors are so large that only the ratios between plans' times are shown."""
+    """Says whether the errors are so large that only the ratios between plans' times are shown."""
     why: str
 
     @property
@@ -62,10 +62,10 @@ class HeldOutRuns(TypedDict):
     mean: float
     tail: float
     sizes: dict[str, list[int]]
-    """The least and the most of each size."""
+    """Holds the least and the most of each size."""
     features: list[str]
     slowest_rail: float | None
-    """The least bandwidth between nodes for a device. It is None if every run was on one node."""
+    """Holds the least bandwidth between nodes for a device. It is None if every run was on one node."""
 
 
 def error_bounds(workload: Workload, layout: Layout, hardware: Hardware) -> ErrorBounds:

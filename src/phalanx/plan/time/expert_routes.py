@@ -7,9 +7,9 @@ from phalanx.plan.workload import Workload
 from phalanx.spec.model.shape import MoeShape
 
 COUNT_BYTES = 8
-"""The size of a count of rows, which ranks exchange before the rows themselves."""
+"""This is the size of a count of rows, which ranks exchange before the rows themselves."""
 SLOT_BYTES = 4
-"""The size of the index of an expert's slot."""
+"""This is the size of the index of an expert's slot."""
 
 
 class HopTraffic(NamedTuple):
@@ -18,7 +18,7 @@ class HopTraffic(NamedTuple):
     ranks: int
     stride: int
     rows: float
-    """The rows of hidden states that it carries for each token, counting those that stay on the rank."""
+    """Holds the rows of hidden states that it carries for each token, counting those that stay on the rank."""
 
 
 class BytesByTier(NamedTuple):

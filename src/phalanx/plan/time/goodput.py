@@ -12,19 +12,23 @@ from phalanx.spec.model.parameters import parameter_count
 
 DAY = 86400
 LONGEST_INTERVAL = DAY
-"""Even where failures are very rare, nobody wants to lose more than this."""
+"""This is the longest interval between checkpoints. Even where failures are very rare, nobody wants to lose more than
+this."""
 MAX_STORAGE_BANDWIDTH = 2e12
 """This is what Llama 3's storage sustained (arXiv 2407.21783)."""
 MIN_STALL = 1.0
-"""The assumed seconds that any save costs: the queue of kernels drains, and the writer's thread slows the loop."""
+"""Any save is assumed to cost this many seconds: the queue of kernels drains, and the writer's thread slows the
+loop."""
 MIN_GOODPUT = 1e-6
 DISK_SHARE = 0.05
-"""The assumed share of failures that snapshots cannot mend. Of Llama 3's, 1.4% were corruption, which voids them."""
+"""This is the assumed share of failures that snapshots cannot mend. Of Llama 3's, 1.4% were corruption, which voids
+them."""
 LONGEST_COVERED_SECONDS = 1800.0
-"""A power cut takes every snapshot at once, however rarely single nodes fail."""
+"""Snapshots stretch the interval between checkpoints to this at most. A power cut takes every snapshot at once, however
+rarely single nodes fail."""
 
 Range = tuple[float, float]
-"""A low and a high estimate."""
+"""A range is a low and a high estimate."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class _Scenario(NamedTuple):
     """The assumptions at one end of the ranges."""
 
     restart_seconds: float
-    """The time to notice a failure and start again, apart from reading the checkpoint."""
+    """Holds the time to notice a failure and start again, apart from reading the checkpoint."""
     node_storage_bandwidth: float
 
 

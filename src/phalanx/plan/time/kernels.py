@@ -15,16 +15,19 @@ from phalanx.plan.time.constants import Constants
 TILE = 64
 """Tensor cores work in tiles, so a matmul's sizes round up to this."""
 DEFAULT_MATMUL_SHARE = 0.8
-"""The share of its peak that a device's best matmul is taken to reach, where nobody has measured one."""
+"""This is the share of its peak that a device's best matmul is taken to reach, where nobody has measured one."""
 THREAD_EFFICIENCY = 0.85
-"""What each core is worth when one CPU rank spreads a matmul over several. Other kernels gain only the root."""
+"""This is what each core is worth when one CPU rank spreads a matmul over several. Other kernels gain only the root."""
 REAL_OPERATOR = 3.2
-"""The time of an operator in a model, with its Python, over that of one in the tight chain that `doctor` times."""
+"""This is the time of an operator in a model, with its Python, over that of one in the tight chain that `doctor`
+times."""
 COLD_OPERATOR = 1.2
-"""What a CPU's operator costs on top, in proportion, once the tensors have pushed its code out of the core's cache."""
+"""This is what a CPU's operator costs on top, in proportion, once the tensors have pushed its code out of the core's
+cache."""
 CORE_CACHE_BYTES = 2**20
 ATTENTION_BACKWARD_RATIO = 2.5
-"""The backward pass computes the scores again, and so has five matmuls to the forward pass's two."""
+"""Attention's backward pass takes this many times as long as its forward pass. The backward pass computes the scores
+again, and so has five matmuls to the forward pass's two."""
 
 
 class _PublishedRate(NamedTuple):
@@ -38,7 +41,7 @@ PUBLISHED_ATTENTION = {
     ("fa3", True): _PublishedRate(659.8, 474.0),
     ("fa3", False): _PublishedRate(659.8, 574.7),
 }
-"""TFLOP/s by kernel and whether it is deterministic, for causal heads of 128 at 8,192 tokens.
+"""These are TFLOP/s by kernel and whether it is deterministic, for causal heads of 128 at 8,192 tokens.
 
 They are jayhshah's, from github.com/Dao-AILab/flash-attention/pull/1893. Deterministic `sdpa` is FlashAttention-2.
 """
@@ -63,14 +66,14 @@ class AttentionCall(NamedTuple):
     """The sizes of one call of fused attention, and the kernels that may serve it."""
 
     queries: float
-    """The number of queries of all heads together."""
+    """Holds the number of queries of all heads together."""
     keys: float
-    """The number of keys that a query sees on average."""
+    """Holds the number of keys that a query sees on average."""
     head_dim: int
     value_dim: int
     seq_len: int
     kernels: Sequence[str]
-    """The kernels that the run may take, as `train.attention` names them. Another trainer's run has none."""
+    """Holds the kernels that the run may take, as `train.attention` names them. Another trainer's run has none."""
     deterministic: bool
 
     @property

@@ -16,7 +16,7 @@ from phalanx.plan.time.network import Tier
 from phalanx.spec.model.shape import MoeShape
 
 EXPERT_LOAD_SPREAD = 0.3
-"""An assumed standard deviation of the experts' loads over their mean, for a router under an auxiliary loss."""
+"""This is an assumed standard deviation of the experts' loads over their mean, for a router under an auxiliary loss."""
 
 
 class _Overlap(NamedTuple):

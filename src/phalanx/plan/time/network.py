@@ -17,13 +17,14 @@ class CollectiveGroup(NamedTuple):
 
     size: int
     ring_latency: float
-    """The latency of going once round the ring."""
+    """Holds the latency of going once round the ring."""
     ring_bandwidth: float
     hop_latency: float
     all_to_all_bandwidth: float
-    """An all-to-all cannot pool its node's rails as a ring does, so it has a bandwidth of its own."""
+    """Holds the bandwidth of an all-to-all. It cannot pool its node's rails as a ring does, so it has a bandwidth of
+    its own."""
     ring_tier: Tier
-    """The tier that limits a ring."""
+    """Holds the tier that limits a ring."""
     all_to_all_tier: Tier
 
     def all_gather(self, whole_bytes: float) -> float:

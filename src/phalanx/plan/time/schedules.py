@@ -11,7 +11,7 @@ from typing import NamedTuple
 from phalanx.spec.layout.layout import Layout, PipelineSchedule
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BACKWARD = range(4)
-"""The kinds of action. `BACKWARD` computes both gradients at once."""
+"""These are the kinds of action. `BACKWARD` computes both gradients at once."""
 
 
 class Action(NamedTuple):
@@ -28,7 +28,7 @@ class ScheduledAction(NamedTuple):
     stage: int
     kind: int
     awaited: int
-    """The position, counted from 1, of another rank's action whose message it needs. 0 means none."""
+    """Holds the position, counted from 1, of another rank's action whose message it needs. 0 means none."""
 
 
 class StageSeconds(NamedTuple):

@@ -12,9 +12,9 @@ from phalanx.spec.layout.stages import stage_layers
 from phalanx.spec.model.shape import ModelShape
 
 EMBEDDING, HEAD = -1, -2
-"""Two kinds of unit. The kind of a decoder layer is the number of the first layer that is like it."""
+"""These are two kinds of unit. The kind of a decoder layer is the number of the first layer that is like it."""
 UnitCounts = tuple[tuple[int, int], ...]
-"""Pairs of a kind of unit and how many of it there are, in the order of the model."""
+"""These are pairs of a kind of unit and how many of it there are, in the order of the model."""
 
 
 class RankCost(NamedTuple):
@@ -27,7 +27,7 @@ class RankCost(NamedTuple):
     saved_bytes: float
     units: int
     first_units_share: float
-    """The share of the parameters in the first units, whose all-gather and reduce-scatter no compute can hide."""
+    """Holds the share of the parameters in the first units, whose all-gather and reduce-scatter no compute can hide."""
     has_head: bool
     unit_counts: UnitCounts
 

@@ -35,9 +35,9 @@ class StepTime:
 
     seconds: float
     parts: dict[str, float]
-    """The busiest rank's step, largest part first. Of communication, only what compute does not hide is here."""
+    """Holds the busiest rank's step, largest part first. Of communication, only what compute does not hide is here."""
     bottleneck: str
-    """The axis and the link that cost most, or `compute` where none costs much."""
+    """Holds the axis and the link that cost most, or `compute` where none costs much."""
 
 
 def step_time(

@@ -34,7 +34,7 @@ class Traffic:
     """The bytes on each axis, from whichever device sends most on it."""
 
     dp: int
-    """All of ZeRO's traffic, which also runs between context-parallel ranks."""
+    """Holds all of ZeRO's traffic, which also runs between context-parallel ranks."""
     tp: int
     pp: int
     cp: int
