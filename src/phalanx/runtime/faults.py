@@ -15,10 +15,10 @@ from phalanx.runtime.protocol import OUT_OF_MEMORY, Failure, FailureKind, FaultK
 FaultCause = Literal["crash", "hang", "node_lost", "corruption", "straggler", "storage"]
 
 PERSISTENT: Final = "persistent"
-"""The kind of a silent data corruption that the ranks have proven to be a device's."""
+"""This is the kind of a silent data corruption that the ranks have proven to be a device's."""
 
 _ROOT_CAUSES: tuple[FailureKind, ...] = ("unsound", "input", "run", *OUT_OF_MEMORY, "error")
-"""The kinds of failure that explain themselves, the most telling first."""
+"""These are the kinds of failure that explain themselves, the most telling first."""
 
 
 @dataclass(frozen=True)

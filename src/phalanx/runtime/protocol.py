@@ -16,7 +16,7 @@ from phalanx.health.telemetry_summary import TelemetrySummary
 
 Address = tuple[str, int]
 Event = tuple[str, dict[str, Any]]
-"""The name and the fields of a record for the event log."""
+"""An event is the name and the fields of a record for the event log."""
 
 LEASE_SECONDS = 8.0
 """An agent kills its ranks this long after sending the last heartbeat that was answered."""
@@ -37,7 +37,7 @@ FailureKind = Literal[
     "bad device",  # The ranks have proven that it computes wrongly. Any of them may report that.
     OutOfMemoryKind,
 ]
-"""How one rank failed."""
+"""Says how one rank failed."""
 
 FaultKind = Literal[
     FailureKind,
@@ -52,7 +52,7 @@ FaultKind = Literal[
     "memory",  # A node's sensors report memory errors.
     "inputs",  # A node lacks the job's data, tokenizer or model config.
 ]
-"""What the coordinator concludes from all the nodes' reports. The event log has it as an incident's `kind`."""
+"""Says what the coordinator concludes from all the nodes' reports. The event log has it as an incident's `kind`."""
 
 RankOutcome = Literal["finished", "stopped"]
 JobStatus = Literal["finished", "stopped", "failed", "refused"]
@@ -66,9 +66,9 @@ class Failure:
     message: str
     kind: FailureKind
     signal: int | None = None
-    """The number of the signal that killed the rank, if one did."""
+    """Holds the number of the signal that killed the rank, if one did."""
     in_nccl: bool = False
-    """Whether it is an error of NCCL's communication, which a healthy rank also gets when its peer fails."""
+    """Says whether it is an error of NCCL's communication, which a healthy rank also gets when its peer fails."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class CompleteSnapshot:
     step: int
     ranks: int
     holders: dict[int, list[Address]]
-    """For each rank, the nodes that have its shard."""
+    """Lists, for each rank, the nodes that have its shard."""
 
 
 @dataclass(frozen=True)
@@ -97,15 +97,15 @@ class CoordinatorHistory:
     """What the coordinator has learnt. Agents carry it to its successor."""
 
     strikes: dict[str, list[float]] = field(default_factory=dict)
-    """The ages of each node's recent failures, in seconds."""
+    """Holds the ages of each node's recent failures, in seconds."""
     furthest_step: int = 0
     without_progress: list[tuple[FaultKind, int | None]] = field(default_factory=list)
-    """The kind and the rank of each fault since `furthest_step` was reached."""
+    """Holds the kind and the rank of each fault since `furthest_step` was reached."""
     deprioritised: list[str] = field(default_factory=list)
     transient_corruptions: dict[str, int] = field(default_factory=dict)
-    """How many wrong results each node has had that did not repeat."""
+    """Says how many wrong results each node has had that did not repeat."""
     swapped_node_rank: int | None = None
-    """The node rank at which a slow node was last replaced."""
+    """Holds the node rank at which a slow node was last replaced."""
 
 
 @dataclass(frozen=True)
@@ -124,17 +124,17 @@ class Start:
     nodes: int
     node_rank: int
     store: Address
-    """Where the ranks' `TCPStore` listens."""
+    """Says where the ranks' `TCPStore` listens."""
     snapshots: list[CompleteSnapshot]
-    """The snapshots to restore from, the best first."""
+    """Holds the snapshots to restore from, the best first."""
     save_only: bool
-    """Whether the ranks only write a snapshot to disk. They may then be on any number of nodes."""
+    """Says whether the ranks only write a snapshot to disk. They may then be on any number of nodes."""
     history: CoordinatorHistory
     failures: int
     watched_seconds: float
     """The run has had `failures` in this much time."""
     probe: list[Address] = field(default_factory=list)
-    """Members to call, while a dead link may be why the run gets no further."""
+    """Lists the members to call, while a dead link may be why the run gets no further."""
 
 
 @dataclass(frozen=True)
@@ -146,10 +146,10 @@ class JobOutcome:
     summary: dict[str, Any] = field(default_factory=dict)
     too_few_nodes: bool = False
     excluded: bool = False
-    """Whether only this node has failed, and the job goes on without it."""
+    """Says whether only this node has failed, and the job goes on without it."""
     out_of_memory: OutOfMemoryKind | None = None
     nodes: int = 0
-    """The number of nodes on which the run ran out of memory."""
+    """Holds the number of nodes on which the run ran out of memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,26 +162,27 @@ class Heartbeat:
     hardware: str = ""
     """Identifies the machine, where a name may pass from one machine to another. Otherwise the name does."""
     sent: float
-    """The time of sending, by the sender's own clock."""
+    """Holds the time of sending, by the sender's own clock."""
     address: Address
     store_port: int = 0
     warm: bool = True
-    """Whether the node can start ranks at once: it has imported PyTorch, scanned its devices and opened its inputs."""
+    """Says whether the node can start ranks at once: it has imported PyTorch, scanned its devices and opened its
+    inputs."""
     inputs: Inputs | None = None
     leaving: str | None = None
-    """The signal that asked this node to stop."""
+    """Holds the signal that asked this node to stop."""
 
     fenced_generation: int = 0
     """The node promises never to run this generation or an earlier one."""
     generation: int = 0
-    """The last generation in which this node had ranks. The fields that follow describe those ranks."""
+    """Holds the last generation in which this node had ranks. The fields that follow describe those ranks."""
     node_rank: int = 0
     nodes: int = 0
     running: bool = False
     overdue: bool = False
-    """Whether none of the node's ranks has made progress within its hang timeout."""
+    """Says whether none of the node's ranks has made progress within its hang timeout."""
     frozen: bool = False
-    """Whether a signal or a debugger has kept one of its ranks stopped for long."""
+    """Says whether a signal or a debugger has kept one of its ranks stopped for long."""
     result: RankOutcome | None = None
     failures: list[Failure] = field(default_factory=list)
     flight_records: list[FlightRecord] = field(default_factory=list)
@@ -190,16 +191,16 @@ class Heartbeat:
     snapshot_shards: list[SnapshotShardId] = field(default_factory=list)
 
     coordinator: str | None = None
-    """The last coordinator that it heard from, which then knew `known_nodes` nodes."""
+    """Holds the last coordinator that it heard from, which then knew `known_nodes` nodes."""
     known_nodes: int = 0
     history: CoordinatorHistory | None = None
     excluded_hardware: list[str] = field(default_factory=list)
 
     scan: Scan | None = None
     scanning: bool = False
-    """Whether a scan is under way, for whose result the next generation should wait."""
+    """Says whether a scan is under way, for whose result the next generation should wait."""
     scan_after: int = 0
-    """The highest `scan_after` that it has had in a reply."""
+    """Holds the highest `scan_after` that it has had in a reply."""
     telemetry: TelemetrySummary | None = None
 
 
@@ -209,7 +210,7 @@ class HeartbeatReply:
 
     coordinator: str
     heartbeat_sent: float
-    """The `sent` of the heartbeat that this answers. The node's lease runs from then."""
+    """Holds the `sent` of the heartbeat that this answers. The node's lease runs from then."""
     fenced_generation: int
     """No generation up to this one may run."""
     closed_generation: int
@@ -217,18 +218,18 @@ class HeartbeatReply:
     known_nodes: int
     start: Start | None = None
     partner: Address | None = None
-    """The node to which this node's snapshots are copied."""
+    """Holds the node to which this node's snapshots are copied."""
     stop: bool = False
-    """Whether the node's ranks are to save and stop."""
+    """Says whether the node's ranks are to save and stop."""
     standing_by: bool = False
-    """Whether a generation runs without this node."""
+    """Says whether a generation runs without this node."""
     end: JobOutcome | None = None
     interval: float = 0.1
-    """Seconds until the next heartbeat, if nothing changes."""
+    """Holds the seconds until the next heartbeat, if nothing changes."""
     excluded_hardware: list[str] = field(default_factory=list)
-    """The job's excluded hardware.
+    """Holds the job's excluded hardware.
 
     It is sent only to a node without ranks that lacks some of it. Agents carry it to the next coordinator.
     """
     scan_after: int = 0
-    """A generation that hung with no suspect, after which the node must scan its devices before the next."""
+    """Names a generation that hung with no suspect, after which the node must scan its devices before the next."""

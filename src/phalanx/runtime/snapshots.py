@@ -23,7 +23,8 @@ from phalanx.runtime.rendezvous.wire import Channel, Port
 RETRY_SECONDS = 0.5
 COMPLAIN_SECONDS = 30.0
 LINK_SHARE = 1 / 3
-"""The most of its link that a node's copies take together. A recovery's reads may take all, since the run waits."""
+"""A node's copies together take at most this share of its link. A recovery's reads may take all, since the run
+waits."""
 
 _LABEL = struct.Struct("<7Q")
 _COPIED_AT = _LABEL.size
@@ -38,7 +39,7 @@ class BufferLabel:
     shard_id: SnapshotShardId
     data_bytes: int
     text_bytes: int
-    """The description follows the data."""
+    """Holds the size of the description, which follows the data."""
     checksum: int
 
     @property
@@ -111,7 +112,7 @@ class SnapshotOffer:
     """Answers a rank that asks for a shard."""
 
     label: BufferLabel | None
-    """None if the shard is missing or damaged."""
+    """This is None if the shard is missing or damaged."""
 
 
 class SnapshotStore:
@@ -121,7 +122,7 @@ class SnapshotStore:
         self.own = [_pair() for _ in range(ranks)]
         self.partner: Address | None = None
         self.copy_error: str | None = None
-        """Why a copy has been failing for long. No new snapshot is taken meanwhile."""
+        """Says why a copy has been failing for long. No new snapshot is taken meanwhile."""
         self._copies: list[list[SnapshotBuffer]] = []
         self._secret = b""
         self._fenced_generation = 0

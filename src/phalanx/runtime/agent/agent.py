@@ -49,7 +49,7 @@ class CoordinatorClient(Protocol):
     address: Address
     secret: bytes
     environment: dict[str, str]
-    """Variables with which this node's ranks can reach the others."""
+    """Holds the variables with which this node's ranks can reach the others."""
     connections: list[Connection]
     """One of these is readable when there is something to collect."""
 
@@ -69,16 +69,16 @@ class WorkerSpec:
 
     name: str
     entry: str
-    """The "module:function" that each rank calls."""
+    """Holds the "module:function" that each rank calls."""
     argument_for: Callable[[int], Any]
     """Makes that function's argument, from the number of nodes."""
     inputs: Callable[[], Inputs | None]
-    """Returns None while they are being opened."""
+    """Returns the node's inputs, or None while they are being opened."""
     ranks: int
     device_type: str
     threads: int
     snapshot_room: int
-    """Bytes of host memory for each snapshot of each rank."""
+    """Holds the bytes of host memory for each snapshot of each rank."""
     frozen_seconds: float
     say: Callable[[str], None]
     scan: ScanSpec | None = None

@@ -15,7 +15,7 @@ from phalanx.runtime.process.worker_group import WorkerGroup
 from phalanx.runtime.protocol import Failure
 
 SPARE_SECONDS = 600.0
-"""The time between the scans of a node that stands by."""
+"""This is the time between the scans of a node that stands by."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ScanSpec:
     """How to scan this node's devices."""
 
     entry: str
-    """A "module:function" that is called with a device's type and index, and returns a `Scan`."""
+    """Holds a "module:function" that is called with a device's type and index, and returns a `Scan`."""
     device_type: str
     devices: int
     limit_seconds: float
@@ -36,9 +36,9 @@ class DeviceScanner:
         """Sets up the node's scans. Without a `spec` it never scans."""
         self.result: Scan | None = None
         self.admitted = spec is None
-        """The first scan is over."""
+        """Says whether the first scan is over."""
         self.in_doubt = False
-        """The next ranks should wait for a scan."""
+        """Says whether the next ranks should wait for a scan."""
         self._spec = spec
         self._workers: WorkerGroup | None = None
         self._began = self._due = self._last_crash = float("-inf")

@@ -9,7 +9,8 @@ from phalanx.runtime.coordinator.rendezvous_timer import FIRST_RENDEZVOUS_SECOND
 from phalanx.runtime.faults import Fault
 
 NOT_PUT_TO_A_VOTE = ("model.source", "data.tokenizer")
-"""The first coordinator has checked its own against the run's checkpoints, and kept its tokenizer for exports."""
+"""The nodes do not vote on these keys. The first coordinator has checked its own against the run's checkpoints, and
+kept its tokenizer for exports."""
 
 
 def other_contents(node: str, own: dict[str, str], other_node: str, other: dict[str, str]) -> str | None:
@@ -25,13 +26,13 @@ class Admission:
 
     def __init__(self, config: ElasticConfig, events: EventBuffer, coordinator: str) -> None:
         self.refused: dict[str, str] = {}
-        """The reason for each refusal, by name. It holds until a node of that name comes again."""
+        """Holds the reason for each refusal, by name. It holds until a node of that name comes again."""
         self._all_nodes = config.all_nodes
         self._events = events
         self._coordinator = coordinator
         self._known: set[Node] = set()
         self._last_arrival: float | None = None
-        """When digests last came, or None if all have been compared."""
+        """Holds the time when digests last came, or None if all have been compared."""
 
     def note_heartbeat(self, node: Node, now: float) -> None:
         inputs = node.heartbeat.inputs

@@ -44,7 +44,7 @@ from phalanx.runtime.protocol import (
 )
 
 RUNNING_INTERVAL, REGROUPING_INTERVAL = 0.1, 0.02
-"""Seconds between a node's heartbeats, in a small job."""
+"""These are the seconds between a node's heartbeats, in a small job."""
 HEARTBEATS_PER_SECOND = 2000
 """A large job's heartbeats are spaced out, so that the coordinator gets no more than this."""
 
@@ -74,20 +74,20 @@ class Coordinator:
         self.state = State.ELECTED
         self.name = name
         self.number = number
-        """The number of the newest generation. An election uses up a number too."""
+        """Holds the number of the newest generation. An election uses up a number too."""
         self.nodes: dict[str, Node] = {}
         self.outcome: JobOutcome | None = None
-        """It is set on the way to ENDED."""
+        """Holds the job's outcome, which is set on the way to ENDED."""
         self._config = config
         self._failover = failover
         self._elected_at = now
         self._generation: Generation | None = None
-        """It exists from its launch until HALTING ends."""
+        """Holds the current generation, from its launch until HALTING ends."""
         self._pending_outcome: JobOutcome | None = None
-        """It becomes the outcome once what memory holds is on disk."""
+        """Holds what becomes the outcome once what memory holds is on disk."""
         self._commands: list[Command] = []
         self._to_scan: set[Node] = set()
-        """The members of a generation that hung with no suspect, until the next one begins."""
+        """Holds the members of a generation that hung with no suspect, until the next one begins."""
         self._failures = config.failures
         self._retry_at = now
 

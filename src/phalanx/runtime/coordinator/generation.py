@@ -37,11 +37,11 @@ class Generation:
         self.stepped = False
         self.stop_requested = False
         self.purpose = purpose
-        """Why it saves and stops, if the job is to go on afterwards."""
+        """Says why it saves and stops, if the job is to go on afterwards."""
         self.last_event: str | None = None
-        """Rank 0's `done` or `stopped`, once it has come."""
+        """Holds rank 0's `done` or `stopped`, once it has come."""
         self.swap_seconds = ASSUMED_SWAP_SECONDS
-        """What it would cost to save, and start again on other nodes."""
+        """Holds what it would cost to save, and start again on other nodes."""
         self._node_rank = {member: node_rank for node_rank, member in enumerate(members)}
         self._start = start
         self._ranks_per_node = ranks_per_node

@@ -15,15 +15,15 @@ class Node:
         self.heartbeat = heartbeat
         self.heard_at = now
         self.first_heartbeat = heartbeat
-        """It still tells of the coordinator before."""
+        """Holds the node's first heartbeat, which still tells of the coordinator before."""
         self.scan: Scan | None = None
-        """The latest result. Heartbeats leave it out while ranks run."""
+        """Holds the latest result. Heartbeats leave it out while ranks run."""
         self.has_new_scan = False
-        """The last heartbeat brought that result."""
+        """Says whether the last heartbeat brought a new scan."""
         self.lost: str | None = None
-        """Why the coordinator has given it up."""
+        """Says why the coordinator has given it up."""
         self.dismissed = False
-        """It was signalled, and may leave while the job goes on."""
+        """Says whether the node was signalled, and may leave while the job goes on."""
 
     @property
     def ready(self) -> bool:

@@ -27,14 +27,15 @@ class NodeHealth:
 
     def __init__(self, events: EventBuffer) -> None:
         self.excluded: dict[str, str] = {}
-        """The evidence against each excluded node, by name."""
+        """Holds the evidence against each excluded node, by name."""
         self.deprioritised: set[str] = set()
         self.last_exclusion: Fault | None = None
-        """It is kept until the job has gone on without that node."""
+        """Holds the fault behind the last exclusion, until the job has gone on without that node."""
         self._events = events
         self._hardware: dict[str, str] = {}
         self._excluded_hardware: dict[str, str] = {}
-        """An exclusion follows the machine, since its name may pass to another."""
+        """Holds the evidence against each excluded machine. An exclusion follows the machine, since its name may pass
+        to another."""
         self._transient_corruptions: Counter[str] = Counter()
         self._swapped_node_rank: int | None = None
         self._new_scans = False

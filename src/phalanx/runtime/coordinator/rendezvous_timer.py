@@ -18,7 +18,7 @@ class ElasticConfig:
     """The sizes that a job may take, and the run's record before this coordinator."""
 
     sizes: tuple[int, ...]
-    """The node counts that the job can run on."""
+    """Holds the node counts that the job can run on."""
     spares: int
     ranks_per_node: int
     wait_seconds: float

@@ -33,7 +33,8 @@ MAX_WITHOUT_PROGRESS = 12
 STEPS_THAT_SHOW_A_FIT = 1000
 """A run that is out of memory after this many steps without a restart may have fragmented it, so it tries again."""
 LINK_BACKOFF_SECONDS = (0.0, 0.0, 5.0, 20.0, 80.0)
-"""The wait, by the number of times in a row that a link broke. An outage must not use up every try at once."""
+"""These are the waits, by the number of times in a row that a link broke. An outage must not use up every try at
+once."""
 LIKE_A_DEAD_LINK: tuple[FaultKind, ...] = ("link", "stuck")
 PROVEN: tuple[FaultKind, ...] = ("link", "device")
 """Faults of these kinds name a node only on proof, and one is then enough to leave that node out."""

@@ -24,7 +24,7 @@ class SnapshotTracker:
         self._holders_due = now
         self._rescues = 0
         self._failed_rescue: Fault | None = None
-        """Why the last rescue failed, until the job trains again."""
+        """Says why the last rescue failed, until the job trains again."""
 
     def note_step(self) -> None:
         self._rescues, self._failed_rescue = 0, None

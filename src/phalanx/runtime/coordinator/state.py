@@ -7,9 +7,10 @@ class State(Enum):
     """What the coordinator is waiting for."""
 
     ELECTED = auto()
-    """It has just taken the leader lease. It waits for the last coordinator's nodes, and learns their history."""
+    """The coordinator has just taken the leader lease. It waits for the last coordinator's nodes, and learns their
+    history."""
     RENDEZVOUS = auto()
-    """No ranks run. It waits until it can start a generation, or end the job."""
+    """No ranks run. The coordinator waits until it can start a generation, or end the job."""
     STARTING = auto()
     """The ranks join, load and compile, and have yet to take a step."""
     TRAINING = auto()
@@ -19,7 +20,8 @@ class State(Enum):
     SAVING = auto()
     """Ranks that do not train write an in-memory snapshot to disk."""
     HALTING = auto()
-    """The generation is fenced. It waits until each member has killed its ranks and sent its evidence, or is lost."""
+    """The generation is fenced. The coordinator waits until each member has killed its ranks and sent its evidence, or
+    is lost."""
     ENDED = auto()
     """The job has an outcome, which every node is told."""
 

@@ -21,13 +21,14 @@ class Devices:
 
     type: str
     count: int | None = None
-    """The number of devices: 0 if the wanted type is absent, and None on a CPU, which takes any number of ranks."""
+    """Holds the number of devices: 0 if the wanted type is absent, and None on a CPU, which takes any number of
+    ranks."""
     name: str | None = None
     memory_bytes: int | None = None
     uuids: tuple[str, ...] = ()
-    """The devices' ids, as NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
+    """Holds the devices' ids, as NVML spells a whole GPU's. It knows a MIG instance by the same digits after `MIG-`."""
     shared: bool = False
-    """Whether the user lets several ranks run on one device."""
+    """Says whether the user lets several ranks run on one device."""
 
     @property
     def most_ranks(self) -> int | None:

@@ -19,7 +19,7 @@ ISSUED, WAITING, FINISHED = 0, 1, 2
 _PROGRESS, _ALIVE, _COMPILING, _WRITTEN, _DEVICE_COMPUTES, _DEVICE_NEXT, _LINK_ERROR = range(7)
 _PHASE = struct.Struct("<d24s")
 _CALL = struct.Struct("<B3xIIIqq")
-"""A call's state, the names of its channel, operation and site, its number on the channel, and its size."""
+"""Packs a call's state, the names of its channel, operation and site, its number on the channel, and its size."""
 _PHASE_AT = 8 * 7
 _COUNTS_AT = _PHASE_AT + _PHASE.size
 _CALLS_AT = _COUNTS_AT + 8 * NAMES

@@ -36,7 +36,7 @@ class ForkServer:
 
     def __init__(self) -> None:
         self.exit_codes: dict[int, int | None] = {}
-        """By pid, for every process forked: None while it runs, and negative for a signal."""
+        """Holds the exit code of every process forked, by pid: None while it runs, and negative for a signal."""
         self._importing = 0
         self.connection, theirs = Pipe()
         # One thread, because a process that has started a thread pool cannot be forked. Ranks set their own number.

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 KEEP_THE_HEAP = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**32}"
-"""A value for GLIBC_TUNABLES. A step frees and takes the same large blocks again and again. By default glibc hands each
-back to the system and faults it in anew, a small page at a time; this keeps them, on huge pages."""
+"""This is a value for GLIBC_TUNABLES. A step frees and takes the same large blocks again and again. By default glibc
+hands each back to the system and faults it in anew, a small page at a time; this keeps them, on huge pages."""
 VMSTAT = Path("/proc/vmstat")
 _MFD_CLOEXEC = 1
 

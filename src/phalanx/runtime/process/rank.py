@@ -37,11 +37,11 @@ class AgentResources:
 
     start: Start
     fence: Path | None
-    """With several nodes, a file that exists only while this generation may write into the run."""
+    """With several nodes, this is a file that exists only while this generation may write into the run."""
     address: Address
     secret: bytes
     snapshot_capacity: int
-    """Bytes of host memory for each of this rank's snapshots."""
+    """Holds the bytes of host memory for each of this rank's snapshots."""
     environment: dict[str, str]
     snapshot_fds: tuple[int, ...] = ()
 
@@ -58,16 +58,17 @@ class RankContext:
     device_type: str
     threads: int
     store_address: tuple[str, int] | None = None
-    """Where the ranks meet. None means `env://`, as under torchrun."""
+    """Says where the ranks meet. None means `env://`, as under torchrun."""
     store_listen_fd: int | None = None
-    """On rank 0, a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
+    """On rank 0, this is a socket that already listens at `store_address`, for `TCPStore(master_listen_fd=...)`."""
     recorder_fd: int | None = None
-    """The shared memory of the flight recorder that the launcher reads. There is none under torchrun."""
+    """Holds the shared memory of the flight recorder that the launcher reads. There is none under torchrun."""
     agent_resources: AgentResources | None = None
     claim: Claim | None = None
-    """The job's claim on the run's folder. Under torchrun only rank 0 has it."""
+    """Holds the job's claim on the run's folder. Under torchrun only rank 0 has it."""
     stop_requested: Callable[[], bool] = never
-    """Whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a step."""
+    """Says whether this rank was asked to save and stop. Ranks hear at different moments, so they must agree on a
+    step."""
     report: Callable[..., None] = discard_report
     """`report(event, **fields)` appends to the event log and shows progress. Any thread may call it."""
 

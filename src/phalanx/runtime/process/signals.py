@@ -9,7 +9,8 @@ from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 ECHO_SECONDS = 0.1
-"""Wrappers such as `timeout` deliver one Ctrl-C twice: to their child, and to its group."""
+"""A second signal within this time is an echo of the first. Wrappers such as `timeout` deliver one Ctrl-C twice: to
+their child, and to its group."""
 
 
 class StoppedEarly(BaseException):

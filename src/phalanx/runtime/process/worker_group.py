@@ -29,7 +29,7 @@ from phalanx.runtime.process.rank import RankContext, RankReport, RankResult, di
 from phalanx.runtime.protocol import Failure, RankOutcome
 
 BLAME_SECONDS = 1.0
-"""How long a complaint of a lost peer waits for that peer's own failure."""
+"""A complaint of a lost peer waits this long for that peer's own failure."""
 SILENT_SECONDS = 2.0
 """A rank that has given no sign of life for this long runs no Python at all."""
 LINK_ERROR = "NCCL reported an asynchronous error. Its watchdog has written the details to standard error."
@@ -77,12 +77,13 @@ class WorkerGroup:
         `frozen_seconds`.
         """
         self.results: dict[int, Any] = {}
-        """What each rank's function has returned."""
+        """Holds what each rank's function has returned."""
         self.flight_records: list[FlightRecord] = []
-        """Where the unfinished ranks stood when they were halted."""
+        """Says where the unfinished ranks stood when they were halted."""
         self.halted_at: float | None = None
         self.overdue = False
-        """At the last poll, no running rank had made progress within the timeout that it set in its recorder."""
+        """Says whether, at the last poll, no running rank had made progress within the timeout that it set in its
+        recorder."""
         self.frozen = False
         self._server = server
         self._report = report

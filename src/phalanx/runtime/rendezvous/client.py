@@ -32,10 +32,12 @@ from phalanx.runtime.rendezvous.wire import Channel, Port
 
 POLL_SECONDS = 0.1
 REFUSAL_SECONDS = LOST_SECONDS + 2
-"""Another node of this name may be this node's own former self, and is lost by then if so."""
+"""A node whose name is taken keeps trying for this long. Another node of this name may be this node's own former self,
+and is lost by then if so."""
 
 BecomeLeader = Callable[[int, bool, bool], CoordinatorContext]
-"""It is told the lease's new number, whether this is a failover, and whether the last leader may still be alive."""
+"""Makes a node the leader. It is told the lease's new number, whether this is a failover, and whether the last leader
+may still be alive."""
 
 
 class RemoteCoordinatorClient:
@@ -57,7 +59,7 @@ class RemoteCoordinatorClient:
         self._fingerprint = fingerprint
         """The fingerprint is this node's own until a coordinator has sent the job's."""
         self.answered = False
-        """Whether a coordinator has answered, and so has checked the run's input and written its tokenizer."""
+        """Says whether a coordinator has answered, and so has checked the run's input and written its tokenizer."""
         self._lease = lease
         self._port = port
         self._become_leader = become_leader

@@ -42,12 +42,12 @@ class Election:
 
     def __init__(self, address: Address, wait_seconds: float, now: float) -> None:
         self.record: LeaseRecord | None = None
-        """The lease as it was last seen."""
+        """Holds the lease as it was last seen."""
         self.wait_seconds = max(wait_seconds, MIN_WAIT_SECONDS)
         self._address = address
         self._records_seen = 0
         self._belongs = False
-        """It has seen this job live, and so must not start it afresh once it has ended."""
+        """Says whether this node has seen this job live, and so must not start it afresh once it has ended."""
         self._seen_at = self._still_since = self._unanswered_since = self._answered_at = now
         self._abstain_until = 0.0
 

@@ -25,7 +25,7 @@ from phalanx.storage.files import write_atomically
 FOLDER = ".fleet"
 FREE = "free"
 ABANDONED = "abandoned"
-"""A leader that found itself cut off has given the lease up."""
+"""This stands for the holder once a leader that found itself cut off has given the lease up."""
 _PREFIX = "baton-v1"
 
 
@@ -35,9 +35,9 @@ class LeaseRecord:
 
     number: int
     holder: str
-    """`HOST:PORT`, `free`, `abandoned`, or the status with which the job ended."""
+    """The holder is `HOST:PORT`, `free`, `abandoned`, or the status with which the job ended."""
     renewed: int = 0
-    """The file's modification time, which is only ever compared for equality."""
+    """Holds the file's modification time, which is only ever compared for equality."""
 
     @property
     def name(self) -> str:

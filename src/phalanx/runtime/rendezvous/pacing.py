@@ -15,7 +15,8 @@ SMALLEST_BURST_BYTES = 1 << 13
 LARGEST_BURST_BYTES = 1 << 22
 LARGEST_GROWTH = 4
 LONGEST_PAUSE_SECONDS = 2.0
-"""A burst that took very long met an outage, and says nothing of the link's use."""
+"""This is the longest pause after a burst. A burst that took very long met an outage, and says nothing of the link's
+use."""
 
 
 class BurstSize:

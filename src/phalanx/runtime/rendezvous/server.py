@@ -19,7 +19,7 @@ RENEW_SECONDS = 0.2
 FAREWELL_SECONDS = 3.0
 """At the job's end the leader waits this long for the other nodes to hear of it."""
 NODES_TICKED_PER_SECOND = 20_000
-"""A tick looks at every node, so a large job has fewer of them."""
+"""This limits the rate of ticks. A tick looks at every node, so a large job has fewer of them."""
 
 
 class EventWriter(Protocol):
@@ -32,7 +32,7 @@ class EventWriter(Protocol):
 
 
 CoordinatorContext = AbstractContextManager[tuple[Coordinator, EventWriter] | None]
-"""It is entered for as long as a node leads, and gives None if the run has nothing left to do."""
+"""This context is entered for as long as a node leads, and gives None if the run has nothing left to do."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class CoordinatorRunner:
         lease: LeaderLease | None = None,
     ) -> None:
         self.over = False
-        """It has resigned, or another node has taken the lease."""
+        """Says whether this leader has resigned, or another node has taken the lease."""
         self._coordinator = coordinator
         self._event_writer = event_writer
         self._clock = clock

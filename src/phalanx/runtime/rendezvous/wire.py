@@ -29,7 +29,7 @@ from phalanx.runtime.rendezvous.pacing import BurstSize, DutyCycle
 T = TypeVar("T")
 
 GREETING = b"phalanx2"
-"""It carries the protocol's version."""
+"""The greeting carries the protocol's version."""
 NONCE_BYTES = 16
 SIGNATURE_BYTES = 32
 HANDSHAKE_SECONDS = 5.0

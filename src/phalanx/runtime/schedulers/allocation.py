@@ -16,18 +16,18 @@ class Allocation:
     """The nodes that a scheduler has given to the job."""
 
     source: str
-    """Who says so, for messages."""
+    """Names where the allocation was read from, for messages."""
     nodes: int
     name: str = ""
     hosts: list[str] = field(default_factory=list)
-    """Nodes of the job, the first one first. This node listens on the network that leads to them."""
+    """Lists nodes of the job, the first one first. This node listens on the network that leads to them."""
     port: int = 0
     job: str | None = None
     fewest_nodes: int | None = None
-    """It is set only in an elastic job."""
+    """Holds the fewest nodes of an elastic job, and is None for any other."""
     ranks_per_node: int | None = None
     unstarted_nodes: int = 0
-    """The job holds these too, but they run no `phalanx train`."""
+    """Counts the nodes that the job holds too, but that run no `phalanx train`."""
 
 
 def read_allocation() -> Allocation | None:

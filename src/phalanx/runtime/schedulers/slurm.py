@@ -12,11 +12,11 @@ from phalanx.errors import InputError
 from phalanx.runtime.rendezvous.wire import is_loopback
 
 FIRST_PORT, PORTS = 20_000, 9_000
-"""Below torchrun's ports, and below those that Linux hands out by itself."""
+"""These ports lie below torchrun's ports, and below those that Linux hands out by itself."""
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """From here on, ids mark the batch script, an interactive shell and the like."""
 HOSTS_TRIED = 4
-"""Each name that does not resolve may cost a timeout."""
+"""At most this many hosts are tried. Each name that does not resolve may cost a timeout."""
 
 _RANGE = r"[0-9]+(?:-[0-9]+)?"
 _HOSTS = rf"(?:[^\[\],\s]|\[{_RANGE}(?:,{_RANGE})*\])+"
@@ -30,12 +30,12 @@ class SlurmStep:
     nodes: int
     tasks: int
     hosts: list[str]
-    """The names of the step's first few nodes."""
+    """Holds the names of the step's first few nodes."""
     launched_from: list[str]
-    """The address of `srun`'s own node, if Slurm gives it."""
+    """Holds the address of `srun`'s own node, if Slurm gives it."""
     port: int
     name: str
-    """This node's name."""
+    """Holds this node's name."""
 
 
 def whole_number(*names: str, default: int | None = None) -> int:

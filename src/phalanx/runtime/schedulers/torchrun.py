@@ -6,7 +6,7 @@ from phalanx.errors import InputError
 from phalanx.spec.config.run import RunFile
 
 _PROCESSES_ON_THIS_NODE = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-"""As torchrun, DeepSpeed, Open MPI and MPICH count them."""
+"""In these variables torchrun, DeepSpeed, Open MPI and MPICH count a node's processes."""
 
 
 def has_rank_and_world_size() -> bool:
