@@ -35,9 +35,9 @@ class Job:
     micro_batch: int
     timeline: Timeline
     notices: tuple[str, ...] = ()
-    """What works, but may not be what the user meant."""
+    """Holds what works, but may not be what the user meant."""
     node_ranks: int = 1
-    """How many consecutive ranks of an ep group share fast links."""
+    """Says how many consecutive ranks of an ep group share fast links."""
 
     @property
     def shape(self) -> ModelShape:

@@ -18,7 +18,8 @@ class ParameterState:
     names: tuple[str, ...]
     """Each is a tensor with the parameter's shape and sharding. It starts as zeros, and is stored as NAME/PARAMETER."""
     elementwise: bool = True
-    """Whether an element's update needs only that element's gradient and state. If not, it needs the whole matrix."""
+    """Says whether an element's update needs only that element's gradient and state. If not, it needs the whole
+    matrix."""
 
 
 ADAM_STATE = ParameterState(("exp_avg", "exp_avg_sq"))
@@ -27,7 +28,8 @@ DECLARATIONS: dict[str, Callable[[Parameter], ParameterState]] = {
     "adamw": lambda parameter: ADAM_STATE,
     "spam": lambda parameter: ADAM_STATE,
 }
-"""The declarations by `optimizer.name`. Parameters that are fused into one tensor must get the same state."""
+"""Maps `optimizer.name` to the declaration of its state. Parameters that are fused into one tensor must get the same
+state."""
 
 
 def state_of(settings: OptimizerSettings, parameter: Parameter) -> ParameterState:

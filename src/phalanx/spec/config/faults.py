@@ -12,7 +12,7 @@ from phalanx.spec.layout.stages import stage_layers
 DATA_FAULTS = ("bad_batch", "bad_gradient")
 """These belong to a position in the data stream. They come again when it is read again, and a rollback skips them."""
 FIRED_FOLDER = ".faults"
-"""The folder, within the run's, where a rank notes each of the other faults as it fires."""
+"""This is the folder, within the run's, where a rank notes each of the other faults as it fires."""
 
 
 def fired_marker(job: Job, number: int) -> Path:

@@ -10,7 +10,7 @@ from phalanx.spec.config.messages import shown
 from phalanx.spec.config.reader import MAX_DEPTH
 
 ORIGIN = "the run's settings"
-"""What messages say where they would name the run file."""
+"""Messages say this where they would name the run file."""
 
 
 def tree_from_dict(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def _a_share(value: float) -> float:
 
 
 DispatcherName = Literal["plain", "dedup", "two-hop", "rail"]
-"""The token dispatchers, from the simplest."""
+"""These are the token dispatchers, from the simplest."""
 Dispatch = Annotated[Literal["auto", DispatcherName], ANY_CASE]
 PlacementName = Annotated[Literal["fixed", "affinity", "balanced"], ANY_CASE]
 LayerShare = Annotated[PositiveOrZero, AfterValidator(_a_share)]

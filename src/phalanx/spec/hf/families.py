@@ -14,33 +14,34 @@ class Family:
     """All that sets one `model_type` apart from the others."""
 
     architecture: str
-    """The name of its causal language model's class in `transformers`."""
+    """Holds the name of its causal language model's class in `transformers`."""
     defaults: dict[str, Any]
-    """Its own defaults. Beyond the common keys, a family reads only those listed here."""
+    """Holds its own defaults. Beyond the common keys, a family reads only those listed here."""
     fixed: dict[str, Any] = field(default_factory=dict)
-    """The fields of `ModelShape` that are the same for all its models, whatever a config says."""
+    """Holds the fields of `ModelShape` that are the same for all its models, whatever a config says."""
     aliases: dict[str, str] = field(default_factory=dict)
     """Maps its own spelling of a key to the usual one."""
     expert_keys: tuple[str, ...] = ()
-    """The spellings of the number of experts. Where a config has several, the first wins. The last is the usual one."""
+    """Holds the spellings of the number of experts. Where a config has several, the first wins. The last is the usual
+    one."""
     nullable: tuple[str, ...] = ()
-    """Keys that it allows to be null, and that then keep the value in `ConfigKeys`."""
+    """Lists the keys that it allows to be null, and that then keep the value in `ConfigKeys`."""
     trainable: bool = True
-    """Whether the engine can train it. If only the planner knows it, only the keys that decide sizes are read."""
+    """Says whether the engine can train it. If only the planner knows it, only the keys that decide sizes are read."""
 
     window_every: int = 1
     """With a sliding window and no `layer_types`, one layer in this many has the window."""
     learned_positions: bool = False
     heads_divide_hidden: bool = False
-    """Whether its class refuses a `hidden_size` that is no multiple of the heads, even with a `head_dim`."""
+    """Says whether its class refuses a `hidden_size` that is no multiple of the heads, even with a `head_dim`."""
     needs_experts: bool = False
-    """Whether it has no dense form, so that a count of 0 experts is a mistake."""
+    """Says whether it has no dense form, so that a count of 0 experts is a mistake."""
     layer_types_change_class: bool = False
-    """Whether `transformers` loads a config that has `layer_types` as another class."""
+    """Says whether `transformers` loads a config that has `layer_types` as another class."""
     mixtral_weight_names: bool = False
-    """Whether its files say `block_sparse_moe` and `w1`, which every release of `transformers` reads."""
+    """Says whether its files say `block_sparse_moe` and `w1`, which every release of `transformers` reads."""
     forces_qwen_tokenizer: bool = False
-    """Whether `AutoTokenizer` in `transformers` 5 splits text by Qwen's rules, whatever tokenizer.json says."""
+    """Says whether `AutoTokenizer` in `transformers` 5 splits text by Qwen's rules, whatever tokenizer.json says."""
 
     @property
     def keys(self) -> set[str]:

@@ -20,7 +20,8 @@ GENERATION_CONFIG = "generation_config.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 REPLY_SECONDS = 20
 RETRIES = 3
-"""With waits of 1, 2 and 4 seconds, so that a node with no network soon learns that."""
+"""A request is retried this many times. The waits are 1, 2 and 4 seconds, so that a node with no network soon learns
+that."""
 _BUSY = (408, 429, 500, 502, 503, 504)
 _REVISION = r"(@\w[\w.+-]*(/\w[\w.+-]*)*)?"
 
@@ -31,7 +32,7 @@ class Listing(BaseModel, frozen=True):
     version: Literal[1] = 1
     files: frozenset[str]
     dtypes: frozenset[str]
-    """The types of the tensors in its safetensors files. Empty where the hub, or a mirror, does not say."""
+    """The types of the tensors in its safetensors files. It is empty where the hub, or a mirror, does not say."""
 
 
 def is_hub_name(source: str, start: Path = Path()) -> bool:

@@ -24,11 +24,11 @@ class ModelSource:
 
     shape: ModelShape
     config: dict[str, Any]
-    """The config as read, with no defaults filled in."""
+    """Holds the config as read, with no defaults filled in."""
     location: str
-    """The absolute path of the config file or the folder, or the hub name."""
+    """Holds the absolute path of the config file or the folder, or the hub name."""
     farskip_layers: int = 0
-    """How many layers the config gives FarSkip's wiring. `config` is the family's own, without FarSkip's keys."""
+    """Says how many layers the config gives FarSkip's wiring. `config` is the family's own, without FarSkip's keys."""
 
     @property
     def family(self) -> Family:

@@ -43,7 +43,7 @@ class WeightFiles:
     folder: Path
     parameters: dict[str, StoredWeight]
     duplicates: dict[str, StoredWeight] = field(default_factory=dict)
-    """Second copies of parameters, such as a tied output matrix. They must hold the same values."""
+    """Holds second copies of parameters, such as a tied output matrix. They must hold the same values."""
 
 
 @dataclass(frozen=True)

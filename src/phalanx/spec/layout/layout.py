@@ -8,7 +8,7 @@ Recompute = Literal["none", "selective", "full"]
 Offload = Literal["parameters", "gradients", "optimizer", "activations"]
 
 PREFETCH_BYTES = 1 << 29
-"""How far ahead offloaded activations return: about 20 ms of a PCIe 4 bus, or a large layer's backward pass."""
+"""Offloaded activations return this far ahead: about 20 ms of a PCIe 4 bus, or a large layer's backward pass."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class Layout:
     dp: int = 1
     zero: int = 3
     replicas: int = 1
-    """How many groups the data ranks form, each sharding a full copy, as in hybrid sharding (HSDP)."""
+    """Says how many groups the data ranks form, each sharding a full copy, as in hybrid sharding (HSDP)."""
     tp: int = 1
     pp: int = 1
     cp: int = 1
     ep: int = 1
     schedule: PipelineSchedule = "1f1b"
     chunks: int | None = None
-    """How many virtual stages each pipeline rank has. None takes the schedule's usual number."""
+    """Says how many virtual stages each pipeline rank has. None takes the schedule's usual number."""
     recompute: Recompute = "none"
-    """The kind of activation checkpointing."""
+    """Holds the kind of activation checkpointing."""
     offload: tuple[Offload, ...] = ()
 
     @property

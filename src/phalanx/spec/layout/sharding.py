@@ -32,11 +32,11 @@ class TpReplication:
     """A tensor that several tensor ranks hold alike. Each computes part of its gradient, so the parts are summed."""
 
     version: int
-    """Which of the `versions` this is."""
+    """Says which of the `versions` this is."""
     versions: int
-    """How many different tensors go by this name across the tensor ranks: 1, or one for each KV head."""
+    """Says how many different tensors go by this name across the tensor ranks: 1, or one for each KV head."""
     first: bool
-    """Whether this is the lowest of the ranks that hold it."""
+    """Says whether this is the lowest of the ranks that hold it."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class FusedParameter:
     parts: tuple[ParameterSlice, ...]
     tp_replication: TpReplication | None = None
     tied_copy: bool = False
-    """Whether it is the last stage's copy of the first stage's embedding."""
+    """Says whether it is the last stage's copy of the first stage's embedding."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -5,10 +5,12 @@ from typing import Literal, get_args
 from phalanx.spec.model.shape import ModelShape
 
 AttentionKernel = Literal["fa3", "cudnn", "sdpa", "flex"]
-"""FlashAttention-3, cuDNN, whatever `scaled_dot_product_attention` takes, and FlexAttention. In order of preference."""
+"""The kernels, in order of preference, are FlashAttention-3, cuDNN, whatever `scaled_dot_product_attention` takes, and
+FlexAttention."""
 KERNELS: tuple[AttentionKernel, ...] = get_args(AttentionKernel)
 FLEX_SHORTEST = 512
-"""On shorter sequences attention is too little of a step to repay the time that FlexAttention takes to compile."""
+"""This is the shortest sequence that is worth FlexAttention. On shorter sequences attention is too little of a step to
+repay the time that FlexAttention takes to compile."""
 SMALLEST_TILE = 64
 TILES_A_SPAN = 4
 CPU_TILES_UP_TO = 512

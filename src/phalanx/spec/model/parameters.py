@@ -22,10 +22,10 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     fused_into: str
-    """The engine stacks the parameters of a unit that agree here by rows, and keeps them as one tensor."""
+    """Holds the engine stacks the parameters of a unit that agree here by rows, and keeps them as one tensor."""
     init: Init = "normal"
     split: Split | None = None
-    """What tensor parallelism divides along `split_dim`. None leaves the parameter whole on every tensor rank."""
+    """Holds what tensor parallelism divides along `split_dim`. None leaves the parameter whole on every tensor rank."""
     split_dim: int = 0
     expert: int | None = None
 

@@ -28,9 +28,9 @@ class Rope:
     attention_factor: float = 1.0
 
     share: float = 1.0
-    """The part of each head that is rotated, from its start."""
+    """Holds the part of each head that is rotated, from its start."""
     interleaved: bool = False
-    """Whether neighbouring channels are paired, rather than the two halves."""
+    """Says whether neighbouring channels are paired, rather than the two halves."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class RoutingLimit:
     groups: int
     per_token: int
     order: tuple[tuple[int, ...], ...] = ()
-    """For each layer with experts, the list of them that is cut into the groups. Empty for their own order."""
+    """Holds, for each layer with experts, the list of them that is cut into the groups. It is empty for their own
+    order."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,13 @@ class MoeShape:
     width: int
     layers: tuple[int, ...]
     normalize: bool = True
-    """Whether the chosen experts' weights are rescaled to sum to one."""
+    """Says whether the chosen experts' weights are rescaled to sum to one."""
     balance_weight: float = 0.0
-    """The coefficient of the auxiliary load-balancing loss."""
+    """Holds the coefficient of the auxiliary load-balancing loss."""
     shared_width: int = 0
-    """The width of an MLP that every token passes through as well."""
+    """Holds the width of an MLP that every token passes through as well."""
     sigmoid: bool = False
-    """Whether each expert is scored on its own, and chosen with a bias that levels the load."""
+    """Says whether each expert is scored on its own, and chosen with a bias that levels the load."""
     groups: int = 1
     top_groups: int = 1
     """A token chooses among this many of the `groups` equal runs of experts."""
@@ -79,13 +80,13 @@ class MlaShape:
     """DeepSeek's multi-head latent attention (MLA), whose queries, keys and values have low-rank projections."""
 
     query_rank: int
-    """0 projects the queries directly."""
+    """Holds the rank of the queries' latent. 0 projects the queries directly."""
     kv_rank: int
     rope_dim: int
-    """The part of `head_dim` that is rotated. All heads share that part of the key."""
+    """Holds the part of `head_dim` that is rotated. All heads share that part of the key."""
     value_dim: int
     score_factor: float = 1.0
-    """What YaRN multiplies the attention scores by."""
+    """Holds what YaRN multiplies the attention scores by."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class ModelShape:
     norm_eps: float = 1e-6
     rope: Rope = field(default_factory=Rope)
     window: int | None = None
-    """How many keys a query sees, itself included, in the layers of `windowed_layers`."""
+    """Says how many keys a query sees, itself included, in the layers of `windowed_layers`."""
     windowed_layers: tuple[int, ...] = ()
     qkv_bias: bool = False
     out_bias: bool = False
@@ -117,7 +118,7 @@ class ModelShape:
     """As in `transformers`, looking this token up sends no gradient to its embedding."""
     eos_tokens: tuple[int, ...] = ()
     farskip_layers: int = 0
-    """How many layers, from the last, have FarSkip's wiring."""
+    """Says how many layers, from the last, have FarSkip's wiring."""
     latent: MlaShape | None = None
 
     # The planner counts what follows, and the engine builds none of it.
@@ -125,9 +126,9 @@ class ModelShape:
     learned_positions: int = 0
     norm_bias: bool = False
     output_norms: bool = False
-    """Whether attention and the MLP have a norm after them as well as before."""
+    """Says whether attention and the MLP have a norm after them as well as before."""
     wide_qk_norm: bool = False
-    """Whether the query and key norms span all heads."""
+    """Says whether the query and key norms span all heads."""
 
     @property
     def rotary_dim(self) -> int:
