@@ -14,10 +14,10 @@ class AttentionChoice(StoredRecord, frozen=True):
     """The kernel that was chosen for one set of settings."""
 
     key: dict[str, bool | int | str]
-    """The settings for which it was chosen."""
+    """Holds the settings for which it was chosen."""
     kernel: AttentionKernel
     text: str
-    """Why it was chosen, as told to the user."""
+    """Says why it was chosen, as told to the user."""
 
 
 class _AttentionChoices(StoredRecord, frozen=True):

@@ -17,7 +17,7 @@ from phalanx.errors import RunError
 AWAY_SECONDS = 5.0
 """A folder that is back within this time was never lost."""
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
-"""The errors which say that a file has gone. A disk that fails in any other way says nothing about that."""
+"""These errors say that a file has gone. A disk that fails in any other way says nothing about that."""
 
 
 class FolderLost(RunError):
@@ -34,11 +34,12 @@ class Claim:
     path: Path
     lock_file: Path
     lock_identity: tuple[int, int]
-    """The lock file's device and inode. A copy's differ, and the holder keeps it open so that they are not reused."""
+    """Holds the lock file's device and inode. A copy's differ, and the holder keeps it open so that they are not
+    reused."""
     contents: dict[Path, bytes]
-    """What certain files hold for as long as the folder is this job's."""
+    """Holds what certain files hold for as long as the folder is this job's."""
     rescue_parents: list[Path]
-    """The folders in which the rescue folder may be made, best first."""
+    """Holds the folders in which the rescue folder may be made, best first."""
     job_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     """Names the rescue folder, so all the nodes of a job must have the same."""
     _away_since: float | None = None

@@ -15,11 +15,11 @@ class DispatchChoice(StoredRecord, frozen=True):
     """The token dispatcher that was chosen for one set of settings."""
 
     key: dict[str, int | str]
-    """The settings for which it was chosen."""
+    """Holds the settings for which it was chosen."""
     choice: DispatcherName
     node_ranks: StoredSize
     text: str
-    """Why it was chosen, as told to the user."""
+    """Says why it was chosen, as told to the user."""
 
 
 class _DispatchChoices(StoredRecord, frozen=True):

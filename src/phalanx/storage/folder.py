@@ -21,7 +21,7 @@ from phalanx.storage.interface import Storage
 
 _PARTIAL = ".partial-"
 _REPLACED = ".replaced"
-"""The suffix of a group while another of its name is being committed, since no rename can replace a folder."""
+"""This is the suffix of a group while another of its name is being committed, since no rename can replace a folder."""
 
 
 def open_storage(run_dir: Path | str, claim: Claim | None = None, fence: Path | None = None) -> Storage:
