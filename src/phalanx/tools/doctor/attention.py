@@ -22,7 +22,7 @@ from phalanx.spec.model.attention import KERNELS, AttentionKernel
 from phalanx.tools.doctor.readings import AttentionCase, TimedTask
 
 CPU_SIZES, GPU_SIZES = ((64, 256, 1024), (32, 64), 4), ((2048, 8192), (64, 128), 16)
-"""Sequence lengths, sizes of a head, and the number of heads."""
+"""These are sequence lengths, sizes of a head, and the number of heads."""
 
 
 def attention_tasks(precision: PrecisionName, device: torch.device) -> tuple[list[TimedTask], list[str]]:

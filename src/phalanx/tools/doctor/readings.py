@@ -41,7 +41,7 @@ class TimedTask(NamedTuple):
 
     case: Case
     amount: float
-    """The work in one call: FLOPs, bytes, operators or messages."""
+    """Holds the work in one call: FLOPs, bytes, operators or messages."""
     call: Callable[[], object]
 
 
@@ -50,7 +50,7 @@ class DoctorReadings:
     """All that one rank measured and found."""
 
     rates: dict[Case, float] = field(default_factory=dict)
-    """For each case, the amount of its work that was done in a second."""
+    """Holds, for each case, the amount of its work that was done in a second."""
     faults: list[str] = field(default_factory=list)
     scan: Scan = field(default_factory=Scan)
     notes: list[str] = field(default_factory=list)

@@ -34,7 +34,7 @@ KERNEL_SETTINGS = (
     "NVIDIA_TF32",
     "TORCH_",
 )
-"""The prefixes of the environment variables that choose kernels, and so bits."""
+"""These are the prefixes of the environment variables that choose kernels, and so bits."""
 CPU_IDENTITY = ("model", "cpu family", "stepping", "cache size", "flags", "Features", "CPU part")
 CPU_MEMORY_WORDS, GPU_MEMORY_WORDS = 2**18, 2**27
 CPU_DIGEST_SIDE, GPU_DIGEST_SIDE = 128, 2048

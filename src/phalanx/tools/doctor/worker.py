@@ -27,7 +27,7 @@ from phalanx.train.autotune.device import has_fast_bf16
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 MIN_PASSES, MAX_PASSES, PASS_SECONDS = 3, 30, 2
-"""Everything is timed in each pass."""
+"""These set the number and the length of the passes. Everything is timed in each pass."""
 SLICES = 60
 """A pass is divided among about this many timings."""
 CPU_ROWS, CPU_WIDTHS = (32, 128, 512, 2048), ((64, 128), (128, 384), (256, 768), (512, 1536), (1024, 2048))

@@ -12,7 +12,8 @@ from phalanx.spec.config.messages import nearest, shown
 from phalanx.spec.job import Job
 
 SNAPSHOT_SHARE = 0.018
-"""The share of the time that snapshots may take. It repeats `phalanx.checkpoint.snapshots`, which needs PyTorch."""
+"""This is the share of the time that snapshots may take. It repeats `phalanx.checkpoint.snapshots`, which needs
+PyTorch."""
 NODE_STORAGE_BANDWIDTH, AGENT_BANDWIDTH = 0.5e9, 1e9
 MOST = 1e7
 

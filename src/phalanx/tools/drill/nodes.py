@@ -19,7 +19,7 @@ from phalanx.runtime.process.fork_server import ForkServer, when_parent_dies
 from phalanx.spec.config.run import RunFile
 
 NODE_BYTES = 2**29
-"""The memory that an agent and its fork server take."""
+"""An agent and its fork server take this much memory."""
 EXIT_SECONDS = 10.0
 SCHEDULER_VARIABLES = ("SLURM", "PET_", "TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 

@@ -18,9 +18,9 @@ class DrillFaultKind(NamedTuple):
 
     words: str
     incident: str
-    """The `cause` under which the run should report it."""
+    """Holds the `cause` under which the run should report it."""
     blames: str | None
-    """The incident's field that should name the victim."""
+    """Holds the incident's field that should name the victim."""
 
 
 KINDS = {
@@ -80,7 +80,8 @@ def draw(count: int, chance: Random, without: Collection[str] = ()) -> list[Caus
 GAP_STEPS = 5
 SAVE_EVERY = 10
 FIRST_SLOW_STEPS, SLOW_STEPS = 26, 60
-"""A straggler must show in four windows of timings. These are short at a start, and grow with every step after it."""
+"""A straggler is slow for this many steps, as the first fault and as a later one. A straggler must show in four windows
+of timings. These are short at a start, and grow with every step after it."""
 SLOW_STEP_SECONDS = 0.5
 MIN_SLOWDOWN, MAX_SLOWDOWN = 3.0, 100.0
 
@@ -95,9 +96,9 @@ class ScriptedFault:
     rank: int = 0
     node: str | None = None
     time: float | None = None
-    """When the fault was injected, or None until then."""
+    """Holds the time when the fault was injected, or None until then."""
     obeyed: bool = False
-    """Whether a preempted node has left with the status that says so."""
+    """Says whether a preempted node has left with the status that says so."""
 
     @property
     def kind(self) -> str:

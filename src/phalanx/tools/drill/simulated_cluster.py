@@ -69,7 +69,7 @@ class _Node(SimulatedNode):
     def __init__(self, name: str, cluster: "SimulatedCluster", now: float) -> None:
         super().__init__(name, (name, 0), partial(cluster.start_ranks, self), now)
         self.broken: str | None = None
-        """The kind of fault that stays with it until it is repaired."""
+        """Holds the kind of fault that stays with it until it is repaired."""
         self.silent = False
         self.unreachable: list[Address] = []
         self.snapshot_shards: list[SnapshotShardId] = []
@@ -87,7 +87,7 @@ class SimulatedCluster:
         self.records: list[dict[str, Any]] = []
         self.jobs_ended = 0
         self.injected: list[tuple[float, str]] = []
-        """The time and the kind of each fault."""
+        """Holds the time and the kind of each fault."""
         self._jobs = jobs
         self._costs = costs
         self._intervals = intervals

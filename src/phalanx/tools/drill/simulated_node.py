@@ -51,7 +51,7 @@ class SimulatedNode:
         self.name = name
         self.address = address
         self.leaving: str | None = None
-        """The signal that has asked it to stop."""
+        """Holds the signal that has asked it to stop."""
         self.workers = SimulatedWorkers(running=False)
         self._start_workers = start_workers
         self.state = AgentState(name, str(address), address, self.workers, self._start, now)

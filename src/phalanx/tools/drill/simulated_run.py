@@ -21,7 +21,7 @@ class Intervals:
     snapshot: int
     save: int
     log_save: int
-    """It is a multiple of `save`. The saves between are logged as one."""
+    """Holds the interval between logged saves, a multiple of `save`. The saves between are logged as one."""
 
 
 @dataclass(frozen=True)

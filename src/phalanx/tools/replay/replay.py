@@ -30,11 +30,11 @@ class ReplayTask:
 
     job: Job
     origin: Checkpoint | None
-    """The checkpoint to begin from, or None for the run's initial weights."""
+    """Holds the checkpoint to begin from, or None for the run's initial weights."""
     learning_rates: dict[int, float]
-    """The steps to take, each with the rate that it had."""
+    """Holds the steps to take, each with the rate that it had."""
     expected: Checkpoint | None
-    """The checkpoint that the last step should lead to, if the run has it."""
+    """Holds the checkpoint that the last step should lead to, if the run has it."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class ReplayResult:
     step: int
     from_step: int
     figures: dict[str, Any]
-    """The step's loss, gradient norm and checksum, as replayed."""
+    """Holds the step's loss, gradient norm and checksum, as replayed."""
     differences: list[ReplayDifference]
     checkpoint_compared: bool
     unlike_checkpoint: list[str]
-    """The names of the tensors that differ from the step's checkpoint."""
+    """Holds the names of the tensors that differ from the step's checkpoint."""
     step_under_other_settings: int | None
 
     @property

@@ -14,7 +14,7 @@ FUTURE_SECONDS = 3600.0
 @dataclass(frozen=True)
 class _Jump:
     index: int
-    """The index of the record after it, among those that have a time."""
+    """Holds the index of the record after it, among those that have a time."""
     seconds: float
     into_the_future: bool
 
@@ -28,7 +28,7 @@ class ClockCorrector:
     """
 
     applied: dict[int, float] = field(default_factory=dict)
-    """Seconds to add to every time from each of these indices on."""
+    """Holds the seconds to add to every time from each of these indices on."""
     _jumps: list[_Jump] = field(default_factory=list)
     _count: int = 0
     _last: float | None = None

@@ -19,7 +19,7 @@ class Straggler(NamedTuple):
 
     step: float
     lost_share: float
-    """The share of the time that the straggler cost, or zero if the incident does not say."""
+    """Holds the share of the time that the straggler cost, or zero if the incident does not say."""
 
 
 def delays(steps: np.ndarray, seconds: np.ndarray, batches: np.ndarray, stragglers: Sequence[Straggler]) -> np.ndarray:

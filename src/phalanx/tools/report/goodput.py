@@ -49,9 +49,9 @@ class Restart:
 
     time: float
     cause: str
-    """It is an incident's cause, or `rollback`, `new_job`, or `unrecorded` where the log names none."""
+    """Names an incident's cause, or `rollback`, `new_job`, or `unrecorded` where the log names none."""
     step: int
-    """The step that the run went on from."""
+    """Holds the step that the run went on from."""
     detection: float
     regrouping: float
     loading: float
@@ -103,23 +103,26 @@ class GoodputTracker:
         self._unattributed = self._saved_at = self._save_seconds = self._busy_until = self._last_step = 0.0
         self._between_steps = dict.fromkeys(_BETWEEN_STEPS, 0.0)
         self._last_row = rows_of([{}])[0]
-        """The last step that was accounted for."""
+        """Holds the last step that was accounted for."""
         self._pending_rows: list[np.ndarray] = []
         self._pending_records: list[Record] = []
-        """Steps are accounted for many at once, when another record needs them to be."""
+        """Holds the records of steps that are not accounted for yet. Steps are accounted for many at once, when another
+        record needs them to be."""
         self._tokens, self._ranks, self._most_ranks = math.nan, 0, 0
         self._first_step: int | None = None
-        """Where in `_useful` the first step of these ranks is, until there is a usual step to hold it against."""
+        """Says where in `_useful` the first step of these ranks is, until there is a usual step to hold it against."""
         self._checked_for_delays = 0
-        """How many of `_useful` have had their delays taken out."""
+        """Says how many of `_useful` have had their delays taken out."""
         self._state = "startup"
-        """It is `training`, or the cause that the time is lost to."""
+        """The state is `training`, or the cause that the time is lost to."""
         self._failure: tuple[str, float] | None = None
-        """The cause of the failure that ended the ranks, and when it was noticed."""
+        """Holds the cause of the failure that ended the ranks, and when it was noticed."""
         self._incident: tuple[str, float] | None = None
-        """The same for any other incident since the last step. It explains a restart that has no better reason."""
+        """Holds the cause and the time of any other incident since the last step. It explains a restart that has no
+        better reason."""
         self._ranks_ended = False
-        """Steps that come now are the last ranks', which their successors found in a snapshot and not in the log."""
+        """Says whether the ranks have ended. Steps that come then are the last ranks', which their successors found in
+        a snapshot and not in the log."""
 
     def add(self, record: Record) -> None:
         event, before = record["event"], self.now

@@ -27,7 +27,7 @@ class CheckpointRecord(NamedTuple):
     seconds: float | None
     stall_seconds: float | None
     interval_seconds: float | None
-    """The time since the same job's previous checkpoint."""
+    """Holds the time since the same job's previous checkpoint."""
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -39,7 +39,7 @@ class Incident(NamedTuple):
 
     time: float
     step: int
-    """The incident's own step, or else the last that the run had taken."""
+    """Holds the incident's own step, or else the last that the run had taken."""
     cause: str
     kind: str
     rank: int | None
@@ -142,10 +142,10 @@ class RunHistory:
         self.notices: dict[str, None] = {}
         self.step = 0
         self.ending: str | None = None
-        """It is `finished`, `stopped` or `failed`, if the last job said so."""
+        """The ending is `finished`, `stopped` or `failed`, if the last job said so."""
         self._arrays = [NO_STEPS]
         self._resumptions: list[tuple[int, int]] = []
-        """How many steps had been taken, and the step that the run went on from."""
+        """Holds, for each resumption, how many steps had been taken, and the step that the run went on from."""
         self._saved_at: float | None = None
 
     def _rows(self) -> np.ndarray:

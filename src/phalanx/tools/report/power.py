@@ -32,7 +32,7 @@ class PowerMeter:
         self._seconds: deque[float] = deque(maxlen=101)
         self._readings: list[tuple[float, float]] = []
         self._busy: list[float] = []
-        """A device's watts, from those readings that came between two steps."""
+        """Holds a device's watts, from those readings that came between two steps."""
         self._unconfirmed: list[float] = []
         self._counts: Counter[str] = Counter()
 

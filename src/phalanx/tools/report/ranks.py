@@ -31,7 +31,7 @@ MAX_LANES = 8
 MAX_BARS = 256
 _MAX_ACTIONS = 4096
 _ACTIONS = {"forward": 1, "input-gradient": 1, "weight-gradient": 1, "backward": 2}
-"""The planner's kinds of action, in its order, with the length that each is drawn at."""
+"""These are the planner's kinds of action, in its order, with the length that each is drawn at."""
 
 
 def layout_of(start: Record) -> Layout:

@@ -32,11 +32,11 @@ _FLOATS = SchemaValidator(core_schema.list_schema(_FLOAT_OR_NAN))
 
 class _Chunk(NamedTuple):
     rows: np.ndarray
-    """A row for each record, which is blank unless that is a step."""
+    """Holds a row for each record, which is blank unless that is a step."""
     others: dict[int, Record]
-    """The records that are no steps, by their row."""
+    """Holds the records that are no steps, by their row."""
     offset: int
-    """How far the log has been read."""
+    """Says how far the log has been read."""
 
 
 def records_and_steps(log: LogReader, clock: ClockCorrector) -> Iterator[Record | np.ndarray]:

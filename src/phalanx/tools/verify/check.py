@@ -27,7 +27,7 @@ from phalanx.tools.verify.twin import shrunk
 
 TIMEOUT_SECONDS = 120
 LONG_TIMEOUT_SECONDS = 1800
-"""This is for checks that compile, or that run the real size."""
+"""This timeout is for checks that compile, or that run the real size."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class VerifyResult:
     axis: str | None = None
     diagnosis: str | None = None
     ran: Job | None = None
-    """The job itself or its twin. It is None if the placements are wrong already."""
+    """Holds the job itself or its twin. It is None if the placements are wrong already."""
     device: str | None = None
     differences: list[str] = field(default_factory=list)
-    """How the check departed from the run file, apart from sizes."""
+    """Says how the check departed from the run file, apart from sizes."""
     comparison: Comparison | None = None
     attention: str | None = None
-    """The kernel, where the check took the ones that training takes on an accelerator."""
+    """Holds the kernel, where the check took the ones that training takes on an accelerator."""
     in_fp64: "VerifyResult | None" = None
-    """The check that passed before this one."""
+    """Holds the check that passed before this one."""
 
     @property
     def kept(self) -> list[str]:
@@ -97,7 +97,7 @@ class _EngineCheck:
     options: VerifyOptions
     devices: Devices
     device: str
-    """The type of device that the ranks take."""
+    """Holds the type of device that the ranks take."""
     ranks: Ranks
     say: Callable[[str], None]
 

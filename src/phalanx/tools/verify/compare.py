@@ -19,7 +19,8 @@ TOLERANCE = {"fp64": 1e-10, "fp32": 1e-4, "bf16": 0.1}
 FIGURE_TOLERANCE = {"fp64": 1e-10, "fp32": 1e-4, "bf16": 0.02}
 STATE_TOLERANCE = {"fp64": 1e-10, "fp32": 1e-5, "bf16": 1e-5}
 REROUTED_TOLERANCE = 0.35
-"""Below fp64, rounding settles a router's near ties otherwise, and some tokens meet another expert."""
+"""This is the tolerance where tokens may be rerouted. Below fp64, rounding settles a router's near ties otherwise, and
+some tokens meet another expert."""
 SMALLEST_SCALE = {"fp64": 1e-3, "fp32": 1e-2, "bf16": 0.1}
 """A gradient near zero is all rounding, so it is held to this share of the model's typical gradient."""
 EXACT_ROUNDING = 2.0**-44
@@ -34,7 +35,7 @@ CAUSES_FIRST = (
     "balance loss",
     "gradient norm",
 )
-"""The training state follows these, with the weights last."""
+"""Findings are ordered by these quantities. The training state follows them, with the weights last."""
 
 
 class _RankReading(NamedTuple):
@@ -60,9 +61,9 @@ class Comparison:
     tensors: int = 0
     copies: int = 0
     worst: dict[str, float] = field(default_factory=dict)
-    """The largest relative error of each quantity."""
+    """Holds the largest relative error of each quantity."""
     tolerance: float = 0.0
-    """The widest tolerance that a gradient was held to."""
+    """Holds the widest tolerance that a gradient was held to."""
 
     def add(self, step: int, error: _TensorError) -> None:
         quantity, _ = _quantity_and_tensor(error.name)

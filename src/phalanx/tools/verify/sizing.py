@@ -15,13 +15,14 @@ from phalanx.tools.verify.twin import small_layout, twin_of, with_little_data
 
 DEFAULT_MAX_RANKS = 16
 MAX_PARAMETERS = 50_000_000
-"""Each parameter is written, read and compared four times a step, which outlasts a small batch's arithmetic."""
+"""This limits the size of a model that is checked as it is. Each parameter is written, read and compared four times a
+step, which outlasts a small batch's arithmetic."""
 MAX_FLOPS = 5e11
 LAYER_CALL_FLOPS = 2e8
-"""The arithmetic that takes as long as one rank's calls and messages for one layer and micro-batch."""
+"""This is the arithmetic that takes as long as one rank's calls and messages for one layer and micro-batch."""
 RANK_BYTES = 2**28
 MAX_ACTIVATION_BYTES = 2**31
-"""The activations that one device may hold at a time."""
+"""One device may hold this many bytes of activations at a time."""
 
 
 def job_to_run(

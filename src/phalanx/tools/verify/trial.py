@@ -16,16 +16,16 @@ class Finding:
     """One thing that is wrong."""
 
     check: str
-    """A condition on the placements, a quantity such as `gradient`, or `run` for a rank that failed."""
+    """Holds a condition on the placements, a quantity such as `gradient`, or `run` for a rank that failed."""
     tensor: str
     problem: str
     axis: str | None = None
-    """The axis to blame, where the evidence itself points at one."""
+    """Holds the axis to blame, where the evidence itself points at one."""
     step: int | None = None
     error: float | None = None
-    """The norm of the difference, as a share of the tensor's norm."""
+    """Holds the norm of the difference, as a share of the tensor's norm."""
     ratio: float | None = None
-    """The factor by which the values are off, where they are right but for that."""
+    """Holds the factor by which the values are off, where they are right but for that."""
 
     def __str__(self) -> str:
         what = self.tensor if self.check in (self.tensor, "run") else f"{self.check} of {self.tensor}"
@@ -39,16 +39,16 @@ class Trial:
 
     job: Job
     batches: tuple[int, ...]
-    """The number of sequences in each step."""
+    """Holds the number of sequences in each step."""
     folder: Path
-    """The folder where the reference writes its tensors, and a layout's ranks read them."""
+    """Holds the folder where the reference writes its tensors, and a layout's ranks read them."""
     timeout: float
-    """The seconds that a rank may spend on one part of a step."""
+    """Holds the seconds that a rank may spend on one part of a step."""
     is_reference: bool = False
     real: Job | None = None
-    """If given, attention runs on the kernel that this job would train with."""
+    """If a job is given, attention runs on the kernel that this job would train with."""
     fixed_routing: bool = False
-    """Whether every token takes the same experts, so that rounding cannot send one elsewhere."""
+    """Says whether every token takes the same experts, so that rounding cannot send one elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,21 @@ class Reading:
 
     step: int
     name: str
-    """`quantity/tensor`, or a figure such as `loss`."""
+    """The name is `quantity/tensor`, or a figure such as `loss`."""
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     primary: bool
-    """Whether this copy of the box is the one that counts."""
+    """Says whether this copy of the box is the one that counts."""
     digest: str
-    """A hash of the shard's bytes, by which its copies are compared bitwise."""
+    """Holds a hash of the shard's bytes, by which its copies are compared bitwise."""
     squared_error: float
-    """The sum of the squared differences."""
+    """Holds the sum of the squared differences."""
     dot_product: float
-    """The dot product with the reference's values."""
+    """Holds the dot product with the reference's values."""
     reference_squares: float
-    """The sum of the squares of the reference's values."""
+    """Holds the sum of the squares of the reference's values."""
     wrong_rows: tuple[int, int]
-    """The first and the last row of the whole tensor in which this shard differs."""
+    """Holds the first and the last row of the whole tensor in which this shard differs."""
 
 
 @dataclass
@@ -82,5 +82,5 @@ class TrialReadings:
     compiled: bool
     tensor_shards: list[Reading] = field(default_factory=list)
     shapes: dict[tuple[int, str], tuple[int, ...]] = field(default_factory=dict)
-    """The shape of each tensor that the reference wrote, by step and name. Other ranks leave it empty."""
+    """Holds the shape of each tensor that the reference wrote, by step and name. Other ranks leave it empty."""
     attention: Literal["auto", AttentionKernel] = "auto"

@@ -34,11 +34,12 @@ SMALL_DEGREES = {
 }
 MAX_CHUNKS = 4
 HEAD_DIM = 16
-"""The smallest that a GPU's fused attention takes."""
+"""This is the smallest head size that a GPU's fused attention takes."""
 QUERY_RANK, KV_RANK, ROPE_DIM = 20, 12, 8
 HIDDEN, MLP_WIDTH, VOCAB, SEQ_LEN = 32, 24, 64, 24
 KERNEL_POSITIONS = 256
-"""Two of the blocks in which a GPU's attention works, so that whole, partial and skipped blocks all occur."""
+"""These positions fill two of the blocks in which a GPU's attention works, so that whole, partial and skipped blocks
+all occur."""
 KERNEL_WIDTH_MULTIPLE = 8
 """The grouped kernel of the experts takes only widths that divide by it."""
 
