@@ -29,11 +29,11 @@ class Batch:
     micro_batches: list[MicroBatch]
     sequences: int
     nominal_tokens: int
-    """The sequences times their length. Neither padding nor the loss weights change it."""
+    """Holds the sequences times their length. Neither padding nor the loss weights change it."""
     tokens: int
-    """The tokens that are not padding. The router's statistics are taken over these."""
+    """Holds the tokens that are not padding. The router's statistics are taken over these."""
     total_loss_weight: float
-    """The sum of the loss weights, by which the summed loss is divided."""
+    """Holds the sum of the loss weights, by which the summed loss is divided."""
 
 
 CollectiveRead = Callable[[Callable[[], Batch]], Batch]

@@ -32,13 +32,13 @@ class PreparedStep:
     before: Progress
     after: Progress
     follows_skip: bool
-    """Whether a rollback made the run skip the data just before this batch."""
+    """Says whether a rollback made the run skip the data just before this batch."""
     batch_of: Callable[[int], Batch]
     """`batch_of(n)` reads this step's batch of data rank `dp + n`. With 0 that is this rank's own."""
     is_read: bool = True
-    """Whether the batch was read. If not, this rank computes on placeholders, so that it can tell the others."""
+    """Says whether the batch was read. If not, this rank computes on placeholders, so that it can tell the others."""
     data_seconds: float = 0.0
-    """How long this rank waited for the batch."""
+    """Says how long this rank waited for the batch."""
 
 
 class DataLoader:

@@ -40,25 +40,25 @@ class DeviceMetrics:
     """A step's figures for the whole global batch, the same on every rank, and still on the device."""
 
     loss: Tensor
-    """The mean cross-entropy, whatever the objective."""
+    """Holds the mean cross-entropy, whatever the objective."""
     balance_loss: Tensor
-    """The auxiliary load-balancing loss, without its coefficient."""
+    """Holds the auxiliary load-balancing loss, without its coefficient."""
     grad_norm: Tensor
-    """The global gradient norm before clipping. It is not finite if the gradient must not be applied."""
+    """Holds the global gradient norm before clipping. It is not finite if the gradient must not be applied."""
     layer_load: Tensor
-    """The tokens that each expert took, as [layers, experts]. A dense layer's row is zero."""
+    """Holds the tokens that each expert took, as [layers, experts]. A dense layer's row is zero."""
     z_loss: Tensor
-    """The z-loss, with its coefficient. It is in the gradient, and not in `loss`."""
+    """Holds the z-loss, with its coefficient. It is in the gradient, and not in `loss`."""
     sequences: int
     extra: dict[str, Tensor] = field(default_factory=dict)
-    """The objective's own scalar metrics, by the names under which they are logged."""
+    """Holds the objective's own scalar metrics, by the names under which they are logged."""
 
 
 class Objective:
     """What training minimises, beside the auxiliary loss. This one is the next token's cross-entropy, with z-loss."""
 
     metric_names: tuple[str, ...] = ()
-    """The further results of its losses, which are summed over the global batch into `DeviceMetrics.extra`."""
+    """Holds the further results of its losses, which are summed over the global batch into `DeviceMetrics.extra`."""
 
     @contextmanager
     def losses(self, engine: "Engine", batch: Batch, scale: float) -> Iterator[list[HeadFunction]]:

@@ -18,7 +18,7 @@ class Progress:
     tokens: int
     position: Position
     skipped: int = 0
-    """Tokens that rollbacks have passed over. The schedule does not count them."""
+    """Counts the tokens that rollbacks have passed over. The schedule does not count them."""
 
     @classmethod
     def from_metadata(cls, step: int, metadata: CheckpointMetadata, stream: SampleStream) -> "Progress":

@@ -17,7 +17,7 @@ PROMPT_TOKENS = 24
 CONTEXT_TOKENS = 96
 TEMPERATURE = 0.7
 MAX_SECONDS = 3.0
-"""Every token is a whole forward pass on every rank, so a large job stops short."""
+"""Sampling stops after this long. Every token is a whole forward pass on every rank, so a large job stops short."""
 
 
 def sample_text(engine: Engine, corpus: Corpus, progress: Progress, interruptions: Interruptions) -> tuple[str, str]:

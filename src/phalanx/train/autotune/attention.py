@@ -39,7 +39,7 @@ class Selection:
     kernel: AttentionKernel
     text: str
     kept: bool = False
-    """Whether it came from the run's folder."""
+    """Says whether it came from the run's folder."""
     kernel_seconds: dict[AttentionKernel, float] = field(default_factory=dict)
     passed_over: dict[AttentionKernel, str] = field(default_factory=dict)
 

@@ -22,7 +22,7 @@ from phalanx.storage.claim import Claim, FolderLost
 from phalanx.train.engine import Engine
 
 NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
-"""A node's mean time between failures, until the run has its own: the worse of two in arXiv 2410.21680."""
+"""This is a node's mean time between failures, until the run has its own: the worse of two in arXiv 2410.21680."""
 FIRST_SAVE_SECONDS = 60.0
 """The first save comes early, to measure the stall and to find out that saving works."""
 MIN_SECONDS = 5.0
@@ -37,7 +37,7 @@ class RemovalWatch:
     def __init__(self, claim: Claim) -> None:
         self.removed = False
         self.expected = False
-        """Whether the run should have a checkpoint."""
+        """Says whether the run should have a checkpoint."""
         threading.Thread(target=self._watch, args=(claim,), name="checkpoint watch", daemon=True).start()
 
     def _watch(self, claim: Claim) -> None:

@@ -39,9 +39,9 @@ class LoopState:
     progress: Progress
     history: TrainingHistory
     eval_pending: bool = False
-    """Whether this step's evaluation is due and has not ended."""
+    """Says whether this step's evaluation is due and has not ended."""
     is_anneal_checkpoint: bool = False
-    """Whether this step is saved as one of an anneal's checkpoints, which retention never deletes."""
+    """Says whether this step is saved as one of an anneal's checkpoints, which retention never deletes."""
 
 
 class CheckpointManager:

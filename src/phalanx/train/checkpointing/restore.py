@@ -32,10 +32,11 @@ class RestoredState:
 
     progress: Progress
     source: str | None
-    """One of `memory`, `peer` (another node's memory, for at least one rank) and `disk`, or None for a new run."""
+    """The source is one of `memory`, `peer` (another node's memory, for at least one rank) and `disk`, or None for a
+    new run."""
     newest_saved: Checkpoint | None = None
     metadata: CheckpointMetadata | None = None
-    """A new run has none."""
+    """Holds the restored metadata. A new run has none."""
     extras: SnapshotExtras = field(default_factory=SnapshotExtras)
     snapshot: CompleteSnapshot | None = None
     rollbacks: Sequence[Rollback] = ()

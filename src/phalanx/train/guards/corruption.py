@@ -73,7 +73,7 @@ class CorruptionFinding(NamedTuple):
     kind: Literal["transient", "persistent", "replicas", "unrepeatable", "sums"]
     """`unrepeatable` means that no rank stands out, and `sums` that only the order of a sum varied (no fault)."""
     ranks: list[int]
-    """The rank at fault, or the ranks between which the evidence cannot decide."""
+    """Holds the rank at fault, or the ranks between which the evidence cannot decide."""
     evidence: str
     layer: int | None = None
 

@@ -34,7 +34,7 @@ class Verdict:
 
     apply_update: bool
     device_metrics: DeviceMetrics
-    """The metrics of the gradients that are now in the shards, which an audit may have computed again."""
+    """Holds the metrics of the gradients that are now in the shards, which an audit may have computed again."""
     host_metrics: HostMetrics
     audit_seconds: float = 0.0
     reset_optimizer_before: bool = False
@@ -75,7 +75,7 @@ class Guard:
         sound_step = saved.sound_step if saved and saved.sound_step is not None else step
         # A rescued state was never inspected, yet a rollback must not cross a change that was made there.
         self.sound_step: int = max(sound_step, self._spike_policy.changed_at)
-        """The last step after which every device and every replica of the weights passed inspection."""
+        """Holds the last step after which every device and every replica of the weights passed inspection."""
 
     def spike_detector_state(self) -> SpikeDetectorState:
         return self._spike_detector.state()

@@ -18,7 +18,7 @@ class Votes(NamedTuple):
     no_snapshot: bool = True
     profile: bool = False
     no_batch: bool = False
-    """Whether a rank could not read its batch, and has computed on placeholders. The step then does not count."""
+    """Says whether a rank could not read its batch, and has computed on placeholders. The step then does not count."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class HostMetrics:
     z_loss: float
     grad_norm: float
     checksum: str | None
-    """A checksum over every layer's outputs and gradients on every rank, or None if checksums are off."""
+    """Holds a checksum over every layer's outputs and gradients on every rank, or None if checksums are off."""
     votes: Votes
     enormous: bool = False
-    """Whether some hidden state was far larger than those of any sound model."""
+    """Says whether some hidden state was far larger than those of any sound model."""
     extra: dict[str, float] = field(default_factory=dict)
-    """The objective's own metrics, by the names under which they are logged."""
+    """Holds the objective's own metrics, by the names under which they are logged."""
 
 
 def read_metrics(computed: CheckedPass, votes: Votes) -> HostMetrics:

@@ -44,7 +44,7 @@ class SpikePolicy:
         self._changes = history.changes if history else ()
         self._last_applied: Batch | None = None
         self.changed_at = history.last_change if history else 0
-        """The step at which the settings or the data last changed. No rollback crosses it."""
+        """Holds the step at which the settings or the data last changed. No rollback crosses it."""
 
     def note_applied(self, batch: Batch) -> None:
         """Remembers an ordinary batch, with which spoilt weights can later be told from bad data."""

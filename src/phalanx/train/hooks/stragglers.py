@@ -35,7 +35,7 @@ PROBE_TRIALS = 5
 class _SentWindow(NamedTuple):
     table: Tensor
     arrived: Any
-    """The device's event, after which the table is on the host."""
+    """Holds the device's event, after which the table is on the host."""
     last_step: int
     steps: int
 

@@ -10,7 +10,8 @@ from phalanx.events.surviving import surviving_steps
 from phalanx.spec.config.load import load_run
 
 USUAL_SHARE = 0.75
-"""In FarSkip's paper, converting the first layers too cost the most."""
+"""This share of the layers is converted by default. In FarSkip's paper, converting the first layers too cost the
+most."""
 
 
 def conversion_overrides(run_file: Path, overrides: list[str]) -> list[str]:

@@ -28,7 +28,7 @@ class FolderWatch:
     def __init__(self, lock: RunLock, sinks: Sinks, on_loss: Callable[[], None]) -> None:
         self._lock, self._claim, self._sinks, self._on_loss = lock, lock.claim, sinks, on_loss
         self._files: dict[Path, tuple[int, bytes]] = {}
-        """Each file's time of change and its contents, by its path within the folder."""
+        """Holds each file's time of change and its contents, by its path within the folder."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="folder watch", daemon=True)
         self._thread.start()

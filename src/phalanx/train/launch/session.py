@@ -34,13 +34,13 @@ class Session:
         self.display = display
         self.writer = LogWriter(display)
         self.summary: dict[str, Any] = dict.fromkeys(["run_dir", "step", "tokens", "loss", "eval_loss", "checkpoint"])
-        """Where the run stands, as `--json` prints it."""
+        """Says where the run stands, as `--json` prints it."""
         self.saved_step = 0
-        """The newest checkpoint's step when this node last became the writer. The log may lack it."""
+        """Holds the newest checkpoint's step when this node last became the writer. The log may lack it."""
         self.trained = False
-        """Whether this job has started ranks."""
+        """Says whether this job has started ranks."""
         self.folder_lost = False
-        """Whether the log has moved to the rescue folder, so that the ranks should save there and stop."""
+        """Says whether the log has moved to the rescue folder, so that the ranks should save there and stop."""
         self._lock: RunLock | None = None
         self._held = ExitStack()
         self._reporting = threading.RLock()

@@ -23,7 +23,7 @@ class ClipThresholds:
     def __init__(self, tensors: int, settings: AdaGCSettings, max_norm: float, device: torch.device) -> None:
         self.settings, self.max_norm = settings, max_norm
         self.gamma = torch.zeros(tensors, dtype=torch.float64, device=device)
-        """Each tensor's usual norm. Zero until it has had a gradient."""
+        """Holds each tensor's usual norm, which is zero until it has had a gradient."""
         self.steps = torch.zeros(1, dtype=torch.float64, device=device)
 
     def clip(self, norms: Tensor, total: Tensor) -> Tensor:

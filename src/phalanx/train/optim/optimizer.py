@@ -39,9 +39,9 @@ class Optimizer(ABC):
         self.state = [
             {name: _zeros_like(shard.weight, on_host) for name in self.declared(shard).names} for shard in shards
         ]
-        """For each shard, its state by name."""
+        """Holds each shard's state, by name."""
         self.updates = torch.zeros(1, dtype=torch.float64, device=shards[0].weight.device)
-        """How many gradients the state has taken in since it was zero."""
+        """Says how many gradients the state has taken in since it was zero."""
 
     @abstractmethod
     def step(self, grads: Sequence[Tensor], norm: Tensor, lr: float) -> None:

@@ -35,7 +35,7 @@ NO_CHANGE = {
     "step_size": 0.0,
     "lr": 0.0,
 }
-"""The rates of a step that is skipped."""
+"""These are the rates of a step that is skipped."""
 
 
 def rates_at(step: Tensor, lr: float, betas: tuple[float, float], settings: SpamSettings) -> Rates:
@@ -80,7 +80,7 @@ class Spam(Optimizer):
     def __init__(self, job: Job, shards: Sequence[ParameterShard], mesh: Mesh) -> None:
         super().__init__(job, shards, mesh)
         self._forgotten = torch.zeros_like(self.updates)
-        """The updates before the last periodic reset."""
+        """Holds the updates before the last periodic reset."""
 
     def counters(self) -> dict[str, Tensor]:
         return {"spam/forgotten": self._forgotten}

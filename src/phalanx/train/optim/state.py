@@ -18,7 +18,7 @@ from phalanx.train.optim.optimizer import Optimizer
 from phalanx.train.optim.spam import Spam
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "spam": Spam}
-"""The optimizers by `optimizer.name`. Each declares its state in `spec.optimizer_state`."""
+"""Maps `optimizer.name` to the optimizer's class. Each declares its state in `spec.optimizer_state`."""
 
 
 class TrainState:
@@ -31,14 +31,14 @@ class TrainState:
         self.adagc = AdaptiveClipping(job, shards, device) if job.run.optimizer.clip == "adagc" else None
         experts = job.shape.experts.count if job.shape.experts else 0
         self.expert_load = torch.zeros(experts, dtype=torch.float64, device=device)
-        """Tokens that each expert took in the last step that was applied."""
+        """Counts the tokens that each expert took in the last step that was applied."""
         self._bias_rate, self._bias_table = job.run.moe.bias_rate, router_biases(job.shape)
         self.router_biases = {
             layer: torch.zeros(experts, dtype=shards[0].weight.dtype, device=device) for layer in self._bias_table
         }
-        """By layer. Every rank has all of them, and moves them by the same whole counts."""
+        """Holds the routers' biases by layer. Every rank has all of them, and moves them by the same whole counts."""
         self.placement = placement_of(job).new_state(job)
-        """What decides where the experts are. Only the `ExpertPlacement` changes it."""
+        """Holds what decides where the experts are. Only the `ExpertPlacement` changes it."""
         self._waits: list[Callable[[], object]] = []
 
     def before_next_change(self, wait: Callable[[], object]) -> None:
