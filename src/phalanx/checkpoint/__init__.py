@@ -1,1 +1,3 @@
-"""Distributed checkpoints and in-memory snapshots: the format, saving, resharding on load, retention and resuming."""
+"""This package holds distributed checkpoints and in-memory snapshots: the format, saving, resharding on load, retention
+and resuming.
+"""

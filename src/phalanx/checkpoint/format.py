@@ -1,4 +1,4 @@
-"""The checkpoint format: a manifest, and for each rank a safetensors file and an index. Nothing is pickled.
+"""Defines the checkpoint format: a manifest, and for each rank a safetensors file and an index. Nothing is pickled.
 
 A box is a rectangular part of a logical tensor. No file names another: every name comes from a rank's number.
 """

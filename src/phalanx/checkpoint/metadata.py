@@ -1,4 +1,4 @@
-"""The training state besides the tensors, which every checkpoint and in-memory snapshot carries."""
+"""Defines the training state besides the tensors, which every checkpoint and in-memory snapshot carries."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Resharding: filling this rank's tensor shards from stored boxes, whatever layout cut those.
+"""Implements resharding: filling this rank's tensor shards from stored boxes, whatever layout cut those.
 
 Checkpoints and in-memory snapshots are both loaded this way.
 """

@@ -1,4 +1,4 @@
-"""The retention policy: which checkpoints a run keeps, and which it deletes when the disk is full.
+"""Implements the retention policy: which checkpoints a run keeps, and which it deletes when the disk is full.
 
 Besides the newest `checkpoint.keep`, a run keeps those of its anneal, each one from which it was resumed with changes,
 and its anchors. An anchor is an older checkpoint that is held only so that a rollback can go back far enough.

@@ -1,4 +1,5 @@
-"""`RUN_DIR/rollbacks.json`: the ledger of the states that the run gave up, and of the data that it skips.
+"""Reads and writes `RUN_DIR/rollbacks.json`: the ledger of the states that the run gave up, and of the data that it
+skips.
 
 It lies outside the checkpoints, since it must outlive going back to one.
 """

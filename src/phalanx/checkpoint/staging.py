@@ -1,4 +1,4 @@
-"""Staging: copies the training state to host memory while training goes on, and measures what that costs the run."""
+"""Stages the training state to host memory while training goes on, and measures what that costs the run."""
 
 import statistics
 import time

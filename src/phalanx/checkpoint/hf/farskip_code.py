@@ -1,4 +1,4 @@
-"""The source of the file that gives `transformers` the wiring of a FarSkip export. It never runs here."""
+"""Holds the source of the file that gives `transformers` the wiring of a FarSkip export. It never runs here."""
 
 MODELING_CODE = '''\
 """FarSkip's wiring (arXiv 2511.11505) for `transformers`, written by `phalanx export`.

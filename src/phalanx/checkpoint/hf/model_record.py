@@ -1,4 +1,6 @@
-"""`RUN_DIR/model-record.json`: what a run took from its model and tokenizer, kept in case they move or change."""
+"""Reads and writes `RUN_DIR/model-record.json`: what a run took from its model and tokenizer, kept in case they move or
+change.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
