@@ -1,1 +1,1 @@
-"""The commands' arguments and printing. What a command does lives in the package that it calls."""
+"""This package holds the commands' arguments and printing. What a command does lives in the package that it calls."""

@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""Defines the arguments that several commands take."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx doctor`. `tools/doctor/` does the work."""
+"""Defines the arguments and the output of `phalanx doctor`. `tools/doctor/` does the work."""
 
 import socket
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx drill`. `tools/drill/` does the work."""
+"""Defines the arguments and the output of `phalanx drill`. `tools/drill/` does the work."""
 
 from functools import partial
 from pathlib import Path

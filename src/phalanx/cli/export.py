@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx export`. `checkpoint/hf/` does the work."""
+"""Defines the arguments and the output of `phalanx export`. `checkpoint/hf/` does the work."""
 
 from dataclasses import asdict
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""`phalanx init`: a run that trains at once, offline."""
+"""Defines `phalanx init`, which writes a run that trains at once, offline."""
 
 import shlex
 from pathlib import Path

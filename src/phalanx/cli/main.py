@@ -1,4 +1,4 @@
-"""The `phalanx` command. Each subcommand imports what it needs when it runs, so that help starts at once."""
+"""Defines the `phalanx` command. Each subcommand imports what it needs when it runs, so that help starts at once."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx plan`. `plan/` does the work."""
+"""Defines the arguments and the output of `phalanx plan`. `plan/` does the work."""
 
 import shutil
 from pathlib import Path

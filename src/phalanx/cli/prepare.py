@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx prepare`. `data/text/prepare.py` turns the text into token files."""
+"""Defines the arguments and the output of `phalanx prepare`. `data/text/prepare.py` turns the text into token files."""
 
 import re
 import sys

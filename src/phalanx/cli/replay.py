@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx replay`. `tools/replay/` does the work."""
+"""Defines the arguments and the output of `phalanx replay`. `tools/replay/` does the work."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx sbatch`. `runtime/schedulers/batch_script.py` writes the script."""
+"""Defines the arguments and the output of `phalanx sbatch`. `runtime/schedulers/batch_script.py` writes the script."""
 
 import os
 import sys

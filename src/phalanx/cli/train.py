@@ -1,4 +1,4 @@
-"""`phalanx train`, and `phalanx convert`, which is a kind of training."""
+"""Defines `phalanx train`, and `phalanx convert`, which is a kind of training."""
 
 import sys
 from pathlib import Path

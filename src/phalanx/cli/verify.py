@@ -1,4 +1,4 @@
-"""The arguments and the output of `phalanx verify`. `tools/verify/` does the work."""
+"""Defines the arguments and the output of `phalanx verify`. `tools/verify/` does the work."""
 
 from contextlib import closing
 from dataclasses import asdict

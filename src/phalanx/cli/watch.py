@@ -1,4 +1,4 @@
-"""`phalanx status`, `report` and `profile`, which watch a run from outside."""
+"""Defines `phalanx status`, `report` and `profile`, which watch a run from outside."""
 
 import sys
 import time
