@@ -1,1 +1,1 @@
-"""The data loader: it turns text and token files into one stream of samples, which are addressed by number."""
+"""The data loader turns text and token files into one stream of samples, which are addressed by number."""

@@ -1,4 +1,4 @@
-"""The data loader's state. It counts global samples, so it belongs to no rank and no layout."""
+"""Implements the data loader's state. It counts global samples, so it belongs to no rank and no layout."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
