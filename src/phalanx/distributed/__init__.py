@@ -1,1 +1,1 @@
-"""Process groups, collectives, ZeRO, offloading, and a file for each other axis of parallelism."""
+"""This package holds process groups, collectives, ZeRO, offloading, and a file for each other axis of parallelism."""

@@ -1,4 +1,5 @@
-"""All-gather and reduce-scatter by rows, in place or differentiable, and the exchange of small values as JSON.
+"""Implements all-gather and reduce-scatter by rows, in place or differentiable, and the exchange of small values as
+JSON.
 
 Gloo's own all-gather goes through extra copies, and its reduce-scatter is a whole all-reduce, so there the ranks send
 each other their slices directly. The backward pass of a differentiable collective is its mirror image, and never

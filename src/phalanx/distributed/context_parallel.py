@@ -1,4 +1,5 @@
-"""Context parallelism: each rank takes part of every sequence, and all-gathers keys and values, as in Llama 3.
+"""Implements context parallelism: each rank takes part of every sequence, and all-gathers keys and values, as in Llama
+3.
 
 Only attention looks across positions, so nothing else in the model changes. A rank keeps its own queries and attends
 to the keys and values of the whole sequence, which are small under GQA. The all-gather's backward pass is a

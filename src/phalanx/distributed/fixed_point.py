@@ -1,4 +1,4 @@
-"""Fixed-point gradients for `numerics: exact`, whose sums are bitwise the same on any number of data ranks.
+"""Implements fixed-point gradients for `numerics: exact`, whose sums are bitwise the same on any number of data ranks.
 
 The loss is scaled so that one unit of gradient is 2^-43. Each micro-batch's gradient is rounded to whole units, and
 whole numbers below 2^53 add exactly in fp64, in any order. The unit is fixed, so there is no state to keep.

@@ -1,4 +1,4 @@
-"""Data parallelism and the ZeRO stages, on FSDP2.
+"""Implements data parallelism and the ZeRO stages, on FSDP2.
 
 All four stages are one mechanism. They differ in when parameters are let go and when gradients are reduced; stage 0
 has a single shard.

@@ -1,4 +1,4 @@
-"""The device mesh: the process groups of a layout's data, tensor, context, expert and pipeline axes."""
+"""Defines the device mesh: the process groups of a layout's data, tensor, context, expert and pipeline axes."""
 
 from dataclasses import dataclass
 from datetime import timedelta

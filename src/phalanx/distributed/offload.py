@@ -1,4 +1,6 @@
-"""CPU offloading of activations and gradients. FSDP2 offloads the parameters, and the optimizer its own state."""
+"""Implements CPU offloading of activations and gradients. FSDP2 offloads the parameters, and the optimizer its own
+state.
+"""
 
 import weakref
 from collections.abc import Iterator, Sequence

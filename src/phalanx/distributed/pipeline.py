@@ -1,4 +1,4 @@
-"""Pipeline parallelism: runs micro-batches through this rank's stages, on `torch.distributed.pipelining`.
+"""Runs micro-batches through this rank's stages (pipeline parallelism), on `torch.distributed.pipelining`.
 
 Only hidden states cross between ranks. Every rank reads the tokens for itself, and a stage is handed them with the
 rest of its micro-batch's inputs. This file knows of a model only what `StageModule` says.

@@ -1,4 +1,4 @@
-"""A rank's shards of the parameters, and their views as boxes of logical tensors.
+"""Defines a rank's shards of the parameters, and their views as boxes of logical tensors.
 
 State leaves a rank only as a `TensorShard`, so checkpoints, snapshots and `verify` do not depend on the layout.
 """

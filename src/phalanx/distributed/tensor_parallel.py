@@ -1,4 +1,4 @@
-"""Tensor parallelism with sequence parallelism, as in Megatron (arXiv 1909.08053 and 2205.05198).
+"""Implements tensor parallelism with sequence parallelism, as in Megatron (arXiv 1909.08053 and 2205.05198).
 
 A tensor rank holds some of the attention heads, some of the MLP's columns and some of the vocabulary. Between two
 products, the hidden states [tokens, hidden] are split by tokens, so norms and residuals are never computed twice.

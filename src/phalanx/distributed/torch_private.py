@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interfaces.
+"""Holds every use of PyTorch's private interfaces.
 
 A release of PyTorch may drop or rename any of these. Each is declared through `_function` or `_name`, so that
 `check_pytorch` can look for all of them when a rank starts, and not when a rare path first needs one in mid-run.

@@ -1,1 +1,1 @@
-"""What listens to collectives: the flight recorder, step timings and checksums."""
+"""This package holds what listens to collectives: the flight recorder, step timings and checksums."""

@@ -1,4 +1,4 @@
-"""The one patch of PyTorch's collectives, through which the flight recorder and the step timer see every call.
+"""Holds the one patch of PyTorch's collectives, through which the flight recorder and the step timer see every call.
 
 It sits on the process groups' own methods, and so sees FSDP2's and the pipeline's calls too.
 """

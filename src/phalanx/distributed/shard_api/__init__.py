@@ -1,1 +1,3 @@
-"""`phalanx.shard`, in `api.py`, and the hooks with which its sharded model behaves like one under DDP."""
+"""This package holds `phalanx.shard`, in `api.py`, and the hooks with which its sharded model behaves like one under
+DDP.
+"""

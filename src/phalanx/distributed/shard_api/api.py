@@ -1,4 +1,6 @@
-"""`phalanx.shard` and `phalanx.full_state_dict`: ZeRO for any module, under a training loop that the user keeps."""
+"""Implements `phalanx.shard` and `phalanx.full_state_dict`: ZeRO for any module, under a training loop that the user
+keeps.
+"""
 
 import atexit
 import hashlib

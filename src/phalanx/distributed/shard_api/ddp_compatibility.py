@@ -1,4 +1,4 @@
-"""The hooks that make a sharded model behave as it would on one device."""
+"""Holds the hooks that make a sharded model behave as it would on one device."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager

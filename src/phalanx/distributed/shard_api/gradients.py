@@ -1,4 +1,4 @@
-"""A parameter's gradient, wherever FSDP2 keeps it, as the user's loop sees it: on the shard, and nowhere else."""
+"""Keeps a parameter's gradient, wherever FSDP2 has it, as the user's loop sees it: on the shard, and nowhere else."""
 
 from dataclasses import dataclass
 from typing import Any, cast

@@ -1,4 +1,4 @@
-"""What a sharded model needs of code other than its own: optimizers, autograd and `save_pretrained`."""
+"""Patches in what a sharded model needs of code other than its own: optimizers, autograd and `save_pretrained`."""
 
 from collections.abc import Callable
 from functools import cache, wraps

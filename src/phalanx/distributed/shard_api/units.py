@@ -1,4 +1,6 @@
-"""One FSDP unit of `phalanx.shard`: shards rank 0's values, and tells FSDP2 before each pass which of them train."""
+"""An FSDP unit of `phalanx.shard` shards rank 0's values, and tells FSDP2 before each pass which of them
+train.
+"""
 
 from typing import Any
 
