@@ -1,4 +1,4 @@
-"""The event log's format, and appending to it: `RUN_DIR/events.jsonl` holds one JSON object a line."""
+"""Defines the event log's format, and appends to it: `RUN_DIR/events.jsonl` holds one JSON object a line."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""The one reader of the event log, which may be long, torn at its end, or still growing."""
+"""Implements the one reader of the event log, which may be long, torn at its end, or still growing."""
 
 import math
 import os

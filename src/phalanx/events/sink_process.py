@@ -1,4 +1,4 @@
-"""The process of a TensorBoard or W&B sink. It follows the event log until its standard input closes."""
+"""Runs as the process of a TensorBoard or W&B sink. It follows the event log until its standard input closes."""
 
 import hashlib
 import os

@@ -1,4 +1,6 @@
-"""The run's one writer, which takes each event to the log, the display, the user's alerts and the dashboards' sinks."""
+"""Implements the run's one writer, which takes each event to the log, the display, the user's alerts and the
+dashboards' sinks.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
