@@ -1,4 +1,6 @@
-"""What the flight recorder says of one rank when it is read. `phalanx.health.hangs` compares the ranks' records."""
+"""Defines what the flight recorder says of one rank when it is read. `phalanx.health.hangs` compares the ranks'
+records.
+"""
 
 from dataclasses import dataclass
 

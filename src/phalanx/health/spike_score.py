@@ -1,4 +1,4 @@
-"""OLMo 2's measure of how spiky a loss or a gradient norm is (arXiv 2501.00656, section 3.2)."""
+"""Implements OLMo 2's measure of how spiky a loss or a gradient norm is (arXiv 2501.00656, section 3.2)."""
 
 from collections.abc import Iterable
 
