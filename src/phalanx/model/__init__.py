@@ -1,1 +1,3 @@
-"""The model: one decoder for every family, its loss, and the function that applies a layout to it."""
+"""This package holds the model: one decoder for every family, its loss, and the function that applies a
+layout to it.
+"""

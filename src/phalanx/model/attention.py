@@ -1,4 +1,4 @@
-"""Causal attention, by SDPA, FlexAttention, cuDNN or FlashAttention-3, with grouped-query heads (GQA).
+"""Implements causal attention, by SDPA, FlexAttention, cuDNN or FlashAttention-3, with grouped-query heads (GQA).
 
 Each query sees one unbroken run of keys that ends at itself. Causality, sliding windows, document masks and context
 parallelism all reduce to where that run starts and ends.

@@ -1,4 +1,4 @@
-"""One transformer layer: attention (GQA or MLA), then a SwiGLU MLP, routed experts or both.
+"""Defines one transformer layer: attention (GQA or MLA), then a SwiGLU MLP, routed experts or both.
 
 Every family is this block with some of its optional tensors present. Hidden states are [tokens, hidden], and hold only
 this rank's tokens: `distributed/tensor_parallel.py` and `distributed/context_parallel.py` explain the two splits.

@@ -1,4 +1,4 @@
-"""The built-in decoder-only transformer, which serves every supported family, cut into pipeline stages."""
+"""Defines the built-in decoder-only transformer, which serves every supported family, cut into pipeline stages."""
 
 from collections.abc import Iterable
 

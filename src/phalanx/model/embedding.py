@@ -1,4 +1,4 @@
-"""The token embedding, split over the vocabulary between tensor ranks."""
+"""Defines the token embedding, split over the vocabulary between tensor ranks."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Random initial weights that depend on the seed, the parameter's name and the position, never on the layout."""
+"""Draws random initial weights that depend on the seed, the parameter's name and the position, never on the layout."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Every product with a weight: dense, grouped by expert, the router's and the head's.
+"""Defines every product with a weight: dense, grouped by expert, the router's and the head's.
 
 A product has three matmuls: the output, the input's gradient (dgrad) and the weight's gradient (wgrad). All are made
 or handed to autograd here, so that a change of precision or a check on them has one place to go. Zero-bubble pipeline

@@ -1,4 +1,4 @@
-"""The output head, and the vocabulary-parallel cross-entropy with its z-loss.
+"""Defines the output head, and the vocabulary-parallel cross-entropy with its z-loss.
 
 A micro-batch's logits would be the largest tensor of a step, so they never exist all at once. The head passes on
 their two factors, and the cross-entropy multiplies those, and takes the gradients, a chunk of tokens at a time.

@@ -1,4 +1,4 @@
-"""The tensors of one micro-batch, as the model's stages read them."""
+"""Defines the tensors of one micro-batch, as the model's stages read them."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,5 @@
-"""Multi-head latent attention, or MLA (DeepSeek-V2, arXiv 2405.04434): heads are made from low-rank projections.
+"""Implements multi-head latent attention, or MLA (DeepSeek-V2, arXiv 2405.04434): heads are made from low-rank
+projections.
 
 A tensor rank projects its own tokens down. The ranks gather those narrow rows, which are cheaper to send than the
 hidden states, and each projects them up to its own heads.

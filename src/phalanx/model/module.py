@@ -1,4 +1,4 @@
-"""The base class of a model's modules, with selective activation checkpointing; and RMSNorm and SwiGLU."""
+"""Defines the base class of a model's modules, with selective activation checkpointing; and RMSNorm and SwiGLU."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,6 @@
-"""Rotary position embedding (RoPE), with the pairing and the linear, Llama 3 and YaRN scaling of `transformers`."""
+"""Implements rotary position embedding (RoPE), with the pairing and the linear, Llama 3 and YaRN scaling of
+`transformers`.
+"""
 
 import math
 

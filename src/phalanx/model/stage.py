@@ -1,4 +1,5 @@
-"""What the engine, the pipeline and the hooks need of a model: its parameter table, and its stages on this rank.
+"""Defines what the engine, the pipeline and the hooks need of a model: its parameter table, and its stages on this
+rank.
 
 A stage is a run of consecutive layers, with the embedding if it is the first and the head if it is the last. Without
 a pipeline there is one stage, which is the whole model. `decoder.py` implements both classes for the built-in families.

@@ -1,4 +1,5 @@
-"""The auxiliary load-balancing loss of Switch Transformer (arXiv 2101.03961), and the routing statistics behind it.
+"""Implements the auxiliary load-balancing loss of Switch Transformer (arXiv 2101.03961), and the routing statistics
+behind it.
 
     loss = experts * sum over experts of (its share of the tokens) * (its mean probability)
 

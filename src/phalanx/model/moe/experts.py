@@ -1,4 +1,4 @@
-"""A layer's routed experts, which drop no token: all on this rank, or spread by expert parallelism.
+"""Defines a layer's routed experts, which drop no token: all on this rank, or spread by expert parallelism.
 
 Their work has three phases. Tokens are dispatched to their experts, the experts compute, and the results are combined
 for each token. FarSkip calls the phases one by one, and computes attention in between.

@@ -1,4 +1,4 @@
-"""FarSkip's wiring (arXiv 2511.11505), which overlaps the experts' all-to-alls with attention.
+"""Implements FarSkip's wiring (arXiv 2511.11505), which overlaps the experts' all-to-alls with attention.
 
 The weights are the same, but two inputs each see one term of the residual a little late. Attention reads the residual
 without the last layer's routed experts, so it can begin while their results are combined. The experts read it without

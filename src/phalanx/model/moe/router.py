@@ -1,4 +1,4 @@
-"""The top-k router: softmax or sigmoid scores, a bias for load balancing, and limits on a token's groups."""
+"""Implements the top-k router: softmax or sigmoid scores, a bias for load balancing, and limits on a token's groups."""
 
 from typing import NamedTuple
 

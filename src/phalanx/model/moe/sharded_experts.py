@@ -1,4 +1,6 @@
-"""LAER-MoE's fully sharded experts: a rank keeps some rows of every expert, and gathers whole ones for each call."""
+"""Implements LAER-MoE's fully sharded experts: a rank keeps some rows of every expert, and gathers whole ones for each
+call.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,1 +1,3 @@
-"""Token dispatch and combine for expert parallelism. An algorithm plans a `Route`, which the dispatcher follows."""
+"""Implements token dispatch and combine for expert parallelism. An algorithm plans a `Route`, which the dispatcher
+follows.
+"""

@@ -1,4 +1,4 @@
-"""The dispatch algorithms of `moe.dispatch`, each of which plans a `Route`.
+"""Implements the dispatch algorithms of `moe.dispatch`, each of which plans a `Route`.
 
 `plain` is the usual all-to-all. The others go in hops, each of which carries a token to a rank once, however many of
 its experts lie that way.

@@ -1,4 +1,5 @@
-"""The token dispatcher: differentiable all-to-alls that take tokens to their experts and back, beside the compute.
+"""Implements the token dispatcher: differentiable all-to-alls that take tokens to their experts and back, beside the
+compute.
 
 Traffic is started at one point and waited for at another, in both passes. Autograd runs later nodes first. So the
 wait's backward pass starts the way back, the start's waits for it, and what was computed between the two hides the

@@ -1,4 +1,4 @@
-"""The ranks that share a layer's experts, the nodes that they are on, and the traffic between them."""
+"""Defines the ranks that share a layer's experts, the nodes that they are on, and the traffic between them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""A route: the permutations and all-to-alls that take a rank's tokens to their experts.
+"""Defines a route: the permutations and all-to-alls that take a rank's tokens to their experts.
 
 It is a linear map, so its transpose is both the combine and the dispatch's backward pass.
 """

@@ -1,1 +1,1 @@
-"""Expert placement: which rank holds which expert, and the planning and migration that change it."""
+"""This package holds expert placement: which rank holds which expert, and the planning and migration that change it."""

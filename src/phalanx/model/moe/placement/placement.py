@@ -1,4 +1,4 @@
-"""The policies of `moe.placement`, which decide where the experts are.
+"""Implements the policies of `moe.placement`, which decide where the experts are.
 
 Only an applied update changes the placement, and every rank makes the same calls.
 """

@@ -1,4 +1,5 @@
-"""LAER-MoE's planner (arXiv 2602.11686): how many replicas each expert gets, where they go, and which a token uses.
+"""Implements LAER-MoE's planner (arXiv 2602.11686): how many replicas each expert gets, where they go, and which a
+token uses.
 
 All layers are planned at once, and in whole numbers, so that ranks on any processor agree without a message. Data
 ranks draw from one stream, so every rank is taken to have the same share of each expert's tokens.
