@@ -1,4 +1,4 @@
-"""The planner: which layouts fit, which is fastest, what a run costs, and how large the errors are.
+"""This package holds the planner: which layouts fit, which is fastest, what a run costs, and how large the errors are.
 
 `request` turns the input into one job on definite hardware. `search` finds layouts for it, which `costing` predicts
 with the `memory` and `time` models. `result` ranks them, and `output` shows them. Nothing here imports PyTorch.

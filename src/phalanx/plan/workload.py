@@ -1,4 +1,6 @@
-"""What is to be trained, apart from the hardware and the layout, and the facts about the trainer that trains it."""
+"""Defines what is to be trained, apart from the hardware and the layout, and the facts about the trainer that trains
+it.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,1 +1,1 @@
-"""The hardware that a plan is made for."""
+"""This package describes the hardware that a plan is made for."""

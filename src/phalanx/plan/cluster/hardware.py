@@ -1,4 +1,4 @@
-"""The machines that a plan is made for: the built-in ones, and the file that describes any other.
+"""Defines the machines that a plan is made for: the built-in ones, and the file that describes any other.
 
 Rates are per second, sizes are in bytes, and both are for one device. Links are rated one way.
 """

@@ -1,4 +1,4 @@
-"""What a job's devices draw together: the swing when they stand still, its ramp, and the spectrum of a step.
+"""Estimates what a job's devices draw together: the swing when they stand still, its ramp, and the spectrum of a step.
 
 The model follows Choukse et al., "Power Stabilization for AI Training Datacenters" (arXiv 2508.14318). A device draws
 its busy watts while it computes and its idle watts while it waits, so the swings are upper bounds.

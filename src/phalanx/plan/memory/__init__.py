@@ -1,1 +1,1 @@
-"""The memory model: the peak of live tensors on the busiest device."""
+"""This package holds the memory model: the peak of live tensors on the busiest device."""

@@ -1,4 +1,4 @@
-"""Activation memory: what each part of the decoder saves for its backward pass, for one micro-batch.
+"""Estimates activation memory: what each part of the decoder saves for its backward pass, for one micro-batch.
 
 Attention (GQA or MLA), the MLP, the router and the experts are each written as a chain of `Op`s. All sizes are bytes.
 """

@@ -1,4 +1,4 @@
-"""The bytes of live tensors on the busiest device at its peak, and whether they fit."""
+"""Estimates the bytes of live tensors on the busiest device at its peak, and whether they fit."""
 
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,4 +1,5 @@
-"""The micro-batches that a pipeline rank has in flight, in the order that `torch.distributed.pipelining` runs them.
+"""Counts the micro-batches that a pipeline rank has in flight, in the order that `torch.distributed.pipelining` runs
+them.
 
 GPipe, 1F1B, interleaved and zero-bubble follow one pattern: a warm-up of forward passes, and then forward and backward
 passes in alternation. A rank moves to its next stage (Megatron's model chunk) after each group of micro-batches.

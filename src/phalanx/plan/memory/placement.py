@@ -1,4 +1,5 @@
-"""Where ZeRO keeps parameters, gradients, optimizer state and activations, from which memory and traffic follow.
+"""Describes where ZeRO keeps parameters, gradients, optimizer state and activations, from which memory and traffic
+follow.
 
 The method is that of Placement Semantics (Mehta, arXiv 2601.02311). Each state here has two modes, because FSDP2 keeps
 a state one way between steps and another way during one.

@@ -1,1 +1,1 @@
-"""The search for the fastest layouts that fit."""
+"""Searches for the fastest layouts that fit."""

@@ -1,4 +1,6 @@
-"""What to change when nothing fits, or when a nearby choice is better. Each remedy is found by a search of its own."""
+"""Advises on what to change when nothing fits, or when a nearby choice is better. Each remedy is found by a search of
+its own.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The planner's part in starting a run: it settles `layout: auto`, and warns of a layout that will not fit."""
+"""Does the planner's part in starting a run: it settles `layout: auto`, and warns of a layout that will not fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress

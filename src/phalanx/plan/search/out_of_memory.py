@@ -1,4 +1,4 @@
-"""What to change after a run has run out of memory, as overrides that can be pasted behind its command."""
+"""Advises on what to change after a run has run out of memory, as overrides that can be pasted behind its command."""
 
 import shlex
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The layouts that a search looks among. The engine runs every one of them."""
+"""Defines the layouts that a search looks among. The engine runs every one of them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,1 +1,3 @@
-"""The time model: kernels, collectives and pipeline schedules give the step time, and failures the goodput."""
+"""This package holds the time model: kernels, collectives and pipeline schedules give the step time, and failures the
+goodput.
+"""

@@ -1,4 +1,4 @@
-"""What one micro-batch costs in the embedding, a decoder layer and the head, on the busiest rank.
+"""Estimates what one micro-batch costs in the embedding, a decoder layer and the head, on the busiest rank.
 
 Each function lists a unit's kernels, and the tensor- and context-parallel collectives between them.
 """

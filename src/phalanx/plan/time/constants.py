@@ -1,4 +1,6 @@
-"""The few constants of the time model that are fitted to measured runs, by `python -m benchmarks.planner --refit`."""
+"""Holds the few constants of the time model that are fitted to measured runs, by `python -m benchmarks.planner
+--refit`.
+"""
 
 import json
 from dataclasses import dataclass

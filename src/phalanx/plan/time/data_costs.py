@@ -1,4 +1,6 @@
-"""What a rank pays in a step beyond its micro-batches: ZeRO's collectives, the optimizer step, and CPU offload."""
+"""Estimates what a rank pays in a step beyond its micro-batches: ZeRO's collectives, the optimizer step, and CPU
+offload.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,6 @@
-"""How far to trust a predicted step time: the error on held-out runs of its kind, and how a plan differs from them."""
+"""Estimates how far to trust a predicted step time: the error on held-out runs of its kind, and how a plan differs from
+them.
+"""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,6 @@
-"""The all-to-alls that each token dispatcher makes, and the bytes that they carry, if tokens choose experts evenly."""
+"""Estimates the all-to-alls that each token dispatcher makes, and the bytes that they carry, if tokens choose experts
+evenly.
+"""
 
 import math
 from typing import NamedTuple

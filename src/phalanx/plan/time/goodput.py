@@ -1,4 +1,6 @@
-"""How often to checkpoint, what failures and checkpoints take from a run, and so its length in days and its cost."""
+"""Estimates how often to checkpoint, what failures and checkpoints take from a run, and so its length in days and its
+cost.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What single kernels cost on a device: matmuls by their shape, attention, and passes over memory.
+"""Estimates what single kernels cost on a device: matmuls by their shape, attention, and passes over memory.
 
 Where `phalanx doctor` has measured rates, they are used. Otherwise a rate is the hardware's times a fitted efficiency.
 """

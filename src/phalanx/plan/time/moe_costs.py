@@ -1,4 +1,6 @@
-"""What one micro-batch costs in a layer's mixture of experts: routing, all-to-alls, grouped matmuls and imbalance."""
+"""Estimates what one micro-batch costs in a layer's mixture of experts: routing, all-to-alls, grouped matmuls and
+imbalance.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,5 @@
-"""What collectives cost on three tiers of network: a node's links, the rails between nodes, the links between pods.
+"""Estimates what collectives cost on three tiers of network: a node's links, the rails between nodes, the links between
+pods.
 
 A group is `size` ranks that lie `stride` apart. All such groups talk at once, so each rank has one rail's bandwidth.
 """

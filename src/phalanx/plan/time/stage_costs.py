@@ -1,4 +1,6 @@
-"""A micro-batch's cost in each pipeline stage and on each pipeline rank, from the cost of one layer of each kind."""
+"""Estimates a micro-batch's cost in each pipeline stage and on each pipeline rank, from the cost of one layer of each
+kind.
+"""
 
 from collections import Counter
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""How long a training step takes, where the time goes, and which link is the bottleneck."""
+"""Estimates how long a training step takes, where the time goes, and which link is the bottleneck."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The bytes that the busiest device sends along each parallel axis in one step.
+"""Estimates the bytes that the busiest device sends along each parallel axis in one step.
 
 An all-reduce counts as a ring, and experts as if they took equal shares of the tokens. The few numbers that all ranks
 sum each step (the loss, the gradient's norm, the experts' loads) belong to no axis and are left out.
