@@ -1,1 +1,1 @@
-"""The elastic runtime, which starts, watches and restarts ranks. Nothing here holds a device."""
+"""This package holds the elastic runtime, which starts, watches and restarts ranks. Nothing here holds a device."""

@@ -1,4 +1,4 @@
-"""Failure attribution: finds the root cause among the failures and flight records of a generation's ranks.
+"""Does failure attribution, which finds the root cause among the failures and flight records of a generation's ranks.
 
 One rank's failure makes the others fail or hang, and the rank that complains first is usually a victim.
 """

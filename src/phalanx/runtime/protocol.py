@@ -1,4 +1,4 @@
-"""The messages between agents and their coordinator: heartbeats, and the replies to them.
+"""Defines the messages between agents and their coordinator: heartbeats, and the replies to them.
 
 Each message states all that its sender is or wants, and none is a change to apply. So any of them may be lost,
 repeated or overtaken.

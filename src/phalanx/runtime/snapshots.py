@@ -1,4 +1,5 @@
-"""In-memory snapshots on the agent's side: the shared memory that holds them, and their copies on a partner node.
+"""Implements in-memory snapshots on the agent's side: the shared memory that holds them, and their copies on a partner
+node.
 
 The agent owns the memory, so it outlives the ranks and goes when the agent does. There are two buffers for each rank of
 this node, and two for each rank of the node that copies to it. `checkpoint/snapshots.py` is the ranks' side.

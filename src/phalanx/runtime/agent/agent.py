@@ -1,4 +1,4 @@
-"""The agent: one process a node, which holds no device and outlives every generation of its ranks.
+"""Implements the agent: one process a node, which holds no device and outlives every generation of its ranks.
 
 It sends heartbeats, starts and kills the ranks, and keeps their in-memory snapshots. `state.py` makes its decisions,
 and this file does its I/O.

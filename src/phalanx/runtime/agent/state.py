@@ -1,4 +1,4 @@
-"""The agent's side of the protocol: what a heartbeat says, when ranks may start, and when they must die.
+"""Implements the agent's side of the protocol: what a heartbeat says, when ranks may start, and when they must die.
 
 It does no I/O. The real agent, `phalanx drill --simulate` and the tests' simulated fleet all run this one class, each
 with workers and a clock of its own.

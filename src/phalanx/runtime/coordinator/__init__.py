@@ -1,1 +1,1 @@
-"""The coordinator, which decides who runs. It is a state machine, and does no I/O."""
+"""This package holds the coordinator, which decides who runs. It is a state machine, and does no I/O."""

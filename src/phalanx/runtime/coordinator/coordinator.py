@@ -1,4 +1,4 @@
-"""The coordinator, which decides which nodes run ranks, when they stop, and what follows a fault.
+"""Implements the coordinator, which decides which nodes run ranks, when they stop, and what follows a fault.
 
 It is a state machine that does no I/O: heartbeats and the time go in, and replies and commands come out. A generation
 is halted on every node before the next one is numbered.

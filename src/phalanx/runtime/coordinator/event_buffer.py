@@ -1,4 +1,4 @@
-"""What the coordinator puts in the event log. A fault is held back until it is known what was done about it."""
+"""Buffers what the coordinator puts in the event log. A fault is held back until it is known what was done about it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One generation of ranks as the coordinator sees it: who is in it, what each is told, and how it is doing."""
+"""Tracks one generation of ranks as the coordinator sees it: who is in it, what each is told, and how it is doing."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The nodes that a coordinator knows, and what they tell a newly elected one about its predecessor."""
+"""Tracks the nodes that a coordinator knows, and what they tell a newly elected one about its predecessor."""
 
 from collections.abc import Collection
 

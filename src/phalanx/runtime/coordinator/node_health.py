@@ -1,4 +1,5 @@
-"""Node health: what device scans, telemetry, silent data corruption and stragglers say of nodes that still run.
+"""Tracks node health: what device scans, telemetry, silent data corruption and stragglers say of nodes that still
+run.
 
 An excluded node computes wrongly, and never trains again in this job. The event log calls it barred. A deprioritised
 node runs only for want of another.

@@ -1,4 +1,6 @@
-"""Rank assignment: which nodes run the next generation, with which node ranks, and who copies snapshots to whom."""
+"""Implements rank assignment: which nodes run the next generation, with which node ranks, and who copies snapshots to
+whom.
+"""
 
 from collections.abc import Collection, Sequence
 

@@ -1,4 +1,4 @@
-"""How many nodes a job needs, and how long the coordinator waits for them."""
+"""Decides how many nodes a job needs, and how long the coordinator waits for them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

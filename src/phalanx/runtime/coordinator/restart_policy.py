@@ -1,4 +1,6 @@
-"""The restart policy: whether another generation is worth trying after a fault, and which nodes to leave out of it."""
+"""Implements the restart policy: whether another generation is worth trying after a fault, and which nodes to leave out
+of it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

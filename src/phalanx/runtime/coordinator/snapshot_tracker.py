@@ -1,4 +1,5 @@
-"""What the job can be restored from: the in-memory snapshots that the nodes hold, and the last checkpoint on disk.
+"""Tracks what the job can be restored from: the in-memory snapshots that the nodes hold, and the last checkpoint on
+disk.
 
 A rescue is a generation that only writes a snapshot to disk, before the nodes that hold it leave.
 """

@@ -1,4 +1,4 @@
-"""The coordinator's states, and the transitions between them. `coordinator.py` has the diagram."""
+"""Defines the coordinator's states, and the transitions between them. `coordinator.py` has the diagram."""
 
 from enum import Enum, auto
 

@@ -1,4 +1,4 @@
-"""Which accelerators this node has, found without opening one in the launcher."""
+"""Finds which accelerators this node has, without opening one in the launcher."""
 
 import uuid
 from dataclasses import dataclass

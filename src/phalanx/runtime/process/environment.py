@@ -1,4 +1,4 @@
-"""The environment variables that a rank needs before it imports PyTorch. The user's own values always win."""
+"""Holds the environment variables that a rank needs before it imports PyTorch. The user's own values always win."""
 
 import os
 import socket

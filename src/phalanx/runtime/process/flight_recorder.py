@@ -1,4 +1,6 @@
-"""The flight recorder: a ring of a rank's collectives in shared memory, which can be read while the rank is frozen."""
+"""Implements the flight recorder: a ring of a rank's collectives in shared memory, which can be read while the rank is
+frozen.
+"""
 
 import json
 import mmap

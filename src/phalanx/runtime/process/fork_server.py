@@ -1,4 +1,4 @@
-"""The fork server, from which ranks are forked. It imports PyTorch once and never touches a device.
+"""Implements the fork server, from which ranks are forked. It imports PyTorch once and never touches a device.
 
 `multiprocessing`'s fork server is one per process, cannot be ended while it imports, and outlives a killed parent for
 as long as a child of its own does. This one leads a process group, which it takes with it when the launcher goes.

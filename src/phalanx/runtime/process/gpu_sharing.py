@@ -1,4 +1,4 @@
-"""Several ranks on one GPU, so that a single card can run every axis on real NCCL.
+"""Lets several ranks run on one GPU, so that a single card can run every axis on real NCCL.
 
 The ranks take turns on the card and talk through sockets. That shows whether a layout is right, and not how fast it is.
 """

@@ -1,4 +1,4 @@
-"""Linux's handling of a rank's host memory: shared memory, glibc's heap, and the kernel's OOM killer."""
+"""Works with Linux's handling of a rank's host memory: shared memory, glibc's heap, and the kernel's OOM killer."""
 
 import ctypes
 import os

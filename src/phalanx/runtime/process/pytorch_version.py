@@ -1,4 +1,4 @@
-"""The releases of PyTorch that Phalanx has been tried on. `pyproject.toml` states the same range."""
+"""Holds the releases of PyTorch that Phalanx has been tried on. `pyproject.toml` states the same range."""
 
 from phalanx.errors import InputError
 

@@ -1,4 +1,6 @@
-"""A rank's process: the context that tells it who it is, its main function, and the messages to its launcher."""
+"""Implements a rank's process: the context that tells it who it is, its main function, and the messages to its
+launcher.
+"""
 
 import faulthandler
 import os

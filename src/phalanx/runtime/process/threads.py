@@ -1,4 +1,4 @@
-"""How many CPU threads each rank computes with."""
+"""Decides how many CPU threads each rank computes with."""
 
 import os
 import sys

@@ -1,4 +1,5 @@
-"""The worker group: ranks of one node that are started together, watched for failures and hangs, and killed together.
+"""Implements the worker group: ranks of one node that are started together, watched for failures and hangs, and killed
+together.
 
 An agent has one for each generation and for each scan of its devices. `launch` runs one to its end.
 """

@@ -1,1 +1,1 @@
-"""How nodes find each other, elect a leader and exchange heartbeats."""
+"""In this package nodes find each other, elect a leader and exchange heartbeats."""

@@ -1,4 +1,4 @@
-"""An agent's connection to the coordinator.
+"""Implements an agent's connection to the coordinator.
 
 With several nodes the client finds the leader through the lease, sends it heartbeats, and takes over if it goes. With
 one node the coordinator is in this process, and no port is open.

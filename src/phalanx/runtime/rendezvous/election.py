@@ -1,4 +1,4 @@
-"""Leader election: when a node may take the leader lease, and when a leader must give it up. It does no I/O.
+"""Implements leader election: when a node may take the leader lease, and when a leader must give it up. It does no I/O.
 
 The leader renews the lease several times a second. A node that sees it stand still tries to take it, and since that is
 one rename only one node can succeed. A leader that is cut off from the network can still renew it, so the nodes that

@@ -1,4 +1,5 @@
-"""The leader lease: the right to write into a run that has several nodes. It is also the fence between generations.
+"""Implements the leader lease: the right to write into a run that has several nodes. It is also the fence between
+generations.
 
 It is the name of one empty file in `RUN_DIR/.fleet`, which holds a number and the coordinator's address. Taking over,
 and starting a generation, both rename the file to the next number. Only one such rename can succeed, none needs free

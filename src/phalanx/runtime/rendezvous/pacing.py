@@ -1,4 +1,5 @@
-"""Pacing for snapshot traffic, which shares a link of unknown speed with heartbeats, the store and often the disk.
+"""Implements pacing for snapshot traffic, which shares a link of unknown speed with heartbeats, the store and often the
+disk.
 
 Data goes in bursts, and the receiver acknowledges each before the next is sent. So however large the buffers of the
 sockets and switches are, they hold one burst of a connection at most, and a heartbeat waits behind no more than that.

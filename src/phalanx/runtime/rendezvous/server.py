@@ -1,4 +1,6 @@
-"""The coordinator's I/O, on the leader's node: carrying out its commands, renewing the lease, answering heartbeats."""
+"""Implements the coordinator's I/O, on the leader's node: carrying out its commands, renewing the lease, answering
+heartbeats.
+"""
 
 import queue
 import threading

@@ -1,4 +1,4 @@
-"""TCP connections between nodes, and the address and port at which this node listens for them.
+"""Implements TCP connections between nodes, and the address and port at which this node listens for them.
 
 Every message is JSON, signed with a key made from the run's secret and two nonces.
 """

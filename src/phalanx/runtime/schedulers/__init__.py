@@ -1,1 +1,1 @@
-"""What Slurm, Kubernetes and torchrun say of a job, and the batch script for Slurm."""
+"""Reads what Slurm, Kubernetes and torchrun say of a job, and writes the batch script for Slurm."""

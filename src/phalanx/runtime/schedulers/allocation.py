@@ -1,4 +1,4 @@
-"""What the environment of Slurm or Kubernetes says of this node and its job, and how the run file is fitted to that."""
+"""Reads what the environment of Slurm or Kubernetes says of this node and its job, and fits the run file to that."""
 
 import os
 import re

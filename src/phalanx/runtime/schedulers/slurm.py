@@ -1,4 +1,4 @@
-"""Slurm's variables, read without calling Slurm: a container may have none of its commands."""
+"""Reads Slurm's variables without calling Slurm: a container may have none of its commands."""
 
 import os
 import re
