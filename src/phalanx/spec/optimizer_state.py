@@ -1,4 +1,4 @@
-"""The state that each optimizer keeps for a logical tensor, declared without PyTorch.
+"""Defines the state that each optimizer keeps for a logical tensor, declared without PyTorch.
 
 `train.optim` allocates, checkpoints and migrates what is declared here, and the planner counts it.
 """

@@ -1,1 +1,1 @@
-"""The run file: its settings, and reading it with its overrides."""
+"""Defines the settings of the run file, and reads it with its overrides."""

@@ -1,4 +1,4 @@
-"""The run file's `moe` section, for mixture-of-experts models."""
+"""Defines the run file's `moe` section, for mixture-of-experts models."""
 
 from typing import Annotated, Literal
 

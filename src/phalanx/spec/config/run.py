@@ -1,4 +1,4 @@
-"""The run file, as frozen settings. `phalanx.spec.config.load` reads one from disk."""
+"""Defines the run file, as frozen settings. `phalanx.spec.config.load` reads one from disk."""
 
 import hashlib
 import os

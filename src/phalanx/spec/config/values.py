@@ -1,4 +1,6 @@
-"""The kinds of value that settings take. Each accepts the Python value, or the text that a person would type."""
+"""Defines the kinds of value that settings take. Each accepts the Python value, or the text that a
+person would type.
+"""
 
 import math
 import re

@@ -1,1 +1,1 @@
-"""Hugging Face configs, model folders and the hub."""
+"""Reads Hugging Face configs, model folders and the hub."""

@@ -1,4 +1,4 @@
-"""The model families, and how each reads a Hugging Face config. The defaults are those of `transformers`.
+"""Defines the model families, and how each reads a Hugging Face config. The defaults are those of `transformers`.
 
 A family that computes as Llama does needs only an entry in `FAMILIES`.
 """

@@ -1,4 +1,6 @@
-"""The keys of a Hugging Face config: those that Phalanx reads, those that it refuses, and those that mean nothing."""
+"""Defines the keys of a Hugging Face config: those that Phalanx reads, those that it refuses, and those that mean
+nothing.
+"""
 
 import json
 from typing import Annotated, Any, Literal, TypeVar

@@ -1,1 +1,3 @@
-"""Parallel layouts: how ranks are arranged, which layouts are valid, and what each rank holds."""
+"""This package describes parallel layouts: how ranks are arranged, which layouts are valid, and what
+each rank holds.
+"""

@@ -1,4 +1,4 @@
-"""The sizes of the parallel axes (dp, cp, tp, pp and ep), and each rank's coordinates on them."""
+"""Defines the sizes of the parallel axes (dp, cp, tp, pp and ep), and each rank's coordinates on them."""
 
 from dataclasses import dataclass
 from typing import Literal

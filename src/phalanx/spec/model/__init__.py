@@ -1,1 +1,1 @@
-"""A model's shape, and the table of its parameters."""
+"""This package holds a model's shape, and the table of its parameters."""

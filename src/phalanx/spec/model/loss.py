@@ -1,4 +1,4 @@
-"""The size of the chunks in which the cross-entropy is computed. The engine and the planner both use it."""
+"""Holds the size of the chunks in which the cross-entropy is computed. The engine and the planner both use it."""
 
 from phalanx.spec.model.shape import ModelShape
 

@@ -1,4 +1,4 @@
-"""The parameter table: every logical tensor of a model, and the dimension that each axis splits.
+"""Defines the parameter table: every logical tensor of a model, and the dimension that each axis splits.
 
 The engine builds its tensors from this table and checkpoints are keyed by it. Names are those of `transformers`.
 """

@@ -1,4 +1,4 @@
-"""The shape of a decoder: all that decides its maths, and nothing else.
+"""Defines the shape of a decoder: all that decides its maths, and nothing else.
 
 Checkpoints store a shape as JSON, by these field names, and a resume compares it with the run's model.
 """
