@@ -1,1 +1,3 @@
-"""A run's files: the `Storage` interface and its folder implementation, atomic writes, locks and fencing."""
+"""This package holds a run's files: the `Storage` interface and its folder implementation, atomic writes, locks and
+fencing.
+"""

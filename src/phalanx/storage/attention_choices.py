@@ -1,4 +1,6 @@
-"""`RUN_DIR/attention.json`: the attention kernels that a run has taken, since its bits depend on them."""
+"""Reads and writes `RUN_DIR/attention.json`: the attention kernels that a run has taken, since its bits
+depend on them.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

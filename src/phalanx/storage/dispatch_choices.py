@@ -1,4 +1,4 @@
-"""`RUN_DIR/dispatch.json`: what `moe.dispatch: auto` has chosen, since the run's bits depend on it."""
+"""Reads and writes `RUN_DIR/dispatch.json`: what `moe.dispatch: auto` has chosen, since the run's bits depend on it."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fencing: a rank of an earlier generation may write nothing.
+"""Implements fencing: a rank of an earlier generation may write nothing.
 
 A fence is a file that exists for exactly as long as its generation may write. The leader lease renames it.
 """

@@ -1,4 +1,4 @@
-"""Durable and atomic file writes, and the checksum and JSON encoding that the stored formats share."""
+"""Implements durable and atomic file writes, and the checksum and JSON encoding that the stored formats share."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`Storage` in a folder of a local or network file system.
+"""Implements `Storage` in a folder of a local or network file system.
 
 A group is a subfolder. It is written under a `.partial-*` name, committed by renaming it into place, and renamed to
 such a name again before it is deleted. A pin is a shared `flock`.

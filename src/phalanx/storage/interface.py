@@ -1,4 +1,4 @@
-"""The interface through which checkpoints and ledgers reach a run's storage."""
+"""Defines the interface through which checkpoints and ledgers reach a run's storage."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager

@@ -1,4 +1,6 @@
-"""Ledgers: the small JSON files of a run that outlive its checkpoints. People may edit them, so none has a checksum."""
+"""Reads and writes ledgers: the small JSON files of a run that outlive its checkpoints. People may edit them, so none
+has a checksum.
+"""
 
 import errno
 import time

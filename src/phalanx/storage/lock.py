@@ -1,4 +1,6 @@
-"""File locks, all by `flock`. The one on a run's folder is also a lease, for file systems whose locks are per host."""
+"""Implements file locks, all by `flock`. The one on a run's folder is also a lease, for file systems whose locks are
+per host.
+"""
 
 import fcntl
 import os
