@@ -1,1 +1,1 @@
-"""What the commands other than `train` and `plan` do."""
+"""This package does the work of the commands other than `train` and `plan`."""

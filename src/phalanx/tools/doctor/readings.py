@@ -1,4 +1,6 @@
-"""What each rank of `phalanx doctor` times, and what it sends back to the launcher. Nothing here imports PyTorch."""
+"""Defines what each rank of `phalanx doctor` times, and what it sends back to the launcher. Nothing here imports
+PyTorch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

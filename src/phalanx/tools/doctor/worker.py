@@ -1,4 +1,4 @@
-"""One rank of `phalanx doctor`: it times kernels and links, and checks known answers.
+"""Implements one rank of `phalanx doctor`: it times kernels and links, and checks known answers.
 
 All ranks work at once, as they do in training.
 """

@@ -1,4 +1,4 @@
-"""What a simulation takes each thing to cost, and where each figure comes from."""
+"""Defines what a simulation takes each thing to cost, and where each figure comes from."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The folder in which a drill works. It is never the run's own, and never one that holds anything."""
+"""Sets up the folder in which a drill works. It is never the run's own, and never one that holds anything."""
 
 from itertools import count
 from os.path import lexists

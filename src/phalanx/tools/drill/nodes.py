@@ -1,4 +1,4 @@
-"""The nodes of a real drill: one `phalanx train` each, all on this machine, and none that outlives the drill."""
+"""Runs the nodes of a real drill: one `phalanx train` each, all on this machine, and none that outlives the drill."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""A real drill: the run undisturbed, the run under faults, and the verdict."""
+"""Runs a real drill: the run undisturbed, the run under faults, and the verdict."""
 
 import json
 import shutil

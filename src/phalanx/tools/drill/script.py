@@ -1,4 +1,4 @@
-"""A drill's script: which fault comes at which step, and the entry under `faults:` that brings it about.
+"""Builds a drill's script: which fault comes at which step, and the entry under `faults:` that brings it about.
 
 The mix is that of Llama 3's 419 unplanned interruptions in 54 days (arXiv 2407.21783, Table 5).
 """

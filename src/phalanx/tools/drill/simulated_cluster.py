@@ -1,4 +1,5 @@
-"""The real coordinator and agents' state machines on a virtual clock, with models of the ranks, faults and repairs.
+"""Runs the real coordinator and agents' state machines on a virtual clock, with models of the ranks, faults and
+repairs.
 
 Every node sends one heartbeat a round, at the pace that the coordinator would set at full size. When a round changes
 nothing, the clock jumps to the next thing that is due. A node's ranks appear to the coordinator as one.

@@ -1,4 +1,4 @@
-"""A node without processes: the real agent's state machine, and a stand-in for its worker group.
+"""Simulates a node without processes: the real agent's state machine, and a stand-in for its worker group.
 
 Everything that simulates a fleet builds on these two classes: `phalanx drill --simulate`, the tests of the protocol,
 and the coordinator's benchmark. They differ only in their clock, their network, and what their ranks do.

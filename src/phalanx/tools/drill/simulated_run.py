@@ -1,4 +1,6 @@
-"""One generation's ranks on a virtual clock. Their steps follow from a formula, so that quiet days cost nothing."""
+"""Simulates one generation's ranks on a virtual clock. Their steps follow from a formula, so that quiet days cost
+nothing.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator

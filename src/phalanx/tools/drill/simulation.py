@@ -1,4 +1,4 @@
-"""A simulated drill: the run with Phalanx's recovery, and under the same faults with restarts from disk alone."""
+"""Runs a simulated drill: the run with Phalanx's recovery, and under the same faults with restarts from disk alone."""
 
 import json
 import math

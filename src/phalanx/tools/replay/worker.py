@@ -1,4 +1,4 @@
-"""One rank of `phalanx replay`, which takes past steps again and writes nothing."""
+"""Implements one rank of `phalanx replay`, which takes past steps again and writes nothing."""
 
 from dataclasses import replace
 from datetime import timedelta

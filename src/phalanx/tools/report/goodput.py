@@ -1,4 +1,6 @@
-"""The goodput ledger: every second between a log's first and last record is useful, or lost to one named cause."""
+"""Keeps the goodput ledger: every second between a log's first and last record is useful, or lost to
+one named cause.
+"""
 
 import math
 from array import array

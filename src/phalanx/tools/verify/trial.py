@@ -1,4 +1,6 @@
-"""The records of a check: what the ranks are asked to do, the numbers that they send back, and what is found wrong."""
+"""Defines the records of a check: what the ranks are asked to do, the numbers that they send back, and what is found
+wrong.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

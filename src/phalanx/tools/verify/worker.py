@@ -1,4 +1,6 @@
-"""One rank of `phalanx verify`: it takes steps of the real engine, and writes its tensors or compares them."""
+"""Implements one rank of `phalanx verify`: it takes steps of the real engine, and writes its tensors
+or compares them.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
