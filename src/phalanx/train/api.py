@@ -1,4 +1,4 @@
-"""`phalanx.train.train`, which starts or resumes a run from Python.
+"""Defines `phalanx.train.train`, which starts or resumes a run from Python.
 
 The launcher runs in a child process. It takes over signals and variables and, under torchrun, PyTorch's global state.
 It must also answer heartbeats on time, whatever the caller's other threads are doing.

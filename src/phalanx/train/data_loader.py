@@ -1,4 +1,4 @@
-"""The data loader: a thread reads this rank's part of the next batch while the current one trains."""
+"""Implements the data loader: a thread reads this rank's part of the next batch while the current one trains."""
 
 import time
 from collections.abc import Callable, Generator, Sequence

@@ -1,4 +1,6 @@
-"""Self-distillation (FarSkip's FCSD): a rewired model learns the predictions that its weights made before."""
+"""Implements self-distillation (FarSkip's FCSD): a rewired model learns the predictions that its
+weights made before.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

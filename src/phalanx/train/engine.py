@@ -1,4 +1,5 @@
-"""One training step under any layout: forward, backward and gradient accumulation, and then the optimizer's update.
+"""Implements one training step under any layout: forward, backward and gradient accumulation, and then the optimizer's
+update.
 
 `Engine.gradients` changes no lasting state, so a step can be checked, computed again or skipped before `Engine.apply`
 makes the update.

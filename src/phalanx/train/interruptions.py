@@ -1,4 +1,4 @@
-"""How the ranks agree to stop, to wait for data that is away, and to fail together."""
+"""Lets the ranks agree to stop, to wait for data that is away, and to fail together."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The training loop. Start at `_train_steps`: read, gradients, check, update, log, evaluate and save.
+"""Implements the training loop. Start at `_train_steps`: read, gradients, check, update, log, evaluate and save.
 
 The guard decides whether a step counts, and the loop acts on its verdict. Two exceptions leave the steps, on all ranks
 at the same point: `Stopped` when a signal asks for a stop, and `RollbackRequired` when the state cannot be trusted.

@@ -1,4 +1,4 @@
-"""How far a run has come. Every checkpoint and snapshot stores this beside its tensors."""
+"""Records how far a run has come. Every checkpoint and snapshot stores this beside its tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

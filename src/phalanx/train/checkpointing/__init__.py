@@ -1,1 +1,1 @@
-"""Saving and restoring the training state from inside a run. The formats are in `phalanx.checkpoint`."""
+"""Saves and restores the training state from inside a run. The formats are in `phalanx.checkpoint`."""

@@ -1,4 +1,4 @@
-"""The one decision on whether a step counts. The guard judges, and the loop acts on its verdict.
+"""Makes the one decision on whether a step counts. The guard judges, and the loop acts on its verdict.
 
 A step is applied, skipped, or given up together with the steps before it. When an audit is due or the step looks odd,
 the guard first has it computed again. It never changes the weights or the optimizer itself.

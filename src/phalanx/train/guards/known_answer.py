@@ -1,4 +1,4 @@
-"""A matrix product whose answer is known exactly on any device, so that any difference is a fault."""
+"""Computes a matrix product whose answer is known exactly on any device, so that any difference is a fault."""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,1 +1,1 @@
-"""What runs beside a step without changing its result."""
+"""This package holds what runs beside a step without changing its result."""

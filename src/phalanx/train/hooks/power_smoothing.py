@@ -1,4 +1,4 @@
-"""Power smoothing: filler work that holds the job's power to `power.max_ramp` at a start and a stop.
+"""Implements power smoothing: filler work that holds the job's power to `power.max_ramp` at a start and a stop.
 
 It also keeps the power level through a save. Ranks that wait for each other idle together, so real steps cannot be
 staggered, but filler can. It runs in a thread and on a stream of its own, and shares no tensor and no random state with

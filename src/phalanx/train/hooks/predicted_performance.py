@@ -1,4 +1,6 @@
-"""The planner's prediction for this run, which the log needs for MFU and for comparing the plan with the run."""
+"""Computes the planner's prediction for this run, which the log needs for MFU and for comparing the plan
+with the run.
+"""
 
 import resource
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The `routing` event of a mixture of experts: where the tokens went, and what moving them cost."""
+"""Reports the `routing` event of a mixture of experts: where the tokens went, and what moving them cost."""
 
 import time
 from collections.abc import Callable

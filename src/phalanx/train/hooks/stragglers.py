@@ -1,4 +1,5 @@
-"""Straggler detection on the ranks: it times sampled steps, and gathers the timings a window of steps at a time.
+"""Implements straggler detection on the ranks: it times sampled steps, and gathers the timings a window of steps at a
+time.
 
 Rank 0 hands each window to `health/stragglers.py`, which names the slow rank or link.
 """

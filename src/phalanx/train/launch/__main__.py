@@ -1,4 +1,4 @@
-"""The child process of `phalanx.train.train`. It reads one request, runs the launcher, and sends one reply."""
+"""Runs as the child process of `phalanx.train.train`. It reads one request, runs the launcher, and sends one reply."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The launcher's work on a run's folder: locking it, saving the tokenizer and settings, and recognising a copy."""
+"""Does the launcher's work on a run's folder: locking it, saving the tokenizer and settings, and recognising a copy."""
 
 import shutil
 import tempfile

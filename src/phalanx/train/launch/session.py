@@ -1,4 +1,6 @@
-"""One launcher's hold on its run's folder: the lock, the checks before a start, and the reports that go to the log."""
+"""Keeps one launcher's hold on its run's folder: the lock, the checks before a start, and the reports that go to the
+log.
+"""
 
 import threading
 from collections.abc import Iterator

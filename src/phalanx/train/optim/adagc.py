@@ -1,4 +1,4 @@
-"""AdaGC (Wang et al., arXiv 2502.11034): each tensor is clipped against a running mean of its own norm.
+"""Implements AdaGC (Wang et al., arXiv 2502.11034): each tensor is clipped against a running mean of its own norm.
 
 `ClipThresholds` is the arithmetic, which `phalanx.AdaGC` shares. `AdaptiveClipping` is `optimizer.clip: adagc`.
 """

@@ -1,4 +1,6 @@
-"""AdamW on plain local tensors, with gradient clipping and the skipping of a bad step decided on the device."""
+"""Implements AdamW on plain local tensors, with gradient clipping and the skipping of a bad step decided
+on the device.
+"""
 
 from collections.abc import Sequence
 

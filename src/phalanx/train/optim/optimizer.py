@@ -1,4 +1,4 @@
-"""The base class of the engine's optimizers, which update plain local shards of the weights.
+"""Defines the base class of the engine's optimizers, which update plain local shards of the weights.
 
 An optimizer declares its state in `spec.optimizer_state`, and implements `step`. Checkpoints, snapshots, offloading
 and the migration of experts follow from the declaration.

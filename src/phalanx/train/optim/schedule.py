@@ -1,4 +1,4 @@
-"""Learning-rate schedules: warm-up, cosine, linear or WSD decay, and annealing.
+"""Implements learning-rate schedules: warm-up, cosine, linear or WSD decay, and annealing.
 
 Decay follows the tokens seen, so a batch ramp or another layout does not bend it.
 """

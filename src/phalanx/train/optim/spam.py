@@ -1,4 +1,6 @@
-"""SPAM (Huang et al., arXiv 2501.06842): Adam that clips single elements, and forgets its moments on a fixed clock."""
+"""Implements SPAM (Huang et al., arXiv 2501.06842): Adam that clips single elements, and forgets its moments on a fixed
+clock.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,6 @@
-"""`phalanx.AdaGC` and `phalanx.SPAM`: the engine's arithmetic, for plain and DTensor parameters in anyone's loop."""
+"""Implements `phalanx.AdaGC` and `phalanx.SPAM`: the engine's arithmetic, for plain and DTensor parameters in anyone's
+loop.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

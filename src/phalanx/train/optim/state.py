@@ -1,4 +1,6 @@
-"""The training state: all the tensors that a run carries from one step to the next, and their names in a checkpoint."""
+"""Defines the training state: all the tensors that a run carries from one step to the next, and their names in a
+checkpoint.
+"""
 
 from collections.abc import Callable, Sequence
 
