@@ -19,7 +19,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """PyTorch is imported on first use, because the commands that run on a login node do without it."""
+    """Imports a public name on first use, because the commands that run on a login node do without PyTorch."""
     if name in _HOMES:
         return getattr(import_module(f"phalanx.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'phalanx' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read. A command prints their messages with no traceback."""
+"""Defines the errors that a user is meant to read. A command prints their messages with no traceback."""
 
 
 class InputError(Exception):
