@@ -1,4 +1,6 @@
-"""Cases of choosing and using an attention kernel, all on one pair of CUDA ranks, since ranks are slow to start."""
+"""Holds the cases of choosing and using an attention kernel, all on one pair of CUDA ranks, since ranks are slow to
+start.
+"""
 
 import os
 import sys
@@ -35,7 +37,9 @@ def run_cases(folder, rank_context):
         return replace(job, run=job.run.model_copy(update={"run_dir": folder / run}))
 
     def settle(run, fault="none", installed=True, compiled=False, **settings):
-        """Only rank 1 has the fault, or lacks FlashAttention-3."""
+        """Settles the attention kernel, and returns what was reported. Only rank 1 has the fault, or lacks
+        FlashAttention-3.
+        """
         events, before = {}, flash_attn_3.calls["forward"]
         module = flash_attn_3 if installed or rank_context.rank == 0 else None
         noting = replace(rank_context, report=lambda event, **fields: events.update({event: fields}))

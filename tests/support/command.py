@@ -52,7 +52,7 @@ def phalanx(*words, status=0, **options):
 
 
 def refusal(*words, **options):
-    """The one message with which the command refuses bad input."""
+    """Returns the one message with which the command refuses bad input."""
     message = phalanx(*words, status=2, **options).stderr
     assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message, message
     return message

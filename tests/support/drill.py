@@ -1,4 +1,4 @@
-"""A tiny run, on one node or several, with faults dealt from inside its ranks or from outside."""
+"""Trains a tiny run, on one node or several, with faults injected from inside its ranks or from outside."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Drill(ExitStack):
         self.nodes = {}
 
     def start(self, name="a", *overrides, prefix=None, **variables):
-        """With a `prefix`, even an empty one, it is the installed command that runs."""
+        """Starts a node. With a `prefix`, even an empty one, it is the installed command that runs."""
         path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "TEST_FAULTS": str(self.folder), **variables}
         del environment["GLOO_SOCKET_IFNAME"]  # The agent finds the network by itself.
@@ -39,11 +39,13 @@ class Drill(ExitStack):
         return self.nodes[name]
 
     def slow(self, slow):
-        """Keeps the run from finishing while faults are dealt from outside."""
+        """Keeps the run from finishing while faults are injected from outside."""
         (self.folder / "slow").touch() if slow else (self.folder / "slow").unlink()
 
     def events(self, name):
-        """A busy machine can make real stragglers, which no test here is about."""
+        """Returns the events of one kind, without stragglers. A busy machine can make real stragglers, which no test
+        here is about.
+        """
         return [record for record in events(self.run_dir, name) if record.get("cause") != "straggler"]
 
     def wait_until(self, condition):
@@ -55,7 +57,7 @@ class Drill(ExitStack):
         return value
 
     def wait_for_steps(self, on):
-        """Until the run has taken three more steps on exactly these nodes, or on this many. Returns its start."""
+        """Waits until the run has taken three more steps on exactly these nodes, or on this many. Returns its start."""
         called = time.time()
 
         def stepping():
@@ -88,7 +90,7 @@ class Drill(ExitStack):
         return self
 
     def result(self):
-        """The loss of every step, and every tensor of the last checkpoint."""
+        """Returns the loss of every step, and every tensor of the last checkpoint."""
         last = list_checkpoints(self.run_dir)[0]
         tensor_shards = [
             TensorShard(name, shape, (0,) * len(shape), torch.empty(shape, dtype=torch.float64))

@@ -36,7 +36,7 @@ def make_job(model, layout=None, **sections):
 
 
 def tokens_of(job, step):
-    """The global batch of a step: random tokens, with about three documents in each sample."""
+    """Returns the global batch of a step: random tokens, with about three documents in each sample."""
     generator = np.random.default_rng(step)
     size = (job.timeline.batch_at(0), job.run.data.seq_len + 1)
     return np.where(generator.random(size) < 3 / size[1], SEPARATOR, generator.integers(3, job.shape.vocab, size))
@@ -76,7 +76,7 @@ class Outcome:
     norms: list = field(default_factory=list)
     gradients: list = field(default_factory=list)
     state: dict = field(default_factory=dict)
-    """After the last step, under the names of a checkpoint."""
+    """Holds the state after the last step, under the names of a checkpoint."""
 
 
 def take_steps(job, make_batch=batch_of, tamper=None, device="cpu"):
@@ -105,7 +105,7 @@ def _take_steps(rank, job, make_batch, tamper, device):
 
 
 def shuffle_every_step(engine):
-    """A `tamper` for `take_steps`, which moves the experts at random after each update."""
+    """Moves the experts at random after each update. This is a `tamper` for `take_steps`."""
     generator, apply = np.random.default_rng(0), engine.apply
     engine.apply = lambda *args: (apply(*args), engine.placement.shuffle(generator))
 
@@ -138,7 +138,9 @@ def assemble(tensor_shards_by_rank):
 
 
 def assert_tensors_close(actual, expected, tolerance):
-    """Each tensor within `tolerance` of its own largest value, or of a millionth of the largest of all."""
+    """Asserts that each tensor is within `tolerance` of its own largest value, or of a millionth of the
+    largest of all.
+    """
     assert actual.keys() == expected.keys()
     floor = 1e-6 * max(np.abs(values).max() for values in expected.values())
     for name, values in expected.items():

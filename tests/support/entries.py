@@ -1,4 +1,4 @@
-"""Functions for the launcher's tests to run as ranks."""
+"""Holds functions for the launcher's tests to run as ranks."""
 
 import os
 import signal
@@ -33,7 +33,7 @@ def add_up(scale, rank_context):
 
 
 def hang(timeout, rank_context):
-    """Rank 1 never reaches the collective in which the others wait."""
+    """Hangs the job: rank 1 never reaches the collective in which the others wait."""
     join(rank_context)
     recorder = FlightRecorder(rank_context.recorder_fd)
     record_collectives(recorder, torch.device("cpu"))
@@ -45,7 +45,7 @@ def hang(timeout, rank_context):
 
 
 def fail(how, rank_context):
-    """Rank 1 fails, rank 2 is frozen, and rank 0 waits for both in a collective."""
+    """Fails the job: rank 1 fails, rank 2 is frozen, and rank 0 waits for both in a collective."""
     join(rank_context)
     rank_context.report("pids", pids=[os.getpid(), subprocess.Popen(["sleep", "300"]).pid])
     dist.barrier()

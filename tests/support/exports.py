@@ -1,4 +1,4 @@
-"""From a model folder to a run's checkpoints, and from those to an export, with no training in between."""
+"""Goes from a model folder to a run's checkpoints, and from those to an export, with no training in between."""
 
 import json
 
@@ -17,7 +17,7 @@ from phalanx.spec.model.parameters import stored_table
 
 
 def import_tensor_shards(folder, rank=0, count=1):
-    """This rank's ragged share of the model, cut along the dimension that tensor parallelism cuts."""
+    """Returns this rank's ragged share of the model, cut along the dimension that tensor parallelism cuts."""
     source, tensor_shards = read_model(folder), []
     for parameter in stored_table(source.shape):
         dim = parameter.split_dim

@@ -1,4 +1,5 @@
-"""A stand-in for FlashAttention-3, built as the real module is: an autograd function over two custom operators.
+"""Provides a stand-in for FlashAttention-3, built as the real module is: an autograd function over two custom
+operators.
 
 As there, the backward operator fills its outputs in place, and repeats its bits only if it is told to be deterministic.
 `FA3_FAULT` plants a fault, on the rank that `FA3_FAULT_RANK` names or else on all.

@@ -1,4 +1,4 @@
-"""What the tests marked `gpu` share. The process that runs the tests never touches a GPU itself."""
+"""Holds what the tests marked `gpu` share. The process that runs the tests never touches a GPU itself."""
 
 import os
 import re
@@ -21,7 +21,7 @@ from phalanx.distributed.shards import TensorShard
 from phalanx.model.linear import grouped_linear
 
 REHEARSAL = os.environ.get("GPU_TESTS_REHEARSAL") or None
-"""Set by `scripts/gpu --rehearse`, to `cpu` or `emulated`."""
+"""`scripts/gpu --rehearse` sets this to `cpu` or `emulated`."""
 DEVICE = "cpu" if REHEARSAL == "cpu" else "cuda"
 
 # Sizes that the fused kernels take, with a sequence that ends in a ragged block of FlexAttention.
@@ -87,7 +87,7 @@ def _relative_errors(gradients, exact):
 
 
 def grouped_products(rank, counts, dtype, device):
-    """A grouped product, and its gradients for the rows and the weights."""
+    """Returns a grouped product, and its gradients for the rows and the weights."""
     generator = torch.Generator().manual_seed(0)
     rows, weight, grad = (
         torch.randn(size, generator=generator).bfloat16().to(device, dtype).requires_grad_()

@@ -1,4 +1,4 @@
-"""Metadata for the checkpoints and snapshots of tests that run no training loop."""
+"""Provides metadata for the checkpoints and snapshots of tests that run no training loop."""
 
 from phalanx.checkpoint.metadata import CheckpointMetadata, SnapshotMetadata
 

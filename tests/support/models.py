@@ -1,4 +1,4 @@
-"""Tiny models of every family, with sizes that divide by almost nothing."""
+"""Provides tiny models of every family, with sizes that divide by almost nothing."""
 
 import json
 

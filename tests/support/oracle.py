@@ -1,4 +1,4 @@
-"""The same training steps by `transformers` and `torch.optim.AdamW`, on one device."""
+"""Takes the same training steps by `transformers` and `torch.optim.AdamW`, on one device."""
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ def load_model(folder, dtype=torch.float64):
 
 
 def logical(model, value_of):
-    """Each parameter's value by its logical name; `transformers` stacks a layer's experts."""
+    """Returns each parameter's value by its logical name; `transformers` stacks a layer's experts."""
     values = {}
     for name, parameter in model.named_parameters():
         if not parameter.numel():  # The shared experts of a model that has none.
@@ -78,7 +78,7 @@ def oracle_steps(job, padding_mask=None):
 
 
 def oracle_gradients(job, dtype):
-    """The first step alone, with weights and activations in `dtype`."""
+    """Computes the first step alone, with weights and activations in `dtype`."""
     model = load_model(job.model.location, dtype)
     loss, balance = _losses(model, job, tokens_of(job, 0), None)
     (loss + balance.nan_to_num() * getattr(model.config, "router_aux_loss_coef", 0)).backward()
@@ -102,12 +102,16 @@ def _losses(model, job, tokens, padding_mask):
 
 
 def _balance(output, experts):
-    """`transformers` has no balance loss for sigmoid routers, so there is nothing to compare."""
+    """Returns the balance loss, or NaN. `transformers` has no balance loss for sigmoid routers, so there is nothing to
+    compare.
+    """
     return torch.tensor(torch.nan) if experts.sigmoid else output.aux_loss
 
 
 def assert_matches_oracle(outcome, oracle, tolerance=2e-4):
-    """`transformers` computes norms, rotary angles and routing in fp32 whatever the model's dtype."""
+    """Asserts that a run trained as the oracle did, within `tolerance`. `transformers` computes norms, rotary angles
+    and routing in fp32 whatever the model's dtype.
+    """
     outcome.state = {name: values for name, values in outcome.state.items() if name in oracle.state}
     if np.isnan(oracle.balance_losses).all():
         outcome.balance_losses = oracle.balance_losses

@@ -1,4 +1,4 @@
-"""Other people's data, read in place. Tests that need it skip where it is absent."""
+"""Reads other people's data in place. Tests that need it skip where it is absent."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""AdaGC and SPAM on whole NumPy arrays, one `if` for each sentence of their descriptions."""
+"""Implements AdaGC and SPAM on whole NumPy arrays, with one `if` for each sentence of their descriptions."""
 
 import math
 

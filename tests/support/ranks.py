@@ -1,4 +1,4 @@
-"""The one harness for tests on several ranks: real forked processes, joined by gloo."""
+"""Provides the one harness for tests on several ranks: real forked processes, joined by gloo."""
 
 import gc
 import multiprocessing
@@ -44,7 +44,9 @@ def run_ranks(count, work, *args, timeout=240, device="cpu"):
 
 
 def gpu_context():
-    """A backward pass in this process would stop its children from using a GPU, so they come from a fork server."""
+    """Returns the multiprocessing context for GPU ranks. A backward pass in this process would stop its children from
+    using a GPU, so they come from a fork server.
+    """
     # Asked through NVML, whether there is a GPU leaves the server able to fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "phalanx.train.worker"])

@@ -1,4 +1,6 @@
-"""The cases of tests/emulated/test_side_streams.py, which all run on one pair of ranks on the emulated device."""
+"""Holds the the cases of tests/emulated/test_side_streams.py, which all run on one pair of ranks on the emulated
+device.
+"""
 
 import os
 from contextlib import ExitStack, contextmanager, suppress
@@ -101,7 +103,7 @@ def copy_then_change(engine, change, folder, *planted, compare=False):
 
 
 def state_copies(folder):
-    """The model has router biases, and its experts migrate."""
+    """Copies the state, and then changes it in each way. The model has router biases, and its experts migrate."""
     job = make_job(folder / "experts", {"dp": 2, "ep": 2}, moe={"placement": "affinity"}, optimizer={"clip": "adagc"})
     engine, update = new_engine(job, "cuda"), CHANGES["update"]
     update(engine, engine.gradients(batch_of(engine, 0)))
@@ -133,7 +135,7 @@ def offloads(folder):
 
 
 def weight_gradient_errors():
-    """The loss's sum of bf16 products in fp32, against fp64, on each device."""
+    """Returns the error of the loss's sum of bf16 products in fp32, against fp64, on each device."""
     generator, errors = torch.Generator().manual_seed(0), {}
     chunks = [[torch.randn(16, 16, generator=generator).bfloat16() for _ in range(2)] for _ in range(3)]
     expected = sum(left.double() @ right.double() for left, right in chunks)

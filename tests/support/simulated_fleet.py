@@ -1,4 +1,6 @@
-"""A job of several nodes on a virtual clock, with a network that misbehaves. It checks its invariants as it goes."""
+"""Runs a job of several nodes on a virtual clock, with a network that misbehaves. It checks its invariants
+as it goes.
+"""
 
 import heapq
 import itertools
@@ -26,11 +28,11 @@ class Setting:
     save_every: int = 10**6
     wait_seconds: float = 600
     noise: float = 0.0
-    """The chance that a message is lost, that it is repeated, and that it is late by up to 2 s."""
+    """Holds the chance that a message is lost, that it is repeated, and that it is late by up to 2 s."""
     sees_dead_peers: bool = True
-    """As gloo does. NCCL may only hang."""
+    """Says whether ranks notice a dead peer, as gloo does. NCCL may only hang."""
     link_seconds: float = LEASE_SECONDS
-    """When a silent connection is given up. It is later if the link's thread is held up by the disk."""
+    """Says when a silent connection is given up. It is later if the link's thread is held up by the disk."""
     scans: dict = field(default_factory=dict)
 
 
@@ -143,7 +145,9 @@ class Fleet:
         self.generations[number] = Ranks(self, number, server, best)
 
     def note_workers(self, workers):
-        """Ranks whose every node was frozen are excused: nothing can kill them, and the fence keeps them out."""
+        """Notes a node's workers, and asserts that only one generation lives. Ranks whose every node was frozen are
+        excused: nothing can kill them, and the fence keeps them out.
+        """
         ranks = self.generations[workers.start.generation]
         assert ranks.all_workers.setdefault(workers.start.node_rank, workers) is workers, "two nodes have one node rank"
         killable = [each for each in self.machines.values() if each.frozen_until < self.now - LEASE_SECONDS]
@@ -158,7 +162,9 @@ class Fleet:
             self._troubled = {each for each in self.machines.values() if each.troubled_until > self.now}
 
     def check_resume(self, ranks):
-        """It is no older than what the coordinator's nodes hold, and one node's loss never costs a copied snapshot."""
+        """Asserts that the resumed state is no older than what the coordinator's nodes hold, and one node's loss never
+        costs a copied snapshot.
+        """
         best = ranks.best_step
         if len(self._troubled) <= 1 and ranks is self.ranks:
             best = max(best, self._safe_step)
@@ -176,7 +182,7 @@ def follower(fleet):
 
 
 def next_start(fleet, seconds=60):
-    """Also runs on a little, so that the new ranks have snapshots."""
+    """Runs to the next start, and returns its event. It also runs on a little, so that the new ranks have snapshots."""
     before = len(fleet.events("start"))
     assert fleet.run(seconds, lambda: len(fleet.events("start")) > before)
     fleet.run(2)
@@ -184,7 +190,7 @@ def next_start(fleet, seconds=60):
 
 
 def _copies(machines):
-    """For each (generation, step), on how many machines its rarest shard is."""
+    """Returns, for each (generation, step), on how many machines its rarest shard is."""
     holders = defaultdict(lambda: defaultdict(set))
     for machine in machines:
         if machine.alive:

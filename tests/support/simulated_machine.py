@@ -1,4 +1,4 @@
-"""A node of the simulated fleet.
+"""Models a node of the simulated fleet.
 
 The agent's state machine, the election and the coordinator are the real ones. This file stands in for the sockets,
 threads and lease file of `runtime/rendezvous/client.py` and `server.py`.
@@ -107,7 +107,7 @@ class Machine(SimulatedNode):
         return self.alive and self.fleet.now >= self.frozen_until
 
     def hears_of(self, other):
-        """Whether it would see the other's sockets close."""
+        """Returns whether it would see the other's sockets close."""
         return other.powered and self.fleet.connected(self, other)
 
     def reaches(self, other):
@@ -148,7 +148,7 @@ class Machine(SimulatedNode):
         self.workers.request_stop()
 
     def die(self, powered=True):
-        """Without power, nobody is told."""
+        """Kills the machine. Without power, nobody is told."""
         self.powered = powered
         self.hang_up(self.connection)
         if self.server:

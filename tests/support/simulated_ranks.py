@@ -1,11 +1,13 @@
-"""The ranks and the snapshot memory of the simulated fleet, which step, save, copy and restore as the real ones do."""
+"""Models the ranks and the snapshot memory of the simulated fleet, which step, save, copy and restore as the real ones
+do.
+"""
 
 from phalanx.health.flight_recorder import CollectiveCall, FlightRecord
 from phalanx.runtime.protocol import SnapshotShardId
 from phalanx.tools.drill.simulated_node import SimulatedWorkers
 
 RANKS = 2
-"""On each node."""
+"""Each node has this many ranks."""
 HANG_SECONDS = 15.0
 
 
@@ -32,9 +34,9 @@ class NodeRanks(SimulatedWorkers):
         self.ranks = range(start.node_rank * RANKS, (start.node_rank + 1) * RANKS)
         self.stuck = None
         self.in_a_kernel = False
-        """It is the stuck rank's device that stands, and its host has gone on."""
+        """Says whether it is the stuck rank's device that stands, while its host has gone on."""
         self.chores = {}
-        """For each rank with a snapshot under way, the rest of that work."""
+        """Holds, for each rank with a snapshot under way, the rest of that work."""
 
     def poll(self, now):
         self.overdue = not self.running or now - self.progressed_at > HANG_SECONDS

@@ -1,4 +1,5 @@
-"""Two nodes' snapshot stores on a shaped link, with heartbeats beside their traffic. Prints what it measured, as JSON.
+"""Runs two nodes' snapshot stores on a shaped link, with heartbeats beside their traffic. Prints what it measured, as
+JSON.
 
     python tests/support/snapshot_traffic.py MEGABITS_A_SECOND MEGABYTES_A_RANK
 
@@ -48,7 +49,7 @@ def measure(megabits, megabytes):
 
 
 def queued_bytes(name):
-    """The kernel's own count, for the switch's longest queue."""
+    """Returns the kernel's own count, for the switch's longest queue."""
     shown = subprocess.check_output(["tc", "-n", f"phalanx-{name}-switch", "-s", "-j", "qdisc", "show"])
     return max(queue["backlog"] for queue in json.loads(shown))
 

@@ -1,4 +1,4 @@
-"""The real training loop on forked ranks, with no agent and no command to start."""
+"""Runs the real training loop on forked ranks, with no agent and no command to start."""
 
 import json
 

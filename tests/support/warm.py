@@ -1,4 +1,5 @@
-"""`support.command`, with the command and its fork server forked from this process, which has imported PyTorch.
+"""Works as `support.command` does, with the command and its fork server forked from this process, which has imported
+PyTorch.
 
 That saves five seconds a start. The processes, signals and sockets are as real as ever, but variables that are read
 at import have no effect, so tests of those, and of the installed script, use `support.command`.
@@ -92,7 +93,9 @@ def phalanx(*words, status=0, env=None):
 
 
 def _reopen_streams(stdout, stderr, keep):
-    """All other descriptors but `keep` lead nowhere. If closed, they would be reused under pytest's log handlers."""
+    """Points the standard streams at `stdout` and `stderr`. All other descriptors but `keep` lead nowhere. If closed,
+    they would be reused under pytest's log handlers.
+    """
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
@@ -102,7 +105,7 @@ def _reopen_streams(stdout, stderr, keep):
 
 
 def forked_servers():
-    """Within this, a fork server is itself forked from this process."""
+    """Returns a context within which a fork server is itself forked from this process."""
     stand_in = SimpleNamespace(Popen=_fork_server, DEVNULL=None, TimeoutExpired=subprocess.TimeoutExpired)
     return patch.object(fork_server, "subprocess", stand_in)
 

@@ -1,4 +1,5 @@
-"""An emulated CUDA device for the CPU build of PyTorch. docs/gpu.md says what it checks and what it cannot see.
+"""Provides an emulated CUDA device for the CPU build of PyTorch. docs/gpu.md says what it checks and what it cannot
+see.
 
 Importing this package changes nothing. A process has the device if it starts with `environment()`, or if it calls
 `install()` before it imports PyTorch.
@@ -18,7 +19,7 @@ STARTUP = Path(__file__).with_name("startup")
 
 
 def environment(devices=None, memory=None, report=None, stuck=None):
-    """This process's variables, changed so that every Python that starts with them has the device.
+    """Returns this process's variables, changed so that every Python that starts with them has the device.
 
     `devices` is their number and `memory` the bytes of each. Findings are appended to the file `report`. With
     `stuck=(rank, n)`, that rank's device sticks in the first kernel after its nth collective, at each of its starts.
@@ -33,5 +34,5 @@ def environment(devices=None, memory=None, report=None, stuck=None):
 
 
 def stick_device(pid):
-    """The next kernel that this process launches never ends. Its host runs on until it waits for the device."""
+    """Makes the next kernel that this process launches never end. Its host runs on until it waits for the device."""
     os.kill(pid, signal.SIGRTMIN)

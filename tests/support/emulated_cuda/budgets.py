@@ -1,4 +1,4 @@
-"""How often the host may wait for the device in a training step. docs/gpu.md states these budgets too."""
+"""States how often the host may wait for the device in a training step. docs/gpu.md states these budgets too."""
 
 from collections import Counter, defaultdict
 

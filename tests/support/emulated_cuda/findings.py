@@ -1,4 +1,4 @@
-"""What the device reports: faults, on standard error, and both faults and host waits in EMULATED_CUDA_REPORT."""
+"""Reads what the device reports: faults, on standard error, and both faults and host waits in EMULATED_CUDA_REPORT."""
 
 import json
 import os
@@ -10,7 +10,8 @@ from pathlib import Path
 
 HOST_WAIT = "host wait"
 STEP = "step"
-"""Not from the device: it marks where a training step begins, so that waits can be counted by step."""
+"""This kind does not come from the device: it marks where a training step begins, so that waits can be counted by
+step."""
 FAULTS = ("device mismatch", "stream race", "early read")
 # A GPU runs a fused kernel instead of this code, so the waits in it are not the program's.
 UNFUSED_FLEX_ATTENTION = "torch/_higher_order_ops/flex_attention.py"
@@ -24,12 +25,12 @@ class Finding:
     kind: str
     text: str
     site: str
-    """The innermost line of Phalanx on the stack, or else the innermost line outside PyTorch."""
+    """Holds the innermost line of Phalanx on the stack, or else the innermost line outside PyTorch."""
     callers: tuple[str, ...]
-    """Phalanx's functions on the stack, as in `train/loop.py:run`."""
+    """Holds Phalanx's functions on the stack, as in `train/loop.py:run`."""
     pid: int
     background: bool
-    """Whether it came from a thread other than the main one and autograd's, where a wait delays no launch."""
+    """Says whether it came from a thread other than the main one and autograd's, where a wait delays no launch."""
 
     def __str__(self):
         return f"{self.kind}: {self.text}, at {self.site}"
@@ -70,5 +71,5 @@ def read_findings(path):
 
 
 def faults(findings):
-    """Each distinct fault, as a line of text."""
+    """Returns each distinct fault, as a line of text."""
     return sorted({str(finding) for finding in findings if finding.kind in FAULTS})

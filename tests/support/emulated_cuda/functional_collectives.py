@@ -1,4 +1,6 @@
-"""DTensor's collectives, which C++ would otherwise hand straight to gloo, past the process groups of nccl.py."""
+"""Intercepts DTensor's collectives, which C++ would otherwise hand straight to gloo, past the process groups of
+nccl.py.
+"""
 
 import torch
 import torch.distributed as dist

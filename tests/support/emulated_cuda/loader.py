@@ -36,7 +36,9 @@ def _import_torch(execute, module):
 
 
 def _import_with_cpu_sizes(execute, module):
-    """Node tests that are sized for a GPU would take hours here, so each constant GPU_X takes the value of CPU_X."""
+    """Imports a module with the CPU's sizes. Node tests that are sized for a GPU would take hours here, so each
+    constant GPU_X takes the value of CPU_X.
+    """
     execute(module)
     constants = vars(module)
     for name in [name for name in constants if name.startswith("GPU_") and not name.endswith("_SECONDS")]:

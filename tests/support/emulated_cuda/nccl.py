@@ -1,4 +1,4 @@
-"""Process groups that behave as NCCL's do, while gloo moves the bytes.
+"""Provides process groups that behave as NCCL's do, while gloo moves the bytes.
 
 They take only contiguous tensors on the rank's own device. A blocking collective runs on the current stream and
 returns no Work. Any other runs on its communicator's stream, and waiting for it only orders the current stream.
@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from . import findings
 
 NCCL, NCCL_AND_GLOO = "cpu:gloo,cuda:gloo", "cuda:gloo,cpu:gloo"
-"""What stands in for "nccl" and for "cpu:gloo,cuda:nccl". They differ only in order, which subgroups inherit."""
+"""These stand in for "nccl" and for "cpu:gloo,cuda:nccl". They differ only in order, which subgroups inherit."""
 MESSAGES = ("send", "recv")
 # Several have two names, by PyTorch's version. Each writes its first argument and reads the others.
 COLLECTIVES = (
@@ -40,7 +40,7 @@ _gloo_wait = dist.Work.wait
 class _InFlight:
     done: torch.Event
     tensors: list
-    """Kept alive until the wait, as ProcessGroupNCCL keeps them."""
+    """They are kept alive until the wait, as ProcessGroupNCCL keeps them."""
     message_marker: Path | None
     """Messages are left to gloo until the wait, since two ranks may each send before they receive."""
 
@@ -50,7 +50,7 @@ class _Nccl:
         self._library = library
         self._streams = defaultdict(torch.cuda.Stream)
         self._in_flight = {}
-        """By the id of a Work."""
+        """Holds the calls in flight, by the id of a Work."""
         self._thread = threading.local()
         self._calls = Counter()
         self._world = self._job = None
@@ -89,7 +89,9 @@ class _Nccl:
         return call
 
     def around_barrier(self, gloo_barrier):
-        """NCCL's barrier is a collective on the device, which the host waits for."""
+        """Wraps the barrier to act as NCCL's: a collective on the device, which the host waits
+        for.
+        """
 
         def barrier(group, *args, **kwargs):
             if not _is_gloo(group):
@@ -119,13 +121,17 @@ class _Nccl:
         return True
 
     def _complete(self, work, marker):
-        """A stuck rank's host still takes part, so that its peers' hosts run on too. Only their streams get stuck."""
+        """Completes a call, and sticks the stream if its marker exists. A stuck rank's host still takes part, so that
+        its peers' hosts run on too. Only their streams get stuck.
+        """
         _gloo_wait(work)
         if marker.exists():
             self._library.emulated_stick_stream()
 
     def _marker(self, name, group, args):
-        """A file that exists if some rank's device never reaches this call. All of its ranks work out the same name."""
+        """Returns a file that exists if some rank's device never reaches this call. All of its ranks work out the same
+        name.
+        """
         if self._world is not dist.group.WORLD:
             self._world = dist.group.WORLD
             self._job = self._world.get_group_store().compare_set("emulated_cuda_job", "", uuid4().hex).decode()

@@ -1,4 +1,4 @@
-"""A run on emulated GPUs of which one gets stuck in a kernel. It is called through the `emulated` fixture."""
+"""Trains on emulated GPUs of which one gets stuck in a kernel. It is called through the `emulated` fixture."""
 
 import json
 from contextlib import ExitStack

@@ -100,7 +100,7 @@ def get_device_properties(device=None):
 
 
 def _runtime(library):
-    """What `torch.cuda.cudart()` returns."""
+    """Builds what `torch.cuda.cudart()` returns."""
 
     def register(pointer, size, flags):
         library.emulated_pin(ctypes.c_void_p(pointer), ctypes.c_size_t(size))
@@ -168,12 +168,12 @@ def install(library):
 
 
 def _addmm_with_out_dtype(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-    """This overload has a kernel on CUDA alone."""
+    """Stands in for an overload of `addmm` that has a kernel on CUDA alone."""
     return torch.addmm(total.to(out_dtype), left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha, out=out)
 
 
 def _resize_storage(storage, size):
-    """FSDP2 frees and allocates its gathered weights in this way."""
+    """Resizes a storage, which is how FSDP2 frees and allocates its gathered weights."""
     if storage.device.type != "cuda":
         return _C.StorageBase.resize_(storage, size)
     torch.ops.emulated_cuda.resize_storage(storage._cdata, size)
@@ -181,7 +181,9 @@ def _resize_storage(storage, size):
 
 
 def _without_code_generation(compile):
-    """Triton's kernels could not run here, so the forward and backward graphs are traced and then interpreted."""
+    """Wraps `torch.compile` to generate no code. Triton's kernels could not run here, so the forward and backward
+    graphs are traced and then interpreted.
+    """
 
     @wraps(compile)
     def trace(*args, backend="inductor", mode=None, options=None, **others):
@@ -191,7 +193,9 @@ def _without_code_generation(compile):
 
 
 def _inheriting_waits(join, library):
-    """Who waits for a thread has also waited for whatever that thread saw the device finish."""
+    """Wraps a join, so that whoever waits for a thread has also waited for whatever that thread saw
+    the device finish.
+    """
 
     @wraps(join)
     def joined(*args, **kwargs):

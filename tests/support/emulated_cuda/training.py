@@ -1,4 +1,4 @@
-"""The real `phalanx train` on a tiny model, for comparing a run on the emulated device with one on a CPU."""
+"""Runs the real `phalanx train` on a tiny model, for comparing a run on the emulated device with one on a CPU."""
 
 from dataclasses import dataclass
 
@@ -19,18 +19,20 @@ class Run:
     records: list
 
     def of(self, event):
-        """A busy machine can make real stragglers, which no test here is about."""
+        """Returns the events of one kind, without stragglers. A busy machine can make real stragglers, which no test
+        here is about.
+        """
         return [each for each in self.records if each["event"] == event and each.get("cause") != "straggler"]
 
     @property
     def losses(self):
-        """Of each step as it was last computed, and then of the validation set."""
+        """Returns the loss of each step as it was last computed, and then of the validation set."""
         by_step = {record["step"]: record["loss"] for record in self.of("step")}
         return [*by_step.values(), self.of("eval")[-1]["loss"]]
 
 
 def train(folder, *overrides, model=None, plan=()):
-    """`plan` injects faults, as in `support.drill`."""
+    """Trains a short run, and returns its events. `plan` injects faults, as in `support.drill`."""
     with Drill(folder, *SHORT_RUN, *overrides, model=model, plan=plan) as drill:
         drill.start()
         return Run(list(read_events(drill.finish().run_dir)))

@@ -1,4 +1,4 @@
-"""A process that has the device and has imported Phalanx, from which a test's commands and ranks are forked.
+"""Provides a process that has the device and has imported Phalanx, from which a test's commands and ranks are forked.
 
 The process that runs the tests imported PyTorch without the device, and a new one for each test would take seconds.
 """
