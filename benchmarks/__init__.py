@@ -1,1 +1,3 @@
-"""Measurements of Phalanx beside its peers. Run them from the checkout; they are not part of the installed package."""
+"""These benchmarks measure Phalanx beside its peers. Run them from the checkout; they are not part of the installed
+package.
+"""

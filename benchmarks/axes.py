@@ -49,7 +49,7 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe")
 MICRO_BATCHES = 8
 TIMED_STEPS = 7
 SLEEP_SECONDS = 0.024
-"""For a rank's layers and one micro-batch: the forward pass, and each half of the backward pass."""
+"""The forward pass and each half of the backward pass take this long, for a rank's layers and one micro-batch."""
 
 
 def on_ranks(work, config, layout, seq_len, micro_batches, *args):
@@ -125,7 +125,9 @@ def measure_memory(job):
 
 
 def promised_memory(job, activations_alone):
-    """In fp32 a parameter has 4 bytes each of master, gathered copy and gradient, and 8 of moments."""
+    """Returns the bytes that the layout should need. In fp32 a parameter has 4 bytes each of master, gathered copy and
+    gradient, and 8 of moments.
+    """
     shape, layout = job.shape, job.layout
     layers = shape.experts.layers if shape.experts else ()
     in_experts = sum(math.prod(each.shape) for layer in layers for each in expert_parameters(shape, layer, 0))
@@ -163,7 +165,7 @@ def memory_rows():
 
 
 def time_passes(job, sleep):
-    """By step, this rank's passes as (kind, start, end). With `sleep`, each is stretched to its set length."""
+    """Returns, by step, this rank's passes as (kind, start, end). With `sleep`, each is stretched to its set length."""
     passes = []
 
     def timed(method, kind):
@@ -192,7 +194,7 @@ def time_passes(job, sleep):
 
 
 def idle_formula(layout, forward, backward, weight):
-    """A rank's idle time in a step, from its times for one micro-batch. `weight` is a part of `backward`."""
+    """Returns a rank's idle time in a step, from its times for one micro-batch. `weight` is a part of `backward`."""
     bubble = {
         "gpipe": forward + backward,
         "1f1b": forward + backward,
@@ -204,7 +206,7 @@ def idle_formula(layout, forward, backward, weight):
 
 
 def idle_shares(layout, passes):
-    """The measured share of one step, and the formula's at that step's own pass times."""
+    """Returns the measured share of one step, and the formula's at that step's own pass times."""
     seconds = {
         kind: [end - start for each, start, end in passes if each == kind] for kind in ("forward", "backward", "weight")
     }

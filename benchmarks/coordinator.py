@@ -40,7 +40,7 @@ class Node(SimulatedNode):
         return self.heartbeat(now, [] if self.running else self._snapshot_shards())
 
     def record_flights(self, stuck: int | None = None) -> None:
-        """Every rank waits in one collective, which the `stuck` rank has not reached."""
+        """Makes flight records in which every rank waits in one collective, which the `stuck` rank has not reached."""
         everyone, self.workers.flight_records = (0, self.nodes * RANKS, 1), []
         for rank in _ranks(self.state.node_rank):
             last = 4999 if rank == stuck else 5000
@@ -77,7 +77,7 @@ class Job:
         self.bytes: dict[str, list[int]] = defaultdict(list)
 
     def round(self) -> None:
-        """Every node reports once, and the coordinator ticks."""
+        """Has every node report once, and the coordinator tick."""
         self.now += 1
         for node in self.nodes:
             sent = HEARTBEAT.dump_json(node.next_heartbeat(self.now))

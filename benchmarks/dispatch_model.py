@@ -30,7 +30,7 @@ def published() -> None:
 
 
 def surveys(network: str, rate: str, runs: int) -> list[dict]:
-    """The `dispatch` events of fresh runs."""
+    """Returns the `dispatch` events of fresh runs."""
     subprocess.run([NETWORK, "rate", network, rate], check=True)
     with tempfile.TemporaryDirectory(prefix="phalanx-auto-") as name:
         write_run(Path(name), steps=1, ranks=NODES * RAILS)

@@ -34,7 +34,9 @@ def last_bits(folder: Path) -> list[bytes]:
 
 
 def flips(folder: Path, corpus: list[Path], count: int, overrides: list[str]) -> None:
-    """Each layout gets its share of the flips, one a step: once with every step audited, and once with the default."""
+    """Injects bit flips, and prints how many were found. Each layout gets its share of the flips, one a step: once with
+    every step audited, and once with the default.
+    """
     dice, tally = random.Random(0), Counter()
     for number, layout in enumerate(LAYOUTS):
         faults = []

@@ -1,4 +1,4 @@
-"""What this machine can do at best, and how much of its memory a job holds."""
+"""Measures what this machine can do at best, and how much of its memory a job holds."""
 
 import multiprocessing
 import statistics
@@ -27,7 +27,7 @@ class Limit:
 
 
 def matmul_rate(cores: int, seconds_each: float) -> Limit:
-    """The best fp32 rate of MKL and oneDNN, with all the cores multiplying at once."""
+    """Returns the best fp32 rate of MKL and oneDNN, with all the cores multiplying at once."""
     with SPAWN.Manager() as manager, ProcessPoolExecutor(cores, SPAWN) as pool:
         rates = list(pool.map(_core_rates, [manager.Barrier(cores)] * cores, [seconds_each] * cores))
     return Limit(
@@ -86,7 +86,7 @@ class HostMemory:
         return max(map(self._peak_of, pids))
 
     def snapshots(self, pids: Sequence[int]) -> int:
-        """The part of the peak that is shared memory, where Phalanx keeps its snapshots."""
+        """Returns the part of the peak that is shared memory, where Phalanx keeps its snapshots."""
         return max(self._status(pid, "RssShmem") for pid in pids)
 
     def _peak_of(self, pid: int) -> int:
@@ -107,13 +107,13 @@ class DeviceMemory:
         self._free_before = self._free()
 
     def reset(self, pids: Sequence[int]) -> None:
-        """Another process's reservation cannot be reset."""
+        """Does nothing, since another process's reservation cannot be reset."""
 
     def peak(self, pids: Sequence[int]) -> int:
         return self._free_before - self._free()
 
     def snapshots(self, pids: Sequence[int]) -> int:
-        """They are in host memory."""
+        """Returns 0, since snapshots are in host memory."""
         return 0
 
     @staticmethod

@@ -70,7 +70,7 @@ def be_a_rank(folder: Path, runs: dict[str, list[str]]) -> None:
 
 
 def race(network: str, rate: str, methods: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    """For each method, the median of each of its steps' figures."""
+    """Returns, for each method, the median of each of its steps' figures."""
     subprocess.run([NETWORK, "rate", network, rate], check=True)
     figures: dict[str, dict[str, list[Any]]] = {method: defaultdict(list) for method in methods}
     with tempfile.TemporaryDirectory(prefix="phalanx-network-") as name:

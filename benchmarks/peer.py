@@ -1,4 +1,4 @@
-"""One rank of a peer: a `transformers` model under DDP, FSDP2, DeepSpeed or DTensor, set up as an expert would.
+"""Runs one rank of a peer: a `transformers` model under DDP, FSDP2, DeepSpeed or DTensor, set up as an expert would.
 
 `trial.py` starts it, reads its progress from the same kind of event log that Phalanx writes, and ends it.
 """
@@ -64,7 +64,9 @@ class Objective(nn.Module):
 
 
 def by_kind(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Fused and foreach kernels cannot mix DTensors with plain tensors."""
+    """Groups the tensors into DTensors and plain ones. Fused and foreach kernels cannot mix DTensors with plain
+    tensors.
+    """
     kinds = [[tensor for tensor in tensors if isinstance(tensor, DTensor) is kind] for kind in (True, False)]
     return [kind for kind in kinds if kind]
 

@@ -27,7 +27,7 @@ LogWriter(Display(sys.stderr)).read_state(pathlib.Path(sys.argv[1]))"""
 
 
 def made_up_records(steps: int, incidents: int, ranks: int = 1024) -> Iterator[dict[str, Any]]:
-    """Steps of a second, with the other records as often as a run writes them."""
+    """Yields steps of a second, with the other records as often as a run writes them."""
     dice, now = random.Random(0), 1.8e9
     faults = set(dice.sample(range(2, steps), incidents))
     workers = [{"rank": rank, "node": f"node-{rank // 8:04}", "pid": 1000 + rank} for rank in range(ranks)]

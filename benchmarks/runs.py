@@ -1,4 +1,4 @@
-"""Real `phalanx train` jobs for the benchmarks that inject faults."""
+"""Provides real `phalanx train` jobs for the benchmarks that inject faults."""
 
 import json
 import subprocess
@@ -22,7 +22,7 @@ def write_run(folder: Path, model: dict[str, Any], settings: dict[str, Any]) -> 
     common = {
         "run_dir": "run",
         "model": {"source": "model.json"},
-        # The rate then does not depend on the run's length, which is not known until the faults have been dealt.
+        # The rate then does not depend on the run's length, which is not known until the faults are injected.
         "optimizer": {"lr": 1e-3, "schedule": "constant", "warmup_steps": 2},
     }
     (folder / "run.yaml").write_text(yaml.safe_dump(common | settings))

@@ -38,7 +38,7 @@ METHODS = {
 
 
 def faults(kind: str, burst: int) -> list[str]:
-    """Two lone ones, and then a burst."""
+    """Returns the override that injects two lone faults, and then a burst."""
     spans = [(115, 1), (170, 1), (LAST_FAULT + 1 - burst, burst)]
     return ["faults=" + json.dumps([{"kind": kind, "step": step, "steps": steps} for step, steps in spans])]
 
@@ -52,7 +52,7 @@ TROUBLES = {
 
 
 def one_run(corpus: Path, overrides: list[str]) -> dict[str, float]:
-    """The trainer itself, as the only rank, in a process that has PyTorch imported already."""
+    """Runs the trainer itself, as the only rank, in a process that has PyTorch imported already."""
     settings = {
         "run_dir": "run",
         "model": {"source": "model.json"},

@@ -81,7 +81,9 @@ def measure(order: tuple[Job, int], rank_context: Any) -> dict[str, Any]:
 
 
 def part_of(event: Any) -> str | None:
-    """That of the innermost operation around it that has one. Gloo's own threads run beside the step."""
+    """Returns an event's part, which is that of the innermost operation around it that has one. Gloo's own threads run
+    beside the step.
+    """
     if event.name.startswith("gloo:"):
         return None
     while event:

@@ -39,7 +39,9 @@ EXEC = "-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
 
 
 def stop_and_continue(pid: int, factor: float, until: float) -> None:
-    """The stops are fitted to the time that the rank really had, since a sleep overruns on a busy machine."""
+    """Slows a process by stopping and continuing it. The stops are fitted to the time that the rank really had, since a
+    sleep overruns on a busy machine.
+    """
     while (began := time.time()) < until:
         time.sleep(PERIOD_SECONDS / factor)
         os.kill(pid, signal.SIGSTOP)
@@ -67,7 +69,7 @@ def share_a_core(pid: int, until: float) -> None:
 
 @contextmanager
 def busy(processes: int) -> Iterator[None]:
-    """Load that falls on all ranks alike, and so is nobody's fault."""
+    """Adds load that falls on all ranks alike, and so is nobody's fault."""
     spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(processes)]
     try:
         yield
@@ -78,7 +80,7 @@ def busy(processes: int) -> Iterator[None]:
 
 
 def start(stack: ExitStack, run_file: Path, network: str | None, overrides: list[str]) -> list[psutil.Popen]:
-    """One node or, with a `network`, two in namespaces of their own."""
+    """Starts one node or, with a `network`, two in namespaces of their own."""
     if not network:
         return [stack.enter_context(job(run_file, *overrides))]
     subprocess.run([NETWORK, "start", network, "2", "1", "none"], check=True)

@@ -1,4 +1,4 @@
-"""Who races whom. A new contestant is a new row."""
+"""Lists the trainers and settings that are compared. A new contestant is a new row."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 class Contestant:
     name: str
     engine: str
-    """`phalanx`, or one of `peer.ENGINES`."""
+    """The engine is `phalanx`, or one of `peer.ENGINES`."""
     zero: int | None = None
-    """Its ZeRO stage, or the one it amounts to. Memory is compared within a stage."""
+    """Holds its ZeRO stage, or the one it amounts to. Memory is compared within a stage."""
     compiled: tuple[str, ...] = ()
-    """What a peer compiles: any of `blocks` and `loss`."""
+    """Holds what a peer compiles: any of `blocks` and `loss`."""
     overrides: dict[str, Any] = field(default_factory=dict)
-    """Run-file keys for Phalanx, dotted."""
+    """Holds the run-file keys for Phalanx, dotted."""
     against: str | None = None
-    """The row it is compared with, in place of the fastest peer."""
+    """Holds the row it is compared with, in place of the fastest peer."""
 
     @property
     def is_peer(self) -> bool:

@@ -1,4 +1,6 @@
-"""A small mixture of experts trained on real text, for the benchmarks that need real routing. It is trained once."""
+"""Provides a small mixture of experts trained on real text, for the benchmarks that need real routing. It is trained
+once.
+"""
 
 import json
 import subprocess
@@ -36,7 +38,7 @@ def data(corpus: Path = CORPUS) -> dict[str, Any]:
 
 
 def teacher(corpus: Path = CORPUS) -> Path:
-    """The exported model's folder."""
+    """Returns the exported model's folder."""
     if not (FOLDER / "model").exists():
         settings = {
             "run_dir": "run",

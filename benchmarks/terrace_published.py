@@ -1,11 +1,13 @@
-"""The cluster and the model of TerraceMoE's breakeven table (arXiv 2608.27874), which check Phalanx's cost model."""
+"""Describes the cluster and the model of TerraceMoE's breakeven table (arXiv 2608.27874), which check Phalanx's cost
+model.
+"""
 
 from typing import NamedTuple
 
 from phalanx.model.moe.dispatch.cost_model import Machine
 
 ASCEND = Machine({8: 111e-6, 16: 157e-6, 128: 378e-6}, 100e9, 100e9 / 1.03, 2150e-6 / 24576, 44e-6, 54 * 2**10)
-"""The authors' constants, with `alpha` by the number of ranks."""
+"""These are the authors' constants, with `alpha` by the number of ranks."""
 
 
 class Geometry(NamedTuple):

@@ -1,4 +1,4 @@
-"""One contestant on one work, in fresh processes, timed and weighed from outside in the same way for all."""
+"""Runs one contestant on one work, in fresh processes, timed and weighed from outside in the same way for all."""
 
 import json
 import math
@@ -33,7 +33,7 @@ ENDLESS = 100_000
 POLL_SECONDS = 0.1
 
 Launch = tuple[list[str], dict[str, str]]
-"""A command, and what it adds to the environment."""
+"""A launch is a command, and what it adds to the environment."""
 
 
 class Failed(Exception):
@@ -65,7 +65,7 @@ def run(contestant: Contestant, work: Work, pace: Pace, experts: str | None) -> 
 
 
 def run_in_turns(field: Sequence[tuple[Contestant, str | None]], work: Work, pace: Pace) -> list[Trial]:
-    """All go on until the slowest has its steps. Each is timed by its own turns alone."""
+    """Runs the jobs in turns. All go on until the slowest has its steps. Each is timed by its own turns alone."""
     with ExitStack() as stack:
         jobs, turns = [], []
         for contestant, experts in field:
@@ -109,7 +109,7 @@ class Started:
         return [event for event in events if event["event"] == kind]
 
     def steps(self) -> list[dict]:
-        """The `step` events so far."""
+        """Returns the `step` events so far."""
         folder, steps, starts = self._folder, self.events("step"), self.events("start")
         for index, process in enumerate(self.processes):
             if process.poll() is not None:
@@ -146,7 +146,9 @@ def _fastest_experts(work: Work, compiled: tuple[str, ...]) -> str:
 
 
 def write_tokens(path: Path, work: Work, steps: int) -> None:
-    """Frequencies follow Zipf's law, as in text, so that the loss falls and experts are loaded unevenly."""
+    """Writes random tokens. Frequencies follow Zipf's law, as in text, so that the loss falls and experts are loaded
+    unevenly.
+    """
     weights = 1 / np.arange(1, work.config["vocab_size"] + 1)
     tokens = np.random.default_rng(0).choice(len(weights), steps * work.step_tokens + 1, p=weights / weights.sum())
     np.save(path, tokens.astype(np.int32))

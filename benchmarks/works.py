@@ -1,4 +1,4 @@
-"""What every contestant trains: the models, the batches and the optimizer's settings."""
+"""Defines what every contestant trains: the models, the batches and the optimizer's settings."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ MAX_GRAD_NORM = 1.0
 @dataclass(frozen=True)
 class Work:
     config: dict[str, Any]
-    """A Hugging Face config.json."""
+    """Holds a Hugging Face config.json."""
     seq_len: int = 256
     global_batch: int = 16
     micro_batch: int = 8
@@ -31,7 +31,7 @@ class Work:
 
     @property
     def flops_per_token(self) -> int:
-        """Six for each weight that a token is multiplied by, and the causal half of attention."""
+        """Counts six FLOPs for each weight that a token is multiplied by, and the causal half of attention."""
         config = self.config
         hidden = config["hidden_size"]
         queries = config["num_attention_heads"] * config["head_dim"]
@@ -44,7 +44,7 @@ class Work:
         return 6 * (config["num_hidden_layers"] * layer + hidden * config["vocab_size"])
 
     def shrunk(self) -> "Work":
-        """A tiny work of the same kind, to see that a contestant runs."""
+        """Returns a tiny work of the same kind, to see that a contestant runs."""
         sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 512}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
         if self.has_experts:

@@ -13,7 +13,7 @@ from pathlib import Path
 from support.models import FAMILIES
 
 LENGTHS = (96, 8192)
-"""Fewer queries than one block of FlexAttention holds, and a usual training length."""
+"""These are fewer queries than one block of FlexAttention holds, and a usual training length."""
 
 
 def main():

@@ -1,4 +1,4 @@
-"""One block of each family, at the sizes of real models, on fake tensors."""
+"""Compiles one block of each family, at the sizes of real models, on fake tensors."""
 
 import sys
 from importlib.util import find_spec
@@ -68,7 +68,9 @@ class Case(NamedTuple):
 
 
 def compile_block(case, folder):
-    """The family's last block, which has its experts and its window if it has any, under the default numerics."""
+    """Compiles the family's last block, which has its experts and its window if it has any, under
+    the default numerics.
+    """
     torch.use_deterministic_algorithms(True)
     if "flash_attn_interface" not in sys.modules and not find_spec("flash_attn_interface"):
         sys.modules["flash_attn_interface"] = flash_attn_3

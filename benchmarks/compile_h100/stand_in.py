@@ -43,7 +43,7 @@ H100 = SimpleNamespace(
 class Kernel(NamedTuple):
     name: str
     configurations: int
-    """Among several, the fastest is chosen on the device."""
+    """Counts the kernel's configurations. Among several, the fastest is chosen on the device."""
     shared_bytes: int
     adds_atomically: bool
 
@@ -64,7 +64,7 @@ def fake_tensors():
 
 
 def kernels_of(function, *inputs):
-    """The Triton kernels of the function's forward and backward passes, each compiled to machine code."""
+    """Returns the Triton kernels of the function's forward and backward passes, each compiled to machine code."""
 
     def backend(graph, example_inputs):
         compile_fx(graph, example_inputs)
@@ -140,7 +140,9 @@ def _compile_without_loading(autotuner, *args, **kwargs):
 
 
 def _flash_attention(query, key, value, is_causal, enable_gqa, scale):
-    """PyTorch asks the device which kernel to take. These are the ones that it takes in deterministic mode."""
+    """Calls a fused attention kernel directly. PyTorch asks the device which kernel to take. These are the ones that it
+    takes in deterministic mode.
+    """
     if query.dtype == torch.float32:
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, None, True, is_causal=is_causal, scale=scale)[0]

@@ -1,1 +1,1 @@
-"""What `scripts/gpu` runs."""
+"""This package holds what `scripts/gpu` runs."""

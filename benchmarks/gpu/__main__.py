@@ -134,7 +134,9 @@ def describe_gpus(environment: dict[str, str], rehearsal: str | None) -> tuple[i
 
 
 def take_emulated_faults(findings: Path) -> list[str]:
-    """The device goes on after a stream race or an early read, so the cases may pass in spite of one."""
+    """Returns the emulated device's faults, and deletes their file. The device goes on after a stream race or an early
+    read, so the cases may pass in spite of one.
+    """
     if not findings.exists():
         return []
     from support import emulated_cuda
@@ -145,7 +147,9 @@ def take_emulated_faults(findings: Path) -> list[str]:
 
 
 def start_files(out: Path, part: str, heading: str) -> tuple[Results, Path]:
-    """Those of an earlier run of this part are replaced, and those of other parts are kept."""
+    """Starts a part's results file and its log. Those of an earlier run of this part are replaced, and those of other
+    parts are kept.
+    """
     results, log = out / f"part{part}.jsonl", out / f"part{part}.log"
     try:
         out.mkdir(parents=True, exist_ok=True)

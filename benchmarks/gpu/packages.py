@@ -20,7 +20,7 @@ PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
 class CannotRun(Exception):
-    """The message says what to do about it."""
+    """The benchmark cannot run here. The message says what to do about it."""
 
 
 def download(names: Sequence[str], python_version: str, architecture: str, wheels: Path) -> None:
@@ -37,7 +37,7 @@ def download(names: Sequence[str], python_version: str, architecture: str, wheel
 
 
 def provide(wheels: Path, site: Path) -> None:
-    """Where a package is missing, installs the wheels into `site` and puts that first on `sys.path`."""
+    """Installs the wheels into `site` where a package is missing, and puts that first on `sys.path`."""
     if _missing() and (files := sorted(wheels.glob("*.whl"))):
         version = "{}.{}".format(*sys.version_info)
         failure = (

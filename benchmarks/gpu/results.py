@@ -1,4 +1,6 @@
-"""A part's results: one JSON line for each case, written as it ends, so that a part that is cut short loses none."""
+"""Keeps a part's results: one JSON line for each case, written as it ends, so that a part that is cut
+short loses none.
+"""
 
 import json
 from pathlib import Path
@@ -15,11 +17,15 @@ class Results:
         self._write({"version": 1, "cases": cases})
 
     def add(self, case: str, outcome: str, seconds: float, **fields: Any) -> None:
-        """`outcome` is `passed`, `failed` or `skipped`. The last two come with a `reason`, and may with `details`."""
+        """Records a case. `outcome` is `passed`, `failed` or `skipped`. The last two come with a `reason`, and may with
+        `details`.
+        """
         self._write({"case": case, "outcome": outcome, "seconds": round(seconds, 1), **fields})
 
     def summary(self) -> tuple[bool, list[str]]:
-        """Whether every case passed, and lines that count them and name the others. A skipped case has not passed."""
+        """Returns whether every case passed, and lines that count them and name the others. A skipped case has not
+        passed.
+        """
         records = [json.loads(line) for line in self.path.read_text().splitlines()]
         reasons = {case: "it did not end in time" for record in records for case in record.get("cases", ())}
         if not reasons:

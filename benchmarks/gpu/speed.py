@@ -27,7 +27,7 @@ COSTS = {
     "snapshots": "no-snapshots",
     "compile": "eager",
 }
-"""Each default, and the row that goes without it."""
+"""Maps each default to the row that goes without it."""
 WARMUP, STEPS, STEPS_WITH_DEFAULTS = 3, 10, 30
 """Snapshots come many steps apart, so the row that is held to the targets runs for longer."""
 ROW_SECONDS, PROFILE_SECONDS = 260, 60

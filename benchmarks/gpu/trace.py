@@ -1,4 +1,4 @@
-"""Where a GPU's time goes, from a trace that `phalanx profile` wrote."""
+"""Works out where a GPU's time goes, from a trace that `phalanx profile` wrote."""
 
 import json
 import re

@@ -1,1 +1,1 @@
-"""The planner's predictions beside published runs and beside Phalanx's own: `python -m benchmarks.planner`."""
+"""Sets the planner's predictions beside published runs and beside Phalanx's own: `python -m benchmarks.planner`."""

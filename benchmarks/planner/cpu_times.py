@@ -1,4 +1,4 @@
-"""Step times of the training loop on real CPU ranks, beside what `phalanx doctor` measured just before."""
+"""Measures step times of the training loop on real CPU ranks, beside what `phalanx doctor` measured just before."""
 
 import json
 import statistics
@@ -30,7 +30,8 @@ from phalanx.spec.layout.layout import Layout
 from phalanx.tools.doctor.check import WORKER, diagnose
 
 RECORD = Path(__file__).with_name("cpu_times.jsonl")
-"""The measurement behind the errors that the planner states for CPU ranks: a line for each calibration."""
+"""This file holds the measurement behind the errors that the planner states for CPU ranks: a line for each
+calibration."""
 WARMUP, STEPS = 2, 5
 DOCTOR_SECONDS = 10
 QUIET, TRIES = 0.15, 3
@@ -144,7 +145,7 @@ def _step_seconds(case: Case, server: ForkServer) -> float:
 
 
 def _quietly(timing: Callable[[], Any]) -> tuple[Any, float]:
-    """The result of the least disturbed try, and the cores that other programs used during it."""
+    """Returns the result of the least disturbed try, and the cores that other programs used during it."""
     tries = []
     while len(tries) < TRIES and all(others > QUIET for _, others in tries):
         before, started = _others_seconds(), time.monotonic()
@@ -154,7 +155,9 @@ def _quietly(timing: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def _others_seconds() -> float:
-    """The CPU time of the living processes that this one did not start, and of the children that they have reaped."""
+    """Returns the CPU time of the living processes that this one did not start, and of the children that they have
+    reaped.
+    """
     me, seconds = psutil.Process(), 0.0
     ours = {me, *me.children(recursive=True)}
     for process in psutil.process_iter():

@@ -1,4 +1,4 @@
-"""One rank of a large run, on tensors without data and a process group without peers, counting the bytes alive.
+"""Runs one rank of a large run, on tensors without data and a process group without peers, counting the bytes alive.
 
 The engine is the real one, compiled, and Inductor's generated code allocates and frees its buffers as usual. Only the
 kernels do nothing. The loss takes a GPU's chunks, and the collectives take NCCL's route.
@@ -30,7 +30,7 @@ from phalanx.spec.model.loss import loss_chunk_tokens
 
 
 def dry_run(case: Case, pipeline_rank: int) -> int:
-    """The peak of the first rank of this pipeline rank. It runs in a child, since it patches PyTorch."""
+    """Returns the peak of the first rank of this pipeline rank. It runs in a child, since it patches PyTorch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child, tempfile.TemporaryDirectory() as cache:
         return child.submit(_peak, case, pipeline_rank, cache).result()
 

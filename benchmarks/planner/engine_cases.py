@@ -94,11 +94,14 @@ ROUTED = [
     Case(EXPERTS | {"num_local_experts": 8, "num_experts_per_tok": 2}, layout, 256, num_micro_batches=2)
     for layout in ({"dp": 2, "ep": 2}, {"dp": 4, "ep": 4}, {"dp": 2, "pp": 2, "ep": 2})
 ]
-"""Two experts of eight, chosen by untrained routers. The planner assumes even shares, and these are not."""
+"""In these cases two experts of eight are chosen by untrained routers. The planner assumes even shares, and these are
+not."""
 
 
 def random_cases(seed: int) -> Iterator[Case]:
-    """Endless eager runs on up to four ranks. In some the weights fill the memory, and in others the activations."""
+    """Yields endless eager runs on up to four ranks. In some the weights fill the memory, and in others the
+    activations.
+    """
     chance = random.Random(seed)
     while True:
         case = _draw(chance)

@@ -34,13 +34,13 @@ class Reading(NamedTuple):
     """What a run used."""
 
     peak: int
-    """The most bytes that the allocator had handed out, from building the engine to the end of the last step."""
+    """Holds the most bytes that the allocator had handed out, from building the engine to the end of the last step."""
     sent: dict[str, int]
-    """Bytes sent along each axis in the last step."""
+    """Holds the bytes sent along each axis in the last step."""
 
 
 def measure(case: Case) -> Reading:
-    """The largest of each figure over the ranks."""
+    """Returns the largest of each figure over the ranks."""
     readings = [Reading(*each) for each in on_ranks(case, _read)]
     sent = {axis: max(each.sent.get(axis, 0) for each in readings) for axis in AXES}
     return Reading(max(each.peak for each in readings), sent)
@@ -104,7 +104,7 @@ def _allocations(case: Case, mesh: Mesh, sent: Counter[str]) -> Iterator:
 
 
 def _count_sends(mesh: Mesh) -> Counter[str]:
-    """From now on, counts what this process hands to gloo. An all-reduce counts as the ring that gloo runs."""
+    """Counts what this process hands to gloo from now on. An all-reduce counts as the ring that gloo runs."""
     sent: Counter[str] = Counter()
     axes = {getattr(mesh, axis).group_name: axis for axis in AXES[1:]} | {dist.group.WORLD.group_name: "no axis"}
 

@@ -52,7 +52,9 @@ def folds() -> dict[Run, int]:
 
 
 def predicted_seconds(run: Run, constants: Constants | None = None) -> float:
-    """Unless `constants` are given, it uses those that were fitted without this run."""
+    """Returns a run's predicted step time. Unless `constants` are given, it uses those that were fitted without this
+    run.
+    """
     if constants is None:
         constants = _without(folds()[run]) if run in folds() else fitted()
     return step_time(run.workload, run.layout, run.micro_batch, run.hardware, run.trainer, constants).seconds
@@ -69,7 +71,7 @@ def refit() -> None:
 
 
 def fit(tables: Sequence[Sequence[Run]]) -> Constants:
-    """Gauss-Newton on the logarithms of the constants and of the times, with Huber's weights."""
+    """Fits the constants by Gauss-Newton on the logarithms of the constants and of the times, with Huber's weights."""
     runs = [run for table in tables for run in table]
     shares = np.array([len(table) ** -0.5 for table in tables for _ in table])
     shares /= shares.sum()

@@ -1,4 +1,6 @@
-"""The memory and traffic lines of the planner's table. `python -m benchmarks.planner.memory_rows` shows every case."""
+"""Computes the memory and traffic lines of the planner's table. `python -m benchmarks.planner.memory_rows` shows every
+case.
+"""
 
 import csv
 import json
@@ -21,7 +23,7 @@ from phalanx.spec.model.parameters import parameter_count
 Log = Callable[[str], object]
 
 HELD_OUT_SEED = 1000
-"""The memory model was corrected against the cases of other seeds."""
+"""This seed draws the held-out cases. The memory model was corrected against the cases of other seeds."""
 DRY_RUNS = [
     ("Llama-3.1-8B", {"dp": 8}, 2),
     ("Llama-3.1-70B", {"dp": 4, "tp": 8, "pp": 4, "zero": 1, "schedule": "interleaved"}, 4),
@@ -33,7 +35,7 @@ DRY_RUNS = [
 
 
 def rows(quick: bool, log: Log = lambda _: None) -> list[Row]:
-    """`quick` runs the engine on fewer cases."""
+    """Returns the table's rows. `quick` runs the engine on fewer cases."""
     return [_counts(), _zero_paper(), *_simumax(), _llm_foundry(), *_real_ranks(quick, log), _dry_runs(quick, log)]
 
 

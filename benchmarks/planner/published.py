@@ -1,4 +1,4 @@
-"""Other people's measured runs, read in place and put in the planner's terms.
+"""Reads other people's measured runs in place, and puts them in the planner's terms.
 
 The trainers that made them are described here, and so is whatever is assumed where a table is silent.
 """
@@ -55,14 +55,14 @@ class Run:
     """One measured run."""
 
     row: Row
-    """The table's own line, for the columns that are not turned into fields."""
+    """Holds the table's own line, for the columns that are not turned into fields."""
     workload: Workload
     layout: Layout
     micro_batch: int
     hardware: Hardware
     trainer: Trainer
     seconds: float | None
-    """The step time. It is None where the run failed, or computed in 8 bits, which is not modelled."""
+    """Holds the step time. It is None where the run failed, or computed in 8 bits, which is not modelled."""
 
 
 def read_table(name: str) -> list[Row]:
@@ -72,14 +72,14 @@ def read_table(name: str) -> list[Row]:
 
 @cache
 def vtrain() -> list[Run]:
-    """`subset` tells one node from many. vTrain's own configs give 800 Gbit/s a node."""
+    """Returns vTrain's runs. `subset` tells one node from many. vTrain's own configs give 800 Gbit/s a node."""
     hardware = with_network(_device("a100"), 800)
     return [_run(row, MEGATRON_DEEPSPEED, hardware) for row in read_table("vtrain_megatron_deepspeed")]
 
 
 @cache
 def llm_foundry() -> list[Run]:
-    """Every run in this table fitted in memory."""
+    """Returns LLM Foundry's runs, all of which fitted in memory."""
     return [_run(row, LLM_FOUNDRY) for row in read_table("llm_foundry_mpt")]
 
 
@@ -97,7 +97,9 @@ def korthikanti() -> list[Run]:
 
 @cache
 def narayanan() -> list[Run]:
-    """The table gives TFLOP/s by its own count, and neither schedule nor micro-batch: 1F1B and 2 are assumed."""
+    """Returns the runs of Narayanan et al.'s Table 1. The table gives TFLOP/s by its own count, and neither schedule
+    nor micro-batch: 1F1B and 2 are assumed.
+    """
     runs = []
     for row in read_table("narayanan_table1"):
         run = _run({**row, "micro_batch": "2"}, replace(MEGATRON_DEEPSPEED, name="megatron-2021", half_gradients=False))
@@ -110,14 +112,16 @@ def narayanan() -> list[Run]:
 
 @cache
 def bloom() -> list[Run]:
-    """The table omits the network and the ZeRO stage: 400 Gbit/s a node and stage 1 are assumed."""
+    """Returns the runs from BLOOM's prequel. The table omits the network and the ZeRO stage: 400 Gbit/s a node and
+    stage 1 are assumed.
+    """
     hardware = with_network(_device("a100"), 400)
     return [_run({**row, "zero_stage": "1"}, MEGATRON_DEEPSPEED, hardware) for row in read_table("bloom_prequel")]
 
 
 @cache
 def torchtitan() -> list[Run]:
-    """The bf16 rows without asynchronous tp. Their H100 is held to 500 W, which is not modelled."""
+    """Returns the bf16 rows without asynchronous tp. Their H100 is held to 500 W, which is not modelled."""
     hardware = replace(_device("h100_80gb"), name="h100-96gb", memory_bytes=96 * 2**30, memory_bandwidth=2.4e12)
     rows = [row for row in read_table("torchtitan") if row["precision"] == "bf16" and row["async_tp"] == "0"]
     return [_run({**row, "micro_batch": row["local_batch"]}, TORCHTITAN, hardware) for row in rows]
@@ -125,7 +129,8 @@ def torchtitan() -> list[Run]:
 
 @cache
 def ultrascale() -> list[Run]:
-    """nanotron's successful runs with a layer in every stage. Like Megatron it has flat buffers and even stages.
+    """Returns nanotron's successful runs with a layer in every stage. Like Megatron it has flat buffers and even
+    stages.
 
     The cluster's own all-gathers take about 0.3 ms longer for each further node, which stands as its rails' latency.
     """
@@ -137,7 +142,8 @@ def ultrascale() -> list[Run]:
 
 
 def llama3(attention_share: float = 1.0) -> list[Run]:
-    """The paper gives TFLOP/s and no FLOP count, so times follow from 6 a weight and this share of 12Lhs.
+    """Returns the runs of Llama 3's Table 4. The paper gives TFLOP/s and no FLOP count, so times follow from 6 a weight
+    and this share of 12Lhs.
 
     As it describes: pods of 3,072 joined at 1:7, keys and values gathered, and one layer to a stage, with the embedding
     and the head on their own. A micro-batch of one sequence is assumed.
@@ -153,7 +159,7 @@ def llama3(attention_share: float = 1.0) -> list[Run]:
 
 
 def supermuc() -> Run:
-    """arXiv 2605.07726's best layout for GPT-3 175B, at 57 TFLOP/s a tile. Full recomputation is assumed."""
+    """Returns arXiv 2605.07726's best layout for GPT-3 175B, at 57 TFLOP/s a tile. Full recomputation is assumed."""
     shape = _gpt(ModelShape("gpt2", 50_257, 12_288, 96, 96, 96, 128, 49_152, tied=True), 2048)
     workload = Workload(shape, 2048, 300, compiled=False)
     layout = Layout(tp=8, pp=16, zero=1, recompute="full")
@@ -162,7 +168,7 @@ def supermuc() -> Run:
 
 
 def token_flops(workload: Workload, attention_share: float = 1.0) -> float:
-    """The usual count for a dense model, which takes no account of the causal mask: 6 a weight, plus 12Lhs."""
+    """Returns the usual count for a dense model, which takes no account of the causal mask: 6 a weight, plus 12Lhs."""
     shape = workload.shape
     layer = 2 * shape.head_dim * (shape.heads + shape.kv_heads) + shape.mlp_matrices * shape.mlp_width
     weights = shape.hidden * (shape.layers * layer + shape.vocab)

@@ -1,4 +1,4 @@
-"""The rows on step time of the planner's table of errors."""
+"""Computes the rows on step time of the planner's table of errors."""
 
 import subprocess
 import sys
@@ -18,16 +18,18 @@ from phalanx.plan.time.step_time import step_time
 from phalanx.plan.workload import PHALANX
 
 Row = tuple[str, str, str]
-"""What the planner is compared with, the target, and the measured result."""
+"""A row holds what the planner is compared with, the target, and the measured result."""
 TARGETS = {"vTrain, many nodes": "mean 10%", "LLM Foundry": "mean 7%", "SimuMax": "mean 5%"}
 MIN_LAYOUTS = 3
 Sweep = list[list[Run]]
-"""The repeated runs of each layout and micro-batch."""
+"""A sweep holds the repeated runs of each layout and micro-batch."""
 _built_in = cache(load_hardware)
 
 
 def plain_seconds(run: Run) -> float:
-    """What `phalanx plan` says of the run's model and layout: Phalanx's own kernels, on the built-in hardware."""
+    """Returns what `phalanx plan` says of the run's model and layout: Phalanx's own kernels, on
+    the built-in hardware.
+    """
     hardware = _built_in(run.hardware.name.replace("h100-96gb", "h100-sxm"))
     return step_time(replace(run.workload, compiled=True), run.layout, run.micro_batch, hardware, PHALANX).seconds
 
@@ -83,7 +85,7 @@ def sweeps_in(runs: Iterable[Run]) -> list[Sweep]:
 
 
 def regret(sweep: Sweep, predict: Callable[[Run], float]) -> float:
-    """How much slower than the measured best is the layout that the planner picks."""
+    """Returns how much slower than the measured best is the layout that the planner picks."""
     measured = [median(run.seconds for run in repeats) for repeats in sweep]
     picked = min(range(len(sweep)), key=lambda index: predict(sweep[index][0]))
     return measured[picked] / min(measured) - 1
@@ -97,7 +99,7 @@ def cpu_rows(runs: Sequence[Run], when: str) -> Iterator[Row]:
 
 
 def search_row() -> Row:
-    """The whole command, Python's start included."""
+    """Times a search as the whole command, with Python's start included."""
     model = published.DATA / "configs" / "Llama-3.1-405B.json"
     options = ["--hardware", "h100-sxm", "--gpus", "16384", "--seq-len", "8192", "--global-batch", "2048", "--json"]
     seconds = []
