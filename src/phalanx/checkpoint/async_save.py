@@ -1,4 +1,5 @@
-"""Asynchronous checkpointing: training pauses only while the state is copied to host memory, and a thread writes it.
+"""Implements asynchronous checkpointing: training pauses only while the state is copied to host memory, and a thread
+writes it.
 
 Rank 0 begins a checkpoint and announces it. Every rank writes its files there and reports. Rank 0 commits the
 checkpoint or abandons it, and announces the end. All of this goes through the key-value store, because a collective
