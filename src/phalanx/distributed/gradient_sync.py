@@ -11,7 +11,9 @@ from phalanx.distributed.shards import ParameterShard
 
 
 def sum_over_tensor_ranks(shards: Sequence[ParameterShard], mesh: Mesh) -> None:
-    """Sums those of norms, routers, some biases and copied KV heads. Each tensor rank has seen only some uses."""
+    """Sums the gradients of norms, routers, some biases and copied KV heads. Each tensor rank has seen
+    only some uses.
+    """
     shared = [
         (shard.grad, shard.fused_parameter.tp_replication) for shard in shards if shard.fused_parameter.tp_replication
     ]

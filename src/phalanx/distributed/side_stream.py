@@ -1,4 +1,4 @@
-"""Copies between a device and pinned host memory that run beside the computation."""
+"""Runs copies between a device and pinned host memory beside the computation."""
 
 from collections.abc import Iterable
 from functools import cache

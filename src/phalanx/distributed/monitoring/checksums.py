@@ -1,4 +1,6 @@
-"""Checksums of what a rank computes and receives in one pass over a batch, which expose silent data corruption."""
+"""Takes checksums of what a rank computes and receives in one pass over a batch, which expose
+silent data corruption.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

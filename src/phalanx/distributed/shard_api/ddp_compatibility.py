@@ -168,7 +168,7 @@ class DdpCompatibility:
             release_gathered(self.model)
 
     def _leave_forward(self) -> None:
-        """Runs after an error too, from which the loop may go on."""
+        """Ends the forward pass in every unit. It runs after an error too, from which the loop may go on."""
         for unit in self.units:
             unit.fsdp.leave_forward()
         self._show_shards(True)

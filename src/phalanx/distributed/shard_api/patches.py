@@ -66,7 +66,10 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _with_whole_inputs(backward: Callable[..., None]) -> Callable[..., None]:
-    """Shards are not in autograd's graph, so `backward(inputs=parameters)` would compute nothing. It has no hook."""
+    """Wraps `backward` to add the whole weights to any shards among its `inputs`.
+
+    Shards are not in autograd's graph, so `backward(inputs=parameters)` would compute nothing. It has no hook.
+    """
 
     @wraps(backward)
     def with_whole_inputs(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
