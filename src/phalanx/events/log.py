@@ -73,7 +73,7 @@ class EventLog:
         on_incident: Callable[[Record], None] = lambda record: None,
         in_place: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Records also wait while `in_place` says that `run_dir` is not this job's."""
+        """Opens the log for appending. Records also wait while `in_place` says that `run_dir` is not this job's."""
         self._in_place = in_place
         self.path = run_dir / FILE_NAME
         self._on_trouble, self._on_incident = on_trouble, on_incident
