@@ -75,7 +75,9 @@ def on_gathered_weights(stage: Stage, prepare: Callable[[FsdpUnit, str, Tensor],
 
 
 def _check_against_table(stages: list[Stage], model: Model) -> None:
-    """Checkpoints go by the table, so a tensor that it lacks, or gives another shape, could not be loaded again."""
+    """Checks the stages' tensors against the parameter table. Checkpoints go by the table, so a tensor that it lacks,
+    or gives another shape, could not be loaded again.
+    """
     shapes = {parameter.name: parameter.shape for parameter in model.parameter_table()}
     units = [module.unit for stage in stages for module in stage.units()]
     for held in (part.parameter for unit in units for fused in unit.fused_parameters for part in fused.parts):

@@ -1,1 +1,1 @@
-"""Mixtures of experts: the router, the experts, token dispatch and expert placement."""
+"""This package holds mixtures of experts: the router, the experts, token dispatch and expert placement."""
