@@ -442,7 +442,7 @@ class Coordinator:
         return outcome
 
     def _wait_for_nodes(self, eligible: int, snapshots: list[CompleteSnapshot], now: float) -> State:
-        """Saves meanwhile, since a scheduler may end the other nodes at any moment."""
+        """Waits for more nodes, and saves meanwhile, since a scheduler may end the other nodes at any moment."""
         self._pending_outcome = self._timer.wait_with_too_few(eligible, now)
         if self._pending_outcome:
             self._snapshots.allow_more_rescues()
