@@ -1,4 +1,4 @@
-"""Notices about a job's settings: what works, but wastes time or may not be what the user meant."""
+"""Writes notices about a job's settings: what works, but wastes time or may not be what the user meant."""
 
 from collections.abc import Iterator, Sequence
 
