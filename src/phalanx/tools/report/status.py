@@ -107,7 +107,9 @@ def run_settings(history: RunHistory, section: str) -> Record:
 
 
 def _seconds_a_step(recent: np.ndarray) -> float | None:
-    """Measures by the clock, so with saves and evaluations. Records come in bunches, which many steps even out."""
+    """Measures a step's seconds by the clock, so with saves and evaluations. Records come in bunches, which many steps
+    even out.
+    """
     recent = recent[recent[:, TIME] >= 0]
     if len(recent) < 2 or not (np.diff(recent[:, STEP]) >= 1).all():
         return None
