@@ -1,4 +1,4 @@
-"""Hooks on each layer's output and each weight's gradient, which take checksums and let faults be injected."""
+"""Installs hooks on each layer's output and each weight's gradient, which take checksums and let faults be injected."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,1 +1,1 @@
-"""Optimizers, gradient clipping and learning-rate schedules."""
+"""This package holds optimizers, gradient clipping and learning-rate schedules."""
