@@ -1,4 +1,4 @@
-"""Trials into figures, and figures into a table."""
+"""Turns trials into figures, and figures into a table."""
 
 import statistics
 from dataclasses import dataclass, field

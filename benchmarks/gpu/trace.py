@@ -20,7 +20,9 @@ LONGEST_KERNELS = 15
 
 
 def summarise(trace: Path, categories: tuple[str, ...] = ON_THE_DEVICE) -> dict[str, Any]:
-    """Shares of the time from the first kernel's start to the last one's end. Streams overlap, so they may pass 1."""
+    """Returns shares of the time from the first kernel's start to the last one's end. Streams overlap, so they may pass
+    1.
+    """
     events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("cat") in categories]
     if not events:
         raise LookupError("the trace holds no kernel, so the profiler could not reach the device")

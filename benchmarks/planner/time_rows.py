@@ -76,7 +76,9 @@ def sweeps() -> dict[str, list[Sweep]]:
 
 
 def sweeps_in(runs: Iterable[Run]) -> list[Sweep]:
-    """Runs of one model and batch on the same devices. BLOOM's software changed from one `section` to the next."""
+    """Groups the runs of one model and batch on the same devices. BLOOM's software changed from one `section` to the
+    next.
+    """
     grouped: dict[tuple, dict[tuple, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         key = run.workload, run.layout.ranks, run.hardware.name, run.row.get("section")
