@@ -6,6 +6,7 @@ A release of PyTorch may drop or rename any of these. Each is declared through `
 
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -78,6 +79,8 @@ _NORM_BASE = _name("torch.nn.modules.batchnorm:_NormBase")
 next_node_number = _function("torch.autograd:_get_sequence_nr")
 """Returns the number of autograd's next node. Autograd numbers its nodes in the order in which a thread makes them."""
 _backward_pass_id = _function("torch:_C._current_graph_task_id")
+_set_excluded = _function("torch:_C._SetExcludeDispatchKeyGuard")
+_PYTHON_KEY = _name("torch:_C.DispatchKey.Python")
 _name("torch:Tensor._base")
 _name("torch:Tensor._version")
 
@@ -88,6 +91,11 @@ def number_of(node: Any) -> int:
 
 def in_backward() -> bool:
     return _backward_pass_id() != -1
+
+
+def dispatching_to_subclasses() -> AbstractContextManager[None]:
+    """Turns `__torch_dispatch__` back on, in code that PyTorch calls with it off."""
+    return _set_excluded(_find(_PYTHON_KEY), False)
 
 
 def count_gradient_hooks(tensor: Tensor) -> int:

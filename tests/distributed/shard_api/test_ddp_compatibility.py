@@ -316,6 +316,42 @@ def test_penalties_on_gradients_and_on_weights(zero):
     torch.testing.assert_close(weights, dict(train(layers(torch.float64), range(2)).state_dict()), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.parametrize("zero", [0, 3])
+def test_changes_to_rows_and_through_data_reach_the_shards(zero):
+    def train(model, sources):
+        norms = []
+        for step in range(2):
+            model.zero_grad()
+            for source in sources:
+                (model(batch(step + 10 * source)).sum() / len(sources)).backward()
+            model[0].weight.grad[:5] = 0
+            model[0].weight.grad[6] *= 2
+            model[2].weight.grad[3:, 1] = torch.arange(5.0)
+            model[2].bias.grad[torch.tensor([1, 7])] = 1
+            norms += torch.tensor([weight.grad.norm() for weight in model.parameters()]).tolist()
+            norms.append(model[2].weight.grad[6].norm().item())
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+            with torch.no_grad():
+                model[2].weight[7] = model[2].weight[0]
+            model(batch(0))  # With no backward pass, this leaves gathered weights in the model.
+            for weight in model.parameters():
+                weight.data.clamp_(-0.3, 0.3)
+        return norms
+
+    def work(rank):
+        model = phalanx.shard(layers(), zero)
+        return train(model, [rank]), phalanx.full_state_dict(torch.compile(model, backend="eager"))
+
+    alone = layers()
+    torch.testing.assert_close(run_ranks(2, work, timeout=60)[0], (train(alone, range(2)), dict(alone.state_dict())))
+
+
+def assign_to_data(model):
+    model[0].weight.data = model[0].weight.data / 2
+
+
 def clip_in_no_sync(model):
     with model.no_sync():
         model(batch(0)).sum().backward()
@@ -355,6 +391,8 @@ def unfreeze_another_dtype(_):
 
 
 MISTAKES = {
+    "assigning to .data": assign_to_data,
+    "only a copy": lambda model: model[0].weight.data[0].zero_(),
     "outside no_sync": clip_in_no_sync,
     "given gathered weights": make_an_optimizer_after_a_forward_pass,
     "5.weight was added": add_a_layer,

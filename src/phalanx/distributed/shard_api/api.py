@@ -81,6 +81,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Gathers whole tensors into host memory, for the unsharded model. Every rank calls this; only rank 0 gets them."""
     if not hasattr(model, "_scalar_names"):
         raise InputError("phalanx.full_state_dict takes the model that phalanx.shard returned.")
+    # `torch.compile` wraps the model, and would put a prefix before every name.
+    model = next(module for module in model.modules() if "_scalar_names" in vars(module))
     state = model.state_dict(keep_vars=True)
     gathered: dict[int, Any] = {}
     for name, value in state.items():

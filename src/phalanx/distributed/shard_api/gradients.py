@@ -115,10 +115,18 @@ class Unaveraged(Tensor):
 class Gathered(nn.Parameter):
     """A whole weight between two passes, when `model.parameters()` may give it in place of its shard.
 
-    Clipping, clearing and freezing then reach the shard through it.
+    Clipping, clearing, freezing and changes to `.data` then reach the shard through it.
     """
 
     stands_for: nn.Parameter
+
+    @property
+    def data(self) -> Tensor:
+        return self.stands_for.data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.stands_for.data = value
 
     @property
     def grad(self) -> Tensor | None:

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from phalanx.distributed import torch_private
 from phalanx.distributed.shard_api.arguments import refusal
 from phalanx.distributed.shard_api.ddp_compatibility import DdpCompatibility
 from phalanx.distributed.shard_api.gradients import Gathered
+from phalanx.distributed.shard_api.in_place import is_on_our_mesh, patch_dtensor
 
 _DDP_HOOKS: WeakSet[DdpCompatibility] = WeakSet()
 
@@ -38,6 +40,7 @@ def guard_save_pretrained(save: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _prepare_pytorch() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    patch_dtensor()
     torch.autograd.backward = _explaining_mixed_losses(_with_whole_inputs(torch.autograd.backward))
     for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
         setattr(DTensor, name, _of_the_whole(getattr(DTensor, name)))
@@ -114,8 +117,11 @@ def _of_the_whole(read: Callable[[Tensor], Any]) -> Callable[[DTensor], Any]:
 
     @wraps(read)
     def read_whole(tensor: DTensor) -> Any:
-        names = tensor.device_mesh.mesh_dim_names or ()
-        return read(tensor.full_tensor() if "shards" in names and _is_partial(tensor) else tensor)
+        if not is_on_our_mesh(tensor):
+            return read(tensor)
+        # `torch.tensor([norm, ...])` reads each item with subclasses turned off, and a collective would then crash.
+        with torch_private.dispatching_to_subclasses():
+            return read(tensor.full_tensor() if _is_partial(tensor) else tensor)
 
     return read_whole
 
