@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
 from phalanx.errors import InputError, RunError
@@ -74,14 +75,25 @@ def _ask_launcher(request: dict[str, Any]) -> dict[str, Any]:
             with _forwarding(STOP_SIGNALS if forwards_signals else (), launcher):
                 try:
                     ours.send_bytes(json.dumps(request).encode())
-                    reply = json.loads(ours.recv_bytes())
+                    reply = _wait_for_reply(ours, launcher)
                 except (EOFError, ConnectionError):
                     reply = {"failed": f"The run's launcher {describe_exit(launcher.wait())}."}
                 launcher.wait()
-        finally:  # The launcher still runs only if another signal's handler has raised an exception here.
+        finally:  # The launcher still runs only if a second exception has cut the wait for its save short.
             launcher.kill()
             launcher.wait()
     return reply
+
+
+def _wait_for_reply(connection: Connection, launcher: subprocess.Popen[bytes]) -> dict[str, Any]:
+    """Returns the launcher's reply. If another signal's handler raises, as a timeout's does, the run saves first."""
+    try:
+        return json.loads(connection.recv_bytes())
+    except BaseException as error:
+        if not isinstance(error, EOFError | ConnectionError):
+            launcher.terminate()
+            launcher.wait()
+        raise
 
 
 @contextmanager

@@ -107,6 +107,16 @@ def test_sigterm_returns_stopped_and_ctrl_c_raises_once_the_run_is_saved(tmp_pat
     assert events(run_dir, "checkpoint")[-1]["step"] == events(run_dir, "step")[-1]["step"]
 
 
+def test_an_exception_from_another_signals_handler_waits_until_the_run_is_saved(tmp_path):
+    script = "import signal, sys; signal.signal(signal.SIGUSR2, lambda *_: sys.exit(43))" + STOPPED_TWICE
+    run_dir = tmp_path / "run"
+    with running(write_tiny_run(tmp_path), program=(sys.executable, "-c", script)) as job:
+        job.wait_until(lambda: events(run_dir, "step"))
+        os.kill(job.pid, signal.SIGUSR2)
+        job.ends_with(43)
+    assert [each["step"] for each in events(run_dir, "checkpoint")] == [events(run_dir, "step")[-1]["step"]]
+
+
 @pytest.mark.parametrize("victim", ["caller", "launcher"])
 def test_a_killed_process_takes_the_run_with_it(tmp_path, victim):
     with running(write_tiny_run(tmp_path), program=(sys.executable, "-c", STOPPED_TWICE)) as job:
