@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import socket
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -90,6 +91,21 @@ def test_nothing_more_is_written_there_and_the_files_go_to_the_rescue_folder(job
     assert read_rollbacks(rescue) == [skip]
     assert load_run(rescue / "resolved.yaml").run_dir == rescue
     assert (rescue / "tokenizer" / "tokenizer.json").is_file()
+
+
+def test_files_that_are_removed_from_a_live_folder_come_back_with_the_next_checkpoint(job):
+    run_dir, session = job.run.run_dir, Session(Display(io.StringIO()))
+    with session:
+        session.open(job, StopRequest())
+        write_rollbacks(run_dir, [Rollback(cause="spike", found_at=9, sound_step=5)])
+        session.report("start", step=0)
+        before = contents(run_dir)
+        subprocess.run("rm -r ./*", shell=True, cwd=run_dir, check=True)
+        session.report("checkpoint", step=1, path="somewhere")
+        after = contents(run_dir)
+    log = run_dir / "events.jsonl"
+    assert after.pop(log).startswith(before.pop(log)) and events(run_dir, "checkpoint")
+    assert after == before
 
 
 def test_a_copy_at_any_path_never_speaks_to_the_originals_coordinator(tmp_path):

@@ -114,11 +114,16 @@ class EventLog:
         self.path, self._file, self._in_place = path, moved, lambda: True
         self._repair_last_line()
 
-    def close(self) -> None:
-        # Only now is a log that someone deleted put back, since its loss may be the beginning of the whole folder's.
+    def put_back(self) -> None:
+        """Writes the log again if someone has deleted it."""
+        in_place = self._in_place
         with suppress(OSError):
-            if self._in_place() and not self.path.exists():
+            if in_place() and not self.path.exists():
                 self.move_to(self.path.parent)
+        self._in_place = in_place
+
+    def close(self) -> None:
+        self.put_back()
         with suppress(OSError):
             self._flush()
         if self._waiting:

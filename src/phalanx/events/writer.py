@@ -82,6 +82,10 @@ class LogWriter:
         assert self._log is not None
         self._log.move_to(folder)
 
+    def put_back(self) -> None:
+        assert self._log is not None
+        self._log.put_back()
+
     def close(self) -> None:
         """Tells the sinks to finish, and does not wait for them: `sinks.close` does."""
         log, alerts = self._log, self._alerts

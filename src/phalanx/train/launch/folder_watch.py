@@ -14,7 +14,7 @@ from phalanx.spec.config.faults import FIRED_FOLDER
 from phalanx.spec.config.resolved import RESOLVED
 from phalanx.storage import attention_choices, dispatch_choices
 from phalanx.storage.claim import Claim
-from phalanx.storage.files import write_atomically
+from phalanx.storage.files import write_atomically, write_durably
 from phalanx.storage.lock import RunLock
 
 LOOK_SECONDS = 0.25
@@ -51,6 +51,15 @@ class FolderWatch:
         for name, (_, contents) in self._files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             write_atomically(folder / name, [contents])
+
+    def put_back_files(self) -> None:
+        """Writes again those that have been removed from a folder that is still this job's."""
+        for name, (_, contents) in self._files.items():
+            file = self._claim.path / name
+            with suppress(OSError):
+                if not file.exists() and self._claim.in_place():
+                    file.parent.mkdir(exist_ok=True)
+                    _create(file, contents)
 
     def close(self) -> None:
         """Checks the folder one last time, and ends the thread."""
@@ -90,3 +99,13 @@ def describe_loss(claim: Claim, several_nodes: bool, trouble: str | None) -> str
         command = f"phalanx train {shlex.quote(str(folder / RESOLVED))}"
     where = " on every node" if several_nodes else ""
     return f"{lost} Step {saved[0].step} is saved in {folder}. To go on, run{where}: {command}"
+
+
+def _create(file: Path, contents: bytes) -> None:
+    """Creates a file, or leaves none. It replaces nothing, since a rank may just have written a newer ledger."""
+    try:
+        write_durably(file, [contents])
+    except FileExistsError:
+        pass
+    except OSError:
+        file.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 log.
 """
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -101,6 +102,8 @@ class Session:
             for record in fields.pop("earlier", ()):
                 if record["step"] > self.writer.state.step_of(record["event"]):
                     self.report(**record, **when)
+            if event == "checkpoint":
+                self._put_back_files()
             if event == "start":
                 self.trained = True
                 self._save_settings()
@@ -205,6 +208,18 @@ class Session:
     def _close_log(self) -> None:
         with self._reporting:
             self.writer.close()
+
+    def _put_back_files(self) -> None:
+        """Makes a folder whose visible files were removed, as by `rm -rf RUN_DIR/*`, a whole run again.
+
+        It waits for a checkpoint, because a missing file may also be the beginning of the whole folder's removal.
+        """
+        if self.folder_lost or not self.folder.in_place():
+            return
+        self._watch.put_back_files()
+        self.writer.put_back()
+        if self.trained and not os.path.lexists(self.job.run.run_dir / RESOLVED):
+            self._save_settings()
 
     def _leave_folder(self) -> None:
         """Makes the rescue folder a run that can be resumed, but for the checkpoint that the ranks will add."""
