@@ -81,7 +81,7 @@ def test_a_copy_is_a_run_of_its_own_and_a_moved_run_is_the_same_run(tmp_path, mo
     run_dir, copy, moved = (tmp_path / name for name in ("run", "copy", "moved"))
     phalanx("train", write_tiny_run(tmp_path), "layout.dp=1", "train.steps=2")
     original, _ = sent_to_wandb(run_dir)
-    shutil.copytree(run_dir, copy)
+    shutil.copytree(run_dir, copy, copy_function=os.link)  # As `cp -al`, which shares the files.
     log = (run_dir / "events.jsonl").read_bytes()
 
     assert f"a copy of {run_dir}" in phalanx("train", copy / "resolved.yaml", "train.steps=3").stdout
@@ -90,6 +90,9 @@ def test_a_copy_is_a_run_of_its_own_and_a_moved_run_is_the_same_run(tmp_path, mo
     assert own != original and steps == [1, 2, 3]
     phalanx("train", copy / "resolved.yaml", "train.steps=4")
     assert sent_to_wandb(copy) == (own, [4])
+
+    assert load_run(shutil.copy(run_dir / "resolved.yaml", copy / "mine.yaml")).run_dir == copy
+    assert load_run(copy / "mine.yaml", [f"run_dir={run_dir}"]).run_dir == run_dir
 
     edited = (copy / "resolved.yaml").read_text().replace(f"run_dir: {copy}", f"run_dir: {tmp_path / 'chosen'}")
     (copy / "resolved.yaml").write_text(edited)

@@ -59,6 +59,13 @@ def fence_previous_writer(run_dir: Path) -> None:
         write_atomically(run_dir / FILE_NAME, iter(lambda: log.read(1 << 20), b""))
 
 
+def is_hard_linked(run_dir: Path) -> bool:
+    """Returns whether appending to the log would also change another folder's, as after `cp -al`."""
+    with suppress(OSError):
+        return (run_dir / FILE_NAME).stat().st_nlink > 1
+    return False
+
+
 class EventLog:
     """Appends records. Open it only while holding the claim on the run's folder.
 

@@ -69,7 +69,7 @@ def load_run(source: RunSource, overrides: Sequence[str] = ()) -> RunFile:
     try:
         tree = _tree(text) if content is None else content
         anchor_paths(tree, [beside])
-        if path.name == RESOLVED and was_once_at(beside, tree.get("run_dir")):
+        if was_once_at(beside, tree.get("run_dir"), if_log_is_gone=path.name == RESOLVED):
             tree["run_dir"] = str(beside)
         tree.setdefault("run_dir", str(beside / "runs" / path.stem))
         overridden = _override(tree, overrides, [Path.cwd(), beside])

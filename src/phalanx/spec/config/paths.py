@@ -98,13 +98,16 @@ def anchor_paths(tree: dict[str, Any], starts: list[Path]) -> None:
     _change(data, "tokenizer", tokenizer)
 
 
-def was_once_at(folder: Path, run_dir: Any) -> bool:
-    """Returns whether the run in `folder` trained at `run_dir` before a move or a copy. If not, someone chose that
-    path.
+def was_once_at(folder: Path, run_dir: Any, if_log_is_gone: bool) -> bool:
+    """Returns whether `folder` holds a run that trained at `run_dir` before a move or a copy.
+
+    If not, someone chose that path. `if_log_is_gone` is the answer for a folder that has checkpoints and no log.
     """
+    if run_dir == str(folder):
+        return False
     with suppress(OSError), (folder / "events.jsonl").open("rb") as log:
         return isinstance(run_dir, str) and any(json.dumps(run_dir).encode() in line for line in log)
-    return (folder / "checkpoints").is_dir()
+    return if_log_is_gone and (folder / "checkpoints").is_dir()
 
 
 def _expand_paths(tree: dict[str, Any], starts: list[Path]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from phalanx.checkpoint.directory import Checkpoint, list_checkpoints
 from phalanx.errors import RunError
 from phalanx.events.display import Display
-from phalanx.events.log import ENDED_THE_JOB, Record, fence_previous_writer
+from phalanx.events.log import ENDED_THE_JOB, Record, fence_previous_writer, is_hard_linked
 from phalanx.events.reader import read_events
 from phalanx.events.sinks import refuse_missing_packages
 from phalanx.events.writer import LogWriter
@@ -82,7 +82,7 @@ class Session:
             stack.callback(self._close_log)
             self._watch = FolderWatch(self._lock, self.writer.sinks, self._leave_folder)
             stack.callback(self._watch.close)
-            if last_writer_may_live:
+            if last_writer_may_live or is_hard_linked(self.job.run.run_dir):
                 fence_previous_writer(self.job.run.run_dir)
             newest = self._read_progress()
             if newest and self._is_finished(newest):
