@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support.command import TINY_MODEL, write_tiny_run
 from support.drill import Drill, undisturbed
 
 from phalanx.checkpoint.directory import list_checkpoints
 from phalanx.events.reader import read_events
+from phalanx.train.checkpointing import disk as disk_checkpoints
+from phalanx.train.checkpointing import rescue
 
 RUN = ("train.steps=24", "train.numerics=exact", "train.micro_batch=1", "train.threads=1", "checkpoint.every=1000")
 RUN += ("data.validation=0.05", "train.eval_samples=18")
@@ -156,6 +159,27 @@ def test_a_stop_during_the_sample_leaves_a_finished_run(tmp_path):
     with Drill(tmp_path, *settings, plan=[("inference", 2, 1, "stop")]) as drill:
         drill.start().ends_with(0)
     assert saved_steps(drill) == [2] and drill.events("done") and not drill.events("sample")
+
+
+def test_a_last_save_that_the_folder_will_not_take_goes_beside_it(twin, tmp_path, monkeypatch):
+    for module in (disk_checkpoints, rescue):  # The ranks are forked from this process.
+        monkeypatch.setattr(module, "RETRY_SECONDS", 0.01)
+    with Drill(tmp_path, *RUN, plan=[("update", 3, 0, "freeze"), ("forward", 5, 1, "stop")]) as drill:
+        agent = drill.start("a", "guard.hang_seconds=1000")
+        drill.wait_until((tmp_path / "fired-0").exists)
+        checkpoints = drill.run_dir / "checkpoints"
+        checkpoints.symlink_to(tmp_path / "unmounted")
+        rank = psutil.Process(drill.wait_until(lambda: drill.events("start"))[0]["workers"][0]["pid"])
+        drill.wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
+        rank.resume()
+        message = agent.ends_with(1).partition("error: ")[2]
+    [saved] = tmp_path.glob("run-overflow-*/checkpoints/step-00000005")
+    assert f"It is in {saved} instead" in message and not drill.events("checkpoint")
+    checkpoints.unlink()
+    checkpoints.mkdir()
+    saved.rename(checkpoints / saved.name)
+    assert resumed(drill) == twin
+    assert drill.events("start")[-1]["step"] == 5
 
 
 def test_a_spike_on_a_full_disk_is_saved_once_there_is_room_and_then_rolled_back(tmp_path):

@@ -95,5 +95,10 @@ class Claim:
         """Returns the rescue folder if any process of this job has made it."""
         return next(filter(os.path.isdir, self._rescue_folders()), None)
 
+    def overflow_folders(self) -> list[Path]:
+        """Returns where a last checkpoint may go if the folder, though still this job's, will not take it."""
+        parents = dict.fromkeys(self.rescue_parents[:1] + self.rescue_parents[-1:])
+        return [parent / f"{self.path.name}-overflow-{self.job_id}" for parent in parents]
+
     def _rescue_folders(self) -> list[Path]:
         return [parent / f"{self.path.name}-rescued-{self.job_id}" for parent in self.rescue_parents]

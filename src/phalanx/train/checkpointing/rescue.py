@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from phalanx.checkpoint.async_save import is_out_of_room
 from phalanx.checkpoint.commit import PendingCheckpoint, RankSaveReport, total_bytes
+from phalanx.checkpoint.directory import CHECKPOINTS
 from phalanx.checkpoint.metadata import SnapshotMetadata
 from phalanx.checkpoint.resume import DamagedSnapshot, resume_checkpoint
 from phalanx.checkpoint.retention import Retention
@@ -32,6 +33,7 @@ from phalanx.runtime.protocol import CompleteSnapshot, SnapshotShardId
 from phalanx.runtime.snapshots import SnapshotBuffer
 from phalanx.spec.job import Job
 from phalanx.storage.folder import open_storage
+from phalanx.storage.interface import Storage
 from phalanx.train.checkpointing.disk import LAST_SAVE_TRIES, RETRY_SECONDS
 from phalanx.train.checkpointing.restore import with_rank_0_holders
 
@@ -92,7 +94,28 @@ def _write_with_retries(writer: "SnapshotWriter", job: Job, rank_context: RankCo
                 storage = open_storage(_destination(job, rank_context), rank_context.claim)
                 Retention(job.run.checkpoint.keep).give_up_an_anchor(storage, writer.step)
         time.sleep(RETRY_SECONDS)
-    writer.write(_destination(job, rank_context), rank_context.fence)
+    try:
+        writer.write(_destination(job, rank_context), rank_context.fence)
+    except NotWritten as error:
+        path = _write_elsewhere(writer, rank_context)
+        if path is None:
+            raise NotWritten(f"{error} It was only in memory.") from None
+        home = Path(broadcast_json(str(_destination(job, rank_context)), CPU)) / CHECKPOINTS
+        raise NotWritten(f"{error} It is in {path} instead. To resume from it, move that folder into {home}.") from None
+
+
+def _write_elsewhere(writer: "SnapshotWriter", rank_context: RankContext) -> Path | None:
+    """Writes the checkpoint outside a run's folder that is full or broken. Returns its path, if any folder took it."""
+    folders = rank_context.claim.overflow_folders() if rank_context.claim else []
+    for folder in map(Path, broadcast_json(list(map(str, folders)), CPU)):
+        with suppress(NotWritten):
+            return writer.write_outside_the_run(folder)
+        if rank_context.rank == 0:
+            with suppress(OSError):
+                (folder / CHECKPOINTS).rmdir()
+            with suppress(OSError):
+                folder.rmdir()
+    return None
 
 
 class SnapshotWriter:
@@ -112,9 +135,22 @@ class SnapshotWriter:
 
     def write(self, destination: Path, fence: Path | None) -> Path:
         """Writes the checkpoint into the run's folder `destination`, and returns its path."""
-        began, leads = time.monotonic(), self._rank_context.rank == 0
+        began = time.monotonic()
         destination = Path(broadcast_json(str(destination), CPU))
-        guarded = open_storage(destination, self._rank_context.claim, fence)
+        path, size = self._write(destination, open_storage(destination, self._rank_context.claim, fence))
+        seconds = time.monotonic() - began
+        figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
+        self._rank_context.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
+        return path
+
+    def write_outside_the_run(self, folder: Path) -> Path:
+        """Writes the checkpoint into a folder that no resume looks in, and so logs no `checkpoint` event."""
+        path, _ = self._write(folder, open_storage(folder))
+        return path
+
+    def _write(self, destination: Path, guarded: Storage) -> tuple[Path, int]:
+        """Returns the checkpoint's path and its bytes. `guarded` is `destination` with any claim and fence."""
+        leads = self._rank_context.rank == 0
         key = self._on_all_ranks(lambda: PendingCheckpoint.begin(guarded).key if leads else None)[0]
         # Any rank may write files there. Rank 0 alone ends the checkpoint, and only that needs the claim and the fence.
         pending, to_end = PendingCheckpoint(open_storage(destination), key), PendingCheckpoint(guarded, key)
@@ -128,11 +164,7 @@ class SnapshotWriter:
             if leads:
                 to_end.abandon()
             raise
-        size = total_bytes(reports)
-        seconds = time.monotonic() - began
-        figures = {"bytes": size, "seconds": seconds, "stall_seconds": seconds}
-        self._rank_context.report("checkpoint", step=self.step, path=str(path), **figures, earlier=self._records)
-        return path
+        return path, total_bytes(reports)
 
     def _write_part(self, pending: PendingCheckpoint, part: int) -> dict[str, Any]:
         return write_tensor_shards(pending, part, self._snapshot_loader.primary_tensor_shards(part)).model_dump()
@@ -148,7 +180,7 @@ class SnapshotWriter:
         except DamagedSnapshot as error:
             damage = str(error)
         except (OSError, RunError) as error:
-            trouble = f"Step {self.step} is only in memory, and could not be saved: {error}."
+            trouble = f"Step {self.step} could not be saved: {error}."
         by_rank = gather_json({"result": result, "damage": damage, "trouble": trouble}, CPU)
         for key, error_class in (("damage", DamagedSnapshot), ("trouble", NotWritten)):
             for each in by_rank:
