@@ -117,11 +117,9 @@ def on_rank_0(work: Callable[[], Any], device: torch.device) -> Any:
     return outcome["result"]
 
 
-def all_ranks_failed(store: dist.Store, step: int, ranks: int) -> bool:
-    """Returns whether every rank calls this with the same step. It makes no collective, since the others may
-    be in one.
-    """
-    key, deadline = f"failed-after/{step}", time.monotonic() + FAILING_SECONDS
+def all_ranks_reach(store: dist.Store, key: str, ranks: int) -> bool:
+    """Returns whether every rank soon calls this with that key. It makes no collective, as some may be in one."""
+    deadline = time.monotonic() + FAILING_SECONDS
     count = store.add(key, 1)
     while count < ranks and time.monotonic() < deadline:
         time.sleep(0.02 + ranks / 5000)

@@ -25,7 +25,7 @@ from phalanx.train.guards.host_metrics import Votes
 from phalanx.train.hooks.metrics import MetricsLogger
 from phalanx.train.hooks.power_smoothing import PowerSmoother
 from phalanx.train.hooks.timeouts import PhaseTimeouts
-from phalanx.train.interruptions import Interruptions, all_ranks_failed
+from phalanx.train.interruptions import Interruptions, all_ranks_reach
 from phalanx.train.progress import Progress
 
 SNAPSHOT_WAIT_SECONDS = 10.0
@@ -173,11 +173,13 @@ class CheckpointManager:
                 self._disk.wait()
             if not (ends_the_job and can_copy and self._is_savable and self._step > self._saved_step):
                 return
-            if not all_ranks_failed(self._store, self._step, rank_context.world_size):
+            if not all_ranks_reach(self._store, f"failed-after/{self._step}", rank_context.world_size):
                 return
             if not raised_by_phalanx:  # No collective can be trusted, and this save makes none.
                 self._disk.save(self._step, self._metadata())
                 self._disk.wait()
+                # The first rank to fail gets all of them killed, and rank 0 must have reported the save by then.
+                all_ranks_reach(self._store, f"saved/{self._step}", rank_context.world_size)
             elif not self._snapshot_and_wait():  # If there is a snapshot, the agents rescue it.
                 self.save_last()
 

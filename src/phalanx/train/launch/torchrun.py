@@ -146,7 +146,7 @@ def _train(job: Job, rank_context: RankContext, session: Session, stop: StopRequ
         blame = {} if failure.kind == "lost peer" else {"rank": failure.rank}
         what = {"cause": "corruption", "kind": PERSISTENT} if failure.kind == "bad device" else {"cause": "crash"}
         rank_context.report("incident", **what, **blame, evidence=failure.message, action=ENDED_THE_JOB)
-        if failure.kind == "bad device":
+        if failure.kind in ("bad device", "unsound", "input", "run"):  # As a rule, all ranks raise these together.
             store.wait_for_the_log()
         if failure.kind in OUT_OF_MEMORY:
             devices, here = find_devices(rank_context.device_type), rank_context.local_world_size
