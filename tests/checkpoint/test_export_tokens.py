@@ -18,6 +18,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from phalanx.data.position import READING
 from phalanx.data.tokenizer import load_tokenizer
+from phalanx.errors import InputError
 
 TEXTS = [" 2024", "def f(x):\n    return 1234 +  x", "café <|endoftext|> it's<|im_end|> done<s>x"]
 END = {"eos_token": "<|endoftext|>"}
@@ -133,3 +134,13 @@ def test_a_run_with_no_record_reads_its_sources_while_they_are_the_same(tmp_path
     shutil.rmtree(source)
     assert len(export(run, out)["warnings"]) == 2
     assert AutoTokenizer.from_pretrained(out).chat_template == "plain"
+
+
+def test_an_export_says_that_it_has_no_tokenizer_and_stays_out_of_a_checkpoint(tmp_path):
+    make_run(tmp_path, "llama", "gpt2", END, legacy=False)
+    run = tmp_path / "run"
+    with pytest.raises(InputError, match="deleted with the checkpoint"):
+        export(run, run / "checkpoints" / "step-00000001" / "hf")
+    shutil.rmtree(run / "tokenizer")
+    [warning] = export(run, run / "checkpoints" / "hf")["warnings"]
+    assert "no tokenizer" in warning

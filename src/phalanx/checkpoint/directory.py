@@ -179,6 +179,11 @@ def set_aside(checkpoint: Checkpoint) -> Path:
     return storage.path(storage.commit(checkpoint.key, next(name for name in names if name not in taken)))
 
 
+def is_folder_name(name: str) -> bool:
+    """Returns whether a folder of this name is taken for a checkpoint."""
+    return _FOLDER_NAME.fullmatch(name) is not None
+
+
 def folder_name(step: int) -> str:
     return f"step-{step:08}"
 

@@ -1,6 +1,7 @@
 """Exports a checkpoint, or the average of several, as a folder that `transformers` loads. It streams the weights."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from phalanx.checkpoint.directory import Checkpoint
+from phalanx.checkpoint.directory import CHECKPOINTS, Checkpoint, is_folder_name
 from phalanx.checkpoint.format import safetensors_header
 from phalanx.checkpoint.hf.export_files import as_json, small_files
 from phalanx.checkpoint.hf.model_folder import RECORD, model_folder
@@ -47,6 +48,7 @@ class Exported:
 
 def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_name: str = "fp32") -> Exported:
     """Writes the mean of the checkpoints' weights to `out`, with the run's config and tokenizer."""
+    _refuse_a_checkpoints_folder(out, run_dir)
     dtype = _DTYPES[dtype_name]
     with ExitStack() as stack:
         loaders = [CheckpointReader(stack.enter_context(checkpoint.pinned())) for checkpoint in checkpoints]
@@ -81,6 +83,15 @@ def export_model(checkpoints: list[Checkpoint], run_dir: Path, out: Path, dtype_
         except OSError as error:
             raise RunError(f"Could not export {size:,} bytes to {out}: {error}.") from None
     return Exported(parameters, size, files, small.farskip_layers, small.limit, tuple(small.warnings))
+
+
+def _refuse_a_checkpoints_folder(out: Path, run_dir: Path) -> None:
+    target, checkpoints = (Path(os.path.realpath(path)) for path in (out, run_dir / CHECKPOINTS))
+    for folder in (target, *target.parents):
+        if folder.parent == checkpoints and is_folder_name(folder.name):
+            raise InputError(
+                f"--out: {out} would be deleted with the checkpoint {folder.name}. Name a folder outside that one."
+            )
 
 
 def _stored_as(name: str, dtype: torch.dtype) -> torch.dtype:

@@ -39,6 +39,11 @@ def small_files(run_dir: Path, metadata: CheckpointMetadata, dtype: str) -> Smal
     limit, rewired = metadata.routing_limit, metadata.farskip_layers
     family, legacy = config["model_type"], metadata.has_legacy_reading
     tokenizer = exported_tokenizer(run_dir / "tokenizer", family, legacy, read_text=any(run_dir.glob("data/*.bin")))
+    if PIPELINE not in tokenizer.files:
+        warnings.append(
+            f"The export has no tokenizer, since {run_dir / 'tokenizer' / PIPELINE} does not exist. "
+            "Put the files of the tokenizer that made the training data in that folder, and export again."
+        )
     record = read_model_record(run_dir) or _recovered_record(run_dir, config, warnings.append)
     separator = recorded_section(run_dir, "data").get("separator")
     if "eos_token_id" not in metadata.config and tokenizer.eos is not None:
