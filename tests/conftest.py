@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # Before PyTorch is imported: tests fork their ranks, and each rank gets one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -8,16 +10,52 @@ os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
-LONG_FILES = (
+# `scripts/test --quick` leaves these out. They are in the order in which they start, with the longest first, so that
+# the workers finish together.
+SLOW = (
+    "train/test_compile.py",
+    "distributed/test_exact.py",
     "survival/",
-    "drill/",
-    "cli/test_train",
-    "distributed/test_exact",
-    "train/test_compile",
-    "train/test_real",
+    "distributed/shard_api/test_shard.py",
+    "runtime/schedulers/test_slurm.py",
+    "cli/test_train.py",
+    "train/test_real_weights.py",
+    "distributed/test_layouts.py",
+    "train/launch/test_python_api.py",
+    "model/moe/test_placement.py",
+    "tools/verify/test_engine_checks.py",
+    "train/test_resharding.py",
+    "distributed/shard_api/test_ddp_compatibility.py",
+    "tools/drill/test_rehearsal.py",
+    "emulated/",
+    "train/test_resume.py",
+    "train/guards/test_corruption.py",
+    "train/test_known_faults.py",
+    "model/moe/test_training.py",
+    "train/guards/test_sums.py",
+    "plan/test_traffic_and_memory_on_ranks.py",
+    "runtime/test_launch.py",
+    "train/optim/test_engine_methods.py",
+    "model/moe/test_convert.py",
+    "gpu/",
+    "tools/doctor/",
+    "runtime/coordinator/test_schedules.py",
+    "checkpoint/test_export_logits.py",
+    "checkpoint/test_export_tokens.py",
+    "events/test_sinks.py",
 )
 
 
+def _position(item):
+    for position, path in enumerate(SLOW):
+        if item.nodeid.startswith(f"tests/{path}"):
+            return position
+    return len(SLOW)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Long files go first, so that the workers finish together."""
-    items.sort(key=lambda item: not any(name in item.nodeid for name in LONG_FILES))
+    items.sort(key=_position)
+    for item in items:
+        if _position(item) < len(SLOW):
+            item.add_marker(pytest.mark.slow)
