@@ -1,4 +1,4 @@
-"""Injects the run file's `faults`, with which drills and tests exercise the guards. Other runs never come here."""
+"""Injects the run file's `faults`, with which drills and tests exercise the guards."""
 
 import json
 import os
