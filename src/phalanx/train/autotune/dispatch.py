@@ -15,6 +15,7 @@ from phalanx.runtime.process.rank import RankContext
 from phalanx.storage.dispatch_choices import FILE_NAME, DispatchChoice, read_choices, write_choices
 from phalanx.train.batch import CollectiveRead, read_batch
 from phalanx.train.engine import Engine
+from phalanx.train.interruptions import on_rank_0
 from phalanx.train.progress import Progress
 
 
@@ -60,15 +61,19 @@ def apply_stored_dispatch(engine: Engine, any_nodes: bool = True) -> DispatchCho
     job = engine.job
     if job.run.moe.dispatch != "auto" or job.layout.ep == 1 or engine.fixed_point:
         return None
-    choices = [each for each in read_choices(job.run.run_dir) if each.key == _key(engine)]
-    alike = [each for each in choices if each.node_ranks == job.node_ranks]
-    if alike or not any_nodes:
-        choices = alike
-    # Rank 0's view counts, since nodes may be late to see a file on a shared disk.
-    stored = broadcast_json([each.model_dump() for each in choices], engine.mesh.device)
-    if not stored:
+
+    def read_newest() -> dict[str, Any] | None:
+        choices = [each for each in read_choices(job.run.run_dir) if each.key == _key(engine)]
+        alike = [each for each in choices if each.node_ranks == job.node_ranks]
+        if alike or not any_nodes:
+            choices = alike
+        return choices[-1].model_dump() if choices else None
+
+    # Only rank 0 reads, since nodes may be late to see a file on a shared disk.
+    stored = on_rank_0(read_newest, engine.mesh.device)
+    if stored is None:
         return None
-    kept = DispatchChoice(**stored[-1])
+    kept = DispatchChoice(**stored)
     follows_nodes = kept.choice in ("two-hop", "rail")  # in their order of summation
     engine.token_dispatcher.select(kept.choice, kept.node_ranks if follows_nodes else None)
     return kept
