@@ -62,7 +62,7 @@ def test_a_copy_that_takes_the_folders_place_during_a_save_is_not_changed(held, 
 
 
 def test_the_removal_of_every_checkpoint_is_noticed(held, monkeypatch):
-    monkeypatch.setattr(disk, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(disk, "POLL_SECONDS", 0.02)
     save(held, 1)
     watch = disk.RemovalWatch(held)
     watch.expected = True

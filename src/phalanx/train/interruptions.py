@@ -1,4 +1,4 @@
-"""Lets the ranks agree to stop, to wait for data that is away, and to fail together."""
+"""Lets the ranks agree to stop, to wait for unavailable data, and to fail together."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 0.25
 OUTAGE_SECONDS = 5.0
-"""Data that is away for this long is an incident, and the run saves while it waits."""
+"""Data that is unavailable for this long is an incident, and the run saves while it waits."""
 FAILING_SECONDS = 3.0
 """A rank that has failed waits this long to see whether all the others have."""
 
@@ -56,7 +56,7 @@ class Interruptions:
                 raise Stopped
             if not failed:
                 return value
-            message, waited = self._what_is_away(error, time.monotonic() - began)
+            message, waited = self._gather_read_errors(error, time.monotonic() - began)
             if waited >= limit:
                 raise InputError(
                     f"{message}. That was still so after guard.data_wait_seconds ({limit:g}). The same command resumes "
@@ -85,7 +85,7 @@ class Interruptions:
                 return False
             time.sleep(0.01)
 
-    def _what_is_away(self, error: InputError | None, waited: float) -> tuple[str, float]:
+    def _gather_read_errors(self, error: InputError | None, waited: float) -> tuple[str, float]:
         """Returns the first rank's error and the wait by rank 0's clock. Raises an error that waiting cannot mend."""
         message = None if error is None else str(error)
         if message and self._rank_context.local_world_size < self._rank_context.world_size:

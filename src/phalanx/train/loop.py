@@ -160,7 +160,7 @@ class TrainingLoop:
     def _train_or_stop(self) -> bool:
         try:
             self._timeouts.begin_reading()
-            self._checkpoints.make_up_for_restart()
+            self._checkpoints.save_after_restart()
             asked_to_stop = False
             if not self.progress.finished(self._job):
                 self._interruptions.check_stop()
@@ -170,7 +170,7 @@ class TrainingLoop:
                     asked_to_stop = self._train_steps(data)
             self._finish(asked_to_stop)
         except Stopped:
-            self._checkpoints.save_and_stop()
+            self._checkpoints.save_before_stopping()
             return False
         return True
 

@@ -22,13 +22,16 @@ from phalanx.storage.claim import Claim, FolderLost
 from phalanx.train.engine import Engine
 
 NODE_SECONDS_BETWEEN_FAILURES = 86400 * 1000 / 6.5
-"""This is a node's mean time between failures, until the run has its own: the worse of two in arXiv 2410.21680."""
+"""A node's mean time between failures is taken from the less reliable of two Meta clusters (arXiv 2410.21680).
+
+A run that fails more often than that uses its own rate.
+"""
 FIRST_SAVE_SECONDS = 60.0
 """The first save comes early, to measure the stall and to find out that saving works."""
-MIN_SECONDS = 5.0
+MIN_INTERVAL_SECONDS = 5.0
 LAST_SAVE_TRIES = 6
 RETRY_SECONDS = 5.0
-LOOK_SECONDS = 2.0
+POLL_SECONDS = 2.0
 
 
 class RemovalWatch:
@@ -43,7 +46,7 @@ class RemovalWatch:
     def _watch(self, claim: Claim) -> None:
         was_missing = False
         while True:
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
             with suppress(InputError, OSError):
                 missing = self.expected and not list_checkpoints(claim.path) and claim.in_place()
                 # They must be missing twice, since the rest of the folder may be about to follow.
@@ -95,8 +98,9 @@ class DiskCheckpoints:
             self._watch.expected, self._watch.removed = expected, False
 
     def is_overdue(self) -> bool:
-        """Returns whether a save is due by time or as a retry. Only rank 0 says so, and never while a save is under
-        way.
+        """Returns whether a save is due, by time or as a retry.
+
+        It is true only on rank 0, and never while a save is under way.
         """
         if self._rank_context.rank != 0 or self._writer.busy:
             return False
@@ -141,9 +145,7 @@ class DiskCheckpoints:
         raise RunError(failures[0])
 
     def has_gone(self, step: int) -> bool:
-        """Returns whether a step that was saved has since been removed, or lost with the run's folder. All ranks call
-        it.
-        """
+        """Returns whether a step that was saved has since been removed, or lost with the run's folder."""
         gone, claim = False, self._rank_context.claim
         with self._recorder.during("saving", STORAGE_SECONDS):
             if step and claim and self._rank_context.rank == 0:
@@ -169,7 +171,7 @@ class DiskCheckpoints:
         if start and start.failures:
             watched = start.watched_seconds + time.monotonic() - self._began
             between_failures = min(between_failures, watched / start.failures)
-        return max(MIN_SECONDS, save_interval(self._stall, between_failures, self._survives_node_loss))
+        return max(MIN_INTERVAL_SECONDS, save_interval(self._stall, between_failures, self._survives_node_loss))
 
     def _log(self, outcomes: list[SaveSucceeded | SaveFailed]) -> None:
         for outcome in outcomes:

@@ -84,8 +84,8 @@ class CheckpointManager:
         self._follow_experts()
         self._is_savable = True
 
-    def make_up_for_restart(self) -> None:
-        """Makes the snapshot's second copy and the checkpoint, if the failure before a restart has cost them."""
+    def save_after_restart(self) -> None:
+        """Redoes what a failure interrupted: replicating the restored snapshot, and saving a due checkpoint."""
         if self._snapshots and self._restored.snapshot:
             self._snapshots.protect(self._restored.snapshot)
         if self._step > self._saved_step:
@@ -137,7 +137,7 @@ class CheckpointManager:
             self._save()
             self._disk.wait()
 
-    def save_and_stop(self) -> None:
+    def save_before_stopping(self) -> None:
         """Saves the step at which the run was asked to stop."""
         if self._step > self._saved_step:
             self._guard.inspect(self._state.progress)
@@ -237,8 +237,9 @@ class CheckpointManager:
         return self._interruptions.wait_until(self._snapshots.free, seconds)
 
     def _next_step_keeps_failing(self) -> bool:
-        """Returns whether the next step has failed twice. If it ends the job, the ranks get no chance to
-        save this one.
+        """Returns whether the next step has failed twice.
+
+        A further failure may end the job, and the ranks then get no chance to save the current step.
         """
         agent = self._rank_context.agent_resources
         history = agent.start.history if agent else None

@@ -17,7 +17,7 @@ from phalanx.storage.claim import Claim
 from phalanx.storage.files import write_atomically, write_durably
 from phalanx.storage.lock import RunLock
 
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 _LEDGERS = (rollbacks.FILE_NAME, attention_choices.FILE_NAME, dispatch_choices.FILE_NAME)
 _NEEDED_TO_RESUME = (*_LEDGERS, model_record.FILE_NAME, "tokenizer/*", f"{FIRED_FOLDER}/*", ".wandb*.sent")
 
@@ -69,7 +69,7 @@ class FolderWatch:
     def _watch(self) -> None:
         closed = False
         while not closed:
-            closed = self._closed.wait(LOOK_SECONDS)
+            closed = self._closed.wait(POLL_SECONDS)
             if self._claim.in_place() and not self._claim.rescue_folder():
                 self._lock.renew()
                 continue
